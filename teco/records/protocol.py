@@ -33,6 +33,7 @@ class InputSource:
     kernel: Code | None = None  # just what the spec needs from the kernel file
     spec: Code | None = None
     recipes: str = ""
+    target: str = ""  # for a spec whose `inputs` serves several
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class SpecJob:
     kernel: Code
     spec: Code
     device: DeviceChoice
+    target: str | None = None  # which of several; None takes the first
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,7 @@ class Environment:
     triton: str
     gpu: DeviceProperties | None = None
     gpu_id: str = ""
+    import_path: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,7 @@ class Discovery:
     edit: tuple[str, ...] = ()
     tests: str | None = None
     notes: tuple[str, ...] = ()
+    entries: tuple[str, ...] = ()  # every entry point that has a workload, the target among them
 
 
 @dataclass(frozen=True)

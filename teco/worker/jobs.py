@@ -1,6 +1,7 @@
 """Sends each job to the code that does it."""
 
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,6 +58,6 @@ def _open(choice: protocol.DeviceChoice, *, binaries: bool) -> Device:
 def _environment() -> protocol.Environment:
     versions = platform.python_version(), str(torch.__version__), str(triton.__version__)
     if not torch.cuda.is_available() or torch.version.hip:
-        return protocol.Environment(*versions)
+        return protocol.Environment(*versions, import_path=tuple(sys.path))
     identity = getattr(torch.cuda.get_device_properties(0), "uuid", 0)
-    return protocol.Environment(*versions, installed_properties(), str(identity))
+    return protocol.Environment(*versions, installed_properties(), str(identity), tuple(sys.path))
