@@ -1,0 +1,83 @@
+"""How many of TritonBench-G's files get a profile at their performance script's shapes, and their values checked.
+
+    uv run python -m benchmarks.tritonbench_reach results.jsonl [NAME ...]
+
+A line is added for each file, and files that have one are skipped, so it can be stopped and started. Names are run again.
+"""
+
+import argparse
+import dataclasses
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from teco.evaluation.opening import Setup, open_evaluator
+from teco.evaluation.pool import WorkerPool
+from teco.records.errors import TecoError
+from teco.records.text import one_line
+
+SUITE = Path(__file__).parent.parent / "TritonBench" / "data" / "TritonBench_G_v1"
+
+
+@dataclass
+class Reach:
+    name: str
+    profiled: bool = False
+    checked: bool = False
+    reason: str = ""
+    unsound: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+
+def reach_of(file: Path, pool: WorkerPool) -> Reach:
+    reach, began = Reach(file.stem), time.monotonic()
+    try:
+        with open_evaluator(Setup(file, gpu="a100-sxm4-80gb"), pool=pool) as evaluator:
+            reach.profiled = evaluator.workload.origin == "tritonbench"
+            verdict = evaluator.verifier.soundness("quick")
+            reach.checked = bool(verdict.verified)
+            reach.unsound = tuple(one_line(str(fault), 300) for fault in verdict.faults)
+            if not reach.checked:
+                reach.reason = one_line("; ".join(verdict.not_checked[2:]), 600)
+    except TecoError as error:
+        reach.reason = one_line(str(error), 600)
+    except Exception as error:
+        reach.reason = f"TRACEBACK {error!r}"
+    reach.seconds = round(time.monotonic() - began, 1)
+    return reach
+
+
+def read_results(path: Path) -> dict[str, Reach]:
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {reach.name: reach for reach in (Reach(**json.loads(line)) for line in lines)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("names", nargs="*")
+    arguments = parser.parse_args()
+    done = read_results(arguments.results)
+    files = [SUITE / f"{name}.py" for name in arguments.names] or sorted(
+        file for file in SUITE.glob("*.py") if file.stem not in done
+    )
+
+    def run(file: Path) -> None:
+        line = json.dumps(dataclasses.asdict(reach_of(file, pool)))
+        with arguments.results.open("a") as results:
+            results.write(line + "\n")
+
+    with WorkerPool() as pool, ThreadPoolExecutor(pool.width) as threads:
+        list(threads.map(run, files))
+    results = read_results(arguments.results).values()
+    for reach in results:
+        if reach.reason:
+            print(f"{reach.name}: {reach.reason}")
+    profiled, checked = sum(r.profiled for r in results), sum(r.checked for r in results)
+    print(f"of {len(results)} files, {profiled} are profiled and {checked} checked")
+
+
+if __name__ == "__main__":
+    main()
