@@ -49,6 +49,14 @@ class Fault:
     kind: FaultKind
     message: str
     input: str = ""  # the smallest failing input, in words
+    missing_api: str = ""  # where the cause is the version of Triton: what the code asked of it in vain, in words
+
+    @property
+    def of_original(self) -> str:
+        """The message for the owner of an original, who can change Triton. A candidate has to do with this one."""
+        if not self.missing_api:
+            return self.message
+        return f"it uses {self.missing_api}. Give --python an environment whose Triton has it"
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}" + (f" [input: {self.input}]" if self.input else "")

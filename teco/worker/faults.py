@@ -4,9 +4,12 @@ import re
 import traceback
 from pathlib import Path
 
+import triton
+
 from teco.records.errors import InputError
 from teco.records.verdict import Fault, FaultKind
 from teco.worker.loading import is_user_file, shown_file
+from teco.worker.missing_api import missing_api
 
 _MAX_MESSAGE = 1500
 _COMPILER = re.compile(r"/triton/(compiler/code_generator|(compiler|backends/\w+)/compiler)\.py")
@@ -35,7 +38,9 @@ def fault_from(error: BaseException) -> Fault:
         kind = "crash"
     place = next((frame for frame in reversed(frames) if is_user_file(frame.filename)), None)
     where = f" ({Path(shown_file(place.filename)).name}:{place.lineno}: {place.line})" if place else ""
-    return Fault(kind or "exception", _shortened(_describe(error)) + where)
+    name = missing_api(error)
+    missing = name and f"`{name}`, which Triton {triton.__version__} does not have"
+    return Fault(kind or "exception", _shortened(_describe(error)) + where, missing_api=missing)
 
 
 def is_sticky(error: BaseException) -> bool:

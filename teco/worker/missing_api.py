@@ -1,0 +1,61 @@
+"""Recognises the errors of code that was written for another version of Triton."""
+
+import ast
+import linecache
+import re
+import traceback
+from collections.abc import Iterator
+
+from teco.records.syntax import parse
+from teco.worker.loading import is_user_file
+
+# The compiler keeps only the text of an error in a kernel, with its quotes escaped or not.
+_NO_MODULE = re.compile(r"No module named '(triton\.[\w.]+)'")
+_NO_EXPORT = re.compile(r"cannot import name '(\w+)' from '(triton(?:\.\w+)*)'")
+_NO_ATTRIBUTE = re.compile(r"module \\?'(triton(?:\.\w+)*)\\?' has no attribute \\?'(\w+)")
+_NO_KEYWORD = re.compile(r"got an unexpected keyword argument \\?'(\w+)")
+_TRITONS = re.compile(r"(tl|triton|libdevice)(\.\w+)+")
+
+
+def missing_api(error: BaseException) -> str:
+    """The name or keyword that the user's code asked of Triton in vain, if that is what went wrong."""
+    *_, error = _causes(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    node = getattr(error, "node", None)  # a CompilationError's
+    if node is None and not any(is_user_file(frame.filename) for frame in frames[-1:]):
+        return ""
+    text = str(getattr(error, "error_message", error))
+    if found := _NO_MODULE.search(text):
+        return _usual(found[1])
+    if found := _NO_EXPORT.search(text):
+        return _usual(f"{found[2]}.{found[1]}")
+    if found := _NO_ATTRIBUTE.search(text):
+        return _usual(f"{found[1]}.{found[2]}")
+    if found := _NO_KEYWORD.search(text):
+        for call in _calls_at(frames[-1]) if node is None else ast.walk(node):
+            if isinstance(call, ast.Call) and any(keyword.arg == found[1] for keyword in call.keywords):
+                function = _usual(ast.unparse(call.func))
+                return f"{function}({found[1]}=)" if _TRITONS.fullmatch(function) else ""
+    return ""
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Down to the innermost error that still knows its place."""
+    yield error
+    cause = error.__cause__
+    if cause is not None and (hasattr(cause, "node") or not hasattr(error, "node")):
+        yield from _causes(cause)
+
+
+def _calls_at(frame: traceback.FrameSummary) -> Iterator[ast.Call]:
+    try:
+        tree = parse("".join(linecache.getlines(frame.filename)))
+    except SyntaxError:
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and node.lineno <= (frame.lineno or 0) <= (node.end_lineno or 0):
+            yield node
+
+
+def _usual(name: str) -> str:
+    return re.sub(r"^triton\.language\.", "tl.", name)
