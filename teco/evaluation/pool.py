@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import itertools
 import os
 import re
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,9 +56,8 @@ class WorkerPool:
         self.python = _find_python(python)
         self.scratch = Path(tempfile.mkdtemp(prefix="teco-")).resolve()
         self._slots = threading.Semaphore(self.width)
-        self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._server: _Server | None = _Server(self.python, self.scratch)
+        self._keeper = _Keeper(self.python, self.scratch)
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -67,19 +67,25 @@ class WorkerPool:
         self.close()
 
     def close(self) -> None:
-        with self._lock:
-            server, self._server = self._server, None
-        if server:
-            server.stop()
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            atexit.unregister(self.close)
+        self._keeper.close()
+        atexit.unregister(self.close)
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Self]:
+        """The same workers with a scratch folder of their own, which is deleted afterwards."""
+        lent = copy.copy(self)
+        lent.scratch = self.new_folder()
+        try:
+            yield lent
+        finally:
+            shutil.rmtree(lent.scratch, ignore_errors=True)
 
     def run(self, job: Job, *, patience: float = 1.0) -> Outcome:
         """`patience` multiplies the time limit."""
         with self._slots:
             directory = self._stage(job)
             order = Order(str(directory), self.limits.item_seconds * patience, self.limits.memory_bytes)
-            return _collect(directory, self._live_server().submit(order).result().fault)
+            return _collect(directory, self._keeper.server().submit(order).result().fault)
 
     def run_wrapped(self, job: Job, wrapper: Sequence[str], *, seconds: float) -> tuple[Outcome, int, str]:
         """Runs the job in a new process under a tool such as a profiler. Also gives its status and output."""
@@ -122,14 +128,30 @@ class WorkerPool:
         (directory / REQUEST_FILE).write_text(codec.dumps(job, Job))
         return directory
 
-    def _live_server(self) -> "_Server":
+
+class _Keeper:
+    """Keeps one server alive until it is closed."""
+
+    def __init__(self, python: str, scratch: Path) -> None:
+        self._python, self._scratch = python, scratch
+        self._lock = threading.Lock()
+        self._server: _Server | None = _Server(python, scratch)
+
+    def server(self) -> "_Server":
         with self._lock:
             if self._server is None:
                 raise TecoError("the worker has been shut down")
             if self._server.has_died():
-                self.scratch.mkdir(exist_ok=True)
-                self._server = _Server(self.python, self.scratch)
+                self._scratch.mkdir(exist_ok=True)
+                self._server = _Server(self._python, self._scratch)
             return self._server
+
+    def close(self) -> None:
+        with self._lock:
+            server, self._server = self._server, None
+        if server:
+            server.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 class _Server:
