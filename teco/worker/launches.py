@@ -21,6 +21,7 @@ from teco.worker.faults import fault_from
 from teco.worker.loading import is_user_file, shown_file
 from teco.worker.signatures import dtype_name, storage_key
 from teco.worker.trace import LaunchEvent
+from teco.worker.versions import descriptor_flags
 
 # A launcher takes the grid, the stream, the function, two kinds of metadata and two hooks first.
 _LAUNCHER_PREFIX = 9
@@ -113,7 +114,7 @@ def _flattened(path: str, value: Any, constants: Container[str], on_chip: bool) 
             yield from _flattened(f"{path}[{index}]", item, constants, on_chip)
     elif hasattr(value, "block_shape"):  # a tensor descriptor, which GPUs before Hopper only emulate
         extent = [*value.shape, *value.strides]
-        emulation = [] if on_chip else [*extent, getattr(value, "padding", "zero") == "nan"]
+        emulation = [] if on_chip else [*extent, *descriptor_flags(value)]
         yield from ((path, item) for item in [value.base, *emulation, *extent])
     else:
         yield path, value

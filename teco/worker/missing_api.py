@@ -14,6 +14,7 @@ _NO_MODULE = re.compile(r"No module named '(triton\.[\w.]+)'")
 _NO_EXPORT = re.compile(r"cannot import name '(\w+)' from '(triton(?:\.\w+)*)'")
 _NO_ATTRIBUTE = re.compile(r"module \\?'(triton(?:\.\w+)*)\\?' has no attribute \\?'(\w+)")
 _NO_KEYWORD = re.compile(r"got an unexpected keyword argument \\?'(\w+)")
+_REMOVED = "have been removed"  # Triton 3.9 keeps the functions of block pointers, to say so
 _TRITONS = re.compile(r"(tl|triton|libdevice)(\.\w+)+")
 
 
@@ -31,6 +32,8 @@ def missing_api(error: BaseException) -> str:
         return _usual(f"{found[2]}.{found[1]}")
     if found := _NO_ATTRIBUTE.search(text):
         return _usual(f"{found[1]}.{found[2]}")
+    if _REMOVED in text and isinstance(node, ast.Call):
+        return _usual(ast.unparse(node.func))
     if found := _NO_KEYWORD.search(text):
         for call in _calls_at(frames[-1]) if node is None else ast.walk(node):
             if isinstance(call, ast.Call) and any(keyword.arg == found[1] for keyword in call.keywords):

@@ -24,6 +24,7 @@ from teco.worker.inputs import InputBuilder, cotangents_for
 from teco.worker.loading import load_module, resolve
 from teco.worker.operators import OperatorWatch, distinct_bytes, tensors_among, unwatched
 from teco.worker.signatures import Arguments, named_values, storage_key, tensors_in
+from teco.worker.versions import benchmark_cache
 
 _BLOCK_MS = 10.0
 _BLOCK_CALLS = (3, 50)
@@ -149,8 +150,7 @@ def _io_bytes(recorded: trace.Trace, arguments: list[torch.Tensor], outputs: lis
 
 
 def _time_blocks(calls: list[_TimedCall], job: PairedTimingJob, shuffler: random.Random, device: Device) -> PairedTimes:
-    driver = triton.runtime.driver.active
-    cache, pristine = driver.get_empty_cache_for_benchmark(), Snapshot(calls[0].tensors)
+    cache, pristine = benchmark_cache(), Snapshot(calls[0].tensors)
     for call in calls:
         call()
     mutated = pristine.changed()
@@ -159,7 +159,7 @@ def _time_blocks(calls: list[_TimedCall], job: PairedTimingJob, shuffler: random
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
         for start, end in events:
             pristine.restore(mutated)
-            driver.clear_cache(cache)
+            cache.zero_()
             start.record()
             call()
             end.record()

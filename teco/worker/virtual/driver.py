@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo  # in torch 2.5 it cannot be imported once torch.cuda is replaced
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
@@ -16,6 +17,7 @@ from triton.runtime.cache import get_cache_manager
 from teco.hardware.gpus import Gpu
 from teco.worker.launches import launch_event
 from teco.worker.trace import LaunchEvent
+from teco.worker.versions import time_on_the_virtual_clock, triton_version
 from teco.worker.virtual.streams import Streams
 
 _REGISTERS_PER_SM = 65536
@@ -31,6 +33,7 @@ class VirtualDriver:
         self._streams = streams
         self.utils = self
         self.launcher_cls = lambda source, metadata: _Launcher(on_launch)
+        time_on_the_virtual_clock()
 
     def get_current_device(self) -> int:
         return 0
@@ -54,11 +57,11 @@ class VirtualDriver:
     def get_benchmarker(self) -> Any:
         return triton.testing.do_bench
 
-    def get_empty_cache_for_benchmark(self) -> None:
-        return None
+    def get_empty_cache_for_benchmark(self) -> "_Cache":
+        return _Cache(self._streams)
 
-    def clear_cache(self, cache: None) -> None:
-        self._streams.clock_ms += _CACHE_FLUSH_MS
+    def clear_cache(self, cache: "_Cache") -> None:
+        cache.zero_()
 
     def get_device_properties(self, device: int) -> dict[str, int]:
         bus_bits = 4096  # any width will do, as long as the clock gives the true bandwidth
@@ -79,6 +82,17 @@ class VirtualDriver:
         loaded = (name, name, registers, spilled_bytes // 4, min(1024, warps // 4 * 4 * 32))
         return loaded if triton_version() >= (3, 4) else loaded[:4]
 
+    def unload_module(self, module: str) -> None:
+        pass
+
+
+class _Cache:
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+
+    def zero_(self) -> None:
+        self._streams.clock_ms += _CACHE_FLUSH_MS
+
 
 class _Launcher:
     def __init__(self, on_launch: Callable[[LaunchEvent], None]) -> None:
@@ -95,10 +109,6 @@ class _Launcher:
             raise RuntimeError(f"invalid argument: the grid {event.grid} is outside CUDA's limits {_MAX_GRID}")
         if all(event.grid):
             self._on_launch(event)
-
-
-def triton_version() -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
 
 
 def stop_compiling_at_ttir() -> None:
