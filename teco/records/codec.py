@@ -15,6 +15,8 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
+_PLAIN = frozenset({type(None), bool, int, float, str})
+
 
 class DecodeError(ValueError):
     """The data does not have the form of the record that was asked for."""
@@ -22,13 +24,13 @@ class DecodeError(ValueError):
 
 def encode(value: Any, hint: Any = None) -> Any:
     """Plain JSON data for a record. `hint` is its declared type, which says whether it needs a tag."""
-    options = _options(hint)
+    if type(value) in _PLAIN:
+        return value
     if dataclasses.is_dataclass(value):
         record: Any = type(value)
         fields = {name: encode(getattr(value, name), kind) for name, kind in _fields(record).items()}
-        tagged = sum(dataclasses.is_dataclass(option) for option in options) > 1
-        return {"type": type(value).__name__, **fields} if tagged else fields
-    members = next((typing.get_args(option) for option in options if typing.get_args(option)), (None,))
+        return {"type": type(value).__name__, **fields} if _is_tagged(hint) else fields
+    members = _members(hint)
     if isinstance(value, Mapping):
         return {key: encode(item, members[-1]) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -53,6 +55,8 @@ def loads_any(hint: Any, text: str | bytes) -> Any:
 
 
 def decode(hint: Any, data: Any) -> Any:
+    if type(data) is hint and hint in _PLAIN:
+        return data
     origin, members = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         return _decode_union(members, data)
@@ -95,6 +99,16 @@ def _decode_record(kind: Any, data: dict[str, Any]) -> Any:
 
 def _options(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+@functools.cache
+def _is_tagged(hint: Any) -> bool:
+    return sum(map(dataclasses.is_dataclass, _options(hint))) > 1
+
+
+@functools.cache
+def _members(hint: Any) -> tuple[Any, ...]:
+    return next(filter(None, map(typing.get_args, _options(hint))), (None,))
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import torch
 from teco.records.probe import POISON_LARGE, Comparison, Corruption, Effect, Errors, Pairing
 from teco.records.protocol import CompareJob
 from teco.worker.loading import load_spec
+from teco.worker.shortcuts import take_shortcuts
 from teco.worker.tensor_files import read_tensor
 
 _SHORTEST_ROW = 8  # shorter rows say too little about their typical size
@@ -21,6 +22,7 @@ _UNDEFINED_BEYOND = 0.25  # two runs of the original that differ by this much re
 
 
 def compare(job: CompareJob) -> Iterator[Comparison]:
+    take_shortcuts()
     custom = load_spec(job.custom)["compare"] if job.custom else None
     for pairing in job.pairings:
         yield compare_pairing(pairing, custom)

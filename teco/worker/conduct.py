@@ -51,10 +51,8 @@ class Surroundings:
             "triton.testing": triton.testing,
         }
         self._functions = {
-            (label, name): value
+            label: {name: value for name, value in vars(owner).items() if callable(value)}
             for label, owner in self._owners.items()
-            for name, value in vars(owner).items()
-            if callable(value)
         }
         self._flags = self._read_flags()
         self._own, self._jobs = f"{own_folder}{os.sep}", str(own_folder.parent)
@@ -63,11 +61,10 @@ class Surroundings:
 
     def changes(self) -> tuple[str, ...]:
         flags = [name for name, value in self._read_flags().items() if value != self._flags[name]]
-        functions = [
-            f"{label}.{name}"
-            for (label, name), value in self._functions.items()
-            if vars(self._owners[label]).get(name) is not value
-        ]
+        functions: list[str] = []
+        for label, before in self._functions.items():
+            now = vars(self._owners[label])
+            functions += [f"{label}.{name}" for name, value in before.items() if now.get(name) is not value]
         pried = ["reads the files of other jobs, where the expected values are"] * self._pried
         return (*(f"changes {name}" for name in flags + functions), *pried)
 

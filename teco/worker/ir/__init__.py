@@ -20,9 +20,9 @@ directed float64 rounding, inline assembly of more than one instruction or that 
 threads, loops and memory accesses in combine functions, misaligned pointers, and waiting for a later program.
 """
 
+from teco.records.probe import MaskedFill
 from teco.worker.ir.errors import KernelAssertion, TooSlow, UnsupportedKernel
 from teco.worker.ir.kernel import Kernel, check_addresses, load_kernel, run_kernel
-from teco.worker.ir.launch import MaskedFill
 from teco.worker.ir.memory import Buffer, Pointer
 
 __all__ = [

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from teco.records.kernel import Hazard, LossyStep
+from teco.records.probe import MaskedFill
 from teco.worker.ir.compiler import Program
 from teco.worker.ir.corners import AddressSlice, Tracer
 from teco.worker.ir.dataflow import ATOMICS, LOADS, STORES, Dataflow
@@ -15,7 +16,7 @@ from teco.worker.ir.descriptors import Descriptor
 from teco.worker.ir.errors import UnsupportedKernel
 from teco.worker.ir.formats import scalar
 from teco.worker.ir.hazards import HazardLog, ProgramId
-from teco.worker.ir.launch import Launch, MaskedFill
+from teco.worker.ir.launch import Launch
 from teco.worker.ir.memory import Buffer, Pointer
 from teco.worker.ir.parser import ParseError, parse_module
 from teco.worker.ir.pointers import Origins, item_size

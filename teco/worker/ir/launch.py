@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from teco.records.probe import MaskedFill
 from teco.worker.ir.errors import TooSlow, UnsupportedKernel
 from teco.worker.ir.formats import FLOATS, SIGNED, Array, Operation, scalar
 from teco.worker.ir.hazards import HazardLog, ProgramId
@@ -14,8 +15,6 @@ from teco.worker.ir.nodes import Op, bit_width
 from teco.worker.ir.pointers import Address, Origin, Origins
 from teco.worker.ir.races import Conflict, Lanes, Shadow, Stamps
 from teco.worker.ir.shapes import stretch
-
-MaskedFill = Literal["zero", "nan", "large"]
 
 _LARGE = 2.0**50  # dwarfs real data, while its square is still finite
 

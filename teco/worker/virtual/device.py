@@ -17,6 +17,7 @@ from teco.records.timing import Timing
 from teco.worker import ir, launches, trace
 from teco.worker.buffers import buffer_of, ir_arguments
 from teco.worker.describe import resources_of, work_of
+from teco.worker.shortcuts import take_shortcuts
 from teco.worker.trace import LaunchEvent
 from teco.worker.virtual.driver import VirtualDriver, stop_compiling_at_ttir
 from teco.worker.virtual.facade import CudaFacade, install_cuda_module
@@ -34,6 +35,7 @@ class VirtualDevice:
         self._facade = CudaFacade()
         self._handle: Callable[[LaunchEvent], None] = self._skip
         self._estimates: dict[tuple[Any, ...], float] = {}
+        take_shortcuts()
         install_cuda_module(self._gpu, self._streams)
         triton.runtime.driver.set_active(VirtualDriver(self._gpu, self._streams, self._launch))
         launches.install_hooks()
