@@ -17,6 +17,7 @@ from teco.records.probe import (
     Comparison,
     Corruption,
     Effect,
+    Inputs,
     Observation,
     Pairing,
     Probe,
@@ -35,6 +36,7 @@ class Expectation:
     dropped: Fault | None = None  # why the check cannot be used
     unsound: tuple[Fault, ...] = ()  # the original's own faults, where it is still compared
     blind: tuple[str, ...] = ()  # effects on which a planted corruption passes, with the corruption
+    doubted: bool = False  # its faults may come from how a captured call was shrunk
 
     def tolerance(self, effect: Effect, lowered_to: float = 0.0) -> Tolerance:
         """`lowered_to` is the candidate's working precision, where the user allows a lower one."""
@@ -75,19 +77,26 @@ class Baseline:
             new = [check for check in distinct.values() if codec.dumps(check) not in self._expectations]
             habits = self.habits()
             firsts = [
-                _first_look(*pair, habits) for pair in zip(new, self.observe([c.probe for c in new]), strict=True)
+                dataclasses.replace(_first_look(check, seen, habits), doubted=self._is_doubtful(check, seen))
+                for check, seen in zip(new, self.observe([check.probe for check in new]), strict=True)
             ]
             self._expectations |= {codec.dumps(item.check): item for item in self._validated(firsts, habits)}
             return [self._expectations[codec.dumps(check)] for check in distinct.values()]
 
-    def habits(self) -> set[FaultKind]:
+    def habits(self, *, certain: bool = False) -> set[FaultKind]:
         """The original's faults on its own calls. They cannot disqualify a check, or none would be left."""
         with self._lock:
             own = [item for item in self._expectations.values() if item.check.own and not item.check.probe.dry]
-        return {fault.kind for item in own for fault in item.unsound}
+        return {fault.kind for item in own if not (certain and item.doubted) for fault in item.unsound}
 
     def matters(self, effect: Effect) -> bool:
         return effect.name not in self._scratch
+
+    def _is_doubtful(self, check: Check, seen: Observation) -> bool:
+        strays = any(hazard.kind == "out_of_bounds" for hazard in seen.hazards)
+        if check.shrunk_from is None or not (check.refitted or strays):
+            return False
+        return not self.observe([Probe(Inputs(check.shrunk_from), dry=True)])[0].hazards
 
     def _validated(self, expectations: list[Expectation], habits: set[FaultKind]) -> Iterator[Expectation]:
         live = [item for item in expectations if not item.dropped and not item.check.probe.dry]

@@ -40,6 +40,8 @@ class Check:
     means: FaultKind = "wrong_values"  # if this check fails and the plainer ones pass
     variation: str = ""
     own: bool = False  # one of the workload's own calls, shrunk at most
+    shrunk_from: Case | None = None  # the captured call that it stands for. How its sizes relate is a guess
+    refitted: bool = False  # and so are the contents of its integer tensors
 
 
 class CheckPlanner:
@@ -130,12 +132,13 @@ class CheckPlanner:
         """Refitted indices and offsets may break what the kernel assumes, so such calls stay whole for longer."""
         model = self._model
         budget, whole_up_to = (MEDIUM, LARGEST) if tier == "full" else (SMALL, MEDIUM)
-        if not model.refits_indices():
-            return self._plain(model.shrunk(sizes, budget), own=True)
-        if model.effort(sizes) <= whole_up_to:
-            return self._plain(sizes, own=True)
-        check = self._plain(model.shrunk(sizes, budget), own=True)
-        return dataclasses.replace(check, variation="shrunk, with its integer tensors refitted by a guess")
+        refits = model.refits_indices()
+        small = sizes if refits and model.effort(sizes) <= whole_up_to else model.shrunk(sizes, budget)
+        check = self._plain(small, own=True)
+        if not model.is_captured() or check.probe.inputs.case.sizes == sizes:
+            return check
+        variation = "shrunk, with its integer tensors refitted by a guess" if refits else "shrunk"
+        return dataclasses.replace(check, variation=variation, shrunk_from=model.case(sizes), refitted=refits)
 
     def _slow_decay(self, inputs: Inputs) -> Iterator[Check]:
         """With gates near their neutral value, state that is carried between blocks decides the result."""

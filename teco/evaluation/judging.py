@@ -53,7 +53,7 @@ class Judging:
             specific = seen.fault.kind == "exception" and check.means not in ("wrong_values", "recompiles")
             yield Fault(check.means, f"it raises {seen.fault.message}") if specific else seen.fault
             return
-        excused = {hazard.kind for hazard in original.hazards} | (self.baseline.habits() & {"race"})
+        excused = {hazard.kind for hazard in original.hazards} | (self.baseline.habits(certain=True) & {"race"})
         for hazard in seen.hazards:
             if hazard.kind not in excused:
                 yield Fault("layout_assumed" if check.means == "layout_assumed" else hazard.kind, hazard.message)

@@ -31,10 +31,12 @@ class SizeModel:
     def describes(self, call: Call) -> bool:
         return _signature(call) == _signature(self.base.call)
 
+    def is_captured(self) -> bool:
+        """Whether resizing has to guess, where a spec would build its own inputs."""
+        return self.floors.keys() <= self.base.call.sizes().keys()
+
     def refits_indices(self) -> bool:
-        """Whether resizing must guess at integer tensors, as it must for captured calls. A spec builds its own."""
-        captured = self.floors.keys() <= self.base.call.sizes().keys()
-        return captured and any(meta.dtype in ("int32", "int64") for meta in self.base.call.tensors().values())
+        return self.is_captured() and any(m.dtype in ("int32", "int64") for m in self.base.call.tensors().values())
 
     def largest(self, name: str) -> int:
         return max(member[name] for member in self.members)

@@ -5,8 +5,9 @@ import functools
 import secrets
 from collections.abc import Iterator, Sequence
 
+from teco.evaluation import on_card
 from teco.evaluation.baseline import Baseline, Expectation
-from teco.evaluation.checks import LARGEST, MEDIUM, Check, CheckPlanner, as_given, repeated
+from teco.evaluation.checks import LARGEST, MEDIUM, Check, CheckPlanner, as_given
 from teco.evaluation.conduct import Precedent
 from teco.evaluation.harness import Harness
 from teco.evaluation.judging import Judging, Trial, telling_faults
@@ -14,7 +15,7 @@ from teco.evaluation.sanitizer import sanitize
 from teco.evaluation.sizing import SizeModel, learn_sizes, runs_cleanly, total_elements
 from teco.records.calls import Call
 from teco.records.domain import Domain
-from teco.records.probe import Inputs, Observation, Probe
+from teco.records.probe import Inputs, Probe
 from teco.records.text import one_line
 from teco.records.verdict import Fault, Tier, Verdict
 from teco.records.workload import Case, TimedCase, Workload
@@ -22,7 +23,9 @@ from teco.records.workload import Case, TimedCase, Workload
 _MOST_GROUPS = 8  # of cases that differ in dtype, layout or options, beyond which only own calls are checked
 _MOST_CONFIGS = 32
 _SANITIZED_CALLS = 4
-_NOT_RUN = Observation()
+_DOUBT = (
+    "whether this is a fault of the original or of the guess by which its call was shrunk, which a spec would settle"
+)
 _VIRTUAL_LIMITS = (
     "nothing ran on a real GPU: values come from executing the compiler's IR, at reduced sizes",
     "races between the threads of one program, and the accuracy of the hardware's approximate math",
@@ -48,7 +51,8 @@ class Verifier:
     def soundness(self, tier: Tier = "full") -> Verdict:
         """The verdict on the original itself."""
         expectations = [item for _, items in self._plan(Domain(), tier, ()) for item in items]
-        own = [item for item in expectations if item.check.own]
+        own = [item for item in expectations if item.check.own and not item.doubted]
+        own.sort(key=lambda item: item.check.shrunk_from is not None)  # a call that was really made says it best
         broken = [item.dropped for item in own if item.dropped and item.dropped.kind == "out_of_bounds"]
         faults = {fault.kind: fault for fault in reversed([f for item in own for f in item.unsound] + broken)}
         compared = _telling([item for item in expectations if not item.dropped])
@@ -117,37 +121,15 @@ class Verifier:
             *as_given(timed, dry=True),
             *self._extra(extra),
         ]
-        on_virtual = _inside(domain, self._virtual.expect(checks))
+        expected = self._virtual.expect(checks)
+        on_virtual = _inside(domain, expected)
         if self._real is None:
             return [(self._virtual, on_virtual)]
-        wanted = [item.check for item in on_virtual if _safe_on_a_gpu(item)]
-        if tier == "full":
-            wanted += as_given([*timed, *extra])
-            wanted += map(repeated, as_given(timed))  # a race needs a full GPU to show
-        reasons = self._undefined_on_a_gpu(self._virtual.expect(checks), [*timed, *extra])
-        spared = [(check, next((f for c, f in reasons if c == check.probe.inputs.case), None)) for check in wanted]
-        kept = [check for check, reason in spared if reason is None]
-        self._real.expect([check for check in kept if check in own])
-        on_real = self._real.expect(kept)
-        on_real += [Expectation(check, _NOT_RUN, dropped=reason) for check, reason in spared if reason]
+        wanted = [item.check for item in on_virtual if on_card.is_safe(item)]
+        wanted += on_card.at_full_size(timed, extra) if tier == "full" else []
+        undefined = list(on_card.undefined_cases(expected, [*timed, *extra], self.size_models))
+        on_real = on_card.expect_on_card(self._real, wanted, own, undefined)
         return [(self._virtual, on_virtual), (self._real, _inside(domain, on_real))]
-
-    def _undefined_on_a_gpu(self, virtual: Sequence[Expectation], full: Sequence[Case]) -> list[tuple[Case, Fault]]:
-        """Where the original races or strays, a real GPU cannot tell its answer from whatever happened to be there."""
-        own = [item for item in virtual if item.check.own and _by_chance(item)]
-        found = [(item, item) for item in own]
-        for item in (item for item in virtual if item.check.probe.inputs.case in full and item.seen.call):
-            if item.dropped and item.seen.hazards:
-                found.append((item, item))
-            # A dry run has no values to show it, so the smaller calls of its group speak for it.
-            for model in (model for model in self.size_models if item.seen.call and model.describes(item.seen.call)):
-                alike = [o for o in own if not o.check.variation and o.seen.call and model.describes(o.seen.call)]
-                found += [(item, cause) for cause in alike[:1]]
-        words = "it races or strays, and only the virtual GPU can tell which of its values are defined"
-        return [
-            (item.check.probe.inputs.case, Fault(cause.seen.hazards[0].kind, words, item.check.probe.inputs.case.label))
-            for item, cause in found
-        ]
 
     def _derived(self, planners: Sequence[CheckPlanner], tier: Tier) -> Iterator[Check]:
         for position, planner in enumerate(planners):
@@ -211,8 +193,12 @@ class Verifier:
                 dropped.setdefault(_subject_of(item), []).append(item.dropped)
         for subject, faults in dropped.items():
             more = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
-            reason = one_line(faults[0].message.strip().rpartition("\n")[2], 160)  # a compiler's complaint comes last
+            # A compiler's complaint comes last.
+            reason = one_line(faults[0].of_original.strip().rpartition("\n")[2], 160)
             yield f"{subject} where the original is no guide ({faults[0].input}{more}): {reason}"
+        known = {fault.kind for item in expectations if item.check.own and not item.doubted for fault in item.unsound}
+        doubts = [fault for item in expectations if item.doubted for fault in item.unsound if fault.kind not in known]
+        yield from (f"{_DOUBT}: {one_line(str(fault), 400)}" for fault in doubts[:1])
         huge = [item for item in expectations if item.check.means == "int32_overflow"]
         if huge and all(item.dropped for item in huge):
             yield "tensors of over 2**31 elements, which the original cannot address either"
@@ -230,21 +216,6 @@ def _telling(expectations: list[Expectation]) -> list[Expectation]:
     """Those that compare values. Only own calls are tested for blindness, so without one the rest prove nothing."""
     by_value = [item for item in expectations if not item.check.probe.dry]
     return by_value if any(item.check.own for item in by_value) else []
-
-
-def _safe_on_a_gpu(item: Expectation) -> bool:
-    """A stray access of the original could corrupt its neighbours there, or end the process."""
-    probe = item.check.probe
-    if probe.dry or probe.masked_fill != "zero":
-        return False
-    unknown = item.seen.fault is not None and item.seen.fault.kind in ("unsupported", "timeout")
-    return item.check.own or unknown or (not item.dropped and not item.seen.hazards)
-
-
-def _by_chance(item: Expectation) -> bool:
-    """The original's values depend on the order of its programs, or on what its stray loads find."""
-    reaches_values = any(found.undefined for found in item.comparisons.values())
-    return any(hazard.kind == "race" or reaches_values for hazard in item.seen.hazards)
 
 
 def _each_config(trials: Sequence[Trial], configs: int) -> Iterator[Expectation]:
@@ -270,7 +241,7 @@ def _beyond_reach(trial: Trial) -> bool:
 
 
 def _subject_of(item: Expectation) -> str:
-    if item.seen == _NOT_RUN:
+    if item.seen == on_card.NOT_RUN:
         return "calls on the real GPU"
     if item.check.own:
         return "the workload's own calls"

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,11 +35,21 @@ class _Named:
 def size_variables(call: Call) -> dict[str, int]:
     """Dimensions of equal length are taken to be one size, named after the first."""
     names: dict[int, str] = {}
-    for path, meta in call.tensors().items():
+    tensors = call.tensors()
+    fenceposts = _fenceposts(tensors.values())
+    for path, meta in tensors.items():
         for axis, size in enumerate(meta.shape):
-            if size > 1:
+            if size > 1 and size not in fenceposts:
                 names.setdefault(size, f"{path}.shape[{axis}]")
     return {name: size for size, name in names.items()}
+
+
+def _fenceposts(tensors: Collection[TensorMeta]) -> set[int]:
+    """The lengths of offset tables, which have one entry more than there are rows."""
+    tables = [meta for meta in tensors if meta.dtype in ("int32", "int64") and len(meta.shape) == 1]
+    others = {size for meta in tensors if meta not in tables for size in meta.shape}
+    lengths = {meta.shape[0] for meta in tables}
+    return {size for size in lengths - others if size > 2 and size - 1 in others | lengths}
 
 
 def save_recipe(
@@ -72,6 +82,8 @@ def build_recipe(folder: Path, case: Case, *, fresh_values: bool) -> Arguments:
     resized = {old: case.sizes[name] for name, old in sizes.items() if case.sizes[name] != old}
     recipes: list[_Tensor] = []
     map_leaves(frozen, lambda leaf: recipes.append(leaf) if isinstance(leaf, _Tensor) else None)
+    fenceposts = _fenceposts([recipe.meta for recipe in recipes]) - set(sizes.values())
+    resized |= {size: resized[size - 1] + 1 for size in fenceposts if size - 1 in resized}
     integers = {key: value for recipe in recipes for key, value in _derived_integers(recipe.meta, resized).items()}
     integers |= {size: resized.get(size, size) for size in sizes.values()}
     built = {recipe: _build(recipe, sorted(sizes.values()), resized, fresh_values) for recipe in dict.fromkeys(recipes)}
@@ -130,6 +142,8 @@ def _build(recipe: _Tensor, sizes: list[int], resized: Mapping[int, int], fresh_
 def _fitted(values: torch.Tensor, shape: list[int], sizes: list[int], resized: Mapping[int, int]) -> torch.Tensor:
     """Integers are lengths or indices, so they follow the smallest size that bounds them."""
     given = values
+    if shape != list(values.shape) and _are_boundaries(values, sizes):
+        values = values[torch.linspace(0, len(values) - 1, shape[0]).round().long()]
     for axis, size in enumerate(shape):
         if size != values.shape[axis]:
             values = values.index_select(axis, torch.arange(size) % values.shape[axis])
@@ -146,6 +160,13 @@ def _fitted(values: torch.Tensor, shape: list[int], sizes: list[int], resized: M
                 # A repeated index would make a sound scatter race.
                 return values.reshape(-1).argsort(stable=True).argsort().view(shape).to(values.dtype)
     return values
+
+
+def _are_boundaries(values: torch.Tensor, sizes: list[int]) -> bool:
+    """Offsets that rise from 0 to a size, and must go on covering all of it."""
+    if values.dim() != 1 or values.dtype not in (torch.int32, torch.int64):
+        return False
+    return int(values[0]) == 0 and int(values[-1]) in sizes and bool((values.diff() >= 0).all())
 
 
 def _distinct(values: torch.Tensor) -> bool:

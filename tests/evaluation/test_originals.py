@@ -232,3 +232,30 @@ def test_resizing_a_captured_call_does_not_make_it_unsound(parts, tmp_path, open
     with opened(tmp_path / "kernel.py") as evaluator:
         soundness = evaluator.verifier.soundness("quick")
     assert (soundness.status, soundness.faults) == ("pass", ())
+
+
+def test_a_table_of_offsets_follows_the_number_of_rows(tmp_path, opened):
+    body = "tl.store(out_ptr + row * 64 + tl.arange(0, 64), tl.load(x_ptr + start) + tl.load(at_ptr + row + 1))"
+    (tmp_path / "kernel.py").write_text(
+        INDEXED.format(body=body, programs="len(x)", size="8192, 64", at="(torch.arange(8193) % 7)")
+    )
+    with opened(tmp_path / "kernel.py") as evaluator:
+        soundness = evaluator.verifier.soundness("quick")
+    shapes = {(call.tensors()["x"].shape[0], call.tensors()["at"].shape[0]) for call in soundness.verified}
+    assert len(shapes) > 1
+    assert all(offsets == rows + 1 for rows, offsets in shapes)
+    assert not any("guess" in line for line in soundness.not_checked)
+
+
+def test_a_fault_that_only_a_shrunk_call_has_is_a_doubt_and_excuses_nothing(tmp_path, opened):
+    # The indices count blocks of 16, which no size shows, so shrinking leaves them too large.
+    body = "tl.store(out_ptr + row * 16 + tl.arange(0, 16), tl.load(x_ptr + start * 16 + tl.arange(0, 16)))"
+    (tmp_path / "kernel.py").write_text(
+        INDEXED.format(body=body, programs="len(x) // 16", size=2**19, at="((torch.arange(2**15) % 4 == 1) * 30_000)")
+    )
+    with opened(tmp_path / "kernel.py") as evaluator:
+        soundness = evaluator.verifier.soundness("quick")
+        straying = evaluator.verify(evaluator.workload.source.replace("start * 16", "start * 16 + 1"))
+    assert (soundness.status, soundness.faults) == ("pass", ())
+    assert any("the guess by which its call was shrunk" in line for line in soundness.not_checked)
+    assert straying.faults[0].kind == "out_of_bounds"
