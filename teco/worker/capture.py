@@ -94,10 +94,9 @@ def discover(job: CaptureJob, device: Device) -> Discovery:
     counts = Counter({name: len(cases) for name, cases in recorder.cases.items() if cases})
     if not counts:
         raise InputError("; ".join(["no call in it launches a Triton kernel", *recorder.notes[:1]]))
-    name = counts.most_common(1)[0][0]
-    if others := [other for other in counts if other != name]:
-        recorder.notes.append(f"only {name} is optimised; these are also called: {', '.join(others)}")
-    return Discovery(targets[name], tuple(recorder.cases[name].values()), notes=tuple(recorder.notes))
+    entries = tuple(name for name, _ in counts.most_common())
+    cases = tuple(recorder.cases[entries[0]].values())
+    return Discovery(targets[entries[0]], cases, notes=tuple(recorder.notes), entries=entries)
 
 
 def _run_own_calls(job: CaptureJob, module: types.ModuleType, recorder: _Recorder) -> None:
@@ -126,7 +125,7 @@ def _run_own_calls(job: CaptureJob, module: types.ModuleType, recorder: _Recorde
     except Exception as error:
         if not any(recorder.cases.values()) or (isinstance(error, AssertionError) and not skipped):
             raise
-        recorder.notes.append(f"the file's own test stopped early: {fault_from(error).message}")
+        recorder.notes.append(f"the file's own test stopped early: {fault_from(error).of_original}")
 
 
 def _uncalled_tests(module: types.ModuleType) -> list[Callable[[], Any]]:
@@ -154,7 +153,7 @@ def _run_performance_script(job: CaptureJob, module: types.ModuleType, recorder:
             try:
                 script.call_op(script.to_cuda(inputs))
             except Exception as error:
-                recorder.notes.append(f"input {position} of the performance script: {fault_from(error).message}")
+                recorder.notes.append(f"input {position} of the performance script: {fault_from(error).of_original}")
 
 
 def _label(call: Call) -> str:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from teco.records.calls import Scalar
 from teco.records.profile import CaseProfile, Launch
-from teco.tools.knobs.autotune import Autotuner, autotuner
+from teco.tools.knobs.autotune import LAUNCH_OPTIONS, Autotuner, autotuner
 from teco.tools.knobs.footprint import Footprint, footprint
 from teco.tools.knobs.knob import Kind, Knob, Knobs, Use
 from teco.tools.knobs.module import LaunchSite, Module, constexprs, decorator, heuristics
@@ -47,7 +47,9 @@ def find_knobs(
             # The last case is usually the largest, and so the one that matters most.
             autotuned[tuner] = tuner.chosen(launches[-1]) if launches else dict(tuner.listed[0])
         reader = _SiteReader(module, site, footprints[site], tuner, target)
-        found += [_with_seen_values(knob, launches) for knob in reader.knobs()]
+        # An autotuner whose configs are out of sight would set these a second time.
+        taken = LAUNCH_OPTIONS if not tuner and any(launch.autotuned for launch in launches) else ()
+        found += [_with_seen_values(knob, launches) for knob in reader.knobs() if knob.kind not in taken]
         meaningful |= reader.meaningful
     knobs = [knob for knob in _merge(found) if meaningful.isdisjoint(knob.settings) and len(knob.values) > 1]
     named = _named(knobs, qualify=len({site.kernel for site in module.sites}) > 1)

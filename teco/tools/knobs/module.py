@@ -179,7 +179,9 @@ class Module:
 
 
 def decorator(function: ast.FunctionDef, word: str) -> ast.expr | None:
-    return next((item for item in function.decorator_list if word in (called(item), last_word(item))), None)
+    """Packages wrap Triton's decorators under names such as `cached_autotune`."""
+    spelt = {item: called(item) or last_word(item) for item in function.decorator_list}
+    return next((item for item, name in spelt.items() if name == word or name.endswith(f"_{word}")), None)
 
 
 def constexprs(kernel: ast.FunctionDef) -> list[str]:

@@ -99,6 +99,8 @@ def _run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         if args[0].is_floating_point():
             return 1.0
         raise ir.UnsupportedKernel("the host reads an integer that only a real run would compute")
+    if operator_name(operator) in ("equal", "allclose") and args[0].is_floating_point():
+        return False  # as for random values, so the host takes its general branch
     meta_args, meta_kwargs = map_leaves((args, kwargs), _without_contents)
     if any(argument.name == "device" for argument in operator._schema.arguments):
         meta_kwargs["device"] = _META
