@@ -11,7 +11,7 @@ from tests.rewrites import kernel_path
 
 @functools.cache
 def _shared_pool():
-    return WorkerPool()
+    return WorkerPool(os.environ.get("WORKER_PYTHON"))  # CI also points it at the newest Triton
 
 
 @pytest.fixture(scope="session")

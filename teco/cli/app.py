@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from teco.cli import examine, knowledge, learning, optimize
+from teco.cli import bench, capture, examine, knowledge, learning, optimize
 from teco.cli.config import project_defaults
 from teco.records.errors import TecoError
 from teco.records.text import printable
@@ -18,13 +18,17 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "check": examine.check,
     "profile": examine.profile,
     "confirm": optimize.confirm,
+    "bench": bench.bench,
+    "capture": capture.capture,
+    "inductor": capture.inductor,
     "query": knowledge.query,
     "rebuild-index": knowledge.rebuild_index,
     "reflect": learning.reflect,
     "learn": learning.learn,
     "experiment": learning.experiment,
 }
-_NOT_SETTINGS = {"file", "resume", "replay", "as_json"}
+_NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "paths", "retry_failed"}
+_OTHER_MEANINGS = {"query": {"gpu"}, "capture": {"out"}, "inductor": {"out"}}  # of a setting's name, by command
 
 # Plain help, as the boxed kind cuts long flags short.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -48,9 +52,12 @@ def _teco(
     ] = False,
 ) -> None:
     """TECO makes a Triton kernel faster, shows that it is still right, and remembers what worked."""
-    defaults = project_defaults(inspect.signature(optimize.optimize).parameters.keys() - _NOT_SETTINGS)
-    context.default_map = dict.fromkeys(_COMMANDS.keys() - {"query"}, defaults)
-    context.default_map["query"] = {name: value for name, value in defaults.items() if name == "knowledge"}
+    settings = {name for command in (optimize.optimize, bench.bench) for name in inspect.signature(command).parameters}
+    defaults = project_defaults(settings - _NOT_SETTINGS)
+    context.default_map = {
+        command: {name: value for name, value in defaults.items() if name not in _OTHER_MEANINGS.get(command, ())}
+        for command in _COMMANDS
+    }
 
 
 def main() -> None:

@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from teco.cli.options import GpuOption, JsonOption, KnowledgeOption, LowerPrecisionOption, PythonOption, SpecOption
+from teco.cli.options import (
+    GpuOption,
+    JsonOption,
+    KnowledgeOption,
+    LowerPrecisionOption,
+    PythonOption,
+    SpecOption,
+    TargetOption,
+)
 from teco.cli.output import console, print_json
 from teco.records.errors import InputError
 
@@ -21,6 +29,7 @@ def check(
     allow_lower_precision: LowerPrecisionOption = None,
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
+    target: TargetOption = None,
 ) -> None:
     """Say what TECO sees in FILE and whether it is sound, or whether CANDIDATE may replace it.
 
@@ -33,7 +42,7 @@ def check(
     from teco.report.progress import Progress
     from teco.report.terminal import show_check
 
-    setup = Setup(file, spec, gpu, python, allow_lower_precision=bool(allow_lower_precision))
+    setup = Setup(file, spec, gpu, python, allow_lower_precision=bool(allow_lower_precision), target=target)
     with Progress(console(stderr=True)) as progress:
         result = examine.check(setup, candidate, progress.status)
     print_json(result) if as_json else show_check(console(), result)
@@ -51,6 +60,7 @@ def profile(
     python: PythonOption = None,
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
+    target: TargetOption = None,
 ) -> None:
     """Time each case, and say why the kernel is slow.
 
@@ -65,7 +75,7 @@ def profile(
         result = examine.profile_from_report(ncu_report)
     elif file:
         with Progress(console(stderr=True)) as progress:
-            result = examine.profile(Setup(file, spec, gpu, python), keep_reports, progress.status)
+            result = examine.profile(Setup(file, spec, gpu, python, target=target), keep_reports, progress.status)
     else:
         raise InputError("name a kernel file, or a report with --ncu-report")
     print_json(result) if as_json else show_profile(console(), result)

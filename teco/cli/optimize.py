@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from teco.cli import options
-from teco.cli.options import setting
+from teco.cli import options, search_options
 from teco.cli.output import console, print_json
 from teco.records.errors import InputError
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def optimize(
-    file: Annotated[Path | None, typer.Argument(help="The kernel file. It is never modified.")] = None,
+    file: Annotated[Path | None, typer.Argument(help="The kernel file, or an installed module's name.")] = None,
     spec: options.SpecOption = None,
     gpu: options.GpuOption = None,
     python: options.PythonOption = None,
@@ -28,26 +27,14 @@ def optimize(
     price: options.PriceOption = None,
     timeout: options.TimeoutOption = None,
     reply_tokens: options.ReplyTokensOption = None,
-    iterations: Annotated[
-        int | None, setting("ITERATIONS", "Rounds of the search. Default: 3.", min=0, max=100)
-    ] = None,
-    beam: Annotated[int | None, setting("BEAM", "Strategies per round. Default: 3.", min=1, max=16)] = None,
-    trials: Annotated[
-        int | None,
-        setting("TRIALS", "Tuning trials per strategy. Default: 20, or 8 on a virtual GPU.", min=0, max=1000),
-    ] = None,
-    max_cost: Annotated[
-        float | None, setting("MAX_COST", "Make no model call beyond this many dollars.", min=0)
-    ] = None,
-    max_tokens: Annotated[
-        int | None, setting("MAX_TOKENS", "Make no model call beyond this many tokens.", min=0)
-    ] = None,
-    max_minutes: Annotated[
-        float | None,
-        setting("MAX_MINUTES", "Then stop searching, check the best so far and emit it.", min=0),
-    ] = None,
-    seed: Annotated[int | None, setting("SEED", "Of the tuner and the inputs. Default: 0.", min=0, max=2**31)] = None,
-    recall: Annotated[bool | None, setting("RECALL", "Start from what the store knows. Default: yes.")] = None,
+    iterations: search_options.Iterations = None,
+    beam: search_options.Beam = None,
+    trials: search_options.Trials = None,
+    max_cost: search_options.MaxCost = None,
+    max_tokens: search_options.MaxTokens = None,
+    max_minutes: search_options.MaxMinutes = None,
+    seed: search_options.Seed = None,
+    recall: search_options.Recall = None,
     resume: Annotated[
         str | None, typer.Option(metavar="RUN", help="Go on with a run. No paid call is repeated.")
     ] = None,
@@ -58,12 +45,18 @@ def optimize(
     knowledge: options.KnowledgeOption = None,
     verbose: options.VerboseOption = False,
     as_json: options.JsonOption = False,
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this entry point. Repeat it for more. Default: all.")
+    ] = None,
+    apply: Annotated[bool, typer.Option("--apply", help="Also apply the patch to the kernel file.")] = False,
 ) -> None:
     """Search for a faster kernel, and write a drop-in module with its patch and its test.
 
     Example: teco optimize examples/softmax.py --model gpt-5 --max-cost 0.50
     """
     from teco.orchestration import optimize as runs
+    from teco.orchestration.change import apply_result
+    from teco.orchestration.entries import with_every_entry
     from teco.records.journal import RunSettings
 
     given = dict(
@@ -84,15 +77,19 @@ def optimize(
         max_tokens=max_tokens,
         max_minutes=max_minutes,
         recall=recall,
+        targets=tuple(target) if target else None,
     )
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
 
     def run(around: "Surroundings") -> "OptimizeResult":
+        whole = around if replay else dataclasses.replace(with_every_entry(around), may_write_spec=True)
         if resume:
-            return runs.resume(resume, lambda settings: dataclasses.replace(settings, **changes), around, file=file)
-        if file is None:
+            result = runs.resume(resume, lambda settings: dataclasses.replace(settings, **changes), whole, file=file)
+        elif file:
+            result = runs.optimize(file, RunSettings(**changes), whole, out=out, replay=replay)
+        else:
             raise InputError("name a kernel file, or a run with --resume")
-        return runs.optimize(file, RunSettings(**changes), around, out=out, replay=replay)
+        return apply_result(result) if apply else result
 
     _run_and_show(run, knowledge, verbose=verbose, as_json=as_json)
 

@@ -19,6 +19,7 @@ SpecOption = Annotated[
     Path | None,
     typer.Option(envvar="TECO_SPEC", metavar="FILE", help="A file that defines `target`, `cases` and `inputs`."),
 ]
+TargetOption = Annotated[str | None, typer.Option(metavar="NAME", help="The entry point, if the file has several.")]
 GpuOption = Annotated[
     str | None,
     typer.Option(

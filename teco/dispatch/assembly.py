@@ -43,7 +43,8 @@ class Assembly:
 def assemble(workload: Workload, plan: Plan, other_text: str = "") -> Assembly:
     """New names also avoid every word of `other_text`."""
     target = workload.target
-    original = Definitions(with_newlines(workload.source), workload.file)
+    original = Definitions(with_newlines(workload.host_source), workload.file)
+    searched = Definitions(with_newlines(workload.source), workload.file)
     root, dot, attribute = target.name.partition(".")
     if not original.defining([root]):
         raise InputError(f"{workload.file} does not define {root}, so no dispatcher can take its place")
@@ -57,11 +58,11 @@ def assemble(workload: Workload, plan: Plan, other_text: str = "") -> Assembly:
     after_line = max(statement.last for statement in original.defining(needed))
     rebound = tuple(a for a in aliases if all(s.last <= after_line for s in original.defining([a])))
 
-    namespace = Namespace([original.source, other_text, *(module.source for module in modules)])
+    namespace = Namespace([original.source, searched.source, other_text, *(module.source for module in modules)])
     # An alias that the code itself calls must keep its meaning there, or a variant could call itself.
     renamed = {name: namespace.private(name, "original") for name in (root, *rebound) if name in used}
     imports = frozenset(item.code() for s in original.statements if s.last <= after_line for item in s.imports)
-    merger = Merger(original, renamed, imports, namespace)
+    merger = Merger(searched, renamed, imports, namespace, workload.borrowed)
     additions = tuple(merger.add(v, module, root) for v, module in zip(plan.variants, modules, strict=True))
     entries = {ORIGINAL: renamed[root], **{item.variant.name: item.names[root] for item in additions}}
     names = Names(

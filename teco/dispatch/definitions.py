@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from teco.records.errors import InputError
-from teco.records.syntax import parse
+from teco.records.syntax import is_main_block, parse
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _MUTATING = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
@@ -71,7 +71,7 @@ class Statement:
 class Definitions:
     def __init__(self, source: str, label: str) -> None:
         try:
-            body = [node for node in parse(source).body if not _is_main_block(node)]
+            body = [node for node in parse(source).body if not is_main_block(node)]
             self.statements = _linked_by_operator([_statement(nodes) for nodes in _by_line(body)])
         except (SyntaxError, ValueError, RecursionError) as error:
             raise InputError(f"{label} is not valid Python: {error}") from error
@@ -145,10 +145,6 @@ def _linked_by_operator(statements: list[Statement]) -> list[Statement]:
                 for other in statements
             ]
     return statements
-
-
-def _is_main_block(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
 def _first_line(node: ast.stmt) -> int:

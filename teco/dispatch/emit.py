@@ -19,7 +19,7 @@ _CODING = re.compile(r"[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
 
 def emit_module(workload: Workload, plan: Plan, *, gpu: str, capability: tuple[int, int], timing: Timing) -> str:
     """A drop-in replacement for the kernel file, to be saved as UTF-8."""
-    lines = split_lines(with_newlines(workload.source))
+    lines = split_lines(with_newlines(workload.host_source))
     for number, line in enumerate(lines[:2]):
         if coding := _CODING.match(line):
             lines[number] = f"{line[: coding.start(1)]}utf-8{line[coding.end(1) :]}"
@@ -30,7 +30,7 @@ def emit_module(workload: Workload, plan: Plan, *, gpu: str, capability: tuple[i
 def with_dispatcher(
     text: str, workload: Workload, plan: Plan, gpu: str, capability: tuple[int, int], timing: Timing
 ) -> str:
-    """`text` is the workload's source, or the file that it came from, with the same line numbers."""
+    """`text` is the workload's host source, or the file that it came from, with the same line numbers."""
     file = Definitions(text, workload.file)
     lines = split_lines(text)
     assembly = assemble(workload, plan, text) if plan.variants else None

@@ -1,11 +1,12 @@
 """Takes from each variant only what the original, and the variants before it, do not already define."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from teco.dispatch.definitions import (
     Definitions,
     Function,
+    Import,
     Statement,
     operators_in,
     split_lines,
@@ -15,6 +16,7 @@ from teco.dispatch.plan import Variant
 from teco.dispatch.renaming import Namespace, rename_globals, slug
 from teco.records.errors import InputError
 from teco.records.text import one_line
+from teco.records.workload import Borrowed
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,12 @@ class Merger:
         renamed: Mapping[str, str],
         imports: Collection[str],
         namespace: Namespace,
+        borrowed: Sequence[Borrowed] = (),
     ) -> None:
         """`renamed` holds the original's names that pass to the dispatcher, with their replacements, and
-        `imports` the statements that will have run before the variants are defined."""
+        `imports` the statements that will have run before the variants are defined. What is `borrowed` is in
+        `original` but not in the file, so a variant that leaves it unchanged imports it."""
+        self._borrowed = {item.name: Import(item.module, item.own_name, None) for item in borrowed}
         self._namespace = namespace
         self._known = {original.fingerprint(name): renamed.get(name, name) for name in original.names}
         self._replacements = set(renamed.values())
@@ -71,10 +76,13 @@ class Merger:
             self._known.setdefault(fingerprint, names[name])
             self._bound.add(names[name])
 
-        wanted = (item.code(names.get(item.binds)) for item in module.imports if item.binds in needed | {"*"})
+        statements = sorted([*module.defining(own), *effects], key=lambda statement: statement.first)
+        used = {"*", root}.union(*(statement.uses for statement in statements))
+        wanted = [item.code(names.get(item.binds)) for item in module.imports if item.binds in used]
+        kept = (names[name] for name in sorted(used & needed - own))
+        wanted += [self._borrowed[name].code(name) for name in kept if name in self._borrowed]
         imports = tuple(code for code in dict.fromkeys(wanted) if code not in self._imports)
         self._imports.update(imports)
-        statements = sorted([*module.defining(own), *effects], key=lambda statement: statement.first)
         changed = {name: new for name, new in names.items() if new != name}
         operators = {
             operator: operator + names[name]

@@ -1,6 +1,7 @@
 """The emitted change as a patch to the user's own file."""
 
 import difflib
+import re
 from collections import Counter
 
 from teco.dispatch.definitions import split_lines, with_newlines
@@ -11,6 +12,7 @@ from teco.records.timing import Timing
 from teco.records.workload import Workload
 
 _BOM = "\ufeff"
+_NO_NEWLINE = "\\ No newline at end of file\n"
 
 
 def render_patch(
@@ -30,6 +32,14 @@ def render_patch(
     """
     if not plan.variants:
         return ""
+    patched = patched_text(original_text, workload, plan, gpu=gpu, capability=capability, timing=timing)
+    return unified_diff(original_text, patched, path)
+
+
+def patched_text(
+    original_text: str, workload: Workload, plan: Plan, *, gpu: str, capability: tuple[int, int], timing: Timing
+) -> str:
+    """The file as saved, with the dispatcher. Its other lines stay byte for byte."""
     plain = with_newlines(original_text)
     before = split_lines(plain)
     _require_same_file(before, workload)
@@ -40,17 +50,36 @@ def render_patch(
     patched = [line.replace("\n", newline) for line in after]
     for old, new, count in difflib.SequenceMatcher(None, before, after).get_matching_blocks():
         patched[new : new + count] = saved[old : old + count]
-    patched_text = _BOM * original_text.startswith(_BOM) + "".join(patched)
+    return _BOM * original_text.startswith(_BOM) + "".join(patched)
 
-    old_name, new_name = _quoted(f"a/{path}"), _quoted(f"b/{path}")
-    diff = difflib.unified_diff(_git_lines(original_text), _git_lines(patched_text), old_name, new_name)
-    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in diff)
+
+def unified_diff(before: str, after: str, path: str) -> str:
+    diff = difflib.unified_diff(_git_lines(before), _git_lines(after), _quoted(f"a/{path}"), _quoted(f"b/{path}"))
+    return "".join(line if line.endswith("\n") else f"{line}\n{_NO_NEWLINE}" for line in diff)
+
+
+def applied(diff: str, text: str) -> str:
+    """`text` after one of this module's diffs. Every line must be where the diff says."""
+    old, new, position = _git_lines(text), [], 0
+    for line in _git_lines(diff)[2:]:
+        if hunk := re.match(r"@@ -(\d+)", line):
+            new += old[position : int(hunk[1]) - 1]
+            position = int(hunk[1]) - 1
+        elif line.startswith("+"):
+            new.append(line[1:])
+        elif line != _NO_NEWLINE:
+            if [each.removesuffix("\n") for each in old[position : position + 1]] != [line[1:-1]]:
+                raise InputError(f"it has changed at line {position + 1} since the patch was made")
+            new += [old[position]] * line.startswith(" ")
+            position += 1
+    return "".join(new + old[position:])
 
 
 def _require_same_file(lines: list[str], workload: Workload) -> None:
-    for number, line in enumerate(split_lines(with_newlines(workload.source))):
+    for number, line in enumerate(split_lines(with_newlines(workload.host_source))):
         code = line.strip()
-        if code not in ("", "pass") and (number >= len(lines) or code not in lines[number]):
+        is_comment = code.startswith("#")  # a coding line is rewritten when the file is read
+        if code not in ("", "pass") and not is_comment and (number >= len(lines) or code not in lines[number]):
             raise InputError(f"{workload.file} has changed at line {number + 1} since it was optimised")
 
 

@@ -2,8 +2,9 @@
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import resources
+from pathlib import Path
 from string import Template
 
 from teco.dispatch.assembly import assemble
@@ -15,6 +16,7 @@ from teco.dispatch.plan import ORIGINAL, Plan
 from teco.dispatch.renaming import slug
 from teco.dispatch.reshaping import near_misses, resized
 from teco.records.calls import Call, TensorMeta
+from teco.records.packages import place_of
 from teco.records.text import one_line
 from teco.records.workload import Case, Workload
 
@@ -23,19 +25,28 @@ class _CannotRebuild(Exception):
     pass
 
 
-def render_test(workload: Workload, plan: Plan, module_name: str) -> str:
-    """A pytest file, to be saved beside `module_name`.py, that needs only pytest, torch and Triton."""
+def render_test(workload: Workload, plan: Plan, module_name: str, import_path: Sequence[str] = ()) -> str:
+    """A pytest file, to be saved beside `module_name`.py, that needs only pytest, torch and Triton.
+
+    `import_path` leads from there to the folders that the kernel file imports its neighbours from.
+    """
     folder = resources.files(__package__)
     target = workload.target.name
+    package = place_of(Path(workload.file), workload.host_source).package
+    loading = {
+        "file": repr(f"{module_name}.py"),
+        "name": repr(f"{package}.{module_name}" if package else module_name),
+        "imports": "".join(f"\nsys.path.insert(0, str((MODULE.parent / {each!r}).resolve()))" for each in import_path),
+    }
     if not plan.variants:
         template = (folder / "unchanged_test.py.txt").read_text(encoding="utf-8")
-        return Template(template).substitute(file=repr(f"{module_name}.py"), target=target)
+        return Template(template).substitute(loading, target=target)
 
     assembly = assemble(workload, plan)
     rows = _Rows(workload, plan)
     entries = [f"{name!r}: kernel.{entry}" for name, entry in assembly.entries.items()]
     return Template((folder / "dispatch_test.py.txt").read_text(encoding="utf-8")).substitute(
-        file=repr(f"{module_name}.py"),
+        loading,
         target=target,
         choose=assembly.names.choose,
         capability=assembly.names.capability,
@@ -52,7 +63,7 @@ class _Rows:
 
     def __init__(self, workload: Workload, plan: Plan) -> None:
         self._workload, self._plan = workload, plan
-        self._defined = Definitions(with_newlines(workload.source), workload.file).names
+        self._defined = Definitions(with_newlines(workload.host_source), workload.file).names
 
     def routes(self) -> Iterator[str]:
         cases = self._workload.cases

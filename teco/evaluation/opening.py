@@ -14,17 +14,23 @@ from teco.evaluation.pool import WorkerPool
 from teco.evaluation.verifier import Verifier
 from teco.hardware.gpus import DEFAULT_GPU, Gpu, find_gpu, installed_gpu
 from teco.records.errors import InputError, TecoError, UncheckableError
+from teco.records.kernel import Location
 from teco.records.probe import Inputs, Probe
 from teco.records.profile import CaseProfile
-from teco.records.protocol import CaptureJob, DeviceChoice, Discovery, Environment, EnvironmentJob, SpecJob
+from teco.records.protocol import CaptureJob, Code, DeviceChoice, Discovery, Environment, EnvironmentJob, SpecJob
 from teco.records.text import one_line
 from teco.records.verdict import Fault
 from teco.records.workload import TimedCase, Workload
-from teco.workload.discovery import Found, KernelFile, discover, read_kernel_file
+from teco.workload.discovery import KernelFile, discover, read_kernel_file
+from teco.workload.modules import locate
+from teco.workload.outline import Outline
 
 T = TypeVar("T")
 
 MOST_CAPTURED_CASES = 6
+
+# Gives the workload with a working copy as its source, from the frames and kernels of its launches.
+Gather = Callable[[Workload, Sequence[Location]], Workload]
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Setup:
     seed: int = 0
     allow_lower_precision: bool = False
     needs_real_gpu: bool = False
+    target: str | None = None
 
 
 @contextlib.contextmanager
@@ -44,9 +51,10 @@ def open_evaluator(
     on_status: Callable[[str], None] = lambda text: None,
     pool: WorkerPool | None = None,
     while_starting: Callable[[], None] = lambda: None,
+    gather: Gather | None = None,
 ) -> Iterator[Evaluator]:
     """Starts its own pool unless it is lent one. `while_starting` runs as the worker imports torch."""
-    file = read_kernel_file(setup.file, setup.spec)
+    file = read_kernel_file(locate(setup.file, setup.python), setup.spec, setup.target)
     with contextlib.nullcontext(pool) if pool else WorkerPool(setup.python) as workers:
         on_status("starting the worker")
         while_starting()
@@ -54,9 +62,41 @@ def open_evaluator(
             raise UncheckableError(f"this needs a real {setup.gpu or 'NVIDIA GPU'}, and torch finds none here")
         harness, gpu, environment = open_harness(file, setup.gpu, workers)
         on_status("compiling and timing the original")
-        workload, baseline = _time_original(file, harness, gpu)
-        verifier = Verifier(harness, workload, seed=setup.seed, allow_lower_precision=setup.allow_lower_precision)
-        yield Evaluator(harness, workload, gpu, environment, verifier, baseline)
+
+        def evaluator_of(described: Workload) -> Evaluator:
+            # The knobs are found by the lines of the profiles, but every check is against the real file.
+            searched = dataclasses.replace(harness, original=Code(described.file, described.source))
+            workload, baseline = _time_original(searched if described.borrowed else harness, described, gpu)
+            verifier = Verifier(harness, workload, seed=setup.seed, allow_lower_precision=setup.allow_lower_precision)
+            return Evaluator(harness, workload, gpu, environment, verifier, baseline)
+
+        workload = _describe(file, harness)
+        if gather and file.outline.foreign_names():
+            yield _with_working_copy(workload, harness, gather, evaluator_of)
+        else:
+            yield evaluator_of(workload)
+
+
+def _with_working_copy(
+    workload: Workload, harness: Harness, gather: Gather, evaluator_of: Callable[[Workload], Evaluator]
+) -> Evaluator:
+    """The copy has to pass as a candidate would. If it does not, only the file's own code is searched."""
+    probes = [Probe(Inputs(item.case), dry=True) for item in _spread(workload.cases, MOST_CAPTURED_CASES)]
+    sites = [site for seen in harness.observe(None, probes) for site in seen.conduct.sites]
+    gathered = gather(workload, [place for site in sites for place in site])
+    _require_editable(gathered)
+    if not gathered.borrowed:
+        return evaluator_of(workload)
+    try:
+        evaluator = evaluator_of(gathered)
+        faults = evaluator.verify(gathered.source).faults
+        if not faults:
+            return evaluator
+        reason = str(faults[0])
+    except InputError as error:
+        reason = str(error)
+    note = f"code in other files is not changed, as a copy of it behaves differently: {one_line(reason)}"
+    return evaluator_of(dataclasses.replace(workload, notes=(*workload.notes, note)))
 
 
 def open_harness(file: KernelFile, gpu_name: str | None, pool: WorkerPool) -> tuple[Harness, Gpu, Environment]:
@@ -90,14 +130,8 @@ def choose_device(name: str | None, environment: Environment) -> tuple[Gpu, Devi
     return gpu, DeviceChoice(gpu.name)
 
 
-def _time_original(file: KernelFile, harness: Harness, gpu: Gpu) -> tuple[Workload, list[CaseProfile]]:
-    found, notes = harness.found, list(harness.found.discovery.notes)
-    workload = _bare_workload(file, found)
-    remaining = _describe_cases(file, harness)
-    wants_gradients = any(meta.requires_grad for item in remaining for meta in item.call.tensors().values())
-    workload = dataclasses.replace(
-        workload, mode=found.discovery.mode or ("forward_backward" if wants_gradients else "forward")
-    )
+def _time_original(harness: Harness, workload: Workload, gpu: Gpu) -> tuple[Workload, list[CaseProfile]]:
+    found, notes, remaining = harness.found, list(workload.notes), list(workload.cases)
     most = len(remaining) if found.origin == "spec" else MOST_CAPTURED_CASES
     profiles: dict[int, tuple[TimedCase, CaseProfile]] = {}
     faults: list[Fault] = []
@@ -115,7 +149,7 @@ def _time_original(file: KernelFile, harness: Harness, gpu: Gpu) -> tuple[Worklo
         raise _refusal(f"the original fails on {faults[0].input}", faults[0])
     if faults:
         notes.append(
-            f"{len(faults)} of the calls cannot be timed, such as {faults[0].input}: {one_line(faults[0].message)}"
+            f"{len(faults)} of the calls cannot be timed, such as {faults[0].input}: {one_line(faults[0].of_original)}"
         )
     if len(remaining) > most:
         notes.append(f"{most} of the {len(remaining)} captured calls are timed, evenly spread")
@@ -123,21 +157,35 @@ def _time_original(file: KernelFile, harness: Harness, gpu: Gpu) -> tuple[Worklo
     return dataclasses.replace(workload, cases=cases, notes=tuple(notes)), list(baseline)
 
 
-def _bare_workload(file: KernelFile, found: Found) -> Workload:
-    seen = found.discovery
-    return Workload(
+def _describe(file: KernelFile, harness: Harness) -> Workload:
+    """With every call as a case. Nothing has been timed yet."""
+    found, seen, cases = harness.found, harness.found.discovery, _describe_cases(file, harness)
+    wants_gradients = any(meta.requires_grad for item in cases for meta in item.call.tensors().values())
+    workload = Workload(
         file=str(file.path),
         source=file.library.source,
         target=seen.target,
         origin=found.origin,
-        cases=(),
+        cases=tuple(cases),
         checks=seen.cases if found.origin == "own_calls" else seen.checks,
+        mode=seen.mode or ("forward_backward" if wants_gradients else "forward"),
         has_reference=seen.has_reference,
         has_compare=seen.has_compare,
         scratch=seen.scratch,
         edit=seen.edit,
         tests=seen.tests,
+        notes=seen.notes,
+        entries=seen.entries,
     )
+    if not file.outline.foreign_names():  # or else `edit` may name another file's code
+        _require_editable(workload)
+    return workload
+
+
+def _require_editable(workload: Workload) -> None:
+    if unknown := sorted(set(workload.edit) - Outline(workload.source).definitions().keys()):
+        name = Path(workload.file).name
+        raise InputError(f"`edit` names {unknown[0]!r}, which is not a function or class of {name}")
 
 
 def _describe_cases(file: KernelFile, harness: Harness) -> list[TimedCase]:
@@ -156,8 +204,6 @@ def _describe_cases(file: KernelFile, harness: Harness) -> list[TimedCase]:
     for name in discovery.scratch:
         if not any(name in item.call.tensors() for item in cases):
             raise InputError(f"`scratch` names {name!r}, which is not a tensor argument of {discovery.target.name}")
-    if unknown := sorted(set(discovery.edit) - file.outline.definitions().keys()):
-        raise InputError(f"`edit` names {unknown[0]!r}, which is not a function or class of {file.path.name}")
     return cases
 
 
@@ -181,6 +227,8 @@ def _spread(items: Sequence[T], count: int) -> list[T]:
 
 
 def _refusal(context: str, fault: Fault) -> TecoError:
+    if fault.missing_api:
+        return InputError(f"the original cannot run here: {fault.of_original}")
     if fault.kind == "unsupported":
         return UncheckableError(f"{context} on the virtual GPU, and needs a real one: {fault.message}")
     return InputError(f"{context}: {fault.message}")

@@ -1,12 +1,16 @@
 """Runs the spec's `tests` command on a copy of the project, with another module in the kernel file's place."""
 
+import ast
+import shlex
 import shutil
 from pathlib import Path
 from typing import Literal
 
 from teco.evaluation.pool import WorkerPool
+from teco.records.packages import install_folder, place_of, project_root
+from teco.records.syntax import parse
 from teco.records.text import one_line
-from teco.workload.files import repository_root
+from teco.workload.files import read_source, repository_root
 
 _MAX_PROJECT_BYTES = 200 * 2**20
 _SECONDS = 1800
@@ -17,21 +21,44 @@ def run_own_tests(
     command: str, file: Path, module: str, pool: WorkerPool
 ) -> tuple[Literal["pass", "fail", "unchecked"], str]:
     """The status, and why it is not `pass`. Tests that fail without the change say nothing about it."""
-    root = repository_root(file) or file.parent
-    if not _is_small(root):
-        return "unchecked", f"{root} is over {_MAX_PROJECT_BYTES // 2**20} MB, too large to copy"
-    copy = pool.new_folder() / root.name
-    shutil.copytree(root, copy, symlinks=True, ignore=lambda folder, names: _LEFT_OUT & set(names))
+    place, installed = place_of(file, module), install_folder(file)
+    root = installed or repository_root(file) or project_root(file) or place.root
+    copied = root / file.relative_to(root).parts[0] if installed and place.package else root
+    if not _is_small(copied):
+        return "unchecked", f"{copied} is over {_MAX_PROJECT_BYTES // 2**20} MB, too large to copy"
+    folder = pool.new_folder()
+    copy, loaded = folder / "project" / root.name, folder / "loaded"
+    shutil.copytree(
+        copied, copy / copied.relative_to(root), symlinks=True, ignore=lambda _, names: _LEFT_OUT & {*names}
+    )
     replaced = copy / file.relative_to(root)
-    replaced.unlink()  # it may be a link to the user's own file
-    replaced.write_text(module, encoding="utf-8")
-    status, output = pool.run_command(["sh", "-c", command], copy, seconds=_SECONDS)
-    if status == 0:
-        return "pass", ""
-    shutil.copyfile(file, replaced)
-    if pool.run_command(["sh", "-c", command], copy, seconds=_SECONDS)[0] != 0:
-        return "unchecked", "it fails with the original too"
-    return "fail", one_line(output[-300:], 300)
+    # The copy must come before an installed package, or the tests would pass without meeting the change.
+    search = copy / place.root.relative_to(root) if place.package and place.root.is_relative_to(root) else copy
+    script = f'export PYTHONPATH={shlex.quote(str(search))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n{command}'
+
+    def run(source: str) -> tuple[int, str]:
+        replaced.unlink()  # it may be a link to the user's own file
+        replaced.write_text(source, encoding="utf-8")
+        return pool.run_command(["sh", "-c", script], copy, seconds=_SECONDS)
+
+    try:
+        status, output = run(_leaving_a_mark(module, loaded))
+        if status == 0:
+            return ("pass", "") if loaded.exists() else ("unchecked", f"they never load the changed {file.name}")
+        if run(read_source(file))[0] != 0:
+            return "unchecked", "it fails with the original too"
+        return "fail", one_line(output[-300:], 300)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _leaving_a_mark(source: str, mark: Path) -> str:
+    """Before anything that may exit, and after the imports that have to be first."""
+    first = next(node for node in parse(source).body if not isinstance(node, ast.Expr | ast.Import | ast.ImportFrom))
+    line = min(node.lineno for node in [first, *getattr(first, "decorator_list", ())])
+    lines = source.split("\n")
+    lines.insert(line - 1, f"__import__('pathlib').Path({str(mark)!r}).touch()")
+    return "\n".join(lines)
 
 
 def _is_small(root: Path) -> bool:

@@ -14,6 +14,7 @@ from teco.records.errors import InputError
 from teco.records.kernel import Location
 from teco.records.results import CheckResult, Explanation, ProfiledCase, ProfileResult
 from teco.records.verdict import Fault, Verdict
+from teco.records.workload import Workload
 from teco.tools.diagnosis import diagnose, diagnose_counters
 from teco.tools.ncu import Ncu, read_report
 from teco.workload.files import normalised, read_as_saved, require_valid
@@ -35,7 +36,7 @@ def check(
     with open_evaluator(setup, on_status, pool) as evaluator:
         on_status("checking the original")
         verdict = soundness = evaluator.verifier.soundness("full" if text is None else "quick")
-        notes = list(evaluator.workload.notes)
+        notes = _notes(evaluator.workload)
         if text is not None:
             on_status("checking the candidate")
             notes += [f"the original is unsound: {fault}" for fault in soundness.faults]
@@ -73,7 +74,7 @@ def profile(
 ) -> ProfileResult:
     """ncu's reports are kept in `out`, if it is given."""
     with open_evaluator(setup, on_status, pool) as evaluator:
-        workload, notes = evaluator.workload, list(evaluator.workload.notes)
+        workload, notes = evaluator.workload, _notes(evaluator.workload)
         ncu = Ncu(evaluator.harness, workload.mode, out or evaluator.harness.pool.new_folder(), notes.append)
         counters = [ncu.profile(None, item.case, f"original-{index}") for index, item in enumerate(workload.cases)]
         cases = []
@@ -92,6 +93,14 @@ def profile_from_report(path: Path) -> ProfileResult:
     cases = tuple(ProfiledCase(kernel.name, kernel.ms) for kernel in counters.kernels)
     note = "these are ncu's durations: it runs each kernel alone, so they differ from a benchmark's"
     return ProfileResult("measured", cases, diagnose_counters(counters), counters.gpu, notes=(note, *counters.notes))
+
+
+def _notes(workload: Workload) -> list[str]:
+    others = ", ".join(name for name in workload.entries if name != workload.target.name)
+    return [
+        *workload.notes,
+        *[f"this is about {workload.target.name}; --target chooses another: {others}"] * bool(others),
+    ]
 
 
 def _explain(evaluator: Evaluator) -> Explanation:

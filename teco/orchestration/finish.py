@@ -4,14 +4,13 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from teco.dispatch import ORIGINAL, Finalist, Plan, Sample, emit_module, plan_dispatch
 from teco.evaluation.between import call_between, cases_around
 from teco.evaluation.confirmation import Confirmation, confirm_gains
 from teco.evaluation.evaluator import Evaluator
-from teco.evaluation.own_tests import run_own_tests
 from teco.evaluation.statistics import SMALLEST_GAIN, run_off
+from teco.orchestration.change import Change, pass_own_tests
 from teco.orchestration.context import OptimizationContext
 from teco.records.journal import Chosen, Leader, Rejected, Retimed, Times
 from teco.records.run import Node
@@ -125,10 +124,9 @@ class Finisher:
         verdict = evaluator.verify(module, "full", sides)
         problem = str(next(iter(verdict.faults or evaluator.timed_faults(module)), "")) or None
         not_checked = verdict.not_checked
-        if verdict.status == "pass" and not problem and workload.tests:
-            status, reason = run_own_tests(workload.tests, Path(workload.file), module, evaluator.harness.pool)
-            problem = f"the spec's tests fail: {reason}" if status == "fail" else None
-            not_checked += (f"the spec's tests: {reason}",) * (status == "unchecked")
+        if verdict.status == "pass" and not problem:
+            problem, unchecked = pass_own_tests(Change(evaluator, [(workload, plan)]), evaluator)
+            not_checked += unchecked
         if problem or verdict.status != "pass":
             weakest = min((variant.name for variant in plan.variants), key=served.count)
             context.note(f"{weakest} is left out, as the module that held it did not pass: {problem or 'unchecked'}")

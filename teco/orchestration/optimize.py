@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from teco.agents.reflector import reflect_after_run
+from teco.dispatch import Plan
 from teco.evaluation.evaluator import Answers, Evaluator
 from teco.evaluation.opening import Setup, open_evaluator
 from teco.evaluation.pool import WorkerPool
@@ -20,11 +21,12 @@ from teco.knowledge.store import KnowledgeStore
 from teco.orchestration import memory
 from teco.orchestration.budget import Budget
 from teco.orchestration.context import Observer, OptimizationContext, Silent
+from teco.orchestration.drafting import provide_spec
 from teco.orchestration.finish import Finisher
 from teco.orchestration.model_link import ModelLink
 from teco.orchestration.outputs import conclude
 from teco.orchestration.search import Search
-from teco.records.errors import InputError, Interrupted, UncheckableError
+from teco.records.errors import InputError, Interrupted, NoWorkloadError, UncheckableError
 from teco.records.journal import (
     JOURNAL_SUFFIX,
     Finished,
@@ -42,10 +44,22 @@ from teco.records.run import RunState
 from teco.records.verdict import Verdict
 from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
+from teco.tools.gathering import gather
 from teco.tools.ncu import Ncu
+from teco.workload.modules import locate
 
 _WITHHELD = "(withheld)"
 _SHORTLIST = 3  # leaders per case that `confirm` measures, since estimates misrank close ones
+
+
+@dataclasses.dataclass(frozen=True)
+class Completed:
+    """A finished run whose worker is still there."""
+
+    result: OptimizeResult
+    settings: RunSettings
+    evaluator: Evaluator
+    plan: Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +69,8 @@ class Surroundings:
     store: KnowledgeStore
     observer: Observer = dataclasses.field(default_factory=Silent)
     pool: WorkerPool | None = None  # None: the run starts its own
+    afterwards: Callable[[Completed], OptimizeResult] = lambda completed: completed.result
+    may_write_spec: bool = False  # beside a file that has no workload
 
 
 def optimize(
@@ -65,7 +81,14 @@ def optimize(
     if recorded:
         spec, gpu = settings.spec or recorded.settings.spec, recorded.started.gpu
         settings = dataclasses.replace(recorded.settings, spec=spec, python=settings.python, gpu=gpu, base_url=None)
-    return _start(file, settings, around, out, ModelLink(settings, recorded), replayed=recorded)
+    file, link = locate(file, settings.python), ModelLink(settings, recorded)
+    try:
+        return _start(file, settings, around, out, link, replayed=recorded)
+    except NoWorkloadError:
+        if not around.may_write_spec:
+            raise
+        spec = provide_spec(file, settings, link, out=out, pool=around.pool, on_status=around.observer.status)
+    return _start(file, dataclasses.replace(settings, spec=str(spec)), around, out, link, replayed=recorded)
 
 
 def resume(
@@ -83,7 +106,8 @@ def resume(
             _require_same_work(started, evaluator)
             evaluator.baseline = started.baseline
             context.record(Resumed(_without_secrets(settings)))
-            return _drive(context, evaluator, around.store, link, (), began)
+            result, plan = _drive(context, evaluator, around.store, link, (), began)
+            return around.afterwards(Completed(result, settings, evaluator, plan))
 
 
 def confirm(
@@ -106,6 +130,7 @@ def confirm(
         allow_lower_precision=earlier.settings.allow_lower_precision,
         iterations=0,
         recall=False,
+        targets=(earlier.started.workload.target.name,),
     )
     file = file or Path(earlier.started.workload.file)
     return _start(file, settings, around, out, ModelLink(settings), confirming=earlier)
@@ -122,7 +147,8 @@ def _start(
     confirming: RunState | None = None,
 ) -> OptimizeResult:
     began = time.monotonic()
-    run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_]', '', file.stem)[:40]}-{secrets.token_hex(2)}"
+    stem = re.sub(r"[^A-Za-z0-9_]", "", file.stem)[:40]
+    run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{stem}-{secrets.token_hex(2)}"
     folder = (out or Path("teco-out") / run_id).resolve()
     with _opened(file, settings, around, link, needs_gpu=confirming is not None) as evaluator:
         if confirming and confirming.started.workload.source != evaluator.workload.source:
@@ -154,7 +180,8 @@ def _start(
             for note in [*notes, *(f"the store's {problem}" for problem in around.store.problems())]:
                 context.note(note)
             around.store.record_run(memory.run_record(context, journal))
-            return _drive(context, evaluator, around.store, link, known, began, ncu)
+            result, plan = _drive(context, evaluator, around.store, link, known, began, ncu)
+        return around.afterwards(Completed(result, settings, evaluator, plan))
 
 
 def _drive(
@@ -165,7 +192,7 @@ def _drive(
     known: Sequence[Step],
     began: float,
     ncu: Ncu | None = None,
-) -> OptimizeResult:
+) -> tuple[OptimizeResult, Plan]:
     def journal_answer(key: str, answer: CaseProfile | Verdict) -> None:
         context.record(Profiled(key, answer) if isinstance(answer, CaseProfile) else Verified(key, answer))
 
@@ -199,7 +226,7 @@ def _drive(
         result = dataclasses.replace(result, usage=context.usage, lessons=lessons)
         context.record(Finished(result, emitted.chosen))
         store.record_run(memory.run_record(context, context.path))
-    return result
+    return result, emitted.plan
 
 
 @contextlib.contextmanager
@@ -208,9 +235,10 @@ def _opened(
 ) -> Iterator[Evaluator]:
     spec = Path(settings.spec) if settings.spec else None
     setup = Setup(file, spec, settings.gpu, settings.python, settings.seed, settings.allow_lower_precision, needs_gpu)
+    setup = dataclasses.replace(setup, target=next(iter(settings.targets), None))
     with (
         contextlib.closing(link),
-        open_evaluator(setup, around.observer.status, around.pool, link.preflight) as evaluator,
+        open_evaluator(setup, around.observer.status, around.pool, link.preflight, gather) as evaluator,
     ):
         yield evaluator
 
@@ -223,7 +251,8 @@ def _require_checkable(soundness: Verdict) -> list[str]:
 
 
 def _require_same_work(started: Started, evaluator: Evaluator) -> None:
-    if (started.workload.source, started.workload.cases) != (evaluator.workload.source, evaluator.workload.cases):
+    then, now = started.workload, evaluator.workload
+    if (then.source, then.target, then.cases) != (now.source, now.target, now.cases):
         raise InputError(f"{started.workload.file} or its spec has changed since that run; start a new one")
     if (started.gpu, started.timing) != (evaluator.gpu.name, evaluator.timing):
         raise InputError(f"that run has {started.timing} times for {started.gpu}, and cannot go on with this GPU")

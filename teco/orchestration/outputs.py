@@ -1,34 +1,26 @@
-"""Writes a run's files, and sums it up."""
+"""Sums a run up."""
 
-import os
-import re
-from pathlib import Path
+from collections.abc import Iterator
 
-from teco.dispatch import ORIGINAL, render_patch, render_test
+from teco.dispatch import ORIGINAL
 from teco.evaluation.evaluator import Evaluator
-from teco.evaluation.harness import Harness
 from teco.hardware.cost import model_error
 from teco.orchestration.budget import Budget
+from teco.orchestration.change import Change
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finish import Emitted
-from teco.records.errors import InputError
 from teco.records.profile import Finding
 from teco.records.results import OptimizedCase, OptimizeResult
 from teco.records.timing import geometric_mean
 from teco.tools.diagnosis import diagnose
 from teco.tools.ncu import Ncu
-from teco.workload.files import read_as_saved, repository_root, saved_encoding
 
 
 def conclude(
     context: OptimizationContext, evaluator: Evaluator, emitted: Emitted, budget: Budget, ncu: Ncu, stopped: str | None
 ) -> OptimizeResult:
-    workload, folder = evaluator.workload, context.path.parent
-    name = re.sub(r"\W|^(?=\d)", "_", Path(workload.file).stem) + "_optimized"
-    module, test = folder / f"{name}.py", folder / f"test_{name}.py"
-    module.write_text(emitted.module, encoding="utf-8")
-    test.write_text(render_test(workload, emitted.plan, name), encoding="utf-8")
-    patch = _write_patch(context, evaluator, emitted, folder / f"{name}.patch")
+    workload = evaluator.workload
+    files = Change(evaluator, [(workload, emitted.plan)]).write(context.path.parent, "optimized", context.note)
     cases = _cases(context, evaluator, emitted)
     gains = [case.baseline_ms / case.ms for case in cases]
     by_tuning = context.speedups(node for node in context.nodes.values() if not context.last_rewrite(node))
@@ -37,24 +29,27 @@ def conclude(
         run_id=context.started.run_id,
         timing=evaluator.timing,
         speedup=geometric_mean(gains, context.weights),
-        module=str(module),
+        module=files.module,
         cases=cases,
         gpu=evaluator.gpu.name,
         journal=str(context.path),
-        test=str(test),
-        patch=patch,
+        test=files.test,
+        patch=files.patch,
         tuning_speedup=geometric_mean(tuning_gains, context.weights),
         estimate_error=estimate_error(evaluator),
         stopped=stopped,
         interrupted=budget.interrupted.is_set(),
         not_checked=emitted.not_checked,
-        notes=(*workload.notes, *context.notes, *emitted.plan.notes),
+        notes=(*workload.notes, *_reach_notes(evaluator), *context.notes, *emitted.plan.notes),
         findings_before=context.started.findings,
         findings_after=_findings_after(context, evaluator, emitted, None if budget.interrupted.is_set() else ncu),
         model=context.settings.model,
         usage=context.usage,
         trials=sum(len(node.trials) for node in context.nodes.values()),
         seconds=budget.seconds,
+        file=workload.file,
+        target=workload.target.name,
+        patch_root=files.patch_root,
     )
 
 
@@ -66,7 +61,7 @@ def _cases(context: OptimizationContext, evaluator: Evaluator, emitted: Emitted)
     workload = evaluator.workload
     strategies = {case: context.nodes[each.node].step.strategy.name for each in emitted.chosen for case in each.cases}
     regimes = {case: regime.description for regime in emitted.plan.regimes() for case in regime.cases}
-    references = _reference_times(evaluator.harness, evaluator)
+    references = _reference_times(evaluator)
     cases = []
     for index, (item, original) in enumerate(zip(workload.cases, context.baseline, strict=True)):
         confirmed = emitted.confirmations[index] if emitted.confirmations else None
@@ -93,9 +88,9 @@ def _cases(context: OptimizationContext, evaluator: Evaluator, emitted: Emitted)
     return tuple(cases)
 
 
-def _reference_times(harness: Harness, evaluator: Evaluator) -> list[float | None]:
+def _reference_times(evaluator: Evaluator) -> list[float | None]:
     """If torch is faster, the user should know. The cost model is no judge of a vendor's library."""
-    workload = evaluator.workload
+    harness, workload = evaluator.harness, evaluator.workload
     if not (workload.has_reference and harness.device.real):
         return [None] * len(workload.cases)
     profiles = harness.profile(None, [item.case for item in workload.cases], workload.mode, real=True, reference=True)
@@ -116,25 +111,8 @@ def _findings_after(
     return diagnose(evaluator.gpu, evaluator.profile([emitted.module])[0], counters)
 
 
-def _write_patch(context: OptimizationContext, evaluator: Evaluator, emitted: Emitted, path: Path) -> str | None:
-    """Its paths start at the repository's root, or else at the current folder."""
-    file, gpu = Path(evaluator.workload.file), evaluator.gpu
-    root = repository_root(file) or (Path.cwd() if file.is_relative_to(Path.cwd()) else file.parent)
-    path.unlink(missing_ok=True)  # an earlier run's would not match the module beside it
-    try:
-        text = render_patch(
-            read_as_saved(file),
-            evaluator.workload,
-            emitted.plan,
-            gpu=gpu.name,
-            capability=gpu.capability,
-            timing=evaluator.timing,
-            path=os.path.relpath(file, root),
-        )
-        data = text.encode(saved_encoding(file))
-    except (InputError, UnicodeError) as error:
-        context.note(f"no patch was written: {error}")
-        return None
-    if data:
-        path.write_bytes(data)
-    return str(path) if data else None
+def _reach_notes(evaluator: Evaluator) -> Iterator[str]:
+    workload = evaluator.workload
+    kernels = [launch.kernel for profile in evaluator.baseline for launch in profile.launches]
+    if beyond := sorted({kernel.function for kernel in kernels if kernel.file != workload.file}):
+        yield f"these kernels are checked and timed, but are out of the search's reach: {', '.join(beyond)}"

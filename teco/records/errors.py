@@ -23,3 +23,7 @@ class Interrupted(TecoError):
     """The user would not wait for a result."""
 
     exit_code = 130
+
+
+class NoWorkloadError(InputError):
+    """The file has no spec, and makes no calls of its own."""

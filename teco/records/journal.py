@@ -38,6 +38,7 @@ class RunSettings:
     max_tokens: int | None = None
     max_minutes: float | None = None
     recall: bool = True
+    targets: tuple[str, ...] = ()  # the entry points to optimise, this run's first; empty means all
 
 
 @dataclass(frozen=True)

@@ -95,3 +95,8 @@ class OptimizeResult:
     usage: Usage = field(default_factory=Usage)
     trials: int = 0
     seconds: float = 0.0
+    file: str = ""
+    target: str = ""
+    patch_root: str | None = None  # where `git apply` takes the patch
+    applied: bool = False
+    entry_runs: tuple[str, ...] = ()  # with several entry points, the id of each one's run

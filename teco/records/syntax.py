@@ -16,3 +16,8 @@ def parse(source: str) -> ast.Module:
             with contextlib.suppress(SystemError):
                 return ast.parse(source)
         return ast.parse(source)
+
+
+def is_main_block(node: ast.stmt) -> bool:
+    test = ast.unparse(node.test) if isinstance(node, ast.If) else ""
+    return "__name__" in test and "__main__" in test and "!=" not in test

@@ -45,9 +45,19 @@ class TimedCase:
 
 
 @dataclass(frozen=True)
+class Borrowed:
+    """A definition that the working copy took from another file."""
+
+    name: str  # in the working copy
+    module: str
+    own_name: str
+    file: str
+
+
+@dataclass(frozen=True)
 class Workload:
     file: str
-    source: str  # the kernel file without the statements that run its tests; line numbers are kept
+    source: str  # what the search edits: the file without the statements that run its tests, or a working copy
     target: Target
     origin: Literal["spec", "own_calls", "tritonbench"]
     cases: tuple[TimedCase, ...]
@@ -59,3 +69,11 @@ class Workload:
     edit: tuple[str, ...] = ()  # the top-level names that a candidate may change; empty means all
     tests: str | None = None  # a command that must pass with the emitted module
     notes: tuple[str, ...] = ()
+    entries: tuple[str, ...] = ()  # every entry point that has a workload
+    borrowed: tuple[Borrowed, ...] = ()
+    host: str | None = None  # the text that gets the dispatcher, where that is not `source`
+
+    @property
+    def host_source(self) -> str:
+        """It has the line numbers of the file."""
+        return self.source if self.host is None else self.host

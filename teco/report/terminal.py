@@ -1,5 +1,6 @@
 """Results as a terminal shows them."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -78,6 +79,11 @@ def show_optimization(console: Console, result: OptimizeResult) -> None:
     for label, path in (("Module", result.module), ("Patch", result.patch), ("Test", result.test)):
         if path:
             console.print(printable(f"{label + ':':8}{path}"), soft_wrap=True)
+    if result.patch:
+        undo = " -R" * result.applied
+        command = f"git -C {shlex.quote(result.patch_root or '.')} apply{undo} {shlex.quote(result.patch)}"
+        words = f"Applied to {result.file}. To undo that" if result.applied else "To apply it"
+        console.print(printable(f"{words}: {command}"), soft_wrap=True)
 
 
 def _speedup(case: OptimizedCase) -> str:

@@ -41,7 +41,7 @@ class InputBuilder:
             if self._source.recipes:
                 arguments = build_recipe(Path(self._source.recipes), inputs.case, fresh_values=inputs.seed != 0)
             else:
-                arguments = build_from_spec(self.spec, inputs.case)
+                arguments = build_from_spec(self.spec, inputs.case, self._source.target)
         if inputs.option:
             arguments = with_other_option(function, arguments, inputs.option)
         floats = float_tensors(function, arguments)

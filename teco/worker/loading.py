@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from teco.records.errors import InputError
+from teco.records.packages import place_of, project_root
 from teco.records.protocol import Code, InputSource
 
 _SHOWN: dict[str, str] = {}  # scratch copy -> the user's file
@@ -17,11 +18,7 @@ _LIBRARIES = ("/torch/", "/triton/", "/contextlib.py", "/functools.py")
 
 def load_module(code: Code, *, name: str | None = None) -> types.ModuleType:
     """A fresh module each time, so that nothing carries over between probes."""
-    path = Path(code.file)
-    package, root = _package_of(path)
-    for folder in (root, path.parent) if not package else (root,):
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
+    package = _make_importable(Path(code.file), code.source)
     # Not the file's own name, which may be that of a module that is in use, such as `random`.
     module = types.ModuleType(name or "teco_subject")
     module.__file__, module.__package__ = code.file, package
@@ -39,8 +36,8 @@ def load_spec(source: InputSource, kernel: types.ModuleType | None = None) -> di
     """The spec's names. It sees the kernel file's names, and may also import that file."""
     assert source.kernel is not None and source.spec is not None
     kernel = kernel or load_module(source.kernel)
-    stem = Path(source.kernel.file).stem
-    sys.modules.setdefault(f"{kernel.__package__}.{stem}" if kernel.__package__ else stem, kernel)
+    if not kernel.__package__:  # a package imports its own module, and this one may hold only a part of it
+        sys.modules.setdefault(Path(source.kernel.file).stem, kernel)
     spec = load_module(Code(source.spec.file, ""), name="teco_spec")
     vars(spec).update({name: value for name, value in vars(kernel).items() if not name.startswith("__")})
     execute(source.spec, spec)
@@ -74,9 +71,13 @@ def _compiled(code: Code) -> types.CodeType:
     return compile(code.source, str(copy), "exec", dont_inherit=True)
 
 
-def _package_of(path: Path) -> tuple[str, Path]:
-    names, folder = [], path.parent
-    while (folder / "__init__.py").is_file() and folder != folder.parent:
-        names.append(folder.name)
-        folder = folder.parent
-    return ".".join(reversed(names)), folder
+def _make_importable(file: Path, source: str) -> str:
+    """Lets the file import its neighbours. Gives the name of its package."""
+    place = place_of(file, source)
+    if place.package and str(place.root) not in sys.path:
+        sys.path.insert(0, str(place.root))  # ahead of an installed copy of the same package
+    beside = None if file.with_name("__init__.py").is_file() else file.parent
+    for folder in (beside, project_root(file)):
+        if folder and str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    return place.package

@@ -2,13 +2,16 @@
 
 import inspect
 import math
+import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import triton
 
 from teco.records.errors import InputError
+from teco.records.packages import place_of
 from teco.records.protocol import Discovery, InputSource, SpecJob
 from teco.records.workload import Case, Mode
 from teco.worker.device import Device
@@ -22,7 +25,10 @@ def discover(job: SpecJob, device: Device) -> Discovery:
     with device.running(contents=False):
         kernel = load_module(job.kernel)
         names = load_spec(InputSource(job.kernel, job.spec), kernel)
-        target = describe_target(kernel, _target_name(kernel, names["target"]))
+        entries = _entries(job, kernel, names["target"])
+        if job.target not in (None, *entries):
+            raise InputError(f"--target {job.target}: the spec's `target` names only {', '.join(entries)}")
+        target = describe_target(kernel, job.target or entries[0])
     cases = _cases(names, "cases")
     if not cases:
         raise InputError("`cases` is empty: list at least one dict of sizes to time")
@@ -44,11 +50,14 @@ def discover(job: SpecJob, device: Device) -> Discovery:
         scratch=_strings(names, "scratch"),
         edit=_strings(names, "edit"),
         tests=names.get("tests"),
+        entries=entries,
     )
 
 
-def build_from_spec(names: Mapping[str, Any], case: Case) -> Arguments:
+def build_from_spec(names: Mapping[str, Any], case: Case, target: str = "") -> Arguments:
     keywords = {key: _resized(key, value, case.sizes) for key, value in names[case.group][case.index].items()}
+    if target and "entry" in inspect.signature(names["inputs"]).parameters:
+        keywords.setdefault("entry", target)
     built = names["inputs"](**keywords)
     if isinstance(built, dict):
         return Arguments((), built)
@@ -63,19 +72,31 @@ def _resized(path: str, value: Any, sizes: Mapping[str, int]) -> Any:
     return sizes.get(path, value)
 
 
-def _target_name(kernel: types.ModuleType, target: Any) -> str:
+def _entries(job: SpecJob, kernel: types.ModuleType, target: Any) -> tuple[str, ...]:
+    # A spec that imports from a package gets the objects of the package's own copy of the file.
+    imported = (
+        sys.modules.get(place_of(Path(job.kernel.file), job.kernel.source).module) if kernel.__package__ else None
+    )
+    known = [*vars(kernel).items(), *(vars(imported).items() if imported else ())]
+    listed = target if isinstance(target, list | tuple) else [target]
+    if not listed:
+        raise InputError("`target` is empty: name the function that callers use")
+    return tuple(dict.fromkeys(_target_name(known, each) for each in listed))
+
+
+def _target_name(known: Sequence[tuple[str, Any]], target: Any) -> str:
     if isinstance(target, str):
         return target
     if isinstance(target, triton.runtime.KernelInterface):
         raise InputError("`target` is the kernel itself; name the Python function that launches it")
     if not callable(target):
         raise InputError(f"`target` must be a function, not {type(target).__name__}")
-    names = [name for name, value in vars(kernel).items() if same(value, target)]
+    names = [name for name, value in known if same(value, target)]
     own = getattr(target, "__name__", None)
     if public := [name for name in names if name != "target"]:
         return own if own in public else public[0]
     if inspect.ismethod(target):
-        for name, value in vars(kernel).items():
+        for name, value in known:
             if value is target.__self__ and isinstance(value, type):
                 return f"{name}.{own}"
     if names:

@@ -6,15 +6,17 @@ Parts of a file are cut out by blanking the other lines, so line numbers stay th
 import ast
 import re
 import symtable
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from teco.records.syntax import parse
+from teco.records.syntax import is_main_block, parse
 from teco.records.workload import SPEC_NAMES
 
 _TEST_NAME = re.compile(r"_*(test|main$|bench|check|verify|validate|compare|run_(test|bench))|.*_test$")
 _TOUCHES_DEVICE = re.compile(r"cuda|driver\.active|manual_seed|torch\.(rand|zeros|ones|empty|full|arange|tensor)")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_WELL_KNOWN = {"torch", "triton", "numpy", "pytest", *sys.stdlib_module_names}
 _IMPORTS = (ast.Import, ast.ImportFrom)
 
 
@@ -38,12 +40,29 @@ class Outline:
     def __init__(self, source: str) -> None:
         self._lines = source.split("\n")
         self._statements = [_analyse(node) for node in parse(source).body]
-        self._kernels = {name for item in self._statements if _is_kernel(item.node) for name in item.binds}
-        self._launching = self._find_launching()
+        self._kernels = {name for item in self._statements if is_kernel(item.node) for name in item.binds}
+        self._launching = self._find_launching(set())
         self._script = self._find_script()
 
     def binds(self, name: str) -> bool:
         return any(name in item.binds for item in self._statements if item not in self._script)
+
+    def global_names(self) -> set[str]:
+        return {name for item in self._statements for name in item.binds | item.uses}
+
+    def foreign_names(self) -> set[str]:
+        """What it imports from anywhere but the frameworks and the standard library, where kernels may be."""
+        names: set[str] = set()
+        for item in self._statements:
+            if isinstance(item.node, ast.Import):
+                modules = [alias.name for alias in item.node.names]
+            elif isinstance(item.node, ast.ImportFrom):
+                modules = ["." * item.node.level + (item.node.module or "")]
+            else:
+                continue
+            if any(module.partition(".")[0] not in _WELL_KNOWN for module in modules):
+                names |= item.binds or {"*"}
+        return names
 
     def library(self) -> str:
         """The file without the statements that run its tests or benchmarks."""
@@ -64,24 +83,25 @@ class Outline:
 
     def entries(self) -> tuple[str, ...]:
         """The functions that a caller might use to launch a kernel."""
+        # Only running it can tell whether a function of another file launches a kernel.
+        launching = self._find_launching(self.foreign_names()) - self._kernels
         names = []
         for item in self._statements:
-            if item in self._script or item.is_test or not item.binds & (self._launching - self._kernels):
+            if item in self._script or item.is_test or not item.binds & launching:
                 continue
             if isinstance(item.node, ast.FunctionDef):
                 names.append(item.node.name)
             elif isinstance(item.node, ast.ClassDef) and "Function" in "".join(map(ast.unparse, item.node.bases)):
                 names += [f"{item.node.name}.apply", f"{item.node.name}.forward"]  # some callers skip autograd
             elif isinstance(item.node, ast.Assign) and isinstance(item.node.value, ast.Attribute | ast.Name):
-                names += sorted(item.binds) if item.uses & (self._launching - self._kernels) else []
+                names += sorted(item.binds) if item.uses & launching else []
         return tuple(dict.fromkeys(names))
 
-    def _find_launching(self) -> set[str]:
+    def _find_launching(self, foreign: set[str]) -> set[str]:
         names = set(self._kernels)
         for item in self._statements:
-            if isinstance(item.node, _DEFINITIONS) and any(
-                isinstance(c.func, ast.Subscript) for c in _calls(item.node)
-            ):
+            called = [call.func for call in _calls(item.node)] if isinstance(item.node, _DEFINITIONS) else []
+            if any(isinstance(f, ast.Subscript) or {_root_name(f), "*"} & foreign for f in called):
                 names |= item.binds
         while more := {n for item in self._statements if item.uses & names for n in item.binds} - names:
             names |= more
@@ -106,7 +126,7 @@ class Outline:
             sets_up = bool(called) and bool(_TOUCHES_DEVICE.search(ast.unparse(item.node)))
             defines = any(isinstance(node, _DEFINITIONS + _IMPORTS) for node in ast.walk(item.node))
             is_script = (runs or follows or sets_up) and not defines and not item.binds & needed
-            if is_script or _is_main_block(item.node):
+            if is_script or is_main_block(item.node):
                 script.append(item)
         return script
 
@@ -164,7 +184,7 @@ def _is_definition(item: _Statement) -> bool:
     return isinstance(item.node, _DEFINITIONS) and not item.is_test
 
 
-def _is_kernel(node: ast.stmt) -> bool:
+def is_kernel(node: ast.stmt) -> bool:
     return any(re.match(r"(\w+\.)*jit\b", ast.unparse(item)) for item in getattr(node, "decorator_list", []))
 
 
@@ -173,10 +193,6 @@ def _is_maker(node: ast.stmt) -> bool:
         return isinstance(node, ast.ClassDef)
     inner = {item.name for item in node.body if isinstance(item, _DEFINITIONS)}
     return any(isinstance(item, ast.Return) and _root_name(item.value) in inner for item in node.body)
-
-
-def _is_main_block(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and "__name__" in (test := ast.unparse(node.test)) and "__main__" in test
 
 
 def _calls(node: ast.AST) -> list[ast.Call]:

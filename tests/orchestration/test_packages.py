@@ -1,0 +1,153 @@
+"""Kernels as people keep them: in packages, over several files, with several entry points."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from teco.evaluation.own_tests import run_own_tests
+from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.change import apply_result
+from teco.orchestration.entries import with_every_entry
+from teco.orchestration.optimize import Surroundings, optimize, resume
+from teco.records.errors import InputError
+from teco.records.journal import RunSettings
+from tests.rewrites import ROOT
+from tests.small_kernel import kernel_file
+from tests.small_package import repository
+
+INTERPRETED = {"TRITON_INTERPRET": "1"}
+USE = "import torch, toolbox; x = torch.randn(2000); assert torch.equal(toolbox.scale(x), 3 * x)"
+SECOND_ENTRY = """
+
+def scale_twice(x):
+    out = torch.empty_like(x)
+    scale_kernel[(triton.cdiv(x.numel(), 16),)](scale(x), out, x.numel(), BLOCK=16)
+    return out
+
+
+target = [scale, scale_twice]
+cases = [dict(size=1 << 20)]
+
+
+def inputs(size, entry):
+    return (torch.randn(size * (2 if entry == "scale_twice" else 1)),)
+"""
+
+
+@pytest.fixture
+def around(tmp_path, pool, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Surroundings(KnowledgeStore(tmp_path / "store"), pool=pool)
+
+
+@pytest.fixture
+def small(virtual_gpu):
+    return RunSettings(gpu=virtual_gpu, iterations=1, beam=1, trials=3)
+
+
+def run(*command, cwd, **variables):
+    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*.py")}
+
+
+def test_a_call_through_three_files_gives_a_patch_to_one(tmp_path, around, small):
+    project = tmp_path / "my project"
+    file = repository(project, spec="tests = 'python -c \"import toolbox\"'\nedit = ['launch']\n")
+    before = contents(project)
+
+    result = optimize(file, dataclasses.replace(small, spec=str(project / "spec.py")), around)
+
+    assert result.speedup > 1.25 and contents(project) == before
+    assert not any("spec's tests" in text for text in result.not_checked)
+    run("git", "apply", result.patch, cwd=result.patch_root)
+    assert [path for path, data in contents(project).items() if data != before[path]] == [file]
+    assert "def _launch_" in file.read_text() and "def times_kernel" not in file.read_text()  # it is imported
+    run(sys.executable, "-c", USE, cwd=project / "src", **INTERPRETED)
+    routes = ("-m", "pytest", "-q", "-k", "routed", "-p", "no:cacheprovider", result.test)
+    assert " passed" in run(sys.executable, *routes, cwd=tmp_path, **INTERPRETED)
+
+
+def test_a_copy_that_behaves_differently_is_not_searched(tmp_path, around, small):
+    # The package changes the constant from outside, which reading the file cannot show.
+    file = repository(tmp_path, times=("return x * 3", "return x * FACTOR"))
+    with (tmp_path / "src/toolbox/kernels/times.py").open("a") as times:
+        times.write("FACTOR = tl.constexpr(2)\n")
+    with (tmp_path / "src/toolbox/kernels/__init__.py").open("a") as package:
+        package.write("from . import times\ntimes.FACTOR = times.tl.constexpr(3)\n")
+
+    result = optimize(file, dataclasses.replace(small, spec=str(tmp_path / "spec.py")), around)
+
+    assert result.speedup == 1 and result.patch is None
+    assert any("a copy of it behaves differently" in note for note in result.notes)
+    assert any("out of the search's reach: times_kernel" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "reason"),
+    [
+        ("python -c 'import toolbox; assert toolbox.scale(1)'", "fail", "AssertionError"),
+        ("python -c 'import toolbox'", "pass", ""),
+        ("true", "unchecked", "never load"),
+        ("false", "unchecked", "with the original too"),
+    ],
+)
+def test_the_projects_tests_meet_the_change_and_not_an_installed_copy(
+    tmp_path, pool, monkeypatch, command, status, reason
+):
+    file = repository(tmp_path)
+    file.write_text("def scale(x):\n    return x\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "src"))
+    found = run_own_tests(
+        command, file, '"""Changed."""\nfrom __future__ import annotations\nscale = (0).__mul__', pool
+    )
+    assert found[0] == status and reason in found[1]
+
+
+def test_several_entry_points_share_a_module_and_a_patch_that_can_be_applied(tmp_path, around, small):
+    file = kernel_file(tmp_path, spec=SECOND_ENTRY)
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    file.chmod(0o755)
+    original = file.read_bytes()
+
+    result = optimize(file, small, with_every_entry(around))
+
+    assert [case.case for case in result.cases] == ["scale: size=1048576", "scale_twice: size=1048576"]
+    assert all(case.ms < case.baseline_ms for case in result.cases) and len(result.entry_runs) == 2
+    module = Path(result.module).read_text()
+    assert "def _choose_scale(" in module and "def _choose_scale_twice(" in module
+    again = resume(result.run_id, lambda settings: settings, with_every_entry(around))
+    assert again.entry_runs == result.entry_runs and again.speedup == pytest.approx(result.speedup)
+
+    assert apply_result(result).applied and file.stat().st_mode & 0o777 == 0o755
+    assert b"_choose_scale_twice" in file.read_bytes() and b"\n" not in file.read_bytes().replace(b"\r\n", b"")
+    with pytest.raises(InputError, match="has changed at line"):
+        apply_result(result)
+    run("git", "apply", "-R", result.patch, cwd=result.patch_root)
+    assert file.read_bytes() == original
+
+
+def test_an_unknown_entry_point_is_refused_with_the_known_ones(tmp_path, around, small):
+    with pytest.raises(InputError, match="names only scale, scale_twice"):
+        optimize(kernel_file(tmp_path, spec=SECOND_ENTRY), dataclasses.replace(small, targets=("other",)), around)
+
+
+def test_an_unknown_module_is_refused(around, small):
+    with pytest.raises(InputError, match="no such module is installed"):
+        optimize(Path("liger_kernel.ops.no_such_kernel"), small, around)
+
+
+def test_ligers_cross_entropy_is_optimised_with_its_backward_pass(around, small):
+    spec = ROOT / "examples" / "specs" / "liger_cross_entropy.py"
+    result = optimize(Path("liger_kernel.ops.cross_entropy"), dataclasses.replace(small, spec=str(spec)), around)
+    assert len(spec.read_text().splitlines()) <= 10
+    assert result.trials > 1 and any("liger_kernel.ops.utils was searched" in note for note in result.notes)
+    assert "class LigerCrossEntropyFunction" in Path(result.module).read_text()
