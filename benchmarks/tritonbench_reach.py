@@ -6,8 +6,6 @@ A line is added for each file, and files that have one are skipped, so it can be
 """
 
 import argparse
-import dataclasses
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from pathlib import Path
 
 from teco.evaluation.opening import Setup, open_evaluator
 from teco.evaluation.pool import WorkerPool
+from teco.records import codec
 from teco.records.errors import TecoError
 from teco.records.text import one_line
 
@@ -24,9 +23,10 @@ SUITE = Path(__file__).parent.parent / "TritonBench" / "data" / "TritonBench_G_v
 @dataclass
 class Reach:
     name: str
-    profiled: bool = False
-    checked: bool = False
+    profiled: bool = False  # on at least one of the script's calls
+    checked: bool = False  # defined values were compared on one of its own calls, where a planted corruption fails
     reason: str = ""
+    notes: tuple[str, ...] = ()
     unsound: tuple[str, ...] = ()
     seconds: float = 0.0
 
@@ -35,12 +35,12 @@ def reach_of(file: Path, pool: WorkerPool) -> Reach:
     reach, began = Reach(file.stem), time.monotonic()
     try:
         with open_evaluator(Setup(file, gpu="a100-sxm4-80gb"), pool=pool) as evaluator:
-            reach.profiled = evaluator.workload.origin == "tritonbench"
+            reach.profiled, reach.notes = evaluator.workload.origin == "tritonbench", evaluator.workload.notes
             verdict = evaluator.verifier.soundness("quick")
             reach.checked = bool(verdict.verified)
-            reach.unsound = tuple(one_line(str(fault), 300) for fault in verdict.faults)
+            reach.unsound = tuple(one_line(str(fault), 600) for fault in verdict.faults)
             if not reach.checked:
-                reach.reason = one_line("; ".join(verdict.not_checked[2:]), 600)
+                reach.reason = one_line("; ".join(line for line in verdict.not_checked if "own calls" in line), 600)
     except TecoError as error:
         reach.reason = one_line(str(error), 600)
     except Exception as error:
@@ -51,7 +51,7 @@ def reach_of(file: Path, pool: WorkerPool) -> Reach:
 
 def read_results(path: Path) -> dict[str, Reach]:
     lines = path.read_text().splitlines() if path.exists() else []
-    return {reach.name: reach for reach in (Reach(**json.loads(line)) for line in lines)}
+    return {reach.name: reach for reach in (codec.loads(Reach, line) for line in lines)}
 
 
 def main() -> None:
@@ -65,7 +65,9 @@ def main() -> None:
     )
 
     def run(file: Path) -> None:
-        line = json.dumps(dataclasses.asdict(reach_of(file, pool)))
+        with pool.lend() as lent:
+            lent.width = 1  # files already run side by side
+            line = codec.dumps(reach_of(file, lent))
         with arguments.results.open("a") as results:
             results.write(line + "\n")
 
@@ -76,7 +78,8 @@ def main() -> None:
         if reach.reason:
             print(f"{reach.name}: {reach.reason}")
     profiled, checked = sum(r.profiled for r in results), sum(r.checked for r in results)
-    print(f"of {len(results)} files, {profiled} are profiled and {checked} checked")
+    unsound = sum(bool(r.unsound) for r in results)
+    print(f"of {len(results)} files, {profiled} are profiled and {checked} checked; {unsound} originals are unsound")
 
 
 if __name__ == "__main__":

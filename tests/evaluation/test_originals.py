@@ -259,3 +259,28 @@ def test_a_fault_that_only_a_shrunk_call_has_is_a_doubt_and_excuses_nothing(tmp_
     assert (soundness.status, soundness.faults) == ("pass", ())
     assert any("the guess by which its call was shrunk" in line for line in soundness.not_checked)
     assert straying.faults[0].kind == "out_of_bounds"
+
+
+def test_a_kernel_may_draw_from_the_cuda_generator(tmp_path, opened):
+    host = """generator = torch.cuda.default_generators[0]
+    state = generator.get_state()
+    seed, offset = map(int, state.view(torch.int64))
+    state.view(torch.int64)[1] += x.numel()
+    generator.set_state(state)
+    BLOCK = 32"""
+    edits = [
+        ("BLOCK = 32", host),
+        ("size, BLOCK:", "size, seed, offset, BLOCK:"),
+        ("x.numel(), BLOCK=", "x.numel(), seed, offset, BLOCK="),
+        ("x * 3", "x * tl.rand(seed, offset + at)"),
+    ]
+    with opened(kernel_file(tmp_path, *edits)) as evaluator:
+        source = evaluator.workload.source
+        assert evaluator.verify(source.replace("BLOCK = 32", "BLOCK = 64")).status == "pass"
+        assert evaluator.verify(source.replace("tl.rand(seed,", "tl.rand(0,")).faults[0].kind == "wrong_values"
+
+
+def test_a_host_comparison_of_floats_takes_its_general_branch(tmp_path, opened):
+    shortcut = ("    BLOCK = 32", "    if torch.equal(x, torch.zeros_like(x)):\n        return x\n    BLOCK = 32")
+    with opened(kernel_file(tmp_path, shortcut)) as evaluator:
+        assert len(evaluator.baseline[0].launches) == 1

@@ -21,6 +21,7 @@ from teco.worker.shortcuts import take_shortcuts
 from teco.worker.trace import LaunchEvent
 from teco.worker.virtual.driver import VirtualDriver, stop_compiling_at_ttir
 from teco.worker.virtual.facade import CudaFacade, install_cuda_module
+from teco.worker.virtual.generator import install_generator
 from teco.worker.virtual.sketch import Sketch
 from teco.worker.virtual.streams import Streams
 
@@ -37,6 +38,7 @@ class VirtualDevice:
         self._estimates: dict[tuple[Any, ...], float] = {}
         take_shortcuts()
         install_cuda_module(self._gpu, self._streams)
+        install_generator()
         triton.runtime.driver.set_active(VirtualDriver(self._gpu, self._streams, self._launch))
         launches.install_hooks()
         if not binaries:
