@@ -156,11 +156,12 @@ class Evaluator:
             )
         if self.workload.edit:
             before, after = Outline(self.workload.source).definitions(), Outline(source).definitions()
+            host = Outline(self.workload.host_source).definitions()
             for name, definition in before.items():
                 if (
                     name not in self.workload.edit
                     and name != self.workload.target.name
-                    and after.get(name) != definition
+                    and after.get(name) not in (definition, host.get(name, definition))
                 ):
                     return Fault("invalid_source", f"it changes {name}; the spec's `edit` allows {self.workload.edit}")
         return domain

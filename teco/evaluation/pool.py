@@ -71,10 +71,11 @@ class WorkerPool:
         atexit.unregister(self.close)
 
     @contextlib.contextmanager
-    def lend(self) -> Iterator[Self]:
+    def lend(self, borrowers: int = 1) -> Iterator[Self]:
         """The same workers with a scratch folder of their own, which is deleted afterwards."""
         lent = copy.copy(self)
         lent.scratch = self.new_folder()
+        lent.width = max(1, self.width // borrowers)  # work that is split compiles the same kernels twice
         try:
             yield lent
         finally:
@@ -192,6 +193,10 @@ class _Server:
     def stop(self) -> None:
         self._stopping = True
         self._process.terminate()
+        # Python drops a signal that arrives during a fork, so the end of its input tells it too.
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            assert self._process.stdin is not None
+            self._process.stdin.close()
         self._process.wait()
 
     def _read_receipts(self) -> None:

@@ -96,9 +96,10 @@ class Bench:
         return [run for run in self._runs if self._entries[run.entry.file].status == "pending"]
 
     def _work_through(self, jobs: int) -> None:
+        jobs = max(1, min(jobs, len(self._pending())))
         with ThreadPoolExecutor(jobs) as threads:
             try:
-                for future in as_completed([threads.submit(self._attempt, run) for run in self._pending()]):
+                for future in as_completed([threads.submit(self._attempt, run, jobs) for run in self._pending()]):
                     if entry := future.result():
                         self._entries[entry.file] = entry
                         self._observer.finished(entry, self._save())
@@ -108,10 +109,10 @@ class Bench:
                 self._pool.close()
                 raise
 
-    def _attempt(self, run: BenchRun) -> BenchEntry | None:
+    def _attempt(self, run: BenchRun, jobs: int) -> BenchEntry | None:
         if self._stopping.is_set():
             return None
-        with self._pool.lend() as pool, self._observer.watching(run.entry) as observer:
+        with self._pool.lend(jobs) as pool, self._observer.watching(run.entry) as observer:
             entry = run.carry_out(Surroundings(self._store, observer, pool))
         if entry.status == "failed":
             if self._stopping.is_set():

@@ -132,7 +132,6 @@ class Environment:
     triton: str
     gpu: DeviceProperties | None = None
     gpu_id: str = ""
-    import_path: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

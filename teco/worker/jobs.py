@@ -1,7 +1,6 @@
 """Sends each job to the code that does it."""
 
 import platform
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -58,6 +57,6 @@ def _open(choice: protocol.DeviceChoice, *, binaries: bool) -> Device:
 def _environment() -> protocol.Environment:
     versions = platform.python_version(), str(torch.__version__), str(triton.__version__)
     if not torch.cuda.is_available() or torch.version.hip:
-        return protocol.Environment(*versions, import_path=tuple(sys.path))
+        return protocol.Environment(*versions)
     identity = getattr(torch.cuda.get_device_properties(0), "uuid", 0)
-    return protocol.Environment(*versions, installed_properties(), str(identity), tuple(sys.path))
+    return protocol.Environment(*versions, installed_properties(), str(identity))
