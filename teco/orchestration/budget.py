@@ -4,6 +4,8 @@ import threading
 import time
 
 from teco.agents.strategist import ModelError
+from teco.records.journal import RunSettings
+from teco.records.model import Usage
 from teco.records.run import RunState
 
 
@@ -27,15 +29,18 @@ class Budget:
 
     def spent_reason(self) -> str | None:
         """Why no more model calls may be made. Tuning goes on, as it is free."""
-        settings, usage = self._state.settings, self._state.usage
-        if settings.max_cost is not None and usage.dollars is None:
-            return "--max-cost cannot be kept, as the model's price is unknown; give it with --price"
-        if settings.max_cost is not None and (usage.dollars or 0.0) >= settings.max_cost:
-            return f"the limit of ${settings.max_cost:g} was reached"
-        if settings.max_tokens is not None and usage.tokens >= settings.max_tokens:
-            return f"the limit of {settings.max_tokens:,} tokens was reached"
-        return None
+        return spent_reason(self._state.settings, self._state.usage)
 
     def before_model_call(self) -> None:
         if reason := self.stop_reason() or self.spent_reason():
             raise ModelError(reason)
+
+
+def spent_reason(settings: RunSettings, usage: Usage) -> str | None:
+    if settings.max_cost is not None and usage.dollars is None:
+        return "--max-cost cannot be kept, as the model's price is unknown; give it with --price"
+    if settings.max_cost is not None and (usage.dollars or 0.0) >= settings.max_cost:
+        return f"the limit of ${settings.max_cost:g} was reached"
+    if settings.max_tokens is not None and usage.tokens >= settings.max_tokens:
+        return f"the limit of {settings.max_tokens:,} tokens was reached"
+    return None

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from teco.agents.settings import ModelSettings, Price
 from teco.agents.strategist import ModelError, Strategist
-from teco.orchestration.budget import Budget
+from teco.orchestration.budget import Budget, spent_reason
 from teco.orchestration.context import OptimizationContext
 from teco.records.errors import InputError
 from teco.records.journal import RunSettings
-from teco.records.model import Exchange
+from teco.records.model import Exchange, Usage
 from teco.records.run import RunState
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class ModelLink:
             on_exchange=lambda exchange: self._on_exchange(exchange),
             before_call=self._before_call,
         )
-        if not self._offline:
+        if not self._offline and not self._early:  # a link that is opened again has been tried already
             self._model.preflight()
         if settings.max_cost is not None and any(exchange.usage.dollars is None for exchange in self._early):
             raise InputError(f"--max-cost needs the price of {settings.model}, which is unknown; give it with --price")
@@ -63,6 +63,11 @@ class ModelLink:
         return OptimizerAgent(self._model, context.observer.agent_step, search_docs)
 
     @property
+    def early_usage(self) -> Usage:
+        """Of the calls made before the run began, such as those that draft its spec."""
+        return sum((exchange.usage for exchange in self._early), Usage())
+
+    @property
     def live_model(self) -> "ChatModel | None":
         return None if self._offline else self._model
 
@@ -75,3 +80,5 @@ class ModelLink:
             raise ModelError("the journal has no reply to this request")
         if self._budget:
             self._budget.before_model_call()
+        elif reason := spent_reason(self._settings, self.early_usage):
+            raise ModelError(reason)

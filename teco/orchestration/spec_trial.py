@@ -1,0 +1,69 @@
+"""Tries a generated spec on the original, as a run would."""
+
+import contextlib
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from teco.evaluation.opening import Setup, open_evaluator
+from teco.evaluation.pool import WorkerPool
+from teco.records.errors import InputError, UncheckableError
+from teco.records.workload import Workload
+from teco.workload.saving import save, shown
+from teco.workload.unfilled import require_filled
+
+
+@dataclass(frozen=True)
+class SpecTrial:
+    verdict: Literal["pass", "fail", "unchecked"]
+    reasons: tuple[str, ...] = ()
+    workload: Workload | None = None  # None if the spec could not be opened
+
+
+def try_spec(setup: Setup, pool: WorkerPool) -> SpecTrial:
+    """It passes if the original runs on every case, and is sound and can be compared on the resized ones."""
+    try:
+        with open_evaluator(setup, pool=pool) as evaluator:
+            verdict = evaluator.verifier.soundness("quick")
+            dropped = [text for text in verdict.not_checked if "own calls" in text and verdict.status == "unchecked"]
+            return SpecTrial(verdict.status, (*map(str, verdict.faults), *dropped), evaluator.workload)
+    except InputError as error:
+        return SpecTrial("fail", (str(error),))
+    except UncheckableError as error:
+        return SpecTrial("unchecked", (str(error),))
+
+
+def first_sound(
+    setup: Setup, paths: Sequence[Path], versions: Sequence[Sequence[str]], pool: WorkerPool | None = None
+) -> tuple[Sequence[str], SpecTrial]:
+    """Saves the first version that passes, or else the very first. Each holds one text for each path.
+
+    The later ones leave checks less to resize. The files exist from the start, so an interruption loses nothing.
+    """
+
+    def saved(version: Sequence[str]) -> Sequence[str]:
+        for path, text in zip(paths, version, strict=True):
+            save(path, text)
+        return version
+
+    for path, text in zip(paths, saved(versions[0]), strict=True):
+        try:
+            require_filled(shown(path), text)
+        except InputError as error:
+            return versions[0], SpecTrial("fail", (str(error),))
+    with contextlib.nullcontext(pool) if pool else WorkerPool(setup.python) as workers:
+        first = try_spec(setup, workers)
+        # If the calls fail at their own sizes, resizing is not the cause.
+        for version in versions[1:] if first.workload and first.verdict != "pass" else ():
+            saved(version)
+            if (trial := try_spec(setup, workers)).verdict == "pass":
+                return version, trial
+    return saved(versions[0]), first
+
+
+def next_command(setup: Setup) -> str:
+    options = {"--spec": setup.spec and shown(setup.spec), "--python": setup.python, "--gpu": setup.gpu}
+    given = [str(word) for name, value in options.items() if value for word in (name, value)]
+    return shlex.join(["teco", "optimize", str(shown(setup.file)), *given])

@@ -1,0 +1,65 @@
+"""What the recorder sees inside the user's own program. It writes these as JSON, without importing them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from teco.records.calls import Scalar
+
+PLAN_FILE, LOG_FILE = "plan.json", "calls.jsonl"
+
+
+@dataclass(frozen=True)
+class Watch:
+    """The function to record. One of `module` and `file` is set."""
+
+    name: str  # "softmax" or "Softmax.apply"
+    module: str = ""
+    file: str = ""
+
+
+@dataclass(frozen=True)
+class SeenTensor:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    requires_grad: bool = False
+    on_cpu: bool = False
+    aligned: bool = True
+    # Of a sample of the finite values. Integers have their true range.
+    low: int | float | None = None
+    high: int | float | None = None
+    mean: float = 0.0
+    deviation: float = 1.0
+    contents: str = ""  # a file of native int64: an integer tensor's values, or the first of them
+
+
+@dataclass(frozen=True)
+class SeenValue:
+    kind: Literal["tensor", "same", "scalar", "torch", "tuple", "list", "dict", "record", "member", "opaque"]
+    key: Scalar = None  # in its container
+    # A scalar itself, a name in torch, a "module:Class", or for "same" which of the call's tensors it repeats.
+    value: Scalar = None
+    tensor: SeenTensor | None = None
+    items: tuple["SeenValue", ...] = ()
+
+
+@dataclass(frozen=True)
+class SeenCall:
+    arguments: tuple[SeenValue, ...]
+    by_keyword: bool = False
+    family: str = ""  # equal for calls that differ only in integer arguments
+    autocast: bool = False
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of the log: a call, the definition of the function, or a problem."""
+
+    key: str = ""  # equal for equal calls
+    call: SeenCall | None = None  # only the first time in a process
+    crowded: bool = False  # it stands for a call with other integers, of which its family has too many
+    file: str = ""  # where the function is defined
+    module: str = ""
+    name: str = ""
+    python: str = ""
+    problem: str = ""

@@ -1,0 +1,85 @@
+"""The integer expressions of generated code."""
+
+import ast
+import copy
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_SYMBOL = re.compile(r"[su]\d+")
+_OPERATIONS: dict[object, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.USub: operator.neg,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    "max": max,
+    "min": min,
+    "float": float,
+    "math.floor": math.floor,
+    "math.ceil": math.ceil,
+    "math.trunc": math.trunc,
+}
+
+
+def is_symbol(name: str) -> bool:
+    """A dynamic size. Those named u0, u1, ... depend on data."""
+    return bool(_SYMBOL.fullmatch(name))
+
+
+def names_in(*nodes: ast.AST) -> set[str]:
+    return {item.id for node in nodes for item in ast.walk(node) if isinstance(item, ast.Name)}
+
+
+def value_of(node: ast.expr, known: Mapping[str, int]) -> int | None:
+    try:
+        value = _evaluated(node, known)
+    except (LookupError, ArithmeticError, TypeError, ValueError):
+        return None
+    return value if type(value) is int else None
+
+
+def substituted(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:
+    class Substitution(ast.NodeTransformer):
+        def visit_Name(self, name: ast.Name) -> ast.expr:
+            return values.get(name.id, name)
+
+    result: ast.expr = Substitution().visit(copy.deepcopy(node))
+    return result
+
+
+def literal(node: ast.expr | None) -> Any:
+    """Plain data, with the source text in the place of whatever is not: Inductor's metadata holds objects too."""
+    match node:
+        case None:
+            return None
+        case ast.Constant(value=value):
+            return value
+        case ast.Dict(keys=keys, values=values):
+            return {str(literal(key)): literal(value) for key, value in zip(keys, values, strict=True)}
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [literal(item) for item in items]
+    return ast.unparse(node)
+
+
+def _evaluated(node: ast.expr, known: Mapping[str, int]) -> Any:
+    match node:
+        case ast.Constant(value=int() | float() as value):
+            return value
+        case ast.Name(id=name):
+            return known[name]
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            return _OPERATIONS[type(op)](_evaluated(left, known), _evaluated(right, known))
+        case ast.UnaryOp(op, operand):
+            return _OPERATIONS[type(op)](_evaluated(operand, known))
+        case ast.Call(function, arguments, []):
+            return _OPERATIONS[ast.unparse(function)](*(_evaluated(item, known) for item in arguments))
+    raise ValueError

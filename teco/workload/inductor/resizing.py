@@ -1,0 +1,67 @@
+"""Finds a size that checks can shrink in a kernel whose shapes are all compiled in.
+
+Any first part of its outer axis is a computation of its own, and needs only a first part of some of the tensors.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from teco.workload.inductor.arithmetic import value_of
+from teco.workload.inductor.dataflow import Dataflow
+from teco.workload.inductor.kernel import Kernel
+from teco.workload.inductor.wrapper import Buffer
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`constant` is `count * unit`, and each tensor of `widths` is `count` rows of its width."""
+
+    constant: str
+    count: int
+    unit: int
+    widths: dict[str, int]
+
+
+def is_matmul(kernel: Kernel) -> bool:
+    """Inductor's plain or batched template, with one program for each tile of the result."""
+    tiles = [kernel.constant(f"grid_{axis}") for axis in "mn"]
+    usual = [f"({axis} + BLOCK_{axis} - 1) // BLOCK_{axis}" for axis in "MN"]
+    return kernel.kind == "template" and tiles == usual and not kernel.constant("NUM_SMS")
+
+
+def shrinkable_rows(kernel: Kernel, flow: Dataflow) -> Rows | None:
+    extents = {name: kernel.extent(name) or 0 for name in kernel.parameters if kernel.dtype_of(name)}
+
+    def elements_in_two_rows(rows: Rows) -> int:
+        return sum(2 * rows.widths[name] if name in rows.widths else extent for name, extent in extents.items())
+
+    options = _matmul_rows(kernel) if is_matmul(kernel) else _axis_rows(kernel, flow, extents)
+    return min((rows for rows in options if rows.widths and rows.count > 2), key=elements_in_two_rows, default=None)
+
+
+def _axis_rows(kernel: Kernel, flow: Dataflow, extents: dict[str, int]) -> Iterator[Rows]:
+    highest = {f"{axis}index": (kernel.number(f"{axis}numel") or 1) - 1 for axis in kernel.axes}
+    for axis in kernel.axes:
+        length, index = kernel.constant(f"{axis}numel"), f"{axis}index"
+        if axis.startswith("r") or type(length) is not int:
+            continue
+        for unit in sorted(unit for unit in {1} | flow.divisors(index) if unit > 0 and length % unit == 0):
+            count, widths = length // unit, {}
+            for name, extent in extents.items():
+                width = -(-extent // count)
+                reaches = {n: flow.reach(name, highest | {index: n * unit - 1}) for n in (1, 2, 3, count // 2, count)}
+                if all(reach is not None and reach < n * width for n, reach in reaches.items() if 0 < n <= count):
+                    widths[name] = width
+            yield Rows(f"{axis}numel", count, unit, widths)
+
+
+def _matmul_rows(kernel: Kernel) -> Iterator[Rows]:
+    rows, columns, depth = map(kernel.constant, "MNK")
+    if not all(type(size) is int for size in (rows, columns, depth)) or "stride_aq" in kernel.constants():
+        return
+    widths: dict[str, int] = {}
+    for name, buffer in kernel.arguments.items():
+        width = depth if name == "arg_A" else columns
+        if isinstance(buffer, Buffer) and name != "arg_B" and kernel.extent(name) == rows * width:
+            widths |= {name: width} if value_of(buffer.strides[-1], {}) == 1 else {}
+    yield Rows("M", rows, 1, widths)

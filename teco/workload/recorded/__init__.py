@@ -1,0 +1,1 @@
+"""From the calls of a real program to a spec."""

@@ -1,0 +1,65 @@
+"""Names the sizes of calls that are alike, so that a spec can build them at other sizes too."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+Column = tuple[int, ...]  # one integer, in each of the calls
+# How far checks may resize: each size alone, sizes that are multiples of each other together, or not at all.
+Freedom = Literal["free", "tied", "fixed"]
+
+_LARGEST_FACTOR = 16
+
+
+def identifier(path: str, taken: Iterable[str]) -> str:
+    name, used = re.sub(r"\W+", "_", path).strip("_"), set(taken)
+    while name in used:
+        name += "_"
+    return name
+
+
+class Sizes:
+    """Dimensions that are equal in every call are one size."""
+
+    def __init__(self, named: Sequence[tuple[str, Column]], freedom: Freedom, taken: Iterable[str]) -> None:
+        self.parameters: dict[str, Column] = {}
+        self._spelt: dict[Column, str] = {}
+        names: dict[Column, str] = {}
+        for name, column in named:
+            if max(column) > 1 and freedom != "fixed":
+                names.setdefault(column, identifier(name, [*taken, *names.values()]))
+        for column in sorted(names):
+            self._spelt[column] = self._derived(column, freedom) or names[column]
+        self.parameters = {name: column for column, name in names.items() if self._spelt[column] == name}
+
+    def find(self, column: Column) -> str | None:
+        return self._spelt.get(column)
+
+    def spell(self, column: Column) -> str:
+        return self._spelt.get(column, str(column[0]))
+
+    def limits_of(self, highest: Column) -> list[str]:
+        """Bounds that the values stay below. Any size may be the one that they index, or count up to."""
+        limits = []
+        for column, spelling in self._spelt.items():
+            room = min(size - high for size, high in zip(column, highest, strict=True))
+            if room >= 0:
+                limits.append(spelling if room else f"{spelling} + 1")
+        return list(dict.fromkeys(limits))
+
+    def _derived(self, column: Column, freedom: Freedom) -> str | None:
+        if before := self.find(tuple(size - 1 for size in column)):  # offsets have one more entry than their batch
+            return f"{before} + 1"
+        for smaller, spelling in reversed(self._spelt.items()) if freedom == "tied" else ():
+            factor = column[0] // max(smaller[0], 1)
+            if factor <= _LARGEST_FACTOR and column == tuple(size * factor for size in smaller):
+                return times(factor, spelling)
+        return None
+
+
+def times(factor: int, spelling: str) -> str:
+    if spelling.isdecimal():
+        return str(factor * int(spelling))
+    if (product := re.fullmatch(r"(\d+) \* (\w+)", spelling)) is not None:
+        return f"{factor * int(product[1])} * {product[2]}"
+    return f"{factor} * ({spelling})" if "+" in spelling else f"{factor} * {spelling}"

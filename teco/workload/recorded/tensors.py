@@ -1,0 +1,77 @@
+"""Spells an expression that builds a tensor like the recorded ones, at any size."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from teco.records.recording import SeenTensor
+from teco.workload.recorded.sizes import Sizes
+
+Integers = npt.NDArray[np.int64]
+
+_INDEX_TYPES = ("int32", "int64")
+_DRAWN_DIRECTLY = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_TELLING_COUNT = 16  # fewer values may all be positive by chance
+
+
+def is_integer(tensor: SeenTensor) -> bool:
+    return "float" not in tensor.dtype and "complex" not in tensor.dtype
+
+
+def floats(seen: Sequence[SeenTensor], extents: Sequence[str]) -> str:
+    """Random, with the sign and the scale of what was seen. Never constant, which would hide mistakes."""
+    first, dtype = seen[0], f"torch.{seen[0].dtype}"
+    shape = ", ".join(extents) or "()"
+    direct = first.dtype in _DRAWN_DIRECTLY
+    normal, uniform = (f"torch.{name}({shape}{f', dtype={dtype}' * direct})" for name in ("randn", "rand"))
+    low, high = min(item.low or 0 for item in seen), max(item.high or 0 for item in seen)
+    if low == high == 0:
+        text = normal
+    elif low == high or (math.prod(first.shape) == 1 and low * high > 0):
+        text = f"({uniform} + 0.5) * {first.mean:.2g}"
+    elif low * high > 0 or (low * high == 0 and math.prod(first.shape) >= _TELLING_COUNT):
+        near, far = sorted((low, high), key=abs)
+        text = _scaled(uniform, far - near, near)
+    else:
+        usual = 0.5 < first.deviation < 2 or first.deviation < 1e-20
+        text = _scaled(normal, 1 if usual else first.deviation, first.mean * (abs(first.mean) > first.deviation))
+    return text if direct else f"{grouped(text)}.to({dtype})"
+
+
+def integers(
+    seen: Sequence[SeenTensor], contents: Sequence[Integers], name: str, extents: Sequence[str], sizes: Sizes
+) -> str:
+    """`name` spells the key of the contents."""
+    shape, dtype = as_tuple(extents), f"torch.{seen[0].dtype}"
+    highest = tuple(int(item.high or 0) for item in seen)
+    limits = sizes.limits_of(highest) if seen[0].dtype in _INDEX_TYPES and max(highest) > 1 else []
+    if not limits:
+        return f"recorded({name}, {shape}, {dtype})"
+    is_sorted = len(extents) == 1 and all(len(each) > 1 and (np.diff(each) >= 0).all() for each in contents)
+    if is_sorted and (end := sizes.find(highest)) and all(each[0] == 0 for each in contents):
+        return f"offsets({name}, {extents[0]}, {dtype}, end={end})"
+    below = limits[0] if len(limits) == 1 else f"min({', '.join(limits)})"
+    helper = "distinct" if all(map(_is_distinct, contents)) else "recorded"
+    return f"{helper}({name}, {shape}, {dtype}, below={below})" + ".sort().values" * is_sorted
+
+
+def as_tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def grouped(text: str) -> str:
+    """Ready for a method or a subscript."""
+    return text if text.endswith((")", ".values")) else f"({text})"
+
+
+def _is_distinct(values: Integers) -> bool:
+    """As the slots that a kernel writes to are. Lengths are not: they would become 0."""
+    is_telling = values.min() == 0 or len(values) >= _TELLING_COUNT
+    return bool(is_telling and values.min() >= 0 and len(np.unique(values)) == len(values))
+
+
+def _scaled(text: str, factor: float, shift: float) -> str:
+    text += f" * {factor:.2g}" if f"{factor:.2g}" != "1" else ""
+    return text + (f" {'-' if shift < 0 else '+'} {abs(shift):.2g}" if shift else "")

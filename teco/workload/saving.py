@@ -1,0 +1,47 @@
+"""Writes generated files among the user's own, without harm to those."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from teco.records.errors import InputError
+from teco.workload.discovery import spec_beside
+
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def spec_home(file: Path, elsewhere: Path) -> Path:
+    """Beside the kernel file, unless that is installed or its folder is read-only."""
+    beside = spec_beside(file)
+    is_own = os.access(file.parent, os.W_OK) and _INSTALLED.isdisjoint(file.resolve().parts)
+    return beside if is_own else elsewhere / beside.name
+
+
+def require_free(paths: Iterable[Path], *, force: bool) -> None:
+    for path in paths:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name a Python file")
+        if os.path.lexists(path) and not force:
+            raise InputError(f"{path} exists; name another file with --output, or replace it with --force")
+
+
+def free_name(path: Path, *companions: str) -> Path:
+    """The path, numbered if it is taken. `companions` are suffixes under which its name must be free too."""
+    free, number = path, 1
+    while any(os.path.lexists(free.with_suffix(suffix)) for suffix in (path.suffix, *companions)):
+        number += 1
+        free = path.with_stem(f"{path.stem}_{number}")
+    return free
+
+
+def save(path: Path, contents: str | bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {(error.strerror or '').lower()}") from None
+
+
+def shown(path: Path) -> Path:
+    """Relative to the current folder, if it lies there."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

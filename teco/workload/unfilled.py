@@ -1,0 +1,20 @@
+"""Marks what a generated spec leaves to the user."""
+
+import ast
+from pathlib import Path
+
+from teco.records.errors import NoWorkloadError
+from teco.records.syntax import parse
+
+FILL_IN = "FILL_IN"
+
+
+def unfilled_lines(source: str) -> list[int]:
+    names = (node for node in ast.walk(parse(source)) if isinstance(node, ast.Name))
+    return sorted({node.lineno for node in names if node.id == FILL_IN})
+
+
+def require_filled(spec: Path, source: str) -> None:
+    if lines := unfilled_lines(source):
+        where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+        raise NoWorkloadError(f"{spec} is not filled in yet: replace {FILL_IN} on {where}")
