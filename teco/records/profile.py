@@ -1,6 +1,6 @@
 """What a call launched, and how long it took."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from teco.records.calls import Scalar
 from teco.records.kernel import Location
@@ -21,6 +21,7 @@ class Launch:
     binary: str  # equal for equal machine code, wherever the source lines are
     work: KernelWork
     autotuned: bool = False
+    cache: str = field(default="", compare=False)  # the folder of Triton's cache that holds its IR, on the worker
 
 
 @dataclass(frozen=True)
