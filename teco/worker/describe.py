@@ -1,19 +1,18 @@
 """Turns a traced launch into its record."""
 
-import hashlib
-import re
 from typing import Any
+
+from triton.runtime.cache import get_cache_manager
 
 from teco.records.calls import Scalar
 from teco.records.profile import Launch
+from teco.records.ptx import binary_of
 from teco.records.work import KernelWork, Resources
 from teco.worker.analysis import analyse_launch
 from teco.worker.buffers import ir_arguments
 from teco.worker.launches import kernel_location, tensor_of
 from teco.worker.signatures import dtype_name
 from teco.worker.trace import LaunchEvent
-
-_LINE_INFORMATION = re.compile(r"^\s*(\.loc|\.file|\$L__tmp|//).*\n|\.section\s+\.debug[\s\S]*", re.MULTILINE)
 
 
 def describe_launch(event: LaunchEvent) -> Launch:
@@ -28,9 +27,10 @@ def describe_launch(event: LaunchEvent) -> Launch:
         scalars={name: value for name, value in others.items() if name not in constexprs},
         pointers={name: dtype_name(tensor.dtype) for name, tensor in tensors.items()},
         resources=resources_of(event.compiled),
-        binary=hashlib.sha256(_LINE_INFORMATION.sub("", event.compiled.asm["ptx"]).encode()).hexdigest()[:16],
+        binary=binary_of(event.compiled.asm["ptx"]),
         work=work_of(event),
         autotuned=event.autotuned,
+        cache=getattr(get_cache_manager(event.compiled.hash), "cache_dir", ""),  # a remote cache has no folder
     )
 
 

@@ -29,8 +29,8 @@ def descriptor_flags(descriptor: Any) -> list[bool]:
 
 
 def time_on_the_virtual_clock() -> None:
-    """Before Triton 3.2, do_bench goes past the driver, to the real GPU's events and memory."""
-    if triton_version() < (3, 2):
+    """Before Triton 3.3, do_bench puts its times in a tensor, which would lose them here."""
+    if triton_version() < (3, 3):
         triton.testing.do_bench = triton.runtime.autotuner.do_bench = _bench_once
 
 

@@ -114,7 +114,7 @@ def _scope_of(block: BasicBlock, loop: Op | None, structure: Structure) -> Block
 
 def _prefetch(loop: list[Instruction]) -> int | None:
     commits = sum(instruction.opcode == "cp.async.commit_group" for instruction in loop)
-    pending = [int(wait.operands) for wait in loop if wait.opcode == "cp.async.wait_group"]
+    pending = [int(wait.operands, 0) for wait in loop if wait.opcode == "cp.async.wait_group"]
     if commits and pending:
         return min(pending) // commits + 1
     return None if any(_is_bulk_load(instruction) for instruction in loop) else 0

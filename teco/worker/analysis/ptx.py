@@ -1,4 +1,4 @@
-"""Splits PTX into basic blocks, each with the loop that LLVM's comments place it in."""
+"""Splits PTX into basic blocks, each with the loop that it lies in."""
 
 import re
 from dataclasses import dataclass, field
@@ -74,7 +74,58 @@ def basic_blocks(ptx: str) -> list[BasicBlock]:
                 predicate, words = words[0][1:], words[1].split(maxsplit=1)
             if words and words[0][0].isalpha():
                 blocks[-1].instructions.append(Instruction(words[0], "".join(words[1:]), predicate, line))
+    if "// %bb." not in ptx:  # before Triton 3.3, LLVM's comments are off
+        blocks = [part for block in blocks for part in _split_after_branches(block)]
+        _mark_loops(blocks)
     return [block for block in blocks if block.instructions or block.label]
+
+
+def _split_after_branches(block: BasicBlock) -> list[BasicBlock]:
+    parts = [BasicBlock(block.label)]
+    for instruction in block.instructions:
+        if instruction.name != "bra" and any(map(_jump_target, parts[-1].instructions[-1:])):
+            parts.append(BasicBlock())
+        parts[-1].instructions.append(instruction)
+    return parts
+
+
+def _jump_target(instruction: Instruction) -> str:
+    """Inline assembly may jump too, but only within itself."""
+    target = _BLOCK_START.match(f"{instruction.operands}:") if instruction.name == "bra" else None
+    return target[1] if target else ""
+
+
+def _mark_loops(blocks: list[BasicBlock]) -> None:
+    """A block heads a loop if something jumps to it that cannot be reached without it."""
+    labelled = {block.label: block for block in blocks}
+    following: dict[BasicBlock, list[BasicBlock]] = {}
+    for index, block in enumerate(blocks):
+        ends = any(each.name in ("bra", "ret", "exit") and not each.predicate for each in block.instructions[-1:])
+        targets = [labelled[label] for label in map(_jump_target, block.instructions[-2:]) if label]
+        following[block] = targets + ([] if ends else blocks[index + 1 : index + 2])
+    preceding: dict[BasicBlock, list[BasicBlock]] = {block: [] for block in blocks}
+    for block, targets in following.items():
+        for target in targets:
+            preceding[target].append(block)
+    loops = {}
+    for header in (block for block in blocks if block.label):
+        outside = _reached(blocks[:1], following, without=header)
+        if latches := [block for block in preceding[header] if block not in outside]:
+            loops[header.label] = {header, *_reached(latches, preceding, without=header)}
+    for label in sorted(loops, key=lambda label: -len(loops[label])):
+        for block in loops[label]:
+            block.loop = label
+
+
+def _reached(
+    start: list[BasicBlock], edges: dict[BasicBlock, list[BasicBlock]], without: BasicBlock
+) -> set[BasicBlock]:
+    seen, pending = {without}, list(start)
+    while pending:
+        if (block := pending.pop()) not in seen:
+            seen.add(block)
+            pending += edges[block]
+    return seen - {without}
 
 
 def without_slow_paths(blocks: list[BasicBlock]) -> list[BasicBlock]:
