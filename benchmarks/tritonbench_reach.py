@@ -2,7 +2,7 @@
 
     uv run python -m benchmarks.tritonbench_reach results.jsonl [NAME ...]
 
-A line is added for each file, and files that have one are skipped, so it can be stopped and started. Names are run again.
+Each file adds a line, and those that have one are skipped, so it can be stopped and started. Names are run again.
 """
 
 import argparse
