@@ -88,9 +88,9 @@ def _synchronize_ms() -> float:
     return (time.perf_counter() - began) * 1e3
 
 
-def installed_properties() -> DeviceProperties:
-    from_torch = torch.cuda.get_device_properties(0)
-    from_triton = triton.runtime.driver.active.utils.get_device_properties(0)
+def installed_properties(index: int = 0) -> DeviceProperties:
+    from_torch = torch.cuda.get_device_properties(index)
+    from_triton = triton.runtime.driver.active.utils.get_device_properties(index)
     return DeviceProperties(
         name=from_torch.name,
         capability=(from_torch.major, from_torch.minor),
