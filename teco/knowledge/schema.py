@@ -157,6 +157,11 @@ class RunRecord:
             raise ValueError("times and speedups must be positive and finite")
 
     @property
+    def has_result(self) -> bool:
+        """A run is first stored as it starts, with no cost. One that Ctrl-C ended has a result all the same."""
+        return self.status == "finished" or self.cost.seconds > 0
+
+    @property
     def speedup(self) -> float:
         return geometric_mean([case.baseline / case.final for case in self.cases], [case.weight for case in self.cases])
 

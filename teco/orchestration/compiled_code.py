@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from teco.evaluation.evaluator import _key
+from teco.evaluation.evaluator import profile_key
 from teco.records.journal import Chosen
 from teco.records.profile import CaseProfile, Launch
 from teco.records.ptx import bare_ptx, binary_of
@@ -38,7 +38,7 @@ def kept_ir(launch: Launch, folder: Path) -> dict[str, str]:
 def winner_profiles(state: RunState, chosen: Chosen) -> list[CaseProfile]:
     """On the cases that it serves."""
     cases = [state.started.workload.cases[index].case for index in chosen.cases]
-    keys = [_key(chosen.leader.source, case.group, case.index, sorted(case.sizes.items())) for case in cases]
+    keys = [profile_key(chosen.leader.source, case) for case in cases]
     return [state.profiles[key] for key in keys if key in state.profiles]
 
 

@@ -1,0 +1,69 @@
+"""`teco report` and `teco runs`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from teco.cli.options import JsonOption, KnowledgeOption
+from teco.cli.output import console, print_json
+from teco.records.text import printable
+
+
+def report(
+    run: Annotated[
+        str, typer.Argument(metavar="[RUN]", help="A run's id, journal or folder, or a bench's folder.")
+    ] = "latest",
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="FILE.html or FILE.md. Default: report.html beside the journal.")
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="A summary for a pull request, printed unless --out is given.")
+    ] = False,
+    knowledge: KnowledgeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write one self-contained page on a run or a bench, or a summary for a pull request.
+
+    \b
+    Examples:
+      teco report latest --out report.html
+      teco report latest --markdown | gh pr comment --body-file -
+    """
+    from teco.knowledge.location import locate_store
+    from teco.knowledge.store import KnowledgeStore
+    from teco.orchestration.reporting import write_report
+
+    result = write_report(run, KnowledgeStore(locate_store(knowledge)), out, markdown=markdown)
+    if as_json:
+        print_json(result)
+    elif result.text is not None:
+        print(result.text, end="")
+    else:
+        print(printable(f"Wrote {result.path}"))
+
+
+def runs(
+    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="How many runs to show.")] = 20,
+    knowledge: KnowledgeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the store's runs, the newest first. Wherever a command takes a run, `latest` names the last.
+
+    \b
+    Example:
+      teco runs --limit 5
+    """
+    from teco.knowledge.location import locate_store
+    from teco.knowledge.store import KnowledgeStore
+    from teco.orchestration.reporting import list_runs
+    from teco.report.runs import show_runs
+
+    store = KnowledgeStore(locate_store(knowledge))
+    listed = list_runs(store, limit)
+    for problem in store.problems():
+        console(stderr=True).print(f"Skipped {problem}", soft_wrap=True)
+    if as_json:
+        print_json(listed)
+    else:
+        show_runs(console(), listed)

@@ -1,0 +1,5 @@
+"""A marimo notebook on the store. It needs the `notebook` extra."""
+
+from pathlib import Path
+
+NOTEBOOK = Path(__file__).with_name("explore.py")

@@ -1,0 +1,102 @@
+"""Gathers what a report shows of a run."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from teco.agents.replies import read_reply
+from teco.hardware.cost import model_error
+from teco.hardware.gpus import GPUS, installed_gpu
+from teco.knowledge.claims import Lesson
+from teco.orchestration.compiled_code import distinct_launches, kept_ir, winner_profiles
+from teco.orchestration.memory import run_record
+from teco.records.errors import InputError
+from teco.records.journal import Event, Finished, Planned, Resumed, Step, read_journal
+from teco.records.model import Exchange
+from teco.records.run import RunState
+from teco.records.text import one_line
+from teco.report.dossier import CompiledKernel, Dossier, ModelCall, Passage
+
+LARGEST_JOURNAL_MB = 200
+_PLANNING = ("propose", "review")
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+def read_dossier(journal: Path, lessons: Mapping[str, Lesson]) -> Dossier:
+    """`lessons` are the store's, by path."""
+    if journal.is_file() and journal.stat().st_size > LARGEST_JOURNAL_MB * 10**6:
+        raise InputError(f"{journal} is larger than the limit of {LARGEST_JOURNAL_MB} MB")
+    events = read_journal(journal)
+    try:
+        state = RunState(events)
+        record = run_record(state, journal)  # which also refuses times that are mixed, missing or not positive
+    except (ValueError, LookupError, TypeError, ArithmeticError, AssertionError) as error:
+        raise InputError(f"{journal} is damaged: its events do not fit together ({one_line(repr(error))})") from None
+    started, result = state.started, state.finished.result if state.finished else None
+    gpu = installed_gpu(started.card) if started.card else GPUS.get(started.gpu)
+    error_today = str(model_error(gpu)) if gpu and started.timing == "estimated" else None
+    sittings = [event for event in events if isinstance(event, Resumed | Finished)]
+    learned = result.lessons if result else ()
+    return Dossier(
+        state=state,
+        gpu=gpu,
+        estimate_error=result.estimate_error if result else error_today,
+        calls=tuple(_model_calls(events)),
+        kernels=tuple(_kernels(state, journal.parent)),
+        advice_outcomes={use.path: use.outcome for use in record.advice if result},
+        lessons=tuple(Passage(path, lessons[path].text if path in lessons else "") for path in learned),
+        went_on=result is not None and isinstance(sittings[-1], Resumed),
+    )
+
+
+def _kernels(state: RunState, folder: Path) -> Iterator[CompiledKernel]:
+    labels = [item.case.label for item in state.started.workload.cases]
+    chosen = state.finished.chosen if state.finished else ()
+    for owner, profiles in [(None, [*state.started.baseline]), *((c.node, winner_profiles(state, c)) for c in chosen)]:
+        for launch in distinct_launches(profiles):
+            using = {each.case for each in profiles if any(other.binary == launch.binary for other in each.launches)}
+            cases = tuple(index for index, label in enumerate(labels) if label in using)
+            yield CompiledKernel(owner, launch, cases, kept_ir(launch, folder))
+
+
+def _model_calls(events: Sequence[Event]) -> list[ModelCall]:
+    """An exchange names no node. One that plans comes before its steps, and one that writes names their strategy."""
+    calls: list[ModelCall] = []
+    steps: list[Step] = []
+    placed = 0  # the calls that came before the last plan
+    for event in events:
+        if isinstance(event, Planned):
+            steps = [step for step in event.steps if step.source is None]
+            planned = tuple(step.id for step in steps)
+            calls[placed:] = [replace(c, planned=planned) if c.label in _PLANNING else c for c in calls[placed:]]
+            placed = len(calls)
+        elif isinstance(event, Exchange):
+            wrote = tuple(step.id for step in steps if event.label == f"write {one_line(step.strategy.name, 48)}")
+            calls.append(ModelCall(event.label, event.usage, _prompt(event.request), _reply(event.reply), wrote))
+    return calls
+
+
+def _prompt(request: str) -> tuple[Passage, ...]:
+    try:
+        messages = json.loads(request).get("messages", ())
+        return tuple(Passage(str(message["role"]), _text(message["content"])) for message in messages)
+    except _UNREADABLE:
+        return (Passage("as sent", request),)
+
+
+def _reply(completion: str) -> tuple[Passage, ...]:
+    try:
+        reply = read_reply(json.loads(completion))
+        passages = [Passage("text", reply.text)] if reply.text.strip() else []
+        for call in reply.calls:
+            arguments = call.arguments if isinstance(call.arguments, dict) else {"arguments": call.arguments}
+            passages += [Passage(f"{call.name}: {name}", _text(value)) for name, value in arguments.items()]
+    except _UNREADABLE:
+        passages = []
+    return tuple(passages) or (Passage("as received", completion),)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)

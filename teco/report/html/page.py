@@ -1,0 +1,131 @@
+"""Fills the templates. Every value is escaped, and the page's policy would stop any script or request besides."""
+
+import base64
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from teco.records.bench import BenchEntry, BenchResult
+from teco.report import summary
+from teco.report.bench import in_words
+from teco.report.dossier import Dossier
+from teco.report.html import charts, tree
+from teco.report.html.plot import Plot
+from teco.report.visible import visible
+
+MOST_CHARACTERS = 12_000_000  # of diffs, prompts, replies and IR on one page
+LONGEST_TEXT = 210_000
+MOST_NODES, MOST_TRIALS, MOST_CALLS = 300, 40, 1000
+
+
+class _Allowance:
+    """Long texts get room in the order in which they stand on the page."""
+
+    def __init__(self, characters: int) -> None:
+        self._left = characters
+
+    def take(self, text: str) -> tuple[str, int]:
+        """What is shown, and how much is not."""
+        shown = text[: min(self._left, LONGEST_TEXT)]
+        self._left -= len(shown)
+        return shown, len(text) - len(shown)
+
+
+def run_page(dossier: Dossier) -> str:
+    head = summary.summarise_run(dossier)
+    return _page("run_page.html.j2", head=head, body=_run_body(dossier, "", MOST_CHARACTERS))
+
+
+def bench_page(bench: BenchResult, runs: Iterable[tuple[BenchEntry, Dossier | str]], count: int) -> str:
+    """`runs` are the `count` entries that get their whole report, or a reason why they cannot."""
+    bodies: dict[str, str] = {}
+    not_checked: list[str] = []
+    for number, (entry, dossier) in enumerate(runs):
+        if isinstance(dossier, Dossier):
+            not_checked += summary.summarise_run(dossier).not_checked
+            bodies[entry.name] = _run_body(dossier, f"r{number}-", MOST_CHARACTERS // count)
+        else:
+            bodies[entry.name] = dossier
+    widest = max([2.0, *(entry.speedup for entry in bench.entries)])
+    return _page(
+        "bench_page.html.j2",
+        head=summary.summarise_bench(bench, not_checked),
+        bench=bench,
+        entries=summary.ranked(bench),
+        bodies=bodies,
+        bar=lambda speedup: math.log(max(speedup, 1.0)) / math.log(widest),
+    )
+
+
+def figure(plot: Plot) -> str:
+    """One chart with its style, for a page that is not ours."""
+    drawn = _templates().from_string('{% import "parts.html.j2" as parts %}{{ parts.chart(plot) }}').render(plot=plot)
+    return f"<style>{_style('chart.css')}</style>{drawn}"
+
+
+def _run_body(dossier: Dossier, prefix: str, characters: int) -> Markup:
+    """`prefix` keeps the anchors of a bench's runs apart."""
+    state, gpu = dossier.state, dossier.gpu
+    rendered = (
+        _templates()
+        .get_template("run.html.j2")
+        .render(
+            prefix=prefix,
+            allowance=_Allowance(characters),
+            dossier=dossier,
+            state=state,
+            started=state.started,
+            timing=state.started.timing,
+            result=state.finished.result if state.finished else None,
+            head=summary.summarise_run(dossier),
+            cases=summary.case_results(state),
+            notes=summary.notes_of(state),
+            winners=list(summary.winners(state)),
+            colours=charts.colours(state),
+            time_plot=charts.time_plot(state, gpu),
+            roofline_plot=charts.roofline_plot(state, gpu) if gpu else None,
+            shares=charts.roofline_shares(state, gpu) if gpu else [],
+            branches=list(itertools.islice(tree.branches(state), MOST_NODES)),
+            calls=dossier.calls[:MOST_CALLS],
+            most_trials=MOST_TRIALS,
+        )
+    )
+    return Markup(rendered)
+
+
+def _page(template: str, **values: Any) -> str:
+    style = _style("page.css") + _style("chart.css")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return _templates().get_template(template).render(style=Markup(style), style_digest=digest, **values)
+
+
+def _style(name: str) -> str:
+    return files(__package__).joinpath("templates", name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else visible(str(value)),
+    )
+    environment.filters |= {
+        "counted": summary.counted,
+        "duration": in_words,
+        "file_name": lambda path: PurePath(path).name,
+        "grouped": "{:,}".format,
+        "speedup": summary.speedup_in_words,
+    }
+    return environment

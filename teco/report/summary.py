@@ -1,0 +1,175 @@
+"""What a reviewer reads first: the verdict, the gain and the limits. The page and the Markdown both show this."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Literal
+
+from teco.records.bench import BenchEntry, BenchResult
+from teco.records.journal import Chosen
+from teco.records.results import OptimizedCase
+from teco.records.run import RunState
+from teco.records.timing import Timing
+from teco.report.bench import in_words
+from teco.report.dossier import Dossier
+from teco.report.pieces import cost_in_words
+
+ORIGINAL = "original"  # as OptimizedCase.strategy has it
+Outcome = Literal["improved", "unchanged", "unfinished"]
+_UNSOUND = "the original is unsound"
+
+
+@dataclass(frozen=True)
+class Summary:
+    title: str
+    outcome: Outcome
+    gain: str  # "2.46x", or words where there is none
+    timing: Timing
+    gpu: str
+    verdict: str
+    limits: tuple[str, ...]
+    not_checked: tuple[str, ...]
+    cost: str
+
+
+def summarise_run(dossier: Dossier) -> Summary:
+    state, started = dossier.state, dossier.state.started
+    result = state.finished.result if state.finished else None
+    outcome: Outcome = "unfinished" if result is None else "improved" if result.speedup > 1 else "unchanged"
+    trials = sum(len(node.trials) for node in state.nodes.values())
+    took = f"{in_words(result.seconds)}, " if result else ""
+    return Summary(
+        title=f"{started.workload.target.name} in {PurePath(started.workload.file).name}",
+        outcome=outcome,
+        gain="Unfinished" if result is None else f"{result.speedup:.2f}x" if result.speedup > 1 else "No improvement",
+        timing=started.timing,
+        gpu=started.gpu,
+        verdict=_run_verdict(state),
+        limits=tuple(_run_limits(dossier)),
+        not_checked=result.not_checked if result else _not_checked_so_far(state),
+        cost=f"{took}{counted(trials, 'trial')}, {cost_in_words(state.settings.model, state.usage)}",
+    )
+
+
+def summarise_bench(bench: BenchResult, not_checked: Sequence[str]) -> Summary:
+    """`not_checked` holds the items of every run."""
+    done = len(bench.entries) - bench.pending
+    limits = [*_estimate_limit(bench.timing, bench.estimate_error)]
+    if bench.pending:
+        limits.append(f"Not finished, and not in these figures: {bench.pending} of {len(bench.entries)} files.")
+    if bench.settings.allow_lower_precision:
+        limits.append("Lower precision than the original's was allowed.")
+    if stopped := sum(1 for entry in bench.entries if entry.stopped):
+        limits.append(f"The search stopped early on {counted(stopped, 'file')}.")
+    common = Counter(not_checked).most_common()
+    rest = [f"{counted(len(common) - 5, 'other item')}, which each run's own report lists"] * (len(common) > 5)
+    return Summary(
+        title=f"Bench of {counted(len(bench.entries), 'file')}",
+        outcome="improved" if bench.improved else "unchanged" if done else "unfinished",
+        gain=f"{bench.speedup:.2f}x" if bench.improved else "No improvement" if done else "Unfinished",
+        timing=bench.timing,
+        gpu=bench.gpu,
+        verdict=(
+            f"{bench.improved} of {done} improved ({bench.share_improved:.0%}), and {bench.failed} failed. "
+            "The gain is the geometric mean, with failures as 1.0."
+        ),
+        limits=tuple(limits),
+        not_checked=(*(f"{text} ({counted(count, 'run')})" for text, count in common[:5]), *rest),
+        cost=f"{in_words(bench.seconds)}, {cost_in_words(bench.settings.model, bench.usage)}",
+    )
+
+
+def ranked(bench: BenchResult) -> list[BenchEntry]:
+    order = ("improved", "failed", "unchanged", "pending")
+    return sorted(bench.entries, key=lambda entry: (order.index(entry.status), -entry.speedup))
+
+
+def case_results(state: RunState) -> tuple[OptimizedCase, ...]:
+    """Without a result, they hold each case's best time so far, which nothing has confirmed."""
+    if state.finished:
+        return state.finished.result.cases
+    cases = []
+    for index, (item, original) in enumerate(zip(state.started.workload.cases, state.baseline, strict=True)):
+        faster = [
+            (time.ms, node.step.strategy.name)
+            for node in state.nodes.values()
+            for leader in node.leaders
+            if (time := leader.times[index]) and original / time > state.started.margin
+        ]
+        cases.append(OptimizedCase(item.case.label, original.ms, *min(faster, default=(original.ms, ORIGINAL))))
+    return tuple(cases)
+
+
+def speedup_in_words(case: OptimizedCase) -> str:
+    interval = " ({:.2f} to {:.2f})".format(*case.speedup_interval) if case.speedup_interval else ""
+    return f"{case.baseline_ms / case.ms:.2f}x{interval}"
+
+
+def notes_of(state: RunState) -> tuple[str, ...]:
+    return state.finished.result.notes if state.finished else (*state.started.workload.notes, *state.notes)
+
+
+def winners(state: RunState) -> Iterator[tuple[Chosen, str]]:
+    """Each variant of the emitted module, with its diff against the original."""
+    for chosen in state.finished.chosen if state.finished else ():
+        yield chosen, diff(state.started.workload.source, chosen.leader.source)
+
+
+def diff(before: str, after: str) -> str:
+    lines = difflib.unified_diff(before.rstrip("\n").split("\n"), after.rstrip("\n").split("\n"), lineterm="")
+    return "\n".join(list(lines)[2:])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _run_verdict(state: RunState) -> str:
+    if state.finished is None:
+        best = f" The best so far is {state.score(state.nodes.values()):.2f}x, {state.started.timing} and unconfirmed."
+        has_gain = any(case.strategy != ORIGINAL for case in case_results(state))
+        return "The run was interrupted, or is still going on. It has no module to merge." + best * has_gain
+    result = state.finished.result
+    if result.speedup <= 1:
+        return f"Nothing was both correct and over {state.started.margin:.2f}x faster. The module runs the original."
+    faster = sum(case.ms < case.baseline_ms for case in result.cases)
+    return (
+        f"The module passed every check that could run, and is faster on {faster} of "
+        f"{counted(len(result.cases), 'case')}. Of the geometric mean, {result.tuning_speedup:.2f}x is from tuning "
+        f"and {result.speedup / result.tuning_speedup:.2f}x from rewriting."
+    )
+
+
+def _run_limits(dossier: Dossier) -> Iterator[str]:
+    state, started = dossier.state, dossier.state.started
+    result = state.finished.result if state.finished else None
+    yield from _estimate_limit(started.timing, dossier.estimate_error)
+    if result and result.speedup > 1 and started.timing == "estimated":
+        yield f"Measure it on a GPU before merging: teco confirm {started.run_id}"
+    if result and result.stopped:
+        yield f"The search stopped early: {result.stopped}."
+    if dossier.went_on:
+        yield "The run was resumed and did not finish again. The gain is that of its earlier result."
+    if result is None or result.interrupted or dossier.went_on:
+        yield f"To go on: teco optimize --resume {started.run_id}"
+    if state.settings.allow_lower_precision:
+        yield "Lower precision than the original's was allowed."
+    if any(note.startswith(_UNSOUND) for note in state.notes):
+        yield "The original is unsound, and only its defined values were compared. See the notes."
+    if others := [name for name in started.workload.entries if name != started.workload.target.name]:
+        yield f"This covers one entry point. The file also has {', '.join(others)}."
+    for case in result.cases if result else ():
+        if case.torch_reference_ms is not None and case.torch_reference_ms < case.ms:
+            yield f"On {case.case}, the torch reference is faster still: {case.torch_reference_ms:.4g} ms, measured."
+
+
+def _estimate_limit(timing: Timing, error: str | None) -> Iterator[str]:
+    if timing == "estimated":
+        yield "Every time is an estimate, not a measurement." + (f" The cost model has a {error}." if error else "")
+
+
+def _not_checked_so_far(state: RunState) -> tuple[str, ...]:
+    gaps = [text for verdict in state.verdicts.values() if verdict.status == "pass" for text in verdict.not_checked]
+    return ("no module has had the final checks, or been timed beside the original", *dict.fromkeys(gaps))
