@@ -37,6 +37,7 @@ def bench(
     max_minutes: search_options.MaxMinutes = None,
     seed: search_options.Seed = None,
     recall: search_options.Recall = None,
+    cluster: search_options.Cluster = None,
     jobs: Annotated[
         int | None, setting("JOBS", "Files at a time. Default: enough for all cores and GPUs.", min=1, max=256)
     ] = None,
@@ -60,7 +61,7 @@ def bench(
 
     Example: teco bench examples --trials 4 --out teco-out/examples
     """
-    from teco.evaluation.pool import WorkerPool
+    from teco.evaluation.cluster import open_pool
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
     from teco.orchestration.bench import WITHHELD, Bench
@@ -100,7 +101,7 @@ def bench(
     folder = out or Path("teco-out") / f"bench-{datetime.now(UTC):%Y%m%d-%H%M%S}"
     store = KnowledgeStore(locate_store(knowledge))
     with (
-        WorkerPool(settings.python) as pool,
+        open_pool(settings.python, cluster) as pool,
         BenchProgress(console(stderr=True), verbose=verbose, on_stop=_leave_on_next_interrupt) as progress,
     ):
         result = Bench(paths, settings, folder, store, pool, progress).run(jobs=jobs, retry_failed=retry_failed)

@@ -49,8 +49,20 @@ class Evaluator:
         self.gpu = gpu
         self.environment = environment
         self.verifier = verifier
-        self.baseline = tuple(baseline)
+        self._baseline = tuple(baseline)
         self.answers = Answers()
+
+    @property
+    def baseline(self) -> tuple[CaseProfile, ...]:
+        return self._baseline
+
+    @baseline.setter
+    def baseline(self, profiles: tuple[CaseProfile, ...]) -> None:
+        """Later times are made comparable with these, which may come from another card."""
+        self._baseline = profiles
+        for item, profile in zip(self.workload.cases, profiles, strict=True):
+            if profile.time:
+                self.harness.yardstick.fix(item.case, profile.time)
 
     @property
     def timing(self) -> Timing:
@@ -73,7 +85,7 @@ class Evaluator:
         domain = self._admitted(source)
         if isinstance(domain, Fault):
             return [CaseProfile(case.label, fault=domain) for case, _ in calls]
-        keys = [_key(source, case.group, case.index, sorted(case.sizes.items())) for case, _ in calls]
+        keys = [profile_key(source, case) for case, _ in calls]
         known = self.answers.profiles
         new = {
             key: case for key, (case, call) in zip(keys, calls, strict=True) if key not in known and domain.admits(call)
@@ -183,6 +195,11 @@ def profile_on(harness: Harness, source: str | None, cases: Sequence[Case], work
     buildable = [case for case, item in zip(cases, refused, strict=True) if item is None]
     measured = iter(harness.profile(source, buildable, workload.mode, real=True))
     return [item or next(measured) for item in refused]
+
+
+def profile_key(source: str, case: Case) -> str:
+    """Under which a journal holds the source's profile on the case."""
+    return _key(source, case.group, case.index, sorted(case.sizes.items()))
 
 
 def _on_case(profile: CaseProfile) -> Fault | None:

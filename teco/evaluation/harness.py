@@ -2,21 +2,20 @@
 
 import contextlib
 import dataclasses
-import tempfile
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-import filelock
-
+from teco.evaluation.cards import Cards
+from teco.evaluation.cards import turn_on_gpu as turn_on_gpu
 from teco.evaluation.pool import Outcome, WorkerPool
+from teco.evaluation.yardstick import Yardstick
 from teco.records.errors import TecoError
 from teco.records.probe import Comparison, Observation, Pairing, Probe
 from teco.records.profile import CaseProfile
-from teco.records.protocol import Code, CompareJob, DeviceChoice, Job, ObserveJob, ProfileJob, Subject
+from teco.records.protocol import Card, Code, CompareJob, DeviceChoice, Job, ObserveJob, ProfileJob, Subject
 from teco.records.verdict import Fault
 from teco.records.workload import Case, Mode
 from teco.workload.discovery import Found
@@ -35,7 +34,11 @@ class Harness:
     found: Found
     device: DeviceChoice
     gpu_id: str = ""
-    _gpu_lock: threading.Lock = field(default_factory=threading.Lock)
+    cards: Cards = field(default_factory=lambda: Cards(()))  # if there are none, the one with `gpu_id`
+    yardstick: Yardstick = field(default_factory=Yardstick)
+
+    def __post_init__(self) -> None:
+        self.cards = self.cards or Cards([Card(self.gpu_id)])
 
     def subject(self, source: str | None, *, real: bool) -> Subject:
         """None stands for the original."""
@@ -53,10 +56,37 @@ class Harness:
     def profile(
         self, source: str | None, cases: Sequence[Case], mode: Mode, *, real: bool, reference: bool = False
     ) -> list[CaseProfile]:
+        """Measured times can be compared with the baseline, whichever card they come from."""
+        if not (real and cases):
+            return self._profile(self.pool, source, cases, mode, real=False, reference=reference)
+
+        def measure(card: Card, pool: WorkerPool) -> list[CaseProfile]:
+            is_original = source is None and not reference
+            unknown = [case for case in cases if card.id not in self.yardstick.cards_with(case)]
+            needed = cases if is_original else unknown if len(self.cards) > 1 else []
+            profiles = self._profile(pool, None, needed, mode, real=True)
+            for case, original in zip(needed, profiles, strict=True):
+                self.yardstick.record(card.id, case, original)
+            if not is_original:
+                profiles = self._profile(pool, source, cases, mode, real=True, reference=reference)
+            return [self.yardstick.comparable(card.id, *pair) for pair in zip(cases, profiles, strict=True)]
+
+        return self.cards.use(self.pool, measure, prefer=self.yardstick.cards_with(cases[0]))
+
+    def _profile(
+        self,
+        pool: WorkerPool,
+        source: str | None,
+        cases: Sequence[Case],
+        mode: Mode,
+        *,
+        real: bool,
+        reference: bool = False,
+    ) -> list[CaseProfile]:
         profiles: list[CaseProfile] = []
         while rest := tuple(cases[len(profiles) :]):
             job = ProfileJob(self.subject(source, real=real), rest, mode, reference)
-            outcome = self.run(job, real=real, patience=_ORIGINAL_PATIENCE if source is None else 1.0)
+            outcome = pool.run(job, patience=_ORIGINAL_PATIENCE if source is None else 1.0)
             replies = replies_of(outcome, CaseProfile)[: len(rest)]
             profiles += replies
             # After a sticky CUDA error a job ends in good order, and the next one takes the other cases.
@@ -83,13 +113,16 @@ class Harness:
                 path.unlink(missing_ok=True)
 
     def run(self, job: Job, *, real: bool, patience: float = 1.0) -> Outcome:
-        with self.exclusive_gpu() if real else contextlib.nullcontext():
-            return self.pool.run(job, patience=patience)
+        return self.with_device(lambda pool: pool.run(job, patience=patience), real=real)
+
+    def with_device(self, work: Callable[[WorkerPool], T], *, real: bool = True) -> T:
+        """If `real`, `work` gets the pool with a card to itself."""
+        return self.cards.use(self.pool, lambda card, pool: work(pool)) if real else work(self.pool)
 
     @contextlib.contextmanager
     def exclusive_gpu(self) -> Iterator[None]:
-        """Any other job on the card, also from another run, would disturb a timing."""
-        with self._gpu_lock, turn_on_gpu(self.gpu_id):
+        """A turn on the first card."""
+        with turn_on_gpu(self.gpu_id):
             yield
 
     def _observe(self, source: str | None, probes: Sequence[Probe], real: bool) -> list[Observation]:
@@ -105,10 +138,6 @@ class Harness:
             if source is not None:
                 seen += [dataclasses.replace(seen[-1], reached=False)] * (len(probes) - len(seen))
         return seen
-
-
-def turn_on_gpu(gpu_id: str) -> filelock.BaseFileLock:
-    return filelock.FileLock(Path(tempfile.gettempdir()) / f"teco-gpu-{gpu_id}.lock", mode=0o666)
 
 
 def replies_of(outcome: Outcome, kind: type[T]) -> list[T]:

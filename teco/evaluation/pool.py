@@ -20,7 +20,7 @@ from typing import Self
 
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
-from teco.records.protocol import LOG_FILE, REPLIES_FILE, REQUEST_FILE, Job, Order, Receipt, Reply
+from teco.records.protocol import LOG_FILE, REPLIES_FILE, REQUEST_FILE, Card, Job, Order, Receipt, Reply
 from teco.records.text import one_line
 from teco.records.verdict import Fault
 
@@ -28,10 +28,17 @@ _BOOT = Path(__file__).resolve().parent.parent / "worker" / "boot.py"
 _SECRET_NAME = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|^(OPENAI|ANTHROPIC|AWS|AZURE|TECO)_", re.I)
 _SECRET_VALUE = re.compile(r"^sk-|://[^/\s]+:[^/\s]+@")
 _MAX_REPLY_BYTES = 64 * 2**20
+_BYTES_PER_JOB = 2 * 2**30
 
 
 def _half_of_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def _width() -> int:
+    """Beyond eight, half the cores stay free: a busy host launches kernels late."""
+    cores = len(os.sched_getaffinity(0))
+    return max(min(cores, 8), min(cores // 2, _half_of_memory() // _BYTES_PER_JOB))
 
 
 @dataclass(frozen=True)
@@ -50,15 +57,17 @@ class Outcome:
 class WorkerPool:
     """Runs jobs side by side, each in a fresh fork of one warm process. Safe to use from several threads."""
 
-    def __init__(self, python: str | None = None, limits: Limits | None = None) -> None:
+    def __init__(self, python: str | None = None, limits: Limits | None = None, width: int | None = None) -> None:
         self.limits = limits or Limits()
-        self.width = min(len(os.sched_getaffinity(0)), 8)
+        self.width = width or _width()
+        self.card: Card | None = None
         self.python = _find_python(python)
         self.scratch = Path(tempfile.mkdtemp(prefix="teco-")).resolve()
         self._slots = threading.Semaphore(self.width)
         self._numbers = itertools.count()
         self._keeper = _Keeper(self.python, self.scratch)
         atexit.register(self.close)
+        self._warm_up()
 
     def __enter__(self) -> Self:
         return self
@@ -81,11 +90,18 @@ class WorkerPool:
         finally:
             shutil.rmtree(lent.scratch, ignore_errors=True)
 
+    def on(self, card: Card) -> Self:
+        """The same workers, with only that card in sight."""
+        bound = copy.copy(self)
+        bound.card = card
+        return bound
+
     def run(self, job: Job, *, patience: float = 1.0) -> Outcome:
         """`patience` multiplies the time limit."""
         with self._slots:
             directory = self._stage(job)
-            order = Order(str(directory), self.limits.item_seconds * patience, self.limits.memory_bytes)
+            visible = self.card.visible_as if self.card else ""
+            order = Order(str(directory), self.limits.item_seconds * patience, self.limits.memory_bytes, visible)
             return _collect(directory, self._keeper.server().submit(order).result().fault)
 
     def run_wrapped(self, job: Job, wrapper: Sequence[str], *, seconds: float) -> tuple[Outcome, int, str]:
@@ -102,6 +118,8 @@ class WorkerPool:
         log = self.new_folder() / LOG_FILE
         environment = worker_environment()
         environment["PATH"] = os.pathsep.join([str(Path(self.python).parent), environment.get("PATH", "")])
+        if self.card and self.card.visible_as:
+            environment["CUDA_VISIBLE_DEVICES"] = self.card.visible_as
         with log.open("wb") as output:
             process = subprocess.Popen(
                 command,
@@ -123,6 +141,9 @@ class WorkerPool:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
+    def _warm_up(self) -> None:
+        self._keeper.server()
+
     def _stage(self, job: Job) -> Path:
         directory = self.scratch / "jobs" / str(next(self._numbers))
         directory.mkdir(parents=True)
@@ -136,20 +157,21 @@ class _Keeper:
     def __init__(self, python: str, scratch: Path) -> None:
         self._python, self._scratch = python, scratch
         self._lock = threading.Lock()
-        self._server: _Server | None = _Server(python, scratch)
+        self._server: _Server | None = None
+        self._closed = False
 
     def server(self) -> "_Server":
         with self._lock:
-            if self._server is None:
+            if self._closed:
                 raise TecoError("the worker has been shut down")
-            if self._server.has_died():
+            if self._server is None or self._server.has_died():
                 self._scratch.mkdir(exist_ok=True)
                 self._server = _Server(self._python, self._scratch)
             return self._server
 
     def close(self) -> None:
         with self._lock:
-            server, self._server = self._server, None
+            server, self._server, self._closed = self._server, None, True
         if server:
             server.stop()
         shutil.rmtree(self._scratch, ignore_errors=True)

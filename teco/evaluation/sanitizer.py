@@ -34,8 +34,7 @@ def sanitize(harness: Harness, source: str, probes: Sequence[Probe]) -> Fault | 
 
     def run(subject: str | None) -> tuple[bool, re.Match[str] | None]:
         job = ObserveJob(harness.subject(subject, real=True), tuple(probes), _SECONDS)
-        with harness.exclusive_gpu():
-            outcome, _, output = harness.pool.run_wrapped(job, wrapper, seconds=_SECONDS)
+        outcome, _, output = harness.with_device(lambda pool: pool.run_wrapped(job, wrapper, seconds=_SECONDS))
         ran = [seen for seen in replies_of(outcome, Observation) if seen.fault is None]
         return len(ran) == len(probes), _INVALID_ACCESS.search(output)
 

@@ -14,6 +14,7 @@ from typing import Protocol
 
 import filelock
 
+from teco.evaluation.cards import cards_named
 from teco.evaluation.opening import choose_device, read_environment
 from teco.evaluation.pool import WorkerPool
 from teco.hardware.cost import model_error
@@ -22,6 +23,7 @@ from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.bench_files import find_kernels
 from teco.orchestration.bench_run import DECISIVE_SETTINGS, BenchRun
 from teco.orchestration.context import Observer
+from teco.orchestration.entries import with_every_entry
 from teco.orchestration.model_link import ModelLink
 from teco.orchestration.optimize import Surroundings
 from teco.records import codec
@@ -33,6 +35,7 @@ from teco.records.timing import Timing, geometric_mean
 from teco.report.bench import bench_csv
 
 WITHHELD = "(withheld)"
+_FILES_PER_CARD = 3  # the others compile, or wait for the model
 
 
 class BenchObserver(Protocol):
@@ -69,6 +72,8 @@ class Bench:
         environment = read_environment(pool)
         self._gpu, device = choose_device(settings.gpu, environment)
         self._timing: Timing = "measured" if device.real else "estimated"
+        cards = len(cards_named(settings.gpu, environment)) if device.real else 0
+        self._default_jobs = max(cards, min(pool.width, _FILES_PER_CARD * cards)) or pool.width
         # Part of every folder's name, so results for another device never reach this bench's mean.
         machine = f"{self._gpu.name} {self._timing} {environment.triton}"
         self._runs = [BenchRun.of(entry, settings, machine, self._folder) for entry in entries]
@@ -84,7 +89,7 @@ class Bench:
             self._compare_with_earlier()
             self._observer.planned(self._save())
             try:
-                self._work_through(jobs or self._pool.width)
+                self._work_through(jobs or self._default_jobs)
             except KeyboardInterrupt:
                 pass
             finally:
@@ -113,10 +118,10 @@ class Bench:
         if self._stopping.is_set():
             return None
         with self._pool.lend(jobs) as pool, self._observer.watching(run.entry) as observer:
-            entry = run.carry_out(Surroundings(self._store, observer, pool))
+            entry = run.carry_out(with_every_entry(Surroundings(self._store, observer, pool)))
+        if self._stopping.is_set():  # the closed pool may be what ended it
+            return None
         if entry.status == "failed":
-            if self._stopping.is_set():
-                return None
             self._require_setup()
         run.keep(entry)
         return entry

@@ -6,6 +6,7 @@ import hashlib
 import re
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from teco.records.results import OptimizeResult
 from teco.records.run import RunState
 from teco.records.text import one_line
 from teco.workload.files import MAX_SOURCE_BYTES
+from teco.workload.neighbours import needed_files
 
 # Other settings are limits and addresses, which a run may change as it goes on.
 DECISIVE_SETTINGS = ("seed", "allow_lower_precision", "model", "iterations", "beam", "trials", "recall")
@@ -36,7 +38,8 @@ class BenchRun:
     @classmethod
     def of(cls, entry: BenchEntry, settings: RunSettings, device: str, bench_folder: Path) -> "BenchRun":
         decisive = [getattr(settings, name) for name in DECISIVE_SETTINGS]
-        texts = [_contents(file) for file in (entry.file, entry.spec) if file]
+        named = [Path(file) for file in (entry.file, entry.spec) if file]
+        texts = [*map(_contents, named), *_neighbours(named)]
         digest = hashlib.sha256(ascii([entry.file, texts, decisive, device]).encode()).hexdigest()[:10]
         stem = re.sub(r"[^A-Za-z0-9_]", "_", Path(entry.file).stem)[:60]
         return cls(entry, dataclasses.replace(settings, spec=entry.spec), bench_folder / f"{stem}-{digest}")
@@ -76,12 +79,13 @@ class BenchRun:
         if not states:
             return entry
         journal, latest = list(states.items())[-1]
+        other_entry_points = self._states("*/").values()
         return dataclasses.replace(
             entry,
             run_id=latest.started.run_id,
             journal=str(journal),
-            trials=sum(len(node.trials) for node in latest.nodes.values()),
-            usage=sum((state.usage for state in states.values()), Usage()),
+            trials=sum(len(node.trials) for run in (latest, *other_entry_points) for node in run.nodes.values()),
+            usage=sum((run.usage for run in (*states.values(), *other_entry_points)), Usage()),
         )
 
     def _optimize(self, around: runs.Surroundings) -> OptimizeResult:
@@ -95,9 +99,9 @@ class BenchRun:
                     raise
         return runs.optimize(file, self.settings, around, out=self.folder)
 
-    def _states(self) -> dict[Path, RunState]:
+    def _states(self, below: str = "") -> dict[Path, RunState]:
         states = {}
-        for journal in self.folder.glob(f"*{JOURNAL_SUFFIX}"):
+        for journal in self.folder.glob(f"{below}*{JOURNAL_SUFFIX}"):
             with contextlib.suppress(InputError):  # a kill during its first line leaves nothing to go on from
                 states[journal] = RunState(read_journal(journal))
         return dict(sorted(states.items(), key=lambda item: item[1].started.time))
@@ -116,9 +120,16 @@ class BenchRun:
         return dataclasses.replace(self.entry, status="failed", reason=one_line(reason, 500))
 
 
-def _contents(file: str) -> bytes | None:
+def _neighbours(named: list[Path]) -> Iterator[bytes]:
+    with contextlib.suppress(InputError, OSError):
+        for path in (path for path in needed_files(named) if path not in named):
+            with path.open("rb") as file:
+                yield hashlib.file_digest(file, "sha256").digest()
+
+
+def _contents(file: Path) -> bytes | None:
     try:
-        with Path(file).open("rb") as opened:
+        with file.open("rb") as opened:
             return opened.read(MAX_SOURCE_BYTES + 1)
     except OSError:
         return None  # the run says why

@@ -126,12 +126,21 @@ class SingleCallJob:
 
 
 @dataclass(frozen=True)
+class Card:
+    id: str  # its UUID
+    properties: DeviceProperties | None = None
+    visible_as: str = ""  # the CUDA_VISIBLE_DEVICES that leaves only this one; empty if it is the only one
+    node: str = ""  # of a cluster
+
+
+@dataclass(frozen=True)
 class Environment:
     python: str
     torch: str
     triton: str
     gpu: DeviceProperties | None = None
     gpu_id: str = ""
+    cards: tuple[Card, ...] = ()  # all that are visible; `gpu` is the first
 
 
 @dataclass(frozen=True)
@@ -183,6 +192,7 @@ class Order:
     directory: str
     item_seconds: float
     memory_bytes: int
+    visible_devices: str = ""
 
 
 @dataclass(frozen=True)

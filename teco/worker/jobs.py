@@ -1,5 +1,6 @@
 """Sends each job to the code that does it."""
 
+import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,5 +59,15 @@ def _environment() -> protocol.Environment:
     versions = platform.python_version(), str(torch.__version__), str(triton.__version__)
     if not torch.cuda.is_available() or torch.version.hip:
         return protocol.Environment(*versions)
-    identity = getattr(torch.cuda.get_device_properties(0), "uuid", 0)
-    return protocol.Environment(*versions, installed_properties(), str(identity))
+    # CUDA's own count: NVML's may be higher, as with MIG.
+    count, named = torch._C._cuda_getDeviceCount(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in named.split(",")] if named else [str(index) for index in range(count)]
+    cards = tuple(
+        protocol.Card(
+            str(getattr(torch.cuda.get_device_properties(index), "uuid", names[index])),
+            installed_properties(index),
+            names[index] if count > 1 else "",
+        )
+        for index in range(count)
+    )
+    return protocol.Environment(*versions, cards[0].properties, cards[0].id, cards)

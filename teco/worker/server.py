@@ -97,13 +97,15 @@ def _supervise(children: dict[int, _Child], receipts: int) -> None:
 def _fork(order: Order, private: tuple[int, ...]) -> int:
     pid = os.fork()
     if pid == 0:
-        _be_child(Path(order.directory), private)
+        _be_child(order, private)
     return pid
 
 
-def _be_child(directory: Path, private: tuple[int, ...]) -> NoReturn:
-    status = 1
+def _be_child(order: Order, private: tuple[int, ...]) -> NoReturn:
+    status, directory = 1, Path(order.directory)
     try:
+        if order.visible_devices:  # CUDA reads it when it starts, so the job's card becomes its cuda:0
+            os.environ["CUDA_VISIBLE_DEVICES"] = order.visible_devices
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM):

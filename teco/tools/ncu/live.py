@@ -76,12 +76,11 @@ class Ncu:
             return counters
 
     def _profile(self, source: str | None, case: Case, name: str, light: bool) -> CaseCounters:
-        pool = self._harness.pool
-        report = pool.new_folder() / "call.ncu-rep"
+        report = self._harness.pool.new_folder() / "call.ncu-rep"
         wrapper = command_line(find_ncu(), report, light=light)
         job = SingleCallJob(self._harness.subject(source, real=True), case, self._mode)
-        with self._harness.exclusive_gpu():
-            outcome, status, output = pool.run_wrapped(job, wrapper, seconds=_LIGHT_SECONDS if light else _FULL_SECONDS)
+        seconds = _LIGHT_SECONDS if light else _FULL_SECONDS
+        outcome, status, output = self._harness.with_device(lambda on: on.run_wrapped(job, wrapper, seconds=seconds))
         if status or outcome.fault or not report.exists():
             raise _failure(case, outcome, output)
         kept = self._folder / (re.sub(r"[^\w.-]", "_", name) + ".ncu-rep")
