@@ -1,1 +1,49 @@
-"""TECO, The Experienced Code Optimizer."""
+"""The Experienced Code Optimizer: faster Triton kernels, with the evidence.
+
+`teco.optimize`, `check`, `profile` and `query` return the records that the commands print with `--json`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from teco.api import (
+        Answer,
+        CheckResult,
+        InputError,
+        OptimizeResult,
+        ProfileResult,
+        TecoError,
+        UncheckableError,
+        check,
+        optimize,
+        profile,
+        query,
+        to_json,
+    )
+
+__all__ = [
+    "Answer",
+    "CheckResult",
+    "InputError",
+    "OptimizeResult",
+    "ProfileResult",
+    "TecoError",
+    "UncheckableError",
+    "check",
+    "optimize",
+    "profile",
+    "query",
+    "to_json",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Late, since the worker imports this package without its dependencies."""
+    if name not in __all__:
+        raise AttributeError(f"module 'teco' has no attribute {name!r}")
+    return getattr(importlib.import_module("teco.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

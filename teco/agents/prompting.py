@@ -33,6 +33,10 @@ def build_prompt(task: str, brief: Brief | None, **values: Any) -> Prompt:
     return Prompt(system, render(False, True), render(True, True), identity=render(False, False))
 
 
+def rules_for_outside_agents(brief: Brief) -> str:
+    return _TEMPLATES.get_template("outside_agent.md.j2").render(brief=brief)
+
+
 def excerpt(brief: Brief, source: str) -> Excerpt:
     workload = brief.workload
     return Excerpt.of(source, (workload.target.name, *workload.target.aliases, *workload.edit))

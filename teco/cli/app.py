@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from teco.cli import bench, capture, examine, knowledge, learning, optimize
+from teco.cli import bench, capture, examine, knowledge, learning, notebook, optimize, report, service
 from teco.cli.config import project_defaults
 from teco.records.errors import TecoError
 from teco.records.text import printable
@@ -18,6 +18,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "check": examine.check,
     "profile": examine.profile,
     "confirm": optimize.confirm,
+    "report": report.report,
+    "runs": report.runs,
     "bench": bench.bench,
     "capture": capture.capture,
     "inductor": capture.inductor,
@@ -26,9 +28,13 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "reflect": learning.reflect,
     "learn": learning.learn,
     "experiment": learning.experiment,
+    "notebook": notebook.notebook,
+    "mcp": service.mcp,
+    "doctor": service.doctor,
 }
 _NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "paths", "retry_failed"}
-_OTHER_MEANINGS = {"query": {"gpu"}, "capture": {"out"}, "inductor": {"out"}}  # of a setting's name, by command
+# Where a flag has a setting's name but another meaning.
+_OTHER_MEANINGS = {"query": {"gpu"}, "capture": {"out"}, "inductor": {"out"}, "report": {"out"}}
 
 # Plain help, as the boxed kind cuts long flags short.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -1,6 +1,7 @@
 """`teco reflect`, `teco learn` and `teco experiment`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -109,20 +110,16 @@ def _learning(
     timeout: float | None,
     reply_tokens: int | None,
 ) -> Iterator["Learning"]:
-    from teco.agents import settings
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
     from teco.orchestration.learning import Learning
+    from teco.orchestration.model_link import model_settings
+    from teco.records.journal import RunSettings
     from teco.report.progress import Progress
 
-    store, chosen = KnowledgeStore(locate_store(knowledge)), None
-    if model is not None:
-        chosen = settings.ModelSettings(
-            model,
-            base_url,
-            price=settings.Price.parse(price) if price else None,
-            timeout_s=timeout or settings.ModelSettings.timeout_s,
-            max_output_tokens=reply_tokens or settings.ModelSettings.max_output_tokens,
-        )
+    store, own = KnowledgeStore(locate_store(knowledge)), RunSettings(model=model, base_url=base_url, price=price)
+    chosen = model_settings(
+        dataclasses.replace(own, timeout=timeout or own.timeout, reply_tokens=reply_tokens or own.reply_tokens)
+    )
     with Progress(console(stderr=True)) as progress:
         yield Learning(store, chosen, progress.status)

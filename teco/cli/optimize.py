@@ -1,5 +1,6 @@
 """`teco optimize` and `teco confirm`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -49,6 +50,7 @@ def optimize(
         list[str] | None, typer.Option(metavar="NAME", help="Only this entry point. Repeat it for more. Default: all.")
     ] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Also apply the patch to the kernel file.")] = False,
+    cluster: search_options.Cluster = None,
 ) -> None:
     """Search for a faster kernel, and write a drop-in module with its patch and its test.
 
@@ -91,7 +93,7 @@ def optimize(
             raise InputError("name a kernel file, or a run with --resume")
         return apply_result(result) if apply else result
 
-    _run_and_show(run, knowledge, verbose=verbose, as_json=as_json)
+    _run_and_show(run, knowledge, python, cluster, verbose=verbose, as_json=as_json)
 
 
 def confirm(
@@ -104,6 +106,7 @@ def confirm(
     knowledge: options.KnowledgeOption = None,
     verbose: options.VerboseOption = False,
     as_json: options.JsonOption = False,
+    cluster: search_options.Cluster = None,
 ) -> None:
     """Verify and measure an estimated run's shortlist on the installed GPU, and emit again.
 
@@ -114,14 +117,23 @@ def confirm(
     _run_and_show(
         lambda around: runs.confirm(run, around, file=file, spec=spec, gpu=gpu, python=python, out=out),
         knowledge,
+        python,
+        cluster,
         verbose=verbose,
         as_json=as_json,
     )
 
 
 def _run_and_show(
-    run: Callable[["Surroundings"], "OptimizeResult"], knowledge: Path | None, *, verbose: bool, as_json: bool
+    run: Callable[["Surroundings"], "OptimizeResult"],
+    knowledge: Path | None,
+    python: str | None,
+    cluster: str | None,
+    *,
+    verbose: bool,
+    as_json: bool,
 ) -> None:
+    from teco.evaluation.cluster import open_pool
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
     from teco.orchestration.optimize import Surroundings
@@ -129,6 +141,9 @@ def _run_and_show(
     from teco.report.terminal import show_optimization
 
     store = KnowledgeStore(locate_store(knowledge))
-    with Progress(console(stderr=True), verbose=verbose) as progress:
-        result = run(Surroundings(store, progress))
+    with (
+        open_pool(python, cluster) if cluster else contextlib.nullcontext() as pool,
+        Progress(console(stderr=True), verbose=verbose) as progress,
+    ):
+        result = run(Surroundings(store, progress, pool))
     print_json(result) if as_json else show_optimization(console(), result)

@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from teco.records.codec import encode
+from teco.records.results import strict_json
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -17,5 +17,4 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def print_json(record: Any) -> None:
-    # JSON has no NaN or Infinity, and a kernel's argument may be one, so they become text.
-    print(json.dumps(json.loads(json.dumps(encode(record)), parse_constant=str), indent=2))
+    print(json.dumps(strict_json(record), indent=2))

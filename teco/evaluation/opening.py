@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from teco.evaluation.cards import Cards, cards_named
 from teco.evaluation.evaluator import Evaluator, profile_on
-from teco.evaluation.harness import Harness, replies_of, turn_on_gpu
+from teco.evaluation.harness import Harness, replies_of
 from teco.evaluation.pool import WorkerPool
 from teco.evaluation.verifier import Verifier
 from teco.hardware.gpus import DEFAULT_GPU, Gpu, find_gpu, installed_gpu
@@ -102,16 +103,18 @@ def _with_working_copy(
 def open_harness(file: KernelFile, gpu_name: str | None, pool: WorkerPool) -> tuple[Harness, Gpu, Environment]:
     environment = read_environment(pool)
     gpu, device = choose_device(gpu_name, environment)
+    cards = Cards(cards_named(gpu_name, environment))
 
     def run(job: SpecJob | CaptureJob, failure: str) -> Discovery:
-        with turn_on_gpu(environment.gpu_id) if job.device.real else contextlib.nullcontext():
-            outcome = pool.run(job, patience=3)
+        outcome = (
+            cards.use(pool, lambda _, on: on.run(job, patience=3)) if job.device.real else pool.run(job, patience=3)
+        )
         if outcome.fault or not outcome.replies:
             raise _refusal(f"{file.path.name} {failure}", outcome.fault or Fault("crash", "it exited"))
         return replies_of(outcome, Discovery)[0]
 
     found = discover(file, run, device, pool.new_folder())
-    return Harness(pool, file.library, found, device, environment.gpu_id), gpu, environment
+    return Harness(pool, file.library, found, device, environment.gpu_id, cards), gpu, environment
 
 
 def read_environment(pool: WorkerPool) -> Environment:
@@ -122,10 +125,9 @@ def read_environment(pool: WorkerPool) -> Environment:
 
 
 def choose_device(name: str | None, environment: Environment) -> tuple[Gpu, DeviceChoice]:
-    if environment.gpu:
-        installed = installed_gpu(environment.gpu)
-        if name in (None, installed.name, installed.display_name) or find_gpu(name or "").name == installed.name:
-            return installed, DeviceChoice(installed.name, real=True, properties=environment.gpu)
+    if (cards := cards_named(name, environment)) and (properties := cards[0].properties):
+        installed = installed_gpu(properties)
+        return installed, DeviceChoice(installed.name, real=True, properties=properties)
     gpu = find_gpu(name) if name else DEFAULT_GPU
     return gpu, DeviceChoice(gpu.name)
 

@@ -1,6 +1,7 @@
 """The change to a kernel file: as a module, as a patch, under the project's tests, and applied."""
 
 import dataclasses
+import functools
 import os
 import re
 import shutil
@@ -103,7 +104,8 @@ def pass_own_tests(change: Change, evaluator: Evaluator) -> tuple[str | None, tu
         text = normalised(change.patched())
     except InputError:  # the file has been edited meanwhile
         text = change.module
-    status, reason = run_own_tests(workload.tests, Path(workload.file), text, evaluator.harness.pool)
+    tests = functools.partial(run_own_tests, workload.tests, Path(workload.file), text)
+    status, reason = evaluator.harness.with_device(tests, real=evaluator.harness.device.real)
     problem = f"the spec's tests fail: {reason}" if status == "fail" else None
     return problem, (f"the spec's tests: {reason}",) * (status == "unchecked")
 

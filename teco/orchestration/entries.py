@@ -7,7 +7,8 @@ from pathlib import Path
 
 from teco.dispatch import ORIGINAL
 from teco.orchestration.change import Change, pass_own_tests
-from teco.orchestration.optimize import Completed, Surroundings, optimize, resume
+from teco.orchestration.optimize import optimize, resume
+from teco.orchestration.run import Completed, Surroundings
 from teco.records.errors import Interrupted, TecoError
 from teco.records.journal import JOURNAL_SUFFIX, RunSettings
 from teco.records.model import Usage

@@ -51,7 +51,7 @@ def check(
             compared_with="reference" if evaluator.verifier.uses_reference() else "original",
             faults=verdict.faults,
             calls_verified=len(verdict.verified),
-            seen=_explain(evaluator),
+            seen=explain(evaluator),
             notes=tuple(notes),
         )
 
@@ -103,7 +103,7 @@ def _notes(workload: Workload) -> list[str]:
     ]
 
 
-def _explain(evaluator: Evaluator) -> Explanation:
+def explain(evaluator: Evaluator) -> Explanation:
     workload, own = evaluator.workload, evaluator.verifier.own_expectations()
     effects = [effect for item in own for effect in item.seen.effects]
     parameters = ", ".join(parameter.name for parameter in workload.target.parameters)

@@ -16,6 +16,19 @@ if TYPE_CHECKING:
     from teco.agents.model import ChatModel
 
 
+def model_settings(settings: RunSettings) -> ModelSettings | None:
+    if settings.model is None:
+        return None
+    price = Price.parse(settings.price) if settings.price else None
+    return ModelSettings(
+        settings.model,
+        settings.base_url,
+        price=price,
+        timeout_s=settings.timeout,
+        max_output_tokens=settings.reply_tokens,
+    )
+
+
 class ModelLink:
     def __init__(self, settings: RunSettings, earlier: RunState | None = None, *, offline: bool = True) -> None:
         """Requests that `earlier` made are answered from it. If `offline`, no others are answered."""
@@ -29,18 +42,12 @@ class ModelLink:
 
     def preflight(self) -> None:
         settings = self._settings
-        if settings.model is None:
+        if not (chosen := model_settings(settings)):
             return
         from teco.agents.model import connect
 
         self._model = connect(
-            ModelSettings(
-                settings.model,
-                settings.base_url,
-                price=Price.parse(settings.price) if settings.price else None,
-                timeout_s=settings.timeout,
-                max_output_tokens=settings.reply_tokens,
-            ),
+            chosen,
             recorded=self._recorded,
             on_exchange=lambda exchange: self._on_exchange(exchange),
             before_call=self._before_call,

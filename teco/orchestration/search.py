@@ -53,6 +53,13 @@ class Search:
             self.interrupt()
         return self.budget.stop_reason() or (self.budget.spent_reason() if self.agent else None)
 
+    def take(self, proposal: Proposal) -> list[Node]:
+        """One more round, of steps that were planned outside the loop."""
+        steps = self._record_plan(max(self.context.iterations, default=0) + 1, [proposal])
+        nodes = [self.context.nodes[step.id] for step in steps]
+        self._carry_out(nodes)
+        return nodes
+
     def interrupt(self) -> None:
         """Answers a Ctrl-C. The second one is passed on."""
         if self.budget.interrupted.is_set():
@@ -73,6 +80,10 @@ class Search:
                 proposals.append(model_proposal(context, self.agent, self._brief(), iteration))
             except ModelError as error:
                 context.note(f"the model did not plan iteration {iteration}: {error}")
+        return self._record_plan(iteration, proposals)
+
+    def _record_plan(self, iteration: int, proposals: Sequence[Proposal]) -> tuple[Step, ...]:
+        context = self.context
         numbers = itertools.count(len(context.nodes) + 1)
         steps = tuple(dataclasses.replace(step, id=f"n{next(numbers)}") for each in proposals for step in each.steps)
         if steps or not iteration:
@@ -123,7 +134,7 @@ class Search:
     def _tune(self, node: Node) -> None:
         context, step = self.context, node.step
         assert node.written is not None and node.written.source is not None
-        trials = context.settings.trials
+        trials = context.settings.trials if step.trials is None else step.trials
         tuning = tune(
             node.written.source,
             self.evaluator,

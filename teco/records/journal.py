@@ -11,6 +11,7 @@ from teco.records.results import OptimizeResult
 from teco.records.strategy import Advice, Config, Strategy
 from teco.records.timing import Duration, Timing
 from teco.records.verdict import Fault, Setback, Verdict
+from teco.records.work import DeviceProperties
 from teco.records.workload import Workload
 
 JOURNAL_VERSION = 1
@@ -56,6 +57,7 @@ class Started:
     advice: tuple[Advice, ...] = ()
     hints: tuple[Config, ...] = ()
     format_version: int = JOURNAL_VERSION
+    card: DeviceProperties | None = None  # the installed GPU, if the times are measured on it
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Step:
     donor: str | None = None
     source: str | None = None  # given when no model has to write it
     knobs: tuple[str, ...] | None = None  # the families to tune; None means all
+    trials: int | None = None  # None takes the run's
 
 
 @dataclass(frozen=True)

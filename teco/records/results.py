@@ -1,8 +1,10 @@
 """What the commands return. `--json` prints these records, so fields may be added but never renamed."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from teco.records.codec import encode
 from teco.records.model import Usage
 from teco.records.profile import Finding, Launch
 from teco.records.timing import Timing
@@ -100,3 +102,22 @@ class OptimizeResult:
     patch_root: str | None = None  # where `git apply` takes the patch
     applied: bool = False
     entry_runs: tuple[str, ...] = ()  # with several entry points, the id of each one's run
+
+
+@dataclass(frozen=True)
+class Examined:
+    name: str
+    status: Literal["ok", "warning", "problem"]  # with a warning TECO still runs
+    detail: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    ok: bool
+    checks: tuple[Examined, ...]
+
+
+def strict_json(record: Any) -> Any:
+    """JSON has no NaN or Infinity, and a kernel's argument may be one, so they become text."""
+    return json.loads(json.dumps(encode(record)), parse_constant=str)

@@ -7,11 +7,12 @@ from rich.console import Console
 from rich.text import Text
 
 from teco.records.profile import Finding, Launch
-from teco.records.results import CheckResult, OptimizedCase, OptimizeResult, ProfileResult
+from teco.records.results import CheckResult, DoctorResult, OptimizedCase, OptimizeResult, ProfileResult
 from teco.records.text import printable
 from teco.report.pieces import add_row, cost_in_words, estimate_warning, new_table, section
 
 _VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "unchecked": "bold yellow"}
+_STATUS_STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
 
 def show_check(console: Console, result: CheckResult) -> None:
@@ -79,11 +80,20 @@ def show_optimization(console: Console, result: OptimizeResult) -> None:
     for label, path in (("Module", result.module), ("Patch", result.patch), ("Test", result.test)):
         if path:
             console.print(printable(f"{label + ':':8}{path}"), soft_wrap=True)
+    console.print(f"Report: teco report {result.run_id}", soft_wrap=True)
     if result.patch:
         undo = " -R" * result.applied
         command = f"git -C {shlex.quote(result.patch_root or '.')} apply{undo} {shlex.quote(result.patch)}"
         words = f"Applied to {result.file}. To undo that" if result.applied else "To apply it"
         console.print(printable(f"{words}: {command}"), soft_wrap=True)
+
+
+def show_doctor(console: Console, result: DoctorResult) -> None:
+    for item in result.checks:
+        status = (f"{item.status:8}", _STATUS_STYLES[item.status])
+        console.print(Text.assemble(status, (f"{item.name}: ", "bold"), printable(item.detail)), soft_wrap=True)
+        if item.fix:
+            console.print(f"{'':8}Fix: {printable(item.fix)}", soft_wrap=True)
 
 
 def _speedup(case: OptimizedCase) -> str:

@@ -114,14 +114,18 @@ def test_decorators_and_helpers_stay_imports(tmp_path):
                 return lambda x: function(function(x))
             def helper(): return 5
             def kernel(x): return x + helper()
+            class Op:
+                @staticmethod
+                @twice
+                def apply(x): return kernel(x)
             @twice
             def launch(x: Tensor) -> list[Tensor]:
                 from .b import offset
-                return kernel(x) + offset
+                return Op.apply(x) + offset
         """,
         b="offset = 100",
     )
-    assert taken(workload) == ["pkg.a.kernel", "pkg.a.launch"]
+    assert taken(workload) == ["pkg.a.Op", "pkg.a.kernel", "pkg.a.launch"]
 
 
 def test_code_that_reads_a_setting_of_its_module_stays_there(tmp_path):

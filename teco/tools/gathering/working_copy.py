@@ -112,7 +112,7 @@ class _Gatherer:
         if found.file is self._entry or needs & (found.file.rebound | {"__file__", "__name__"}):
             return False
         node = statements[0].nodes[0]
-        decorators = [item for top in user.nodes for item in getattr(top, "decorator_list", ())]
+        decorators = [item for inner in _nodes(user) for item in getattr(inner, "decorator_list", ())]
         if any(ast.unparse(item.func if isinstance(item, ast.Call) else item) == spelling for item in decorators):
             return False
         if isinstance(node, Function | ast.ClassDef) and (is_kernel(node) or self._is_traced(found)):

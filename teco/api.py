@@ -1,0 +1,172 @@
+"""The commands as functions. Each keyword is the flag of the same name."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from teco.evaluation.cluster import open_pool
+from teco.evaluation.opening import Setup
+from teco.knowledge.location import locate_store
+from teco.knowledge.query import Answer
+from teco.knowledge.store import KnowledgeStore
+from teco.orchestration import examine
+from teco.orchestration import optimize as runs
+from teco.orchestration.change import apply_result
+from teco.orchestration.context import Silent
+from teco.orchestration.entries import with_every_entry
+from teco.records.errors import InputError, TecoError, UncheckableError
+from teco.records.journal import RunSettings
+from teco.records.results import CheckResult, OptimizeResult, ProfileResult
+from teco.records.results import strict_json as to_json
+
+__all__ = [
+    "Answer",
+    "CheckResult",
+    "InputError",
+    "OptimizeResult",
+    "ProfileResult",
+    "TecoError",
+    "UncheckableError",
+    "check",
+    "optimize",
+    "profile",
+    "query",
+    "to_json",
+]
+
+AnyPath = str | os.PathLike[str]
+Status = Callable[[str], None]
+
+
+def _ignore(text: str) -> None:
+    pass
+
+
+@dataclasses.dataclass
+class _StatusOnly(Silent):
+    on_status: Status
+
+    def status(self, text: str) -> None:
+        self.on_status(text)
+
+
+def optimize(
+    file: AnyPath,
+    *,
+    spec: AnyPath | None = None,
+    target: str | Sequence[str] = (),
+    gpu: str | None = None,
+    python: AnyPath | None = None,
+    allow_lower_precision: bool = False,
+    model: str | None = None,
+    base_url: str | None = None,
+    price: str | None = None,
+    timeout: float = RunSettings.timeout,
+    reply_tokens: int = RunSettings.reply_tokens,
+    iterations: int = RunSettings.iterations,
+    beam: int = RunSettings.beam,
+    trials: int | None = None,
+    max_cost: float | None = None,
+    max_tokens: int | None = None,
+    max_minutes: float | None = None,
+    seed: int = 0,
+    recall: bool = True,
+    apply: bool = False,
+    out: AnyPath | None = None,
+    knowledge: AnyPath | None = None,
+    cluster: str | None = None,
+    on_status: Status = _ignore,
+) -> OptimizeResult:
+    """Searches for a faster kernel, and writes a drop-in module with its patch and its test."""
+    _require_at_least(1, beam=beam, timeout=timeout, reply_tokens=reply_tokens)
+    _require_at_least(0, iterations=iterations, trials=trials, seed=seed)
+    _require_at_least(0, max_cost=max_cost, max_tokens=max_tokens, max_minutes=max_minutes)
+    settings = RunSettings(
+        spec=str(Path(spec).resolve()) if spec else None,
+        targets=(target,) if isinstance(target, str) else tuple(target),
+        gpu=gpu,
+        python=os.fspath(python) if python else None,
+        allow_lower_precision=allow_lower_precision,
+        model=model,
+        base_url=base_url,
+        price=price,
+        timeout=timeout,
+        reply_tokens=reply_tokens,
+        iterations=iterations,
+        beam=beam,
+        trials=trials,
+        max_cost=max_cost,
+        max_tokens=max_tokens,
+        max_minutes=max_minutes,
+        seed=seed,
+        recall=recall,
+    )
+    with open_pool(settings.python, cluster) if cluster else contextlib.nullcontext() as pool:
+        around = with_every_entry(runs.Surroundings(_store(knowledge), _StatusOnly(on_status), pool))
+        result = runs.optimize(Path(file), settings, around, out=_path(out))
+    return apply_result(result) if apply else result
+
+
+def check(
+    file: AnyPath,
+    candidate: AnyPath | None = None,
+    *,
+    spec: AnyPath | None = None,
+    target: str | None = None,
+    gpu: str | None = None,
+    python: AnyPath | None = None,
+    allow_lower_precision: bool = False,
+    on_status: Status = _ignore,
+) -> CheckResult:
+    """Whether the file is sound, or whether the candidate may replace it. A failed check is a result, not an error."""
+    setup = dataclasses.replace(_setup(file, spec, target, gpu, python), allow_lower_precision=allow_lower_precision)
+    return examine.check(setup, _path(candidate), on_status)
+
+
+def profile(
+    file: AnyPath,
+    *,
+    spec: AnyPath | None = None,
+    target: str | None = None,
+    gpu: str | None = None,
+    python: AnyPath | None = None,
+    keep_reports: AnyPath | None = None,
+    on_status: Status = _ignore,
+) -> ProfileResult:
+    """Times each case, and says why the kernel is slow."""
+    return examine.profile(_setup(file, spec, target, gpu, python), _path(keep_reports), on_status)
+
+
+def query(
+    gpu: str,
+    tags: str | Sequence[str] = (),
+    *,
+    triton: str | None = None,
+    all_gpus: bool = False,
+    limit: int = 10,
+    knowledge: AnyPath | None = None,
+) -> Answer:
+    """Ranks the patterns and lessons that apply to a GPU."""
+    _require_at_least(1, limit=limit)
+    wanted = tags.split(",") if isinstance(tags, str) else tags
+    return _store(knowledge).query(gpu, wanted, triton_version=triton, all_gpus=all_gpus, limit=limit)
+
+
+def _setup(file: AnyPath, spec: AnyPath | None, target: str | None, gpu: str | None, python: AnyPath | None) -> Setup:
+    return Setup(Path(file), _path(spec), gpu, os.fspath(python) if python else None, target=target)
+
+
+def _store(knowledge: AnyPath | None) -> KnowledgeStore:
+    return KnowledgeStore(locate_store(_path(knowledge)))
+
+
+def _path(path: AnyPath | None) -> Path | None:
+    return Path(path) if path else None
+
+
+def _require_at_least(least: int, **numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not number >= least:
+            raise InputError(f"{name} must be at least {least}, not {number}")

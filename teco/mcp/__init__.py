@@ -1,0 +1,1 @@
+"""TECO as an MCP server: a coding agent optimises, and TECO is its evaluator and its memory."""

@@ -1,0 +1,161 @@
+"""The tools. Their docstrings are what the agent reads. All but the SDK is imported late, to start quickly."""
+
+import dataclasses
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from teco.mcp.calls import Desk, Reporter
+from teco.records.journal import RunSettings
+from teco.records.strategy import Strategy
+from teco.records.text import one_line
+
+if TYPE_CHECKING:
+    from teco.evaluation.opening import Setup
+    from teco.orchestration.workbench import Workbench
+
+_INSTRUCTIONS = """\
+You rewrite a Triton kernel; TECO checks, tunes and times each rewrite, and remembers what worked. Call `inspect`, \
+then `submit` a few different strategies and deepen the best, then `emit`. Never edit the kernel file or its spec \
+while a run is open. Report times as TECO labels them: an estimated time is not a measurement."""
+
+Call = Context[Any, Any]
+File = Annotated[str, Field(description="The kernel file, best as an absolute path, or an installed module's name.")]
+Spec = Annotated[str | None, Field(description="A file that defines `target`, `cases` and `inputs`.")]
+Gpu = Annotated[str | None, Field(description="Default: the installed GPU. Any other is virtual.")]
+Target = Annotated[str | None, Field(description="The entry point, if the file has several.")]
+RunId = Annotated[str, Field(description="From `inspect`.")]
+Trials = Annotated[int | None, Field(ge=0, le=1000, description="For the tuner. Default: 20, or 8 if estimated.")]
+
+
+class Tools:
+    """`defaults` are the server's own flags."""
+
+    def __init__(self, desk: Desk, defaults: RunSettings, out: Path | None) -> None:
+        self._desk, self._defaults, self._out = desk, defaults, out
+
+    async def inspect(self, call: Call, file: File, spec: Spec = None, gpu: Gpu = None, target: Target = None) -> str:
+        """Start a run. Gives its id, the launch chain, the original's times and diagnosis, what earlier runs learned,
+        the source to rewrite and the rules that rewrites must keep."""
+        settings = dataclasses.replace(
+            self._defaults,
+            spec=str(Path(spec).resolve()) if spec else None,
+            gpu=gpu or self._defaults.gpu,
+            targets=(target,) if target else (),
+        )
+        return await self._desk.call(call, lambda bench, seen: bench.inspect(Path(file), settings, self._out, seen))
+
+    async def submit(
+        self,
+        call: Call,
+        run_id: RunId,
+        name: Annotated[str, Field(description="A few words for the strategy.")],
+        family: Annotated[str, Field(description="One of the families that `inspect` lists.")],
+        idea: Annotated[str, Field(description="What changes, and why that should be faster.")],
+        code: Annotated[str, Field(description="Whole top-level definitions. Each replaces its namesake or is added.")],
+        parent: Annotated[str | None, Field(description="The candidate to build on or repair. Default: none.")] = None,
+        cases: Annotated[list[int] | None, Field(description="The cases that it should win, from 0.")] = None,
+        trials: Trials = None,
+    ) -> str:
+        """Check a rewrite against the original, and if it passes, tune and time it. Gives the verdict with its
+        reasons, the speedup on each case, and what still holds it back."""
+        strategy = Strategy(one_line(name, 60), family, one_line(idea, 1000), 0.5, tuple(cases or ()))
+        return await self._desk.call(
+            call, lambda bench, seen: bench.submit(run_id, strategy, code, parent, trials, seen)
+        )
+
+    async def tune(self, call: Call, run_id: RunId, candidate: str | None = None, trials: Trials = None) -> str:
+        """Search more block sizes, warps and stages for a candidate. Without one, try TECO's built-in strategies."""
+        return await self._desk.call(call, lambda bench, seen: bench.tune(run_id, candidate, trials, seen))
+
+    async def candidates(self, call: Call, run_id: RunId) -> str:
+        """List a run's candidates with their verdicts and speedups, also those whose call timed out."""
+        return await self._desk.call(call, lambda bench, seen: bench.candidates(run_id, seen))
+
+    async def source(self, call: Call, run_id: RunId, candidate: str | None = None) -> str:
+        """A candidate's code with the tuner's numbers, or the original's. Reasons and findings name its lines."""
+        return await self._desk.call(call, lambda bench, seen: bench.source(run_id, candidate, seen))
+
+    async def emit(self, call: Call, run_id: RunId) -> str:
+        """Put the winners through every check, write the module, its patch and its test, and store the run. The kernel
+        file is not changed. More candidates may follow, and then another `emit`."""
+        return await self._desk.call(call, lambda bench, seen: bench.emit(run_id, seen))
+
+    async def profile(self, call: Call, file: File, spec: Spec = None, gpu: Gpu = None, target: Target = None) -> str:
+        """Time each case of a kernel file, with each launch's resources and a diagnosis. It starts no run."""
+
+        def work(bench: "Workbench", seen: Reporter) -> Any:
+            return bench.profile(self._setup(file, spec, gpu, target), seen)
+
+        return await self._desk.call(call, work)
+
+    async def check(
+        self,
+        call: Call,
+        file: File,
+        candidate_file: Annotated[str | None, Field(description="A whole rewrite of the file.")] = None,
+        spec: Spec = None,
+        gpu: Gpu = None,
+        target: Target = None,
+    ) -> str:
+        """Say whether a kernel file is sound, or whether another file may replace it. It starts no run."""
+
+        def work(bench: "Workbench", seen: Reporter) -> Any:
+            candidate = Path(candidate_file) if candidate_file else None
+            return bench.check(self._setup(file, spec, gpu, target), candidate, seen)
+
+        return await self._desk.call(call, work)
+
+    async def query_knowledge(self, call: Call, gpu: str, tags: list[str] | None = None) -> str:
+        """Rank the stored patterns and lessons for a GPU. Tags say what the kernel is like: attention, softmax."""
+        return await self._desk.call(call, lambda bench, _: bench.store.query(gpu, tags or ()))
+
+    async def record_lesson(
+        self,
+        call: Call,
+        run_id: Annotated[str, Field(description="The emitted run that is its evidence.")],
+        text: Annotated[str, Field(description="One or two sentences that would help with another kernel.")],
+        kind: Literal["speed", "correctness", "compile"] = "speed",
+        family: Annotated[str | None, Field(description="What it is about. The run must have tried it.")] = None,
+        tags: list[str] | None = None,
+    ) -> str:
+        """Keep a lesson for later runs. Gives its path in the store. Results need none: `emit` stores them."""
+
+        def work(bench: "Workbench", _: Reporter) -> str:
+            from teco.knowledge.claims import Lesson
+
+            lesson = Lesson(text=text, kind=kind, family=family, author="a model, through MCP")
+            return bench.record_lesson(run_id, lesson, tags or ())
+
+        return await self._desk.call(call, work)
+
+    async def search_docs(self, call: Call, query: str) -> str:
+        """Search the installed Triton's API, and the documents that `teco learn` has studied."""
+        return await self._desk.call(call, lambda bench, _: bench.search_docs(query))
+
+    def _setup(self, file: str, spec: str | None, gpu: str | None, target: str | None) -> "Setup":
+        from teco.evaluation.opening import Setup
+
+        own = self._defaults
+        setup = Setup(Path(file), Path(spec) if spec else None, gpu or own.gpu, own.python, target=target)
+        return dataclasses.replace(setup, allow_lower_precision=own.allow_lower_precision)
+
+
+def serve(defaults: RunSettings, knowledge: Path | None, out: Path | None) -> None:
+    """Until stdin closes."""
+    desk = Desk(knowledge, defaults.python)
+    tools = Tools(desk, defaults, out)
+    server = MCPServer("teco", instructions=_INSTRUCTIONS, version=version("teco"), log_level="WARNING")
+    # Any tool that loads a kernel runs its code, so few are read-only.
+    for tool in (tools.inspect, tools.profile, tools.check, tools.submit, tools.tune, tools.emit, tools.record_lesson):
+        server.add_tool(tool, structured_output=False)
+    for reader in (tools.candidates, tools.source, tools.query_knowledge, tools.search_docs):
+        server.add_tool(reader, annotations=ToolAnnotations(read_only_hint=True), structured_output=False)
+    try:
+        server.run("stdio")
+    finally:
+        desk.close()

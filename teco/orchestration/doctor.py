@@ -1,0 +1,149 @@
+"""`doctor`: tries each thing that a run needs, in the way that a run uses it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from importlib import resources
+from pathlib import Path
+
+from teco.evaluation.evaluator import Evaluator
+from teco.evaluation.opening import Setup, choose_device, open_evaluator, read_environment
+from teco.evaluation.pool import WorkerPool
+from teco.knowledge.location import locate_store
+from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.model_link import ModelLink
+from teco.records.errors import TecoError
+from teco.records.journal import RunSettings
+from teco.records.protocol import Environment
+from teco.records.results import DoctorResult, Examined
+from teco.records.text import one_line
+from teco.tools.ncu import Ncu
+from teco.tools.ncu.program import find_ncu
+
+_TOOL_SECONDS = 20
+
+
+def examine_setup(
+    python: str | None,
+    model: str | None,
+    base_url: str | None,
+    knowledge: Path | None,
+    on_status: Callable[[str], None],
+) -> DoctorResult:
+    items = [*_machine(python, on_status), _endpoint(model, base_url), _store(knowledge)]
+    return DoctorResult(all(item.status != "problem" for item in items), tuple(items))
+
+
+def _machine(python: str | None, on_status: Callable[[str], None]) -> Iterator[Examined]:
+    with contextlib.ExitStack() as stack:
+        try:
+            on_status("starting the worker")
+            pool = stack.enter_context(WorkerPool(python))
+            environment = read_environment(pool)
+        except TecoError as error:
+            yield Examined("torch and Triton", "problem", str(error), "Install them there, or name another --python.")
+            return
+        versions = f"torch {environment.torch} and Triton {environment.triton}, in Python {environment.python}"
+        yield Examined("torch and Triton", "ok", f"{versions} at {pool.python}")
+        yield from _gpu_and_driver(environment)
+        on_status("trying a small kernel")
+        kernel = pool.new_folder() / "trial.py"
+        kernel.write_bytes((resources.files(__package__) / "doctor_kernel.py.txt").read_bytes())
+        evaluator = None
+        try:
+            evaluator = stack.enter_context(open_evaluator(Setup(kernel), pool=pool))
+            verdict = evaluator.verifier.soundness("quick")
+            if verdict.status != "pass":
+                raise TecoError("; ".join(map(str, verdict.faults)) or "its values could not be compared")
+            yield Examined("kernels", "ok", f"a small one compiles and passes its checks; times are {evaluator.timing}")
+        except TecoError as error:
+            fix = "Install gcc and Python's headers, which Triton needs, and the Triton that came with this torch."
+            yield Examined("kernels", "problem", f"a small one fails: {one_line(str(error), 400)}", fix)
+        on_status("trying ncu")
+        yield _ncu(evaluator)
+
+
+def _gpu_and_driver(environment: Environment) -> Iterator[Examined]:
+    listed = _output_of("nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader")
+    driver, _, card = listed.partition("\n")[0].partition(", ") if listed else ("", "", "")
+    if environment.gpu:
+        yield Examined("GPU", "ok", choose_device(None, environment)[0].display_name)
+    elif not card:
+        fix = "Run on a machine with an NVIDIA GPU to measure, or take an estimated run there with `teco confirm`."
+        yield Examined("GPU", "warning", "none, so times are estimated on a virtual one", fix)
+    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        detail = f"torch does not see the {card}, and CUDA_VISIBLE_DEVICES is {visible!r}"
+        yield Examined("GPU", "problem", detail, "Unset that variable, or set it to a card's number.")
+    else:
+        fix = f"Install a CUDA build of torch that driver {driver} supports, or update the driver."
+        yield Examined("GPU", "problem", f"torch {environment.torch} cannot use the {card}", fix)
+    if card:
+        yield Examined("driver", "ok", driver)
+    elif shutil.which("nvidia-smi") and not environment.gpu:
+        fix = "Reboot after a driver update. In a container, pass --gpus all."
+        yield Examined("driver", "warning", "nvidia-smi reaches no card", fix)
+    elif not environment.gpu:
+        yield Examined("driver", "warning", "none found", "If there is a card, install NVIDIA's driver.")
+    else:
+        yield Examined("driver", "ok", "it works with torch; nvidia-smi gives no version")
+
+
+def _ncu(evaluator: Evaluator | None) -> Examined:
+    try:
+        program = find_ncu()
+    except TecoError as error:
+        return Examined("ncu", "warning", "without it, diagnoses come from the compiled code alone", str(error))
+    if not (version := _output_of(program, "--version")):
+        return Examined("ncu", "warning", f"{program} does not start", "Install it again, or set TECO_NCU to another.")
+    name = f"{one_line(version.splitlines()[-1])} at {program}"
+    if evaluator is None or not evaluator.harness.device.real:
+        return Examined("ncu", "ok", f"{name}; its permission to read counters is untried, which takes a working GPU")
+    notes: list[str] = []
+    ncu = Ncu(evaluator.harness, "forward", evaluator.harness.pool.new_folder(), notes.append)
+    if ncu.profile(None, evaluator.workload.cases[0].case, "trial", light=True):
+        return Examined("ncu", "ok", f"{name}; it may read the GPU's counters")
+    return Examined("ncu", "warning", f"{name} cannot profile here", " ".join(notes))
+
+
+def _endpoint(model: str | None, base_url: str | None) -> Examined:
+    if model is None:
+        return Examined("endpoint", "ok", "no model is named, so runs use the built-in strategies; --model tries one")
+    try:
+        with contextlib.closing(ModelLink(RunSettings(model=model, base_url=base_url))) as link:
+            link.preflight()
+    except TecoError as error:
+        return Examined("endpoint", "problem", f"{model} cannot be used", str(error))
+    if not link.early_usage.tokens:
+        return Examined("endpoint", "warning", f"{model} did not answer, but may later", "Look at your rate limits.")
+    if link.early_usage.dollars is None:
+        return Examined("endpoint", "warning", f"{model} answers; its price is unknown", "Give --price for --max-cost.")
+    return Examined("endpoint", "ok", f"{model} answers")
+
+
+def _store(knowledge: Path | None) -> Examined:
+    other_folder = "Name another folder with --knowledge or TECO_KNOWLEDGE."
+    try:
+        store = KnowledgeStore(locate_store(knowledge))
+        problems = store.problems()
+    except TecoError as error:
+        return Examined("store", "problem", str(error), other_folder)
+    existing = next(folder for folder in (store.path, *store.path.parents) if folder.exists())
+    if not os.access(existing, os.W_OK | os.X_OK):
+        return Examined("store", "problem", f"{existing} is not writable", other_folder)
+    if problems:
+        detail = f"{store.path} skips {len(problems)} of its files, such as {problems[0]}"
+        return Examined("store", "warning", detail, "Mend or delete them; `teco rebuild-index` lists them all.")
+    return Examined("store", "ok", str(store.path) + ("" if store.path.exists() else ", which the first run creates"))
+
+
+def _output_of(*command: str) -> str:
+    """Empty if the program is missing, fails or hangs."""
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_TOOL_SECONDS, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()

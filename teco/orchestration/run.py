@@ -1,0 +1,220 @@
+"""A run while it is open: its journal, its evaluator and its search. Whoever holds it decides what is tried."""
+
+import contextlib
+import dataclasses
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from teco.agents.reflector import reflect_after_run
+from teco.dispatch import Plan
+from teco.evaluation.evaluator import Answers, Evaluator
+from teco.evaluation.opening import Setup, open_evaluator
+from teco.evaluation.pool import WorkerPool
+from teco.evaluation.statistics import SMALLEST_GAIN
+from teco.hardware.cost import model_error
+from teco.knowledge.schema import Recall
+from teco.knowledge.store import KnowledgeStore
+from teco.orchestration import memory
+from teco.orchestration.budget import Budget
+from teco.orchestration.compiled_code import keep_ir
+from teco.orchestration.context import Observer, OptimizationContext, Silent
+from teco.orchestration.finish import Finisher
+from teco.orchestration.model_link import ModelLink
+from teco.orchestration.outputs import conclude
+from teco.orchestration.search import Search
+from teco.records.errors import InputError, UncheckableError
+from teco.records.journal import JOURNAL_SUFFIX, Finished, Profiled, Resumed, RunSettings, Started, Step, Verified
+from teco.records.profile import CaseProfile
+from teco.records.results import OptimizeResult
+from teco.records.run import RunState
+from teco.records.verdict import Verdict
+from teco.tools.diagnosis import diagnose
+from teco.tools.docs import docs_search
+from teco.tools.gathering import gather
+from teco.tools.ncu import Ncu
+
+WITHHELD = "(withheld)"
+
+
+@dataclasses.dataclass(frozen=True)
+class Completed:
+    """A finished run whose worker is still there."""
+
+    result: OptimizeResult
+    settings: RunSettings
+    evaluator: Evaluator
+    plan: Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What a run works with, apart from its settings."""
+
+    store: KnowledgeStore
+    observer: Observer = dataclasses.field(default_factory=Silent)
+    pool: WorkerPool | None = None  # None: the run starts its own
+    afterwards: Callable[[Completed], OptimizeResult] = lambda completed: completed.result
+    may_write_spec: bool = False  # beside a file that has no workload
+
+
+@dataclasses.dataclass
+class Run:
+    context: OptimizationContext
+    evaluator: Evaluator
+    settings: RunSettings  # with the credentials that the journal lacks
+    store: KnowledgeStore
+    link: ModelLink
+    ncu: Ncu
+    began: float
+    known: Sequence[Step] = ()  # stored winners of the same kernel
+
+    def __post_init__(self) -> None:
+        context = self.context
+        self.evaluator.answers = Answers(dict(context.profiles), dict(context.verdicts), self._journal_answer)
+        keep_ir(context, context.path.parent)
+        self.budget = Budget(context, self.began)
+        agent = self.link.agent(context, self.budget, docs_search(self.store, self.evaluator.harness.pool))
+        self.search = Search(context, self.evaluator, self.budget, self.ncu, agent, self.link.close)
+
+    def finish(self, stopped: str | None = None) -> Completed:
+        """Emits the best so far, and stores the run with its lessons."""
+        context = self.context
+        try:
+            emitted = Finisher(context, self.evaluator).finish()
+        except KeyboardInterrupt:
+            self.search.interrupt()
+            emitted = Finisher(context, self.evaluator).finish()  # what has been checked is remembered
+        result = conclude(context, self.evaluator, emitted, self.budget, self.ncu, stopped)
+        context.record(Finished(result, emitted.chosen))
+        keep_ir(context, context.path.parent)
+        self.store.record_run(record := memory.run_record(context, context.path))
+        context.observer.status("reflecting")
+        lessons = reflect_after_run(self.store, record, self.link.live_model)
+        if lessons or context.usage != result.usage:
+            # The reflection's call belongs in the run's cost.
+            result = dataclasses.replace(result, usage=context.usage, lessons=lessons)
+            context.record(Finished(result, emitted.chosen))
+            self.store.record_run(memory.run_record(context, context.path))
+        return Completed(result, self.settings, self.evaluator, emitted.plan)
+
+    def _journal_answer(self, key: str, answer: CaseProfile | Verdict) -> None:
+        self.context.record(Profiled(key, answer) if isinstance(answer, CaseProfile) else Verified(key, answer))
+
+
+@contextlib.contextmanager
+def new_run(
+    file: Path,
+    settings: RunSettings,
+    around: Surroundings,
+    out: Path | None,
+    link: ModelLink,
+    *,
+    replayed: RunState | None = None,
+    confirming: RunState | None = None,
+    under: Path | None = None,
+) -> Iterator[Run]:
+    """Times, checks and diagnoses the original, recalls what the store knows, and starts the journal.
+
+    The results go to `out`, or else to a folder of their own `under` another.
+    """
+    began = time.monotonic()
+    run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_]', '', file.stem)[:40]}-{secrets.token_hex(2)}"
+    folder = (out or (under or Path("teco-out")) / run_id).resolve()
+    with _opened(file, settings, around, link, needs_gpu=confirming is not None) as evaluator:
+        if confirming and confirming.started.workload.source != evaluator.workload.source:
+            raise InputError(f"{file} has changed since that run; optimise it again")
+        around.observer.status("checking the original")
+        notes = _require_checkable(evaluator.verifier.soundness("quick"))
+        _make_folder(folder)
+        ncu = Ncu(evaluator.harness, evaluator.workload.mode, folder / "ncu", lambda text: note(text))
+        note = notes.append  # until there is a journal
+        counters = [ncu.profile(None, item.case, f"original-{i}") for i, item in enumerate(evaluator.workload.cases)]
+        findings = diagnose(evaluator.gpu, evaluator.baseline, counters)
+        recalled = memory.recall(around.store, evaluator, findings) if settings.recall and not replayed else Recall()
+        started = Started(
+            run_id=run_id,
+            time=datetime.now(UTC).isoformat(),
+            settings=without_secrets(settings),
+            workload=evaluator.workload,
+            gpu=evaluator.gpu.name,
+            timing=evaluator.timing,
+            triton_version=evaluator.environment.triton,
+            baseline=evaluator.baseline,
+            margin=SMALLEST_GAIN if evaluator.timing == "measured" else model_error(evaluator.gpu).margin,
+            findings=findings,
+            advice=replayed.started.advice if replayed else recalled.advice,
+            hints=replayed.started.hints if replayed else recalled.configs,
+            card=evaluator.environment.gpu if evaluator.timing == "measured" else None,
+        )
+        journal = folder / f"{run_id}{JOURNAL_SUFFIX}"
+        with contextlib.closing(OptimizationContext(journal, around.observer, started)) as context:
+            note = context.note
+            for text in [*notes, *(f"the store's {problem}" for problem in around.store.problems())]:
+                note(text)
+            around.store.record_run(memory.run_record(context, journal))
+            known = memory.stored_steps(recalled.winners)
+            yield Run(context, evaluator, settings, around.store, link, ncu, began, known)
+
+
+@contextlib.contextmanager
+def reopened_run(
+    run: str, changes: Callable[[RunSettings], RunSettings], around: Surroundings, file: Path | None = None
+) -> Iterator[Run]:
+    began, journal = time.monotonic(), memory.find_journal(run, around.store)
+    with contextlib.closing(OptimizationContext(journal, around.observer)) as context:
+        started, settings = context.started, changes(context.settings)
+        if settings.base_url == WITHHELD:  # the default would send the kernel to another provider
+            raise InputError("that run's --base-url held credentials, so its journal lacks it; give it again")
+        unchanged = settings == context.settings and context.finished and not context.finished.result.stopped
+        link = ModelLink(settings, context, offline=bool(unchanged))
+        with _opened(file or Path(started.workload.file), settings, around, link) as evaluator:
+            _require_same_work(started, evaluator)
+            evaluator.baseline = started.baseline
+            context.record(Resumed(without_secrets(settings)))
+            ncu = Ncu(evaluator.harness, evaluator.workload.mode, journal.parent / "ncu", context.note)
+            yield Run(context, evaluator, settings, around.store, link, ncu, began)
+
+
+@contextlib.contextmanager
+def _opened(
+    file: Path, settings: RunSettings, around: Surroundings, link: ModelLink, *, needs_gpu: bool = False
+) -> Iterator[Evaluator]:
+    spec = Path(settings.spec) if settings.spec else None
+    setup = Setup(file, spec, settings.gpu, settings.python, settings.seed, settings.allow_lower_precision, needs_gpu)
+    setup = dataclasses.replace(setup, target=next(iter(settings.targets), None))
+    with (
+        contextlib.closing(link),
+        open_evaluator(setup, around.observer.status, around.pool, link.preflight, gather) as evaluator,
+    ):
+        yield evaluator
+
+
+def _require_checkable(soundness: Verdict) -> list[str]:
+    if not soundness.verified:
+        reasons = [*map(str, soundness.faults), *(text for text in soundness.not_checked if "own calls" in text)]
+        raise UncheckableError(f"no values of the original can be compared here: {'; '.join(reasons)}")
+    return [f"the original is unsound, and only its defined values are compared: {fault}" for fault in soundness.faults]
+
+
+def _require_same_work(started: Started, evaluator: Evaluator) -> None:
+    then, now = started.workload, evaluator.workload
+    if (then.source, then.target, then.cases) != (now.source, now.target, now.cases):
+        raise InputError(f"{started.workload.file} or its spec has changed since that run; start a new one")
+    if (started.gpu, started.timing) != (evaluator.gpu.name, evaluator.timing):
+        raise InputError(f"that run has {started.timing} times for {started.gpu}, and cannot go on with this GPU")
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {(error.strerror or '').lower()}") from None
+
+
+def without_secrets(settings: RunSettings) -> RunSettings:
+    has_credentials = re.search("[@?]", settings.base_url or "")
+    return dataclasses.replace(settings, base_url=WITHHELD) if has_credentials else settings

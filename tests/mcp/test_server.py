@@ -1,0 +1,110 @@
+"""A real MCP client, talking to `teco mcp` over stdio."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import anyio
+from mcp import Client, StdioServerParameters
+
+from teco.knowledge.store import KnowledgeStore
+from tests.rewrites import ROOT
+from tests.small_kernel import kernel_file
+
+TWO_BLOCKS = """
+@triton.jit
+def scale_kernel(x_ptr, out_ptr, size, BLOCK: tl.constexpr):
+    for part in tl.static_range(2):
+        at = (2 * tl.program_id(0) + part) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out_ptr + at, tl.load(x_ptr + at, mask=at < size) * 3, mask=at < size)
+
+
+def scale(x):
+    out = torch.empty_like(x)
+    scale_kernel[(triton.cdiv(x.numel(), 512),)](x, out, x.numel(), BLOCK=256)
+    return out
+"""
+
+
+class Agent:
+    def __init__(self, client):
+        self.client, self.progress = client, []
+
+    async def text(self, tool, *, fails=False, **arguments):
+        async def heard(progress, total, message):
+            self.progress.append(message)
+
+        result = await self.client.call_tool(tool, arguments, progress_callback=heard)
+        assert bool(result.is_error) == fails, result.content[0].text
+        return result.content[0].text
+
+    async def call(self, tool, **arguments):
+        return json.loads(await self.text(tool, **arguments))
+
+
+def talk(folder, conversation, *flags):
+    arguments = ["-m", "teco", "mcp", "--knowledge", "store", *flags]
+
+    async def run():
+        server = StdioServerParameters(command=sys.executable, args=arguments, cwd=folder, env=dict(os.environ))
+        async with Client(server) as client:
+            return await conversation(Agent(client))
+
+    return anyio.run(run)
+
+
+def test_an_agent_takes_a_kernel_from_inspection_to_a_module_and_a_stored_run(tmp_path, virtual_gpu):
+    file = kernel_file(tmp_path)
+
+    async def first(agent):
+        seen = await agent.call("inspect", file=str(file))
+        assert "scale_kernel" in seen["seen"]["launches"][0] and seen["timing"] == "estimated"
+        assert "def scale(" in seen["source"] and "def inputs" not in seen["source"] and "DOMAIN" in seen["rules"]
+        idea = dict(run_id=seen["run_id"], name="two blocks", family="rows_per_program", idea="Fewer programs.")
+
+        wrong = await agent.call("submit", **idea, code=TWO_BLOCKS.replace("* 3", "* 4"), trials=0)
+        assert wrong["verdict"] == "fail" and wrong["reasons"] and wrong["speedups"] == [None]
+        right = await agent.call("submit", **idea, code=TWO_BLOCKS, parent=wrong["id"], trials=0)
+        assert right["verdict"] == "pass" and right["wins"]
+        assert "checking n2" in agent.progress
+
+        assert "choose from" in await agent.text("submit", fails=True, **idea | {"family": "x"}, code=TWO_BLOCKS)
+        assert "not valid Python" in await agent.text("submit", fails=True, **idea, code="def (")
+        assert "no candidate 'n9'" in await agent.text("tune", fails=True, run_id=seen["run_id"], candidate="n9")
+        assert "emit first" in await agent.text("record_lesson", fails=True, run_id=seen["run_id"], text="Too early.")
+        assert "no such file" in await agent.text("inspect", fails=True, file="missing.py")
+        return seen["run_id"]
+
+    async def after_a_restart(agent):
+        assert [each["verdict"] for each in await agent.call("candidates", run_id=run_id)] == ["fail", "pass"]
+        [tuned] = await agent.call("tune", run_id=run_id, candidate="n2", trials=1)
+        assert "static_range" in await agent.text("source", run_id=run_id, candidate=tuned["id"])
+        result = await agent.call("emit", run_id=run_id)
+        lesson = await agent.text("record_lesson", run_id=run_id, text="Tiny blocks idle.", family="rows_per_program")
+        known = await agent.call("query_knowledge", gpu=virtual_gpu)
+        assert lesson in [each["path"] for each in known["results"]]
+        assert "tl.static_range" in await agent.text("search_docs", query="static_range")
+        assert (await agent.call("profile", file=str(file)))["cases"][0]["ms"] > result["cases"][0]["ms"]
+        assert (await agent.call("check", file=str(file), candidate_file=result["module"]))["verdict"] == "pass"
+        return result
+
+    run_id = talk(tmp_path, first, "--gpu", virtual_gpu)
+    result = talk(tmp_path, after_a_restart, "--gpu", virtual_gpu)
+
+    assert result["speedup"] > 1.25 and "static_range" in Path(result["module"]).read_text()
+    stored = KnowledgeStore(tmp_path / "store").find_run("latest")
+    assert (stored.run_id, stored.status) == (run_id, "finished")
+    assert [attempt.outcome for attempt in stored.attempts][:2] == ["failed", "won"]
+
+
+def test_it_answers_though_its_worker_cannot_start_and_has_the_tools_that_the_skill_names(tmp_path):
+    async def conversation(agent):
+        assert "no such executable" in await agent.text("search_docs", fails=True, query="dot")
+        return {tool.name for tool in (await agent.client.list_tools()).tools}
+
+    tools = talk(tmp_path, conversation, "--python", "no-such-python")
+    skill = (ROOT / ".claude" / "skills" / "teco" / "SKILL.md").read_text()
+    assert set(re.findall(r"(?:[Cc]all|Ask|with) `(\w+)`", skill)) - {"target"} <= tools
+    assert json.loads((ROOT / ".mcp.json").read_text())["mcpServers"]["teco"]["args"][-2:] == ["teco", "mcp"]
