@@ -14,7 +14,7 @@ from teco.workload.discovery import spec_beside
 from teco.workload.inductor.dataflow import Dataflow
 from teco.workload.inductor.kernel import Kernel, read_kernel
 from teco.workload.inductor.launcher import TARGET, kernel_file
-from teco.workload.inductor.resizing import is_matmul, shrinkable_rows
+from teco.workload.inductor.resizing import shrinkable_rows
 from teco.workload.inductor.sources import find_output_code
 from teco.workload.inductor.spec import dynamic_sizes, spec_file
 from teco.workload.inductor.wrapper import read_wrapper
@@ -68,7 +68,7 @@ def extract(
     on_status(f"trying {file} on its spec")
     (_, written), trial = first_sound(Setup(file, spec, gpu, python), [file, spec], list(versions), pool)
     notes = [] if kernel.kind == "template" else [_FIXED_CONFIG]
-    if kernel.kind == "template" and not is_matmul(kernel):
+    if kernel.kind == "template" and not kernel.is_matmul:
         notes.append("the template's tiles decide its grid, so only warps and stages can be tuned")
     if "cases = [dict()]" in written:
         notes.append("no size can shrink, so every check runs at the full size")
@@ -87,7 +87,8 @@ def extract(
 
 
 def _read(path: Path) -> tuple[list[_Found], list[str]]:
-    found, notes = [], []
+    found: dict[str, _Found] = {}
+    notes = []
     for code in find_output_code(path):
         try:
             wrapper = read_wrapper(code.text)
@@ -95,18 +96,19 @@ def _read(path: Path) -> tuple[list[_Found], list[str]]:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             notes.append(f"{code.place} is cut short or damaged: {one_line(str(error))}")
             continue
-        found += [_Found(kernel, code.place) for kernel in kernels.values() if kernel]
+        for kernel in filter(None, kernels.values()):
+            found.setdefault(kernel.identity, _Found(kernel, code.place))
         notes += [f"{name} is not in the form of torch 2.4 or later" for name, kernel in kernels.items() if not kernel]
     if not found:
         advice = "Run the program on a GPU with TORCH_TRACE=FOLDER or TORCH_COMPILE_DEBUG=1, and name what it writes"
         raise InputError(f"{path} holds no Triton kernel from torch.compile. {notes[0] if notes else advice}")
-    return found, notes
+    return list(found.values()), notes
 
 
 def _listed(number: int, found: _Found) -> ListedKernel:
     kernel = found.kernel
     sizes = {axis.rstrip("_"): kernel.number(f"{axis}numel") for axis in kernel.axes}
-    if is_matmul(kernel):
+    if kernel.is_matmul:
         given = {axis: kernel.constant(axis) for axis in "MNK"}
         sizes = {axis: size if type(size) is int else kernel.number(size) for axis, size in given.items()}
     words = ", ".join(f"{axis}={'?' if size is None else size}" for axis, size in sizes.items())

@@ -20,6 +20,8 @@ class SpecTrial:
     verdict: Literal["pass", "fail", "unchecked"]
     reasons: tuple[str, ...] = ()
     workload: Workload | None = None  # None if the spec could not be opened
+    free_sizes: int = 0
+    stuck_sizes: int = 0  # that cannot shrink alone, which suggests that they depend on others
 
 
 def try_spec(setup: Setup, pool: WorkerPool) -> SpecTrial:
@@ -28,7 +30,13 @@ def try_spec(setup: Setup, pool: WorkerPool) -> SpecTrial:
         with open_evaluator(setup, pool=pool) as evaluator:
             verdict = evaluator.verifier.soundness("quick")
             dropped = [text for text in verdict.not_checked if "own calls" in text and verdict.status == "unchecked"]
-            return SpecTrial(verdict.status, (*map(str, verdict.faults), *dropped), evaluator.workload)
+            reasons = (*map(str, verdict.faults), *dropped)
+            stuck = [
+                floor >= model.base.case.sizes[name] and not model.is_free(name)
+                for model in evaluator.verifier.size_models
+                for name, floor in model.floors.items()
+            ]
+            return SpecTrial(verdict.status, reasons, evaluator.workload, stuck.count(False), stuck.count(True))
     except InputError as error:
         return SpecTrial("fail", (str(error),))
     except UncheckableError as error:
@@ -38,7 +46,7 @@ def try_spec(setup: Setup, pool: WorkerPool) -> SpecTrial:
 def first_sound(
     setup: Setup, paths: Sequence[Path], versions: Sequence[Sequence[str]], pool: WorkerPool | None = None
 ) -> tuple[Sequence[str], SpecTrial]:
-    """Saves the first version that passes, or else the very first. Each holds one text for each path.
+    """Saves the first version that passes and can be resized, or the nearest to that. Each has a text for each path.
 
     The later ones leave checks less to resize. The files exist from the start, so an interruption loses nothing.
     """
@@ -54,13 +62,17 @@ def first_sound(
         except InputError as error:
             return versions[0], SpecTrial("fail", (str(error),))
     with contextlib.nullcontext(pool) if pool else WorkerPool(setup.python) as workers:
-        first = try_spec(setup, workers)
-        # If the calls fail at their own sizes, resizing is not the cause.
-        for version in versions[1:] if first.workload and first.verdict != "pass" else ():
+        best, trial = versions[0], try_spec(setup, workers)
+        for version in versions[1:]:
+            # If the calls fail at their own sizes, resizing is not the cause.
+            if trial.workload is None or (trial.verdict == "pass" and not trial.stuck_sizes):
+                break
             saved(version)
-            if (trial := try_spec(setup, workers)).verdict == "pass":
-                return version, trial
-    return saved(versions[0]), first
+            other = try_spec(setup, workers)
+            is_freer = other.free_sizes and other.stuck_sizes < trial.stuck_sizes
+            if other.verdict == "pass" and (trial.verdict != "pass" or is_freer):
+                best, trial = version, other
+    return saved(best), trial
 
 
 def next_command(setup: Setup) -> str:

@@ -44,6 +44,8 @@ class Describer:
         names = [item.name for item in leading] + [f"arg{index}" for index in range(len(leading), len(bound.args))]
         with self._torch._C.DisableTorchFunction():
             arguments = [self._value(*pair) for pair in [*zip(names, bound.args, strict=True), *bound.kwargs.items()]]
+        if self._tensors and 0 in self._tensors[0][1]["shape"]:
+            raise Unrecordable("its first tensor is empty, so there is nothing to time")
         return {"arguments": arguments, "by_keyword": by_keyword, "autocast": self._torch.is_autocast_enabled()}
 
     def read_contents(self, folder: Path) -> None:
@@ -65,7 +67,7 @@ class Describer:
             self.form.append((described["kind"], described.get("value"), str(described.get("tensor"))))
         elif isinstance(described["value"], int):
             self.form.append(int)
-            self.integers.append(described["value"])
+            self.integers += [] if "seed" in str(key).lower() else [described["value"]]
         else:  # a rate that changes with every step is no new case, but these values often switch something off
             self.form.append(float(value) if value in (0, 1) else float)
         return {"key": key, **described}

@@ -68,6 +68,19 @@ class Kernel:
         """Their prefixes, outermost first: "y", "x", "r0_"."""
         return [name.removesuffix("numel") for name in self.parameters if re.fullmatch(r"([xyz]|r(\d_)?)numel", name)]
 
+    @property
+    def is_matmul(self) -> bool:
+        """Inductor's plain or batched template, with one program for each tile of the result."""
+        tiles = [self.constant(f"grid_{axis}") for axis in "mn"]
+        usual = [f"({axis} + BLOCK_{axis} - 1) // BLOCK_{axis}" for axis in "MN"]
+        return self.kind == "template" and tiles == usual and not self.constant("NUM_SMS")
+
+    @property
+    def identity(self) -> str:
+        """Equal for the same work on another rank, or in a graph that was compiled again."""
+        arguments = [self.number(name) or self.extent(name) for name in self.parameters]
+        return repr([self.name, [*map(ast.dump, self.function.body)], [*map(self.type_of, self.parameters)], arguments])
+
     def type_of(self, parameter: str) -> str:
         """Before torch 2.5, the signature is keyed by position."""
         signature = self.meta("triton", "signature")
@@ -120,6 +133,8 @@ class Kernel:
             return f"its grid, {grid}, is not supported"
         if not self.launches or len(self.arguments) < len(self.parameters):
             return "the code holds no plain launch of it"
+        if self.kind == "template" and not self.is_matmul and len(self.launches[0].arguments) == len(self.parameters):
+            return "only the torch that made this template can compute its grid"
         if odd := [name for name in self.blocks if name not in [f"{axis.upper()}BLOCK" for axis in self.axes]]:
             return f"it takes {odd[0]}, whose value only Inductor knows"
         for name in self.parameters:

@@ -4,13 +4,12 @@ import ast
 import re
 from collections.abc import Collection
 
-from teco.records.errors import InputError
 from teco.records.text import one_line
 from teco.workload.inductor.arithmetic import literal
 from teco.workload.inductor.config import starting_config
 from teco.workload.inductor.dataflow import Dataflow
 from teco.workload.inductor.kernel import Kernel
-from teco.workload.inductor.resizing import Rows, is_matmul
+from teco.workload.inductor.resizing import Rows
 
 TARGET = "launch"
 
@@ -28,7 +27,7 @@ _LARGEST_BLOCK_K = 512  # that the tuner tries
 
 def scalars(kernel: Kernel, rows: Rows | None) -> dict[str, ast.expr]:
     """The launcher's parameters beyond the kernel's own, with their values."""
-    if is_matmul(kernel):
+    if kernel.is_matmul:
         return {rows.constant: ast.Constant(rows.count)} | _batch(kernel) if rows else _batch(kernel)
     given = kernel.launches[0].arguments[len(kernel.parameters) :]
     return {f"grid_{axis}": value for axis, value in enumerate(given) if isinstance(value, ast.expr)}
@@ -73,13 +72,11 @@ def _kernel_text(kernel: Kernel, lifted: Collection[str]) -> str:
 
 
 def _grid(kernel: Kernel, rows: Rows | None, sizes: dict[str, int]) -> list[str]:
-    if is_matmul(kernel):
+    if kernel.is_matmul:
         m, n = ("M" if rows and axis == "M" else kernel.constant(axis) for axis in "MN")
         return [f"grid = (triton.cdiv({m}, BLOCK_M) * triton.cdiv({n}, BLOCK_N),{' batch' * bool(_batch(kernel))})"]
     if kernel.kind == "template":
-        if not (given := scalars(kernel, rows)):
-            raise InputError(f"{kernel.name} is a template whose grid only the torch that made it can compute")
-        return [f"grid = ({', '.join(given)},)"]
+        return [f"grid = ({', '.join(scalars(kernel, rows))},)"]
     counts = [
         f"triton.cdiv({axis}numel, {axis.upper()}BLOCK)" if f"{axis.upper()}BLOCK" in kernel.blocks else f"{axis}numel"
         for axis in "xyz"
@@ -93,7 +90,7 @@ def _grid(kernel: Kernel, rows: Rows | None, sizes: dict[str, int]) -> list[str]
 
 def _matmul_tiles(kernel: Kernel) -> dict[str, int]:
     """With EVEN_K there is no mask along K, so BLOCK_K may change only if every size of it divides K."""
-    if not is_matmul(kernel):
+    if not kernel.is_matmul:
         return {}
     depth = kernel.constant("K")
     any_step = not kernel.constant("EVEN_K") or (type(depth) is int and depth % _LARGEST_BLOCK_K == 0)

@@ -11,6 +11,8 @@ from teco.workload.inductor.dataflow import Dataflow
 from teco.workload.inductor.kernel import Kernel
 from teco.workload.inductor.wrapper import Buffer
 
+_SMALL_ENOUGH = 2**15
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -22,21 +24,16 @@ class Rows:
     widths: dict[str, int]
 
 
-def is_matmul(kernel: Kernel) -> bool:
-    """Inductor's plain or batched template, with one program for each tile of the result."""
-    tiles = [kernel.constant(f"grid_{axis}") for axis in "mn"]
-    usual = [f"({axis} + BLOCK_{axis} - 1) // BLOCK_{axis}" for axis in "MN"]
-    return kernel.kind == "template" and tiles == usual and not kernel.constant("NUM_SMS")
-
-
 def shrinkable_rows(kernel: Kernel, flow: Dataflow) -> Rows | None:
     extents = {name: kernel.extent(name) or 0 for name in kernel.parameters if kernel.dtype_of(name)}
 
-    def elements_in_two_rows(rows: Rows) -> int:
-        return sum(2 * rows.widths[name] if name in rows.widths else extent for name, extent in extents.items())
+    def rank(rows: Rows) -> tuple[int, int]:
+        """Small enough when shrunk, and then as near as can be to the tensors' own rows."""
+        elements = sum(2 * rows.widths[name] if name in rows.widths else extent for name, extent in extents.items())
+        return max(elements, _SMALL_ENOUGH), -rows.unit
 
-    options = _matmul_rows(kernel) if is_matmul(kernel) else _axis_rows(kernel, flow, extents)
-    return min((rows for rows in options if rows.widths and rows.count > 2), key=elements_in_two_rows, default=None)
+    options = _matmul_rows(kernel) if kernel.is_matmul else _axis_rows(kernel, flow, extents)
+    return min((rows for rows in options if rows.widths and rows.count > 2), key=rank, default=None)
 
 
 def _axis_rows(kernel: Kernel, flow: Dataflow, extents: dict[str, int]) -> Iterator[Rows]:
@@ -49,6 +46,8 @@ def _axis_rows(kernel: Kernel, flow: Dataflow, extents: dict[str, int]) -> Itera
             count, widths = length // unit, {}
             for name, extent in extents.items():
                 width = -(-extent // count)
+                if extent <= (count - 1) * width:  # it has no part for each row
+                    continue
                 reaches = {n: flow.reach(name, highest | {index: n * unit - 1}) for n in (1, 2, 3, count // 2, count)}
                 if all(reach is not None and reach < n * width for n, reach in reaches.items() if 0 < n <= count):
                     widths[name] = width

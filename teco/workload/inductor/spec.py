@@ -98,7 +98,7 @@ def _filled(kernel: Kernel, flow: Dataflow, name: str, shape: list[str], dtype: 
     if limits and "store" in uses:  # stores through equal indices would race
         count = _product(shape)
         return f"(torch.randperm(max({limit}, {count}), {typed})[:{count}] % ({limit}))"
-    return f"torch.randint({limit}, ({sizes},), {typed})"
+    return f"torch.randint({limit}, [{sizes}], {typed})"
 
 
 def _product(shape: list[str]) -> str:

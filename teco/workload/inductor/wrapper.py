@@ -51,6 +51,7 @@ class _Reader:
     def __init__(self) -> None:
         self.wrapper = Wrapper()
         self._buffers: dict[str, Buffer] = {}
+        self._examples: dict[str, Buffer] = {}  # for inputs that nothing asserts; they do not show dynamic sizes
         self._numbers: dict[str, ast.expr] = {}
 
     def read(self, statement: ast.stmt) -> None:
@@ -59,6 +60,9 @@ class _Reader:
                 ast.unparse(function) == "async_compile.triton"
             ):
                 self.wrapper.sources[name] = source
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("rand_strided"), [shape, strides, *_])):
+                if example := self._layout(shape, strides):
+                    self._examples[name] = example
             case ast.Assign([ast.Name(name)], value):
                 self._assign(name, value)
             case ast.Expr(ast.Call(ast.Name("assert_size_stride"), [ast.Name(name), shape, strides, *_])):
@@ -81,13 +85,13 @@ class _Reader:
     def _buffer(self, node: ast.expr) -> Buffer | None:
         match node:
             case ast.Name(name):
-                return self._buffers.get(name)
+                return self._buffers.get(name) or self._examples.get(name)
             case ast.Call(ast.Name("reinterpret_tensor"), [base, shape, strides, *rest]):
                 start = value_of(rest[0], {}) if rest else 0
                 return self._layout(shape, strides, (start or 0) + getattr(self._buffer(base), "offset", 0))
             case ast.Call(ast.Name("alloc_from_pool"), [_, _, _, shape, strides]):
                 return self._layout(shape, strides)
-            case ast.Call(ast.Name(name), [shape, strides, *_]) if name.startswith(("empty_strided", "rand_strided")):
+            case ast.Call(ast.Name(name), [shape, strides, *_]) if name.startswith("empty_strided"):
                 return self._layout(shape, strides)
             case ast.Call(ast.Name(name), [inner]) if "misaligned" in name:
                 return self._buffer(inner)

@@ -27,7 +27,7 @@ class Recording:
     definition: Entry | None = None
     calls: dict[str, SeenCall] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
-    crowded: set[str] = field(default_factory=set)  # families
+    crowded: bool = False  # an integer argument took too many values to tell calls apart
     problems: Counter[str] = field(default_factory=Counter)
     status: int = 0  # the command's
     stopped: bool = False  # by --max-calls or Ctrl-C
@@ -43,7 +43,7 @@ class Recording:
             self.calls.setdefault(entry.key, entry.call)
         if entry.key in self.calls:
             self.counts[entry.key] += 1
-            self.crowded |= {self.calls[entry.key].family} if entry.crowded else set()
+            self.crowded |= entry.crowded
         elif entry.problem:
             self.problems[entry.problem] += 1
         elif entry.file:

@@ -20,7 +20,7 @@ SIDE_SUFFIX = ".npz"
 _MOST_INLINE = 24  # integers of one tensor
 _RESIZING: dict[Freedom, str] = {
     "free": "Checks change the integers in `cases`. Dimensions that were equal in every call are taken for one size.",
-    "tied": "Checks change the integers in `cases`. The original failed on free sizes, so multiples are tied.",
+    "tied": "Checks change the integers in `cases`. Sizes could not change alone, so multiples are tied.",
     "fixed": "The original failed on resized calls, so the sizes are fixed. Name them in `cases` for stronger checks.",
 }
 _FROM_SIDE_FILE = """\
@@ -85,7 +85,7 @@ def _chosen(recording: Recording, most: int) -> tuple[dict[str, int], list[str]]
     firsts: dict[str, str] = {}
     for key, count in recording.counts.items():
         family = recording.calls[key].family
-        counts[firsts.setdefault(family, key) if family in recording.crowded else key] += count
+        counts[firsts.setdefault(family, key) if recording.crowded else key] += count
     ranked = counts.most_common()
     least = ranked[:most][-1][1]
     kept, tied = [key for key, count in ranked if count > least], [key for key, count in ranked if count == least]
