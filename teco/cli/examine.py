@@ -31,7 +31,9 @@ def check(
     as_json: JsonOption = False,
     target: TargetOption = None,
 ) -> None:
-    """Say what TECO sees in FILE and whether it is sound, or whether CANDIDATE may replace it.
+    """Check a kernel, or a rewrite of it.
+
+    Says what TECO sees in FILE and whether it is sound, or whether CANDIDATE may replace it.
 
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 no values could be compared here.
 

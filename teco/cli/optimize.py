@@ -52,7 +52,9 @@ def optimize(
     apply: Annotated[bool, typer.Option("--apply", help="Also apply the patch to the kernel file.")] = False,
     cluster: search_options.Cluster = None,
 ) -> None:
-    """Search for a faster kernel, and write a drop-in module with its patch and its test.
+    """Search for a faster kernel, and prove it.
+
+    Writes a drop-in module, its patch and its test.
 
     Example: teco optimize examples/softmax.py --model gpt-5 --max-cost 0.50
     """
@@ -108,7 +110,9 @@ def confirm(
     as_json: options.JsonOption = False,
     cluster: search_options.Cluster = None,
 ) -> None:
-    """Verify and measure an estimated run's shortlist on the installed GPU, and emit again.
+    """Measure an estimated run on a real GPU.
+
+    Verifies and times its shortlist, and emits again.
 
     Example: teco confirm latest
     """

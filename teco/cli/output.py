@@ -3,8 +3,6 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from teco.records.results import strict_json
-
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -17,4 +15,6 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def print_json(record: Any) -> None:
+    from teco.records.results import strict_json
+
     print(json.dumps(strict_json(record), indent=2))

@@ -18,7 +18,7 @@ def mcp(
     ] = None,
     knowledge: options.KnowledgeOption = None,
 ) -> None:
-    """Serve a coding agent over stdio, as its evaluator and its memory.
+    """Be a coding agent's evaluator and memory, over MCP.
 
     Example: claude mcp add teco -- teco mcp
     """
@@ -35,7 +35,7 @@ def doctor(
     knowledge: options.KnowledgeOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Try the GPU, torch and Triton, ncu, the endpoint and the store, and give each problem its fix.
+    """Try the setup, and give each problem its fix.
 
     Exit codes: 0 TECO can run, perhaps with warnings; 1 there is a problem.
 
