@@ -173,7 +173,7 @@ class Evaluator:
                 if (
                     name not in self.workload.edit
                     and name != self.workload.target.name
-                    and after.get(name) not in (definition, host.get(name, definition))
+                    and after.get(name) not in (definition, host.get(name))
                 ):
                     return Fault("invalid_source", f"it changes {name}; the spec's `edit` allows {self.workload.edit}")
         return domain
