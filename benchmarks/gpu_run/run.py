@@ -1,0 +1,91 @@
+"""What the stages share: the settings, the report, and child processes that end on time."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.gpu_run.kernels import ROOT, Kernel
+from benchmarks.gpu_run.record import Report, summarise
+from teco.records import codec
+from teco.records.protocol import DeviceChoice
+
+REPORT_FILE = "gpu_run.json"
+_MOST_TEXT = 2000
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int | None  # None: it ran out of time
+    output: str
+    errors: str
+
+    def problem(self) -> str:
+        how = "out of time" if self.status is None else f"exit status {self.status}"
+        return f"{how}: {(self.errors + self.output).strip()[-_MOST_TEXT:]}".removesuffix(": ")
+
+
+@dataclass
+class Run:
+    report: Report
+    device: DeviceChoice
+    kernels: Sequence[Kernel]
+    folder: Path  # of their files
+    trials: int
+    out: Path
+    scratch: Path
+    interrupted: threading.Event = field(default_factory=threading.Event)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[Report]:
+        """The file is whole and up to date whenever the run is killed."""
+        with self._lock:
+            yield self.report
+            self.report.summary = summarise(self.report.timing, self.report.kernels)
+            draft = self.out / f"{REPORT_FILE}.part"
+            draft.write_text(json.dumps(codec.encode(self.report), indent=1))
+            draft.replace(self.out / REPORT_FILE)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def python(self, arguments: Sequence[object], cwd: Path, deadline: float, **variables: str) -> Ended:
+        """`deadline` is a reading of time.monotonic()."""
+        if self._is_over(deadline):
+            return Ended(None, "", "it never started")
+        logs = self.new_folder()
+        with (logs / "out").open("wb") as output, (logs / "err").open("wb") as errors:
+            process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                cwd=cwd,
+                env=_environment(variables),
+                process_group=0,
+            )
+        while (status := process.poll()) is None and not self._is_over(deadline):
+            time.sleep(0.1)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # a worker ends its jobs once its parent is gone
+        process.wait()
+        return Ended(status, *((logs / name).read_text(errors="replace") for name in ("out", "err")))
+
+    def _is_over(self, deadline: float) -> bool:
+        return time.monotonic() >= deadline or self.interrupted.is_set()
+
+
+def _environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """The checkout need not be installed. The user's settings could name a model, another GPU or a store."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("TECO_") or name == "TECO_NCU"}
+    entries = [ROOT, *(Path(entry).resolve() for entry in kept.get("PYTHONPATH", "").split(os.pathsep) if entry)]
+    return {**kept, "PYTHONPATH": os.pathsep.join(map(str, entries)), **variables}

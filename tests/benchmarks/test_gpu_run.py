@@ -1,0 +1,126 @@
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import textwrap
+import time
+
+import pytest
+
+from benchmarks.gpu_run import stages
+from benchmarks.gpu_run.__main__ import run_rounds
+from benchmarks.gpu_run.kernels import EXAMPLES, OWN, ROOT
+from benchmarks.gpu_run.record import KernelResult, Report, Rival, Stage, summarise
+from benchmarks.gpu_run.run import REPORT_FILE, Ended, Run
+from teco.records.protocol import DeviceChoice, Environment
+
+HOUR = 3600
+
+
+def gpu_run(out, *options):
+    command = [sys.executable, "-m", "benchmarks.gpu_run", out, "--suite", out / "no suite", *options]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+
+
+def saved(folder):
+    return json.loads((folder / REPORT_FILE).read_text())
+
+
+@pytest.fixture
+def run(tmp_path):
+    report = Report("measured", "h100", Environment("3", "2", "3"), "examples", {}, {})
+    return Run(report, DeviceChoice("h100", real=True), OWN, EXAMPLES, 1, tmp_path, tmp_path)
+
+
+def test_a_dry_run_estimates_what_it_can_and_lists_the_rest(tmp_path):
+    done = gpu_run(tmp_path, "--dry-run", "--kernels", "softmax", "--trials", "1", "--minutes", "60")
+    assert done.returncode == 0, done.stderr
+    report, text = saved(tmp_path), (tmp_path / REPORT_FILE).read_text()
+    assert [name for name, stage in report["stages"].items() if stage["status"] != "done"] == ["torch_compile", "tests"]
+    assert "skipped ncu" in report["stages"]["profile"]["notes"][0]
+    assert '"measured"' not in text and "estimated" in done.stdout
+    softmax = report["kernels"]["softmax"]
+    assert len(set(softmax["autotune"]["config_ms"].values())) == 4
+    assert softmax["autotune"]["ms"] == pytest.approx(min(softmax["autotune"]["config_ms"].values()))
+    originals = softmax["teco"]["cases"][0]["baseline_ms"], report["profile"]["cases"][0]["ms"]
+    assert originals == pytest.approx([softmax["autotune"]["original_ms"]] * 2)
+    assert (set(report["summary"]["geometric_means"]), report["summary"]["estimate_error"]) == (
+        {"autotune", "teco"},
+        None,
+    )
+    with tarfile.open(tmp_path / "runs.tar.gz") as runs:
+        assert any(name.endswith(".journal.jsonl") for name in runs.getnames())
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "advice"), [((), 3, "--dry-run"), (("--kernels", "none"), 2, "choose from softmax")]
+)
+def test_what_cannot_run_is_refused(options, status, advice, tmp_path):
+    done = gpu_run(tmp_path, *options)
+    assert (done.returncode, advice in done.stderr) == (status, True)
+
+
+def test_a_stage_that_fails_or_hangs_costs_only_itself(run):
+    def raises(run, deadline):
+        raise RuntimeError("no driver")
+
+    def hangs(run, deadline):
+        assert saved(run.out)["stages"]["hangs"]["status"] == "running"
+        return [run.python(["-c", "import time; time.sleep(3600)"], run.out, deadline).problem()]
+
+    def works(run, deadline):
+        return [] if run.python(["-c", "print('ok')"], run.out, deadline).output == "ok\n" else ["no output"]
+
+    run.report.stages = {name: Stage() for name in ("raises", "hangs", "works")}
+    run_rounds(run, time.monotonic() + HOUR, [(1, [raises, hangs]), (HOUR, [works])])
+    after = saved(run.out)["stages"]
+    assert [stage["status"] for stage in after.values()] == ["incomplete", "incomplete", "done"]
+    assert "no driver" in after["raises"]["notes"][0] and after["hangs"]["notes"][0].startswith("out of time")
+
+
+def test_outcomes_outlive_the_tests_being_killed(run, tmp_path, monkeypatch):
+    folder = tmp_path / "suite"
+    folder.mkdir()
+    (folder / "test_absent.py").write_text("import no_such_package")
+    source = """
+        import os
+        def test_passes(): pass
+        def test_fails(): assert 1 == 2
+        def test_is_killed(): os.killpg(0, 9)
+    """
+    (folder / "test_verdicts.py").write_text(textwrap.dedent(source))
+    monkeypatch.setattr(stages, "CORES", 2)  # one process, so that the order is fixed
+    problems = stages.tests(run, time.monotonic() + HOUR, [folder, "--rootdir", folder])
+    tests = saved(run.out)["tests"]
+    assert tests["counts"] == {"not collected": 1, "passed": 1, "failed": 1, "not run": 1}
+    assert "assert 1 == 2" in tests["failures"]["test_verdicts.py::test_fails"]
+    assert "1 not run" in problems
+
+
+def test_ncus_raw_files_are_kept_though_teco_fails_on_them(run, monkeypatch):
+    def failing_teco(run, command, kernel, folder, *rest):
+        (folder / "original-0.ncu-rep").write_bytes(b"report")
+        return Ended(1, "", "cannot be diagnosed")
+
+    monkeypatch.setattr(stages, "_teco", failing_teco)
+    monkeypatch.setattr(stages, "export_csv", lambda path: b"page of " + path.read_bytes())
+    assert stages.profile(run, 0) == ["exit status 1: cannot be diagnosed"]
+    assert (run.out / "ncu.csv").read_bytes() == b"page of report"
+
+
+def test_the_summary_scores_estimates_and_leaves_out_wrong_rivals():
+    def rival(timing, error=0.0, **config_ms):
+        return Rival(timing, 8.0, min(config_ms.values()), error, config_ms=config_ms)
+
+    kernels = {
+        "right": KernelResult(rival("estimated", a=1, b=2, c=3), rival("measured", a=4, b=2), rival("measured", a=1)),
+        "wrong": KernelResult(None, rival("measured", a=1), rival("measured", error=0.5, a=1)),
+    }
+    summary = summarise("measured", kernels)
+    assert summary.speedups["wrong"] == {"autotune": 8.0}
+    assert summary.compared == ("right",)
+    assert summary.geometric_means == pytest.approx({"autotune": 4.0, "torch_compile": 8.0})
+    error = summary.estimate_error
+    assert (error.configs, error.median_factor, error.within_2x, error.choice_regret) == pytest.approx((2, 2.5, 0.5, 2))
