@@ -15,7 +15,7 @@ from teco.evaluation.opening import Setup, open_evaluator
 from teco.evaluation.pool import WorkerPool
 from teco.records import codec
 from teco.records.errors import TecoError
-from teco.records.text import one_line
+from teco.records.text import gist, one_line
 
 SUITE = Path(__file__).parent.parent / "TritonBench" / "data" / "TritonBench_G_v1"
 
@@ -42,7 +42,7 @@ def reach_of(file: Path, pool: WorkerPool) -> Reach:
             if not reach.checked:
                 reach.reason = one_line("; ".join(line for line in verdict.not_checked if "own calls" in line), 600)
     except TecoError as error:
-        reach.reason = one_line(str(error), 600)
+        reach.reason = gist(str(error), 600)
     except Exception as error:
         reach.reason = f"TRACEBACK {error!r}"
     reach.seconds = round(time.monotonic() - began, 1)

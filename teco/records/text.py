@@ -13,3 +13,9 @@ def printable(text: str) -> str:
 def one_line(text: str, limit: int = 200) -> str:
     line = " ".join(printable(text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def gist(text: str, limit: int = 200) -> str:
+    """The first line and the last, since a compiler quotes the source and only then complains."""
+    lines = text.strip().splitlines()
+    return one_line(f"{lines[0]} ... {lines[-1]}" if len(lines) > 2 else text, limit)

@@ -121,6 +121,17 @@ def test_narrowing_an_autotune_list_keeps_the_other_choices_and_the_hook():
     assert tuned.count("triton.Config") == 1 and "pre_hook=hook" in tuned
 
 
+@pytest.mark.parametrize(
+    ("wrapper", "expected"),
+    [("cached_autotune", {"BM", "BN", "BK", "num_warps", "num_stages"}), ("tuned", set())],
+)
+def test_an_autotuner_under_another_name_is_never_given_its_options_twice(wrapper, expected):
+    source = f"{wrapper} = triton.autotune\n" + AUTOTUNED_MATMUL.replace("@triton.autotune", f"@{wrapper}")
+    knobs = knobs_of(source).knobs
+    assert {knob.name for knob in knobs} == expected
+    assert all(knob.autotuner for knob in knobs)
+
+
 def test_a_ladder_that_is_no_longer_read_goes():
     ladder = "    warps = 4\n    if n > 9:\n        warps = 8\n"
     source = SCALE.replace(RUN, RUN + ladder).replace("BLOCK=BLOCK", "BLOCK=BLOCK, num_warps=warps")
