@@ -55,7 +55,9 @@ def bench(
     verbose: options.VerboseOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Optimise many kernels with one store, and report the geometric mean, with failures as 1.0.
+    """Optimise a whole folder of kernels.
+
+    They share one store. The result is the geometric mean, with failures as 1.0.
 
     Exit codes: 0 done, also if some files failed; 1 all failed; 2 bad input; 130 interrupted.
 
@@ -64,7 +66,8 @@ def bench(
     from teco.evaluation.cluster import open_pool
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
-    from teco.orchestration.bench import WITHHELD, Bench
+    from teco.orchestration.bench import Bench
+    from teco.orchestration.run import WITHHELD
     from teco.records.bench import read_bench
     from teco.records.journal import RunSettings
     from teco.report.bench import show_bench

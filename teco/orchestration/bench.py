@@ -1,10 +1,8 @@
 """Optimises many kernel files with one store and one pool. It can be stopped at any moment, and started again."""
 
 import contextlib
-import dataclasses
 import json
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -25,16 +23,15 @@ from teco.orchestration.bench_run import DECISIVE_SETTINGS, BenchRun
 from teco.orchestration.context import Observer
 from teco.orchestration.entries import with_every_entry
 from teco.orchestration.model_link import ModelLink
-from teco.orchestration.optimize import Surroundings
+from teco.orchestration.run import Surroundings, without_secrets
 from teco.records import codec
 from teco.records.bench import BENCH_FILE, BENCH_TABLE, BenchEntry, BenchResult, read_bench
-from teco.records.errors import InputError
+from teco.records.errors import InputError, TecoError
 from teco.records.journal import RunSettings
 from teco.records.model import Usage
 from teco.records.timing import Timing, geometric_mean
 from teco.report.bench import bench_csv
 
-WITHHELD = "(withheld)"
 _FILES_PER_CARD = 3  # the others compile, or wait for the model
 
 
@@ -118,7 +115,8 @@ class Bench:
         if self._stopping.is_set():
             return None
         with self._pool.lend(jobs) as pool, self._observer.watching(run.entry) as observer:
-            entry = run.carry_out(with_every_entry(Surroundings(self._store, observer, pool)))
+            self._require_device(pool)
+            entry = run.carry_out(with_every_entry(Surroundings(self._store, observer, pool)), self._timing)
         if self._stopping.is_set():  # the closed pool may be what ended it
             return None
         if entry.status == "failed":
@@ -130,9 +128,15 @@ class Bench:
         """Raises what would fail every file, so that none is blamed for it."""
         self._require_store()
         with self._pool.lend() as pool:
-            read_environment(pool)
+            self._require_device(pool)
         with contextlib.closing(ModelLink(self._settings)) as link:
             link.preflight()
+
+    def _require_device(self, pool: WorkerPool) -> None:
+        """Without its card a run would turn to the virtual GPU, and mix estimates into measurements."""
+        gpu, device = choose_device(self._settings.gpu, read_environment(pool))
+        if (gpu.name, device.real) != (self._gpu.name, self._timing == "measured"):
+            raise TecoError(f"the GPUs have changed, and {self._gpu.name} times can no longer be {self._timing}")
 
     def _require_store(self) -> None:
         self._store.problems()
@@ -182,7 +186,6 @@ class Bench:
         entries = tuple(self._entries.values())
         done = [entry for entry in entries if entry.status != "pending"]
         improved = sum(entry.status == "improved" for entry in done)
-        has_credentials = re.search("[@?]", self._settings.base_url or "")
         return BenchResult(
             timing=self._timing,
             gpu=self._gpu.name,
@@ -196,7 +199,7 @@ class Bench:
             entries=entries,
             folder=str(self._folder),
             paths=tuple(str(path.absolute()) for path in self._paths),
-            settings=dataclasses.replace(self._settings, base_url=WITHHELD) if has_credentials else self._settings,
+            settings=without_secrets(self._settings),
             knowledge=str(self._store.path),
             skipped=tuple(self._skipped),
             estimate_error=str(model_error(self._gpu)) if self._timing == "estimated" else None,

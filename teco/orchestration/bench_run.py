@@ -19,7 +19,8 @@ from teco.records.journal import JOURNAL_SUFFIX, RunSettings, read_journal
 from teco.records.model import Usage
 from teco.records.results import OptimizeResult
 from teco.records.run import RunState
-from teco.records.text import one_line
+from teco.records.text import gist
+from teco.records.timing import Timing
 from teco.workload.files import MAX_SOURCE_BYTES
 from teco.workload.neighbours import needed_files
 
@@ -56,13 +57,14 @@ class BenchRun:
             return None
         return dataclasses.replace(entry, name=self.entry.name)
 
-    def carry_out(self, around: runs.Surroundings) -> BenchEntry:
+    def carry_out(self, around: runs.Surroundings, timing: Timing) -> BenchEntry:
         """Whatever goes wrong becomes the entry's reason."""
         began = time.monotonic()
         self.folder.mkdir(exist_ok=True)
         (self.folder / _OUTCOME_FILE).unlink(missing_ok=True)
         try:
-            entry = self._finished(self._optimize(around))
+            result = self._optimize(around)
+            entry = self._finished(result) if result.timing == timing else self._failed(f"its times are not {timing}")
         except (TecoError, OSError) as error:
             entry = self._failed(str(error))
         except Exception as error:
@@ -94,8 +96,8 @@ class BenchRun:
             try:
                 return runs.resume(str(journals[-1]), lambda settings: self.settings, around, file=file)
             except InputError as error:
-                # Its cases also come from files that the folder's name does not cover.
-                if "has changed since that run" not in str(error):
+                # The folder's name cannot cover all that the cases come from.
+                if not re.search("has changed since that run|cannot go on with this GPU", str(error)):
                     raise
         return runs.optimize(file, self.settings, around, out=self.folder)
 
@@ -117,7 +119,7 @@ class BenchRun:
         )
 
     def _failed(self, reason: str) -> BenchEntry:
-        return dataclasses.replace(self.entry, status="failed", reason=one_line(reason, 500))
+        return dataclasses.replace(self.entry, status="failed", reason=gist(reason, 500))
 
 
 def _neighbours(named: list[Path]) -> Iterator[bytes]:

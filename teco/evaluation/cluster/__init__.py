@@ -21,7 +21,7 @@ def open_pool(python: str | None = None, cluster: str | None = None) -> WorkerPo
     if not address or int(address["port"]) > 65535:
         raise InputError("--cluster needs the HOST:PORT of Ray's head, such as 10.0.0.5:6379")
     if not importlib.util.find_spec("ray"):
-        raise InputError("--cluster needs Ray: pip install 'teco[cluster]'")
+        raise InputError("--cluster needs Ray: pip install ray, in the version that the cluster runs")
     try:  # Ray would try for many minutes
         socket.create_connection((address["ipv6"] or address["host"], int(address["port"])), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:

@@ -34,7 +34,7 @@ _LOST = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Member:
     id: str
     address: str
@@ -92,11 +92,7 @@ class _Nodes:
     def __init__(self, address: str, python: str | None, limits: Limits) -> None:
         self._lock = threading.Lock()
         self._closed = False
-        try:
-            ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
-        except Exception as error:  # Ray raises many kinds
-            advice = "This machine must be one of its nodes, with the same Ray and Python"
-            raise InputError(f"cannot join the Ray cluster at {address}: {one_line(str(error))}. {advice}.") from None
+        _join(address)
         listed = ray.nodes()  # type: ignore[no-untyped-call]
         usable = [node for node in listed if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
         usable.sort(key=lambda node: (-node["Resources"].get("GPU", 0), node["NodeManagerAddress"]))
@@ -121,7 +117,7 @@ class _Nodes:
                 try:
                     return _opened(ray.get(member.actor.run.remote(request, bundles)), member)
                 except _LOST:
-                    self._dismiss(member)
+                    self._dismiss(member, "it has been lost")
                 except ray.exceptions.RayError as error:
                     raise TecoError(f"the node {member.address} failed: {_last_line(error)}") from None
         raise TecoError(f"{_MOST_NODES_PER_JOB} nodes were lost during one job")
@@ -143,21 +139,19 @@ class _Nodes:
         request = Request(EnvironmentJob(), None, "", pack({}))
         greetings = [member.actor.run.remote(request, {}) for member in self._members]
         ray.wait(greetings, num_returns=len(greetings), timeout=_START_SECONDS)
-        trouble = "no node has a CPU"
         for member, greeting in list(zip(self._members, greetings, strict=True)):
             try:
                 answer, _ = _opened(ray.get(greeting, timeout=1), member)
                 member.environment = next((each for each in answer.replies if isinstance(each, Environment)), None)
-                trouble = f"{member.address}: {answer.fault}" if answer.fault else trouble
+                trouble = one_line(str(answer.fault))
             except ray.exceptions.GetTimeoutError:
-                trouble = f"other work holds the GPUs of {member.address}"
+                trouble = "it did not start in time; other work may hold its GPUs"
             except ray.exceptions.RayError as error:
-                trouble = f"{member.address}: {_last_line(error)} (each node needs this TECO installed)"
+                trouble = f"{_last_line(error)} (each node needs this TECO installed)"
             if member.environment is None:
-                self._dismiss(member)
-                logging.getLogger(__name__).warning("teco: a node is left out: %s", trouble)
+                self._dismiss(member, trouble)
         if not self._members:
-            raise InputError(f"no node of the cluster can be used: {trouble}")
+            raise InputError("no node of the cluster has a CPU and a working TECO")
         versions = {(e.torch, e.triton): member.address for member in self._members if (e := member.environment)}
         if len(versions) > 1:
             listed = "; ".join(
@@ -185,10 +179,25 @@ class _Nodes:
             raise TecoError("the worker has been shut down" if self._closed else lost)
         return self._members
 
-    def _dismiss(self, member: _Member) -> None:
+    def _dismiss(self, member: _Member, reason: str) -> None:
         with self._lock:
+            if member not in self._members:
+                return
             self._members = [each for each in self._members if each is not member]
+        logging.getLogger(__name__).warning("teco: going on without the node %s: %s", member.address, reason)
         ray.kill(member.actor)
+
+
+def _join(address: str) -> None:
+    # Ray has no setting for either. It prints the cluster's troubles on stdout, where they would break --json, and
+    # tells the head our command line, in which --base-url may hold credentials.
+    vars(ray._private.worker)["print_to_stdstream"] = lambda *arguments, **options: None
+    vars(ray._private.utils)["get_entrypoint_name"] = lambda: "teco"
+    try:
+        ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # Ray raises many kinds
+        advice = "This machine must be one of its nodes, with the same Ray and Python"
+        raise InputError(f"cannot join the Ray cluster at {address}: {one_line(str(error))}. {advice}.") from None
 
 
 def _enlist(node: dict[str, Any], python: str | None, limits: Limits) -> _Member:
@@ -208,7 +217,7 @@ def _opened(data: bytes, member: _Member) -> tuple[Answer, dict[str, bytes]]:
     files = unpack(data)
     answer = codec.loads(Answer, files.pop(ANSWER_FILE))
     if answer.error:
-        raise TecoError(f"on the node {member.address}: {answer.error}")
+        raise (TecoError if member.environment else InputError)(f"on the node {member.address}: {answer.error}")
     return answer, files
 
 

@@ -47,11 +47,11 @@ class Node:
 
     def forget(self, folder: str) -> None:
         """The driver has deleted one of its scratch folders."""
-        if isinstance(self._pool, WorkerPool):
+        if not isinstance(self._pool, TecoError):
             shutil.rmtree(f"{self._pool.scratch / 'mirror'}{folder}", ignore_errors=True)
 
     def close(self) -> None:
-        if isinstance(self._pool, WorkerPool):
+        if not isinstance(self._pool, TecoError):
             self._pool.close()
 
 
