@@ -41,7 +41,10 @@ def layout_of(tensor: TensorMeta) -> str:
     if 0 in tensor.strides:
         return "expanded"
     if tensor.strides[-1] == 1:
-        return "padded"
+        # Code that takes all leading axes for one long list of rows is right only where these are evenly spaced.
+        shape, strides = tensor.shape, tensor.strides
+        even = all(strides[axis] == strides[axis + 1] * shape[axis + 1] for axis in range(len(shape) - 2))
+        return "padded" if even else "uneven"
     return "transposed" if 1 in tensor.strides else "strided"
 
 

@@ -40,6 +40,9 @@ def {layout}(tensor):
     if 0 in strides:
         return "expanded"
     if strides[-1] == 1:
+        for axis in range(tensor.ndim - 2):
+            if strides[axis] != strides[axis + 1] * tensor.shape[axis + 1]:
+                return "uneven"
         return "padded"
     return "transposed" if 1 in strides else "strided\""""
 

@@ -234,10 +234,11 @@ def _sizes(evidence: _Evidence, domain: Domain) -> Iterator[Condition]:
             yield from _divisibility(size, evidence.values(size))
             if len(set(evidence.values(size))) > 1:
                 free.append(size)
-        # The domain's limits contain every call seen, and so the range. Only its divisors can add to that.
-        for rule in domain.sizes:
-            implied = _power_of_two_in(evidence.values(size)) % rule.multiple_of == 0
-            if rule.size == size and not implied:
+        for rule in (rule for rule in domain.sizes if rule.size == size):
+            # A size's own range and divisor come from calls inside the domain. One that is tied has neither.
+            if relation:
+                yield Within((size,), rule.min, rule.max)
+            if (1 if relation else _power_of_two_in(evidence.values(size))) % rule.multiple_of:
                 yield MultipleOf(size, rule.multiple_of)
     yield from _element_counts(evidence)
 

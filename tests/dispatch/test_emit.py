@@ -345,6 +345,15 @@ result = [m.f(*[x] * 6), [m.f(*[x] * n, odd, *[x] * (5 - n)) for n in range(6) f
     assert child.run(module, script) == [3, [2] * 24]
 
 
+def test_the_module_tells_padded_rows_from_swapped_or_cropped_axes(child):
+    calls = [call(x=tensor(2, 3, 5, strides=(24, 8, 1)))]
+    script = """
+views = [torch.ones(2, 3, 8)[..., :5], torch.ones(3, 2, 5).transpose(0, 1), torch.ones(2, 10, 5)[:, :3]]
+result = [f(view).mean().item() for f in (m.f, torch.compile(m.f, fullgraph=True, backend="eager")) for view in views]
+"""
+    assert child.run(emit_winner(TIMES_TWO, TIMES_THREE, calls), script) == [3, 2, 2] * 2
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_plans_decide_as_their_modules_do(child, seed):
     """Even seeds have no faults, so that all variants share one guard."""

@@ -103,3 +103,26 @@ def test_tensors_that_always_had_one_shape_must_keep_it():
 
     plan = winner([add((99, 99), (99, 99))], [add((1, 1), (1, 1)), add((3, 7), (3, 7))], signature="x, y")
     assert [plan.choose(add((5, 9), y)) for y in ((5, 9), (1, 9), (5, 1))] == ["v", ORIGINAL, ORIGINAL]
+
+
+@pytest.mark.parametrize(
+    ("rule", "inside", "outside"),
+    [(SizeRule("n", multiple_of=16), (4, 8), (3, 3)), (SizeRule("n", max=4096), (32, 128), (4, 4096))],
+)
+def test_the_domain_holds_for_an_integer_that_is_tied_to_a_tensor(rule, inside, outside):
+    def flat(rows, cols):
+        return call(x=tensor(rows, cols), n=rows * cols)
+
+    timed, verified = [flat(64, 64), flat(1, 4096)], [flat(16, 3), flat(3, 16), flat(1, 16)]
+    plan = winner(timed, verified, signature="x, n", domain=Domain((rule,)))
+    assert [plan.choose(flat(*shape)) for shape in (inside, outside)] == ["v", ORIGINAL]
+
+
+def test_padded_rows_do_not_vouch_for_leading_axes_that_cannot_be_merged():
+    def heads(*shape, strides=None):
+        return call(x=tensor(*shape, strides=strides))
+
+    padded, swapped, cropped = (heads(2, 3, 5, strides=each) for each in ((24, 8, 1), (5, 10, 1), (50, 5, 1)))
+    plan = winner([heads(9, 99, 99)], [heads(1, 1, 1), padded])
+    assert [plan.choose(each) for each in (padded, swapped, cropped)] == ["v", ORIGINAL, ORIGINAL]
+    assert winner([heads(9, 99, 99)], [heads(1, 1, 1), swapped]).choose(swapped) == "v"
