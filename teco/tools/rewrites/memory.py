@@ -56,7 +56,9 @@ def relax_atomics(draft: Draft) -> None:
     for kernel in draft.kernels:
         atomics = calls(kernel, *ATOMICS)
         unread = all(isinstance(draft.module.parents[call], ast.Expr) for call in atomics)
-        if unread and not calls(kernel, "atomic_cas", "atomic_xchg", "debug_barrier", *draft.module.kernels):
+        polls = any(argument(load, None, "volatile") for load in calls(kernel, "load"))  # so one may be a signal
+        orders = calls(kernel, "atomic_cas", "atomic_xchg", "debug_barrier", *draft.module.kernels)
+        if unread and not polls and not orders:
             for call in atomics:
                 if not argument(call, 3, "sem"):
                     draft.editor.add_keywords(call, {"sem": '"relaxed"'})

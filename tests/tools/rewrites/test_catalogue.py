@@ -111,6 +111,12 @@ def test_the_number_that_a_rewrite_brings_is_a_knob(source, family, knob):
         ("mask_elision", COPY, "        offsets =", "        n -= 1\n        offsets ="),
         ("pipelining", COPY, "tl.load(x", "tl.load(out"),
         ("fewer_atomics", ACCUMULATE, "tl.atomic_add", "ticket = tl.atomic_add"),
+        (
+            "fewer_atomics",
+            ACCUMULATE,
+            "        tl.atomic_add",
+            "        tl.load(out, volatile=True)\n        tl.atomic_add",
+        ),
         ("rows_per_program", ROWS, "    tl.store", "    if tl.program_id(0) > 2:\n        tl.store"),
         ("rows_per_program", ROWS, "tl.sum(", "tl.cumsum("),
         ("program_order", MATMUL, "tl.program_id(1) * BN + ", ""),
