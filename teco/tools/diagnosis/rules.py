@@ -230,7 +230,7 @@ def _atomics(kernel: KernelFacts) -> Iterator[Symptom]:
 
 def _needless_traffic(kernel: KernelFacts) -> Iterator[Symptom]:
     fact, activity = kernel.repeated_passes or kernel.repeated_tiles, kernel.activity
-    if fact is None or fact.share < 0.2:
+    if fact is None or fact.share < 0.2 or not activity.busy:
         return
     costs: dict[Unit, float] = {
         "l2": fact.share * activity.of("l2"),

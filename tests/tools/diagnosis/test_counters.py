@@ -114,3 +114,8 @@ def test_ncus_durations_never_meet_estimated_ones(case):
     [complete], [partial] = (diagnose(gpu, profiles, [report(*some)]) for some in (launches, launches[:3]))
     assert "2.5 us (ncu)" in complete.evidence
     assert partial == diagnose(gpu, profiles)[0]
+
+
+def test_a_report_of_bytes_without_any_units_activity_is_diagnosed():
+    others = PLAIN.keys() - {"DURATION_NS", "DRAM_READ_BYTES", "L2_READ_BYTES"}
+    assert diagnose_counters(report(kernel(without=others, L2_READ_BYTES=2**33))) == ()
