@@ -17,7 +17,7 @@ LIMIT_MB = 1
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _OPENING = re.compile(r"\ufeff?\s*---[ \t]*(\r\n|\r|\n)")
 _CLOSING = re.compile(r"(?<=[\r\n])(?:---|\.\.\.)[ \t]*(?:\r\n|\r|\n|\Z)")
-_KEY = re.compile(r"""["']?(\w[\w -]*?)["']?[ \t]*:(?:\s|\Z)""")
+_KEY = re.compile(r"""["']?([^-\s"'#,\[\]{}].*?)["']?[ \t]*:(?:\s|\Z)""")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 

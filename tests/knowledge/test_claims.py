@@ -130,3 +130,12 @@ def test_any_front_matter_or_none_can_be_added_to(store, front):
     file.write_text(front + "# A rule\nNo final newline")
     store.add_evidence("lessons/plain.md", [Evidence("a")])
     assert store.lessons()["lessons/plain.md"] == Lesson(text="# A rule\nNo final newline", evidence=(Evidence("a"),))
+
+
+@pytest.mark.parametrize("own", ["reviewed.by: Ann", "see/also: [a, b]", "og:title: Mine", "$schema: x", '"why?": so'])
+def test_a_persons_key_of_any_spelling_outlives_the_key_above_it(store, own):
+    path = store.add_lesson(LESSON)
+    file = store.path / path
+    file.write_text(file.read_text().replace("status: active\n", f"status: active\n{own}\n"))
+    store.mark_lesson(path, "retired", "")
+    assert f"status: retired\n{own}\n" in file.read_text()
