@@ -9,7 +9,7 @@ from teco.agents.reflector_faults import STATISTICS, fault_lessons, mistakes_of
 from teco.agents.reflector_speed import Claim, rewriting_families, speed_lessons, standing
 from teco.agents.strategist import ModelError
 from teco.knowledge.cache import Cache
-from teco.knowledge.claims import Evidence, Lesson
+from teco.knowledge.claims import Evidence, Lesson, survivor
 from teco.knowledge.ledger import RunDigest
 from teco.knowledge.names import normal_gpu
 from teco.knowledge.ranking import Question, claim_match
@@ -170,7 +170,7 @@ class ReflectorAgent:
             for limit, other in ((wide.gpus, narrow.gpus), (wide.triton, narrow.triton))
         )
         alike = (old.kind, Claim.of(old)) == (kept.kind, Claim.of(kept)) and old.status == kept.status == "active"
-        if duplicate != into and alike and reaches:
+        if alike and reaches and duplicate not in (into, self._survivor(into)):
             self._store.merge(duplicate, into)
             self._changed(Change(duplicate, "merged", old.text))
             if self._lessons.get(into) != kept:
@@ -209,10 +209,7 @@ class ReflectorAgent:
         self.notes += task.refusals[:5]
 
     def _survivor(self, path: str) -> str:
-        passed = {path}
-        while (following := self._lessons[path].merged_into) in self._lessons and following not in passed:
-            passed.add(path := following)
-        return path
+        return survivor(path, {name: lesson.merged_into for name, lesson in self._lessons.items()})
 
     def _changed(self, change: Change) -> None:
         self._lessons = self._store.lessons()

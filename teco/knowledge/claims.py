@@ -1,6 +1,7 @@
 """Lessons and hypotheses. Field names are the file format: add fields with defaults, never rename one."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -69,3 +70,11 @@ class Hypothesis:
     def __post_init__(self) -> None:
         if not 0 <= self.confidence <= 1:
             raise ValueError("confidence must be from 0 to 1")
+
+
+def survivor(path: str, merged_into: Mapping[str, str]) -> str:
+    """Where a chain of merges ends. `merged_into` has every claim of one kind, by path."""
+    passed = {path}
+    while (following := merged_into[path]) in merged_into and following not in passed:
+        passed.add(path := following)
+    return path

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from teco.knowledge import formats, markdown, patterns
-from teco.knowledge.claims import Evidence, Hypothesis, Lesson
+from teco.knowledge.claims import Evidence, Hypothesis, Lesson, survivor
 from teco.knowledge.files import DamagedFileError, is_partial, write_atomically
 from teco.knowledge.index import Index, pattern_key, pattern_path
 from teco.knowledge.ledger import RunDigest
@@ -105,10 +105,8 @@ class Writer:
         self.change_claim(duplicate, (), None, merged_into=into, **status)
 
     def _survivor(self, path: str) -> str:
-        known, passed = self.index.digests[path.partition("/")[0]], {path}
-        while (following := known[path]["merged_into"]) in known and following not in passed:
-            passed.add(path := following)
-        return path
+        known = self.index.digests[path.partition("/")[0]]
+        return survivor(path, {name: digest["merged_into"] for name, digest in known.items()})
 
     def _read_claim(self, path: str, kind: Any) -> tuple[Document, Lesson | Hypothesis]:
         found = _CLAIM_FOLDERS.get(path.partition("/")[0])

@@ -142,6 +142,13 @@ def test_duplicates_merge_and_opposites_do_not(store):
     assert {change.path, store.lessons()[change.path].merged_into} == set(paths[:2])
 
 
+def test_a_merged_lesson_that_a_person_made_active_again_takes_in_no_lesson_that_it_points_to(store):
+    first, second = (store.add_lesson(Lesson(text=text)) for text in ("Always mask the loads.", "Mask loads!"))
+    store.merge(first, into=second)
+    store.mark_lesson(first, "active", "I want it back")
+    assert reflect(Learning(store)).changes == ()
+
+
 def test_reflecting_again_changes_no_byte(store):
     runs = [timed(f"t{n}", speedup) for n, speedup in enumerate([1.5, 1.6, 1.0, 1.4, 1.3])]
     for each in [*runs, failing("a"), failing("b", "race", characteristics=MATMUL)]:
