@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from teco.records.errors import TecoError
-from teco.records.syntax import parse
+from teco.records.syntax import is_main_block, parse
 from teco.records.workload import SPEC_NAMES
 
 # The parser's remarks on foreign text are not for the user, and catch_warnings is unsafe in threads.
@@ -43,7 +43,7 @@ class Statement:
 
     @property
     def is_main_block(self) -> bool:
-        return isinstance(self.node, ast.If) and self.text.startswith("if __name__")
+        return is_main_block(self.node)
 
 
 def statements(source: str) -> list[Statement]:

@@ -57,8 +57,14 @@ def test_of_two_namesakes_the_one_in_force_is_replaced():
     assert replace_definitions("def f(): 1\ndef f(): 2\n", "def f(): 3\ndef f(): 4") == "def f(): 1\ndef f(): 4\n"
 
 
-def test_a_main_block_is_not_carried_in():
-    assert replace_definitions(KERNEL, "if __name__ == '__main__':\n    double(1)\n") == KERNEL
+@pytest.mark.parametrize("test", ["__name__ == '__main__'", "('__main__' == __name__)"])
+def test_a_main_block_is_not_carried_in(test):
+    assert replace_definitions(KERNEL, f"if {test}:\n    double(1)\n") == KERNEL
+
+
+def test_code_that_runs_on_import_alone_is_no_main_block():
+    source = f"{KERNEL}\nif __name__ != '__main__':\n    register(double)\n"
+    assert "register(double)" in Excerpt.of(source, ["double"]).text
 
 
 def test_a_lone_method_is_refused():

@@ -13,6 +13,7 @@ from typing import Literal
 
 from teco.knowledge.files import DamagedFileError, read_text, readable
 from teco.records.errors import InputError
+from teco.records.syntax import parse
 from teco.records.text import one_line, printable
 
 MAX_FILE_MB = 2
@@ -66,7 +67,7 @@ def read_documents(paths: Sequence[Path], on_skip: Callable[[str], None]) -> dic
 def parsed(code: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # about another's escape sequences
-            return ast.parse(textwrap.dedent(code))
+            return parse(textwrap.dedent(code))
     except (SyntaxError, ValueError, RecursionError, MemoryError, SystemError):
         return None
 
