@@ -32,7 +32,10 @@ def query(
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Rank the patterns and lessons that apply to a GPU, and say why."""
+    """Rank the patterns and lessons that apply to a GPU.
+
+    Example: teco query a100 --tags attention,softmax
+    """
     from teco.knowledge.location import locate_store
     from teco.knowledge.names import release
     from teco.knowledge.store import KnowledgeStore
@@ -52,7 +55,12 @@ def query(
 
 
 def rebuild_index(knowledge: KnowledgeOption = None, as_json: JsonOption = False) -> None:
-    """Rebuild the store's index, and its patterns' statistics, from its files."""
+    """Rebuild the store's index from its files.
+
+    The statistics of its patterns are brought up to date too.
+
+    Example: teco rebuild-index --knowledge knowledge
+    """
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
 

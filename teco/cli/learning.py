@@ -18,6 +18,7 @@ from teco.cli.options import (
     PythonOption,
     ReplyTokensOption,
     SpecOption,
+    TargetOption,
     TimeoutOption,
 )
 from teco.cli.output import console, print_json
@@ -35,7 +36,9 @@ def reflect(
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Draw lessons from the store's runs, merge duplicates, and mark those that runs contradict.
+    """Draw lessons from the store's runs.
+
+    It also merges duplicates, and marks the lessons that runs contradict.
 
     Example: teco reflect --model gpt-5
     """
@@ -61,7 +64,9 @@ def learn(
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Study documentation and kernels into hypotheses, and name the API that the installed Triton lacks.
+    """Study documentation and kernels into hypotheses.
+
+    It also names the API that they use and the installed Triton lacks.
 
     Example: teco learn triton/python/tutorials
     """
@@ -79,6 +84,7 @@ def experiment(
         str | None, typer.Option(metavar="PATH", help="Test this one of the store's. Default: the most useful.")
     ] = None,
     spec: SpecOption = None,
+    target: TargetOption = None,
     gpu: GpuOption = None,
     python: PythonOption = None,
     model: ModelOption = None,
@@ -89,7 +95,9 @@ def experiment(
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Test one hypothesis by changing one factor of a kernel, and record the verdict.
+    """Test a hypothesis by changing one factor of a kernel.
+
+    The verdict goes into the store.
 
     Example: teco experiment examples/softmax.py
     """
@@ -97,7 +105,9 @@ def experiment(
     from teco.report.learning import show_experiment
 
     with _learning(knowledge, model, base_url, price, timeout, reply_tokens) as around:
-        result = learning_experiment.experiment(around, file, spec=spec, gpu=gpu, python=python, hypothesis=hypothesis)
+        result = learning_experiment.experiment(
+            around, file, spec=spec, gpu=gpu, python=python, hypothesis=hypothesis, target=target
+        )
     print_json(result) if as_json else show_experiment(console(), result)
 
 

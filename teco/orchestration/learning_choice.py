@@ -73,10 +73,11 @@ class Agenda:
             return sum(self._usefulness(path, ()) for path in untried)
 
         # An experiment has no journal, so the latest optimisation is the one that knows the file's spec.
-        latest = {run.file: run for run in sorted(self.runs, key=lambda run: (run.kind == "optimize", run.time))}
+        ordered = sorted(self.runs, key=lambda run: (run.kind == "optimize", run.time))
+        latest = {(run.file, run.target): run for run in ordered if like.target in (None, run.target)}
         for run in sorted(latest.values(), key=lambda run: (promise(run), run.time), reverse=True):
             if Path(run.file).is_file():
-                yield replace(like, file=Path(run.file), spec=_spec_of(run))
+                yield replace(like, file=Path(run.file), spec=_spec_of(run), target=run.target)
 
     def _usefulness(self, path: str, findings: Sequence[Finding]) -> float:
         """The doubt that an answer would remove, raised where the diagnosis asks for its family."""

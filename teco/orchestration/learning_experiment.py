@@ -43,10 +43,11 @@ def experiment(
     gpu: str | None = None,
     python: str | None = None,
     hypothesis: str | None = None,
+    target: str | None = None,
 ) -> ExperimentResult:
     """Without a file, it takes a kernel of an earlier run."""
     agenda = Agenda.of(learning.store, hypothesis)
-    setups = [Setup(file or Path(), spec, gpu, python)]
+    setups = [Setup(file or Path(), spec, gpu, python, target=target)]
     if file is None:
         kernels = agenda.earlier_kernels(setups[0], has_model=learning.settings is not None)
         if not (setups := list(itertools.islice(kernels, _MOST_KERNELS))):

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from teco.agents.experimenter import compare_case, conclude
+from teco.evaluation.opening import Setup
 from teco.evaluation.statistics import Gain
 from teco.knowledge.claims import Conditions, Evidence, Hypothesis
 from teco.orchestration.learning import Learning
@@ -130,6 +131,20 @@ def test_doubt_the_diagnosis_and_cost_order_the_hypotheses(store):
     store.add_hypothesis(replace(WIDER, text="settled by a person", verdict="refuted"))
     findings = [Finding("needless_fill", "", ("remove_host_work",), 0.6)]
     assert Agenda.of(store, None).ranked(findings) == [needed, plain, costly, sure]
+
+
+def test_an_earlier_kernel_is_opened_at_the_entry_point_that_its_run_had(store, tmp_path):
+    store.add_hypothesis(WIDER)
+    file = kernel_file(tmp_path)
+    for name in ("forward", "backward"):
+        store.record_run(run(name, file=str(file), target=name))
+
+    def targets(wanted):
+        return {
+            each.target for each in Agenda.of(store, None).earlier_kernels(Setup(file, target=wanted), has_model=False)
+        }
+
+    assert (targets(None), targets("backward")) == ({"forward", "backward"}, {"backward"})
 
 
 def test_the_commands_say_what_is_needed(store, tmp_path):
