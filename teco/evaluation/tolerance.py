@@ -5,6 +5,7 @@ moves when its inputs move by its working precision. With a reference, errors ar
 and twice the original's own error is added.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 
@@ -15,6 +16,7 @@ from teco.records.probe import Comparison, Errors
 _UNITS = Errors(4.0, 2.0, 1.0)
 _SENSITIVITIES = Errors(6.0, 4.0, 3.0)
 _OWN_ERRORS = 2.0
+_LEAST_BIAS = 0.02  # a few roundings of one shared factor to bfloat16
 _SCOPES = ("one element", "one row", "the whole tensor")
 
 _MANTISSA_BITS = {"float64": 52, "float32": 23, "tf32": 10, "float16": 10, "bfloat16": 7}
@@ -63,4 +65,11 @@ class Tolerance:
         ):
             if not error <= limit:
                 return f"relative error {error:.2g} in {scope}, where {limit:.2g} is allowed; {comparison.worst}"
+        if comparison.bias > (limit := self._bias_limit(comparison)):
+            return f"all values are scaled by {comparison.bias:.1%}, where {limit:.1%} is allowed; {comparison.worst}"
         return None
+
+    def _bias_limit(self, comparison: Comparison) -> float:
+        """bfloat16's noise can hide a wrong factor, but noise averages out over many values and a factor does not."""
+        noise = self.limits(comparison).tensor
+        return max(noise / 3, _LEAST_BIAS) + 2 * noise / math.sqrt(max(comparison.compared, 1))

@@ -131,3 +131,4 @@ class Comparison:
     sensitivity: Errors = Errors()  # the original's, between plain and perturbed inputs
     worst: str = ""  # the worst element, in words
     custom: bool | None = None  # the answer of the spec's `compare`
+    bias: float = 0.0  # the part of the error that scales all values alike, which rounding seldom does

@@ -75,6 +75,9 @@ def _compare_floats(
     def errors(one: torch.Tensor, other: torch.Tensor) -> Errors:
         return _errors((one - other).abs() / scale, finite & one.isfinite() & other.isfinite())
 
+    def bias(other: torch.Tensor) -> float:
+        return _bias(actual / scale, other / scale, finite & actual.isfinite())
+
     reference, perturbed = _optional(pairing.reference, expected), _optional(pairing.perturbed, expected)
     truth = expected if reference is None else torch.where(reference.isfinite(), reference, expected)
     spreads = [errors(control, expected)] + ([] if perturbed is None else [errors(perturbed, expected)])
@@ -85,6 +88,7 @@ def _compare_floats(
         error=errors(actual, truth),
         own_error=None if reference is None else errors(expected, truth),
         sensitivity=Errors(*map(max, zip(*map(dataclasses.astuple, spreads), strict=True))),
+        bias=min(bias(expected), bias(truth)),
     )
     badness = torch.where(misplaced, torch.inf, ((actual - truth).abs() / scale).nan_to_num(0.0) * finite)
     return defined, badness, comparison
@@ -122,6 +126,12 @@ def _errors(relative: torch.Tensor, usable: torch.Tensor) -> Errors:
         row=float((squares / counts.clamp(min=1)).max().sqrt()),
         tensor=float((squares.sum() / counts.sum().clamp(min=1)).sqrt()),
     )
+
+
+def _bias(values: torch.Tensor, truth: torch.Tensor, usable: torch.Tensor) -> float:
+    """How far the least-squares factor between the two is from 1."""
+    values, truth = (torch.where(usable, each, 0.0).clamp(-1e30, 1e30) for each in (values, truth))
+    return float(((values - truth) * truth).sum().abs() / truth.square().sum().clamp(min=1.0))
 
 
 def _worst(badness: torch.Tensor, expected: torch.Tensor, actual: torch.Tensor, stored: torch.Tensor) -> str:

@@ -35,6 +35,13 @@ def test_zeros_do_not_pass_for_a_wide_softmax(violation):
     assert violation(expected, expected.nextafter(torch.tensor(1.0))) is None
 
 
+def test_a_wrong_factor_is_not_hidden_by_the_noise_of_bfloat16(violation):
+    exact = torch.randn(64, 64)
+    expected, noisy = (((1 + noise * torch.randn(64, 64)) * exact).bfloat16() for noise in (0.0, 0.02))
+    assert violation(expected, noisy, perturbed=noisy) is None
+    assert "scaled by 4.0%" in violation(expected, (exact * 1.04).bfloat16(), perturbed=noisy)
+
+
 def test_one_wrong_element_among_many_is_found(violation):
     expected = torch.randn(512, 512).half()
     actual = expected.clone()
