@@ -169,6 +169,8 @@ def reopened_run(
         started, settings = context.started, changes(context.settings)
         if settings.base_url == WITHHELD:  # the default would send the kernel to another provider
             raise InputError("that run's --base-url held credentials, so its journal lacks it; give it again")
+        if context.settings.allow_lower_precision and not settings.allow_lower_precision:  # its verdicts would stand
+            raise InputError("that run allowed lower precision, and its results may use it; start a new one")
         unchanged = settings == context.settings and context.finished and not context.finished.result.stopped
         link = ModelLink(settings, context, offline=bool(unchanged))
         with _opened(file or Path(started.workload.file), settings, around, link) as evaluator:
@@ -195,7 +197,7 @@ def _opened(
 
 def _require_checkable(soundness: Verdict) -> list[str]:
     if not soundness.verified:
-        reasons = [*map(str, soundness.faults), *(text for text in soundness.not_checked if "own calls" in text)]
+        reasons = [*(text for text in soundness.not_checked if "own calls" in text), *map(str, soundness.faults)]
         raise UncheckableError(f"no values of the original can be compared here: {'; '.join(reasons)}")
     return [f"the original is unsound, and only its defined values are compared: {fault}" for fault in soundness.faults]
 

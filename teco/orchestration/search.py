@@ -115,6 +115,9 @@ class Search:
             return
         if self.agent is None:
             return
+        if any(name and not context.nodes[name].leaders for name in (step.parent, step.donor)):  # rejected since
+            context.record(Written(node.id, None, None))
+            return
         parent, donor = (context.nodes[name].leaders[0].source if name else None for name in (step.parent, step.donor))
         try:
             draft = self.agent.write(

@@ -226,3 +226,10 @@ def test_the_sanitizers_complaint_becomes_a_fault(tmp_path, pool, monkeypatch):
         fault = sanitize(evaluator.harness, "# stray", probes)
         assert (fault.kind, "scale_kernel+0x70" in fault.message) == ("out_of_bounds", True)
         assert sanitize(evaluator.harness, "# clean", probes) == "compute-sanitizer could not run it"
+
+
+def test_a_run_that_allowed_lower_precision_cannot_go_on_without(tmp_path, around, small):
+    lenient = dataclasses.replace(small, iterations=0, allow_lower_precision=True)
+    run = optimize(kernel_file(tmp_path), lenient, around).run_id
+    with pytest.raises(InputError, match="allowed lower precision"):
+        resume(run, lambda settings: dataclasses.replace(settings, allow_lower_precision=False), around)
