@@ -21,7 +21,9 @@ def notebook(
     headless: Annotated[bool, typer.Option("--headless", help="Print the address, and open no browser.")] = False,
     knowledge: KnowledgeOption = None,
 ) -> None:
-    """Explore the store and its learning curve in a marimo notebook, served on this machine only.
+    """Explore the store in a marimo notebook.
+
+    It shows runs, patterns, lessons and the learning curve, and is served to this machine only.
 
     \b
     Example:
@@ -32,8 +34,8 @@ def notebook(
     from teco.workload.saving import save
 
     if importlib.util.find_spec("marimo") is None:
-        raise InputError("the notebook needs marimo: install TECO with its `notebook` extra, or `pip install marimo`")
-    environment = {**os.environ, "TECO_KNOWLEDGE": str(locate_store(knowledge)), "MARIMO_SKIP_UPDATE_CHECK": "1"}
+        raise InputError("the notebook needs marimo: `pip install marimo`, or install TECO with its `notebook` extra")
+    environment = {**os.environ, "TECO_KNOWLEDGE": str(locate_store(knowledge)), "MARIMO_SERVER_SKIP_UPDATE_CHECK": "1"}
     if edit and edit.suffix != ".py":
         raise InputError(f"--edit takes a file that ends in .py, not {edit}")
     if edit and not edit.exists():

@@ -23,10 +23,10 @@ def report(
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write one self-contained page on a run or a bench, or a summary for a pull request.
+    """Write a page on a run or a bench, or a PR summary.
 
     \b
-    Examples:
+    Example:
       teco report latest --out report.html
       teco report latest --markdown | gh pr comment --body-file -
     """
@@ -44,11 +44,13 @@ def report(
 
 
 def runs(
-    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="How many runs to show.")] = 20,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs to show.")] = 20,
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the store's runs, the newest first. Wherever a command takes a run, `latest` names the last.
+    """List past runs, the newest first.
+
+    Wherever a command takes a run, `latest` names the last.
 
     \b
     Example:

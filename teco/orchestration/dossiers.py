@@ -1,6 +1,7 @@
 """Gathers what a report shows of a run."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +14,11 @@ from teco.knowledge.claims import Lesson
 from teco.orchestration.compiled_code import distinct_launches, kept_ir, winner_profiles
 from teco.orchestration.memory import run_record
 from teco.records.errors import InputError
-from teco.records.journal import Event, Finished, Planned, Resumed, Step, read_journal
+from teco.records.journal import Event, Finished, Leader, Planned, Resumed, Step, Times, Tried, read_journal
 from teco.records.model import Exchange
 from teco.records.run import RunState
 from teco.records.text import one_line
+from teco.records.timing import Duration
 from teco.report.dossier import CompiledKernel, Dossier, ModelCall, Passage
 
 LARGEST_JOURNAL_MB = 200
@@ -31,9 +33,10 @@ def read_dossier(journal: Path, lessons: Mapping[str, Lesson]) -> Dossier:
     events = read_journal(journal)
     try:
         state = RunState(events)
-        record = run_record(state, journal)  # which also refuses times that are mixed, missing or not positive
+        _require_consistent(state)
+        advice = run_record(state, journal).advice if state.finished else ()
     except (ValueError, LookupError, TypeError, ArithmeticError, AssertionError) as error:
-        raise InputError(f"{journal} is damaged: its events do not fit together ({one_line(repr(error))})") from None
+        raise InputError(f"{journal} is damaged: its events do not fit together ({one_line(str(error))})") from None
     started, result = state.started, state.finished.result if state.finished else None
     gpu = installed_gpu(started.card) if started.card else GPUS.get(started.gpu)
     error_today = str(model_error(gpu)) if gpu and started.timing == "estimated" else None
@@ -45,10 +48,28 @@ def read_dossier(journal: Path, lessons: Mapping[str, Lesson]) -> Dossier:
         estimate_error=result.estimate_error if result else error_today,
         calls=tuple(_model_calls(events)),
         kernels=tuple(_kernels(state, journal.parent)),
-        advice_outcomes={use.path: use.outcome for use in record.advice if result},
+        advice_outcomes={use.path: use.outcome for use in advice},
         lessons=tuple(Passage(path, lessons[path].text if path in lessons else "") for path in learned),
         went_on=result is not None and isinstance(sittings[-1], Resumed),
     )
+
+
+def _require_consistent(state: RunState) -> None:
+    started, nodes, count = state.started, state.nodes.values(), len(state.started.workload.cases)
+    chosen = state.finished.chosen if state.finished else ()
+    timed: list[Tried | Leader] = [each for node in nodes for each in node.trials]
+    timed += [*(leader for node in nodes for leader in node.leaders), *(each.leader for each in chosen)]
+    rows: list[Times] = [tuple(state.baseline), *(each.times for each in timed)]
+    if state.finished:
+        rows.append(tuple(Duration(case.ms, state.finished.result.timing) for case in state.finished.result.cases))
+    times = [time for row in rows for time in row if time]
+    if not count or any(len(row) != count for row in rows):
+        raise ValueError("its times are not one for each case")
+    if not all(time.timing == started.timing and 0 < time.ms < math.inf for time in times):
+        raise ValueError(f"not every time is {started.timing} and positive")
+    named = {*(node.step.parent for node in nodes if node.step.parent), *(each.node for each in chosen)}
+    if not named <= state.nodes.keys() or any(not 0 <= case < count for each in chosen for case in each.cases):
+        raise ValueError("it names a strategy or a case that it lacks")
 
 
 def _kernels(state: RunState, folder: Path) -> Iterator[CompiledKernel]:

@@ -1,5 +1,6 @@
 """Reports on a run or a bench, and the list of past runs."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +35,7 @@ def write_report(run: str, store: KnowledgeStore, out: Path | None = None, *, ma
 
 
 def list_runs(store: KnowledgeStore, limit: int) -> RunList:
-    records = store.runs(limit + 1)
+    records = store.runs(min(limit + 1, sys.maxsize))
     latest = next((record for record in records if record.kind == "optimize"), None)
     runs = tuple(_listed(record, latest=record is latest) for record in records[:limit])
     return RunList(runs, str(store.path), more=len(records) > limit)
@@ -95,7 +96,7 @@ def _of_bench(file: Path, store: KnowledgeStore, form: ReportFormat) -> ReportRe
         text = bench_page(bench, _dossiers(entries, lessons), len(entries))
     else:
         read = (dossier for _, dossier in _dossiers(entries, lessons) if isinstance(dossier, Dossier))
-        text = bench_markdown(bench, [gap for dossier in read for gap in summarise_run(dossier).not_checked])
+        text = bench_markdown(bench, [summarise_run(dossier).not_checked for dossier in read])
     speedup = bench.speedup if bench.pending < len(bench.entries) else None
     return ReportResult(form, "bench", str(file), bench.timing, speedup, text=text)
 

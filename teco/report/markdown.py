@@ -9,6 +9,7 @@ from teco.records.text import one_line
 from teco.report.dossier import Dossier
 from teco.report.summary import (
     Summary,
+    abridged,
     case_results,
     counted,
     notes_of,
@@ -34,7 +35,7 @@ def run_markdown(dossier: Dossier) -> str:
             f"{case.baseline_ms:.4g}",
             f"{case.ms:.4g}",
             speedup_in_words(case),
-            _cell(case.strategy) + (f" for {_cell(case.regime)}" if case.regime else ""),
+            _cell(case.strategy) + (f": {_cell(case.regime)}" if case.regime else ""),
         )
         for case in case_results(state)
     ]
@@ -51,7 +52,7 @@ def run_markdown(dossier: Dossier) -> str:
     return _document(summary, blocks, f"TECO run {_code(state.started.run_id)}")
 
 
-def bench_markdown(bench: BenchResult, not_checked: Sequence[str]) -> str:
+def bench_markdown(bench: BenchResult, not_checked: Sequence[Sequence[str]]) -> str:
     entries = ranked(bench)
     rows = [
         (_cell(entry.name), f"{entry.speedup:.2f}x", _cell(", ".join(entry.strategies)))
@@ -75,7 +76,7 @@ def _document(summary: Summary, blocks: Iterable[str], source: str) -> str:
 
 
 def _list(title: str, items: Sequence[str]) -> Iterator[str]:
-    lines = [f"- {_prose(item)}" for item in items[:_MOST_ITEMS]]
+    lines = [f"- {_prose(abridged(item))}" for item in items[:_MOST_ITEMS]]
     if len(items) > _MOST_ITEMS:
         lines.append(f"- and {len(items) - _MOST_ITEMS:,} more, in the full report")
     if lines:

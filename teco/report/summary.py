@@ -1,6 +1,7 @@
 """What a reviewer reads first: the verdict, the gain and the limits. The page and the Markdown both show this."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from teco.records.bench import BenchEntry, BenchResult
 from teco.records.journal import Chosen
 from teco.records.results import OptimizedCase
 from teco.records.run import RunState
-from teco.records.timing import Timing
+from teco.records.timing import Timing, geometric_mean
 from teco.report.bench import in_words
 from teco.report.dossier import Dossier
 from teco.report.pieces import cost_in_words
 
 ORIGINAL = "original"  # as OptimizedCase.strategy has it
 Outcome = Literal["improved", "unchanged", "unfinished"]
+_LONG_INPUT = re.compile(r" \([^()]{60,}\)| \[input: .{60,}")
 _UNSOUND = "the original is unsound"
 
 
@@ -53,8 +55,8 @@ def summarise_run(dossier: Dossier) -> Summary:
     )
 
 
-def summarise_bench(bench: BenchResult, not_checked: Sequence[str]) -> Summary:
-    """`not_checked` holds the items of every run."""
+def summarise_bench(bench: BenchResult, not_checked: Sequence[Sequence[str]]) -> Summary:
+    """`not_checked` holds each run's items."""
     done = len(bench.entries) - bench.pending
     limits = [*_estimate_limit(bench.timing, bench.estimate_error)]
     if bench.pending:
@@ -63,8 +65,10 @@ def summarise_bench(bench: BenchResult, not_checked: Sequence[str]) -> Summary:
         limits.append("Lower precision than the original's was allowed.")
     if stopped := sum(1 for entry in bench.entries if entry.stopped):
         limits.append(f"The search stopped early on {counted(stopped, 'file')}.")
-    common = Counter(not_checked).most_common()
-    rest = [f"{counted(len(common) - 5, 'other item')}, which each run's own report lists"] * (len(common) > 5)
+    gaps = Counter(gap for items in not_checked for gap in dict.fromkeys(map(abridged, items)))
+    common = [(text, count) for text, count in gaps.most_common(5) if count > 1] or gaps.most_common(5)
+    others = len(gaps) - len(common)
+    rest = [f"{counted(others, 'other item')}, in the runs' own reports"] * bool(others)
     return Summary(
         title=f"Bench of {counted(len(bench.entries), 'file')}",
         outcome="improved" if bench.improved else "unchanged" if done else "unfinished",
@@ -76,7 +80,7 @@ def summarise_bench(bench: BenchResult, not_checked: Sequence[str]) -> Summary:
             "The gain is the geometric mean, with failures as 1.0."
         ),
         limits=tuple(limits),
-        not_checked=(*(f"{text} ({counted(count, 'run')})" for text, count in common[:5]), *rest),
+        not_checked=(*(f"{text} ({counted(count, 'run')})" for text, count in common), *rest),
         cost=f"{in_words(bench.seconds)}, {cost_in_words(bench.settings.model, bench.usage)}",
     )
 
@@ -122,15 +126,20 @@ def diff(before: str, after: str) -> str:
     return "\n".join(list(lines)[2:])
 
 
+def abridged(text: str) -> str:
+    """Without the long list of arguments by which a check names a call."""
+    return _LONG_INPUT.sub("", text)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _run_verdict(state: RunState) -> str:
     if state.finished is None:
-        best = f" The best so far is {state.score(state.nodes.values()):.2f}x, {state.started.timing} and unconfirmed."
-        has_gain = any(case.strategy != ORIGINAL for case in case_results(state))
-        return "The run was interrupted, or is still going on. It has no module to merge." + best * has_gain
+        gain = geometric_mean([case.baseline_ms / case.ms for case in case_results(state)], state.weights)
+        best = f" The best so far is {gain:.2f}x, {state.started.timing} and unconfirmed."
+        return "The run was interrupted, or is still going on. It has no module to merge." + best * (gain > 1)
     result = state.finished.result
     if result.speedup <= 1:
         return f"Nothing was both correct and over {state.started.margin:.2f}x faster. The module runs the original."

@@ -8,7 +8,7 @@ from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import Bound, roofline
 from teco.records.results import OptimizedCase
 from teco.records.run import RunState
-from teco.report.html.plot import Band, LogScale, Plot, Point, Series, Tick, compact, slots, thinned
+from teco.report.html.plot import Band, LogScale, Plot, Point, Series, Tick, compact, slots, thinned, with_shared_labels
 from teco.report.summary import ORIGINAL, case_results
 
 _COLOURS = 5  # as many as the style sheet has
@@ -38,10 +38,10 @@ def time_plot(state: RunState, gpu: Gpu | None) -> Plot:
     lines: list[tuple[str, str, Sequence[float | None]]] = []
     if gpu:
         lines.append(("roofline, from the datasheet", "limit", [roofline(gpu, p).ms for p in state.started.baseline]))
-    chosen = state.finished.chosen if state.finished else ()
-    for each in chosen if any(len(each.cases) < len(cases) for each in chosen) else ():
+    for each in state.finished.chosen if state.finished else ():
         name, times = state.nodes[each.node].step.strategy.name, [t.ms if t else None for t in each.leader.times]
-        lines.append((f"{name} alone", f"alone {styles.get(name, 'original')}", times))
+        if sum(map(bool, times)) > len(each.cases):  # or the module's line would hide it
+            lines.append((f"{name} alone", f"alone {styles.get(name, 'original')}", times))
     lines.append((ORIGINAL, "original", [case.baseline_ms for case in cases]))
     if len(styles) > 1:
         lines.append((_new_name(state), "new", [case.ms for case in cases]))
@@ -84,7 +84,7 @@ def roofline_plot(state: RunState, gpu: Gpu) -> Plot | None:
         return Series(name, style, tuple(Point(x(at), y(min(rate, at * slope))) for at in corners), dots=False)
 
     def dots(name: str, style: str, times: Sequence[float]) -> Series:
-        points = tuple(
+        points = with_shared_labels(
             Point(x(intensity), y(work / ms), f"{name} on {case.case}: {work / ms:.3g} TFLOP/s", str(number))
             for (number, case, intensity, work), ms in zip(counted, times, strict=True)
         )
@@ -94,7 +94,11 @@ def roofline_plot(state: RunState, gpu: Gpu) -> Plot | None:
         roof(f"{slope:.3g} TB/s, {peak:.0f} TFLOP/s on tensor cores", "roof", peak, (x.low, peak / slope, x.high))
     ]
     if x.low * slope < gpu.fp32_tflops < peak:
-        series.append(roof("float32 without them", "limit", gpu.fp32_tflops, (gpu.fp32_tflops / slope, x.high)))
+        series.append(
+            roof(
+                f"{gpu.fp32_tflops:.3g} TFLOP/s in float32", "limit", gpu.fp32_tflops, (gpu.fp32_tflops / slope, x.high)
+            )
+        )
     series.append(dots(ORIGINAL, "original", [case.baseline_ms for _, case, _, _ in counted]))
     if len(colours(state)) > 1:
         series.append(dots(_new_name(state), "new", [case.ms for _, case, _, _ in counted]))

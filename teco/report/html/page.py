@@ -15,7 +15,6 @@ from markupsafe import Markup
 
 from teco.records.bench import BenchEntry, BenchResult
 from teco.report import summary
-from teco.report.bench import in_words
 from teco.report.dossier import Dossier
 from teco.report.html import charts, tree
 from teco.report.html.plot import Plot
@@ -47,10 +46,10 @@ def run_page(dossier: Dossier) -> str:
 def bench_page(bench: BenchResult, runs: Iterable[tuple[BenchEntry, Dossier | str]], count: int) -> str:
     """`runs` are the `count` entries that get their whole report, or a reason why they cannot."""
     bodies: dict[str, str] = {}
-    not_checked: list[str] = []
+    not_checked = []
     for number, (entry, dossier) in enumerate(runs):
         if isinstance(dossier, Dossier):
-            not_checked += summary.summarise_run(dossier).not_checked
+            not_checked.append(summary.summarise_run(dossier).not_checked)
             bodies[entry.name] = _run_body(dossier, f"r{number}-", MOST_CHARACTERS // count)
         else:
             bodies[entry.name] = dossier
@@ -122,8 +121,8 @@ def _templates() -> jinja2.Environment:
         finalize=lambda value: value if isinstance(value, Markup) else visible(str(value)),
     )
     environment.filters |= {
+        "abridged": summary.abridged,
         "counted": summary.counted,
-        "duration": in_words,
         "file_name": lambda path: PurePath(path).name,
         "grouped": "{:,}".format,
         "speedup": summary.speedup_in_words,

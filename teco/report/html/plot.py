@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from teco.records.timing import Timing
 
@@ -81,6 +81,19 @@ class LogScale:
 def slots(count: int) -> list[float]:
     """The middles of equal parts of an axis."""
     return [round(100 * (index + 0.5) / count, 2) for index in range(count)]
+
+
+def with_shared_labels(points: Iterable[Point]) -> tuple[Point, ...]:
+    """Where labels would overlap, the first point takes them all."""
+    placed: list[Point] = []
+    for point in points:
+        near = (
+            i for i, old in enumerate(placed) if old.label and abs(old.x - point.x) < 3 and abs(old.y - point.y) < 5
+        )
+        if (index := next(near, None)) is not None:
+            placed[index] = replace(placed[index], label=f"{placed[index].label},{point.label}")
+        placed.append(point if index is None else replace(point, label=""))
+    return tuple(placed)
 
 
 def thinned(ticks: list[Tick]) -> tuple[Tick, ...]:
