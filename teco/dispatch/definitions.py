@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from teco.records.errors import InputError
-from teco.records.syntax import is_main_block, parse
+from teco.records.syntax import by_line, first_line, is_main_block, parse
+from teco.records.syntax import with_newlines as with_newlines
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _MUTATING = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
@@ -22,10 +23,6 @@ def operators_in(code: str) -> set[str]:
 def split_lines(text: str) -> list[str]:
     """Lines with their ends, counted as Python counts them: a form feed ends none."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
-
-
-def with_newlines(text: str) -> str:
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,7 @@ class Definitions:
     def __init__(self, source: str, label: str) -> None:
         try:
             body = [node for node in parse(source).body if not is_main_block(node)]
-            self.statements = _linked_by_operator([_statement(nodes) for nodes in _by_line(body)])
+            self.statements = _linked_by_operator([_statement(nodes) for nodes in by_line(body)])
         except (SyntaxError, ValueError, RecursionError) as error:
             raise InputError(f"{label} is not valid Python: {error}") from error
         self.source = source
@@ -147,22 +144,8 @@ def _linked_by_operator(statements: list[Statement]) -> list[Statement]:
     return statements
 
 
-def _first_line(node: ast.stmt) -> int:
-    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
-
-
-def _by_line(body: list[ast.stmt]) -> list[list[ast.stmt]]:
-    groups: list[list[ast.stmt]] = []
-    for node in body:
-        if groups and groups[-1][-1].end_lineno == node.lineno:
-            groups[-1].append(node)
-        else:
-            groups.append([node])
-    return groups
-
-
 def _statement(nodes: list[ast.stmt]) -> Statement:
-    first, last = _first_line(nodes[0]), nodes[-1].end_lineno or nodes[-1].lineno
+    first, last = first_line(nodes[0]), nodes[-1].end_lineno or nodes[-1].lineno
     code = "\n".join(map(ast.unparse, nodes))
     if all(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes):
         imports = tuple(item for node in nodes for item in _imports(node))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from teco.evaluation.pool import WorkerPool
 from teco.records.packages import install_folder, place_of, project_root
-from teco.records.syntax import parse
+from teco.records.syntax import first_line, parse
 from teco.records.text import one_line
 from teco.workload.files import read_source, repository_root
 
@@ -55,9 +55,8 @@ def run_own_tests(
 def _leaving_a_mark(source: str, mark: Path) -> str:
     """Before anything that may exit, and after the imports that have to be first."""
     first = next(node for node in parse(source).body if not isinstance(node, ast.Expr | ast.Import | ast.ImportFrom))
-    line = min(node.lineno for node in [first, *getattr(first, "decorator_list", ())])
     lines = source.split("\n")
-    lines.insert(line - 1, f"__import__('pathlib').Path({str(mark)!r}).touch()")
+    lines.insert(first_line(first) - 1, f"__import__('pathlib').Path({str(mark)!r}).touch()")
     return "\n".join(lines)
 
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import threading
+from collections.abc import Iterable
 
 _RETRIES = 10
 _lock = threading.RLock()
@@ -21,3 +22,23 @@ def parse(source: str) -> ast.Module:
 def is_main_block(node: ast.stmt) -> bool:
     test = ast.unparse(node.test) if isinstance(node, ast.If) else ""
     return "__name__" in test and "__main__" in test and "!=" not in test
+
+
+def first_line(node: ast.stmt) -> int:
+    """Its decorators included."""
+    return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+
+
+def by_line(body: Iterable[ast.stmt]) -> list[list[ast.stmt]]:
+    """Statements that share a line can only be kept or cut together."""
+    groups: list[list[ast.stmt]] = []
+    for node in body:
+        if groups and groups[-1][-1].end_lineno == node.lineno:
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+    return groups
+
+
+def with_newlines(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from teco.records.errors import TecoError
-from teco.records.syntax import is_main_block, parse
+from teco.records.syntax import by_line, first_line, is_main_block, parse, with_newlines
 from teco.records.workload import SPEC_NAMES
 
 # The parser's remarks on foreign text are not for the user, and catch_warnings is unsafe in threads.
@@ -52,7 +52,7 @@ def statements(source: str) -> list[Statement]:
 
 def replace_text(source: str, old: str, new: str) -> str:
     """Replaces the one place where `old` stands. Blank lines and trailing spaces need not match."""
-    old, new = _unix(old), _unix(new)
+    old, new = with_newlines(old), with_newlines(new)
     if not old.strip():
         raise EditError("the old text is empty")
     places = [match.span() for match in re.finditer(re.escape(old), source)]
@@ -78,7 +78,7 @@ def replace_definitions(source: str, code: str) -> str:
     imports = ""
     # Backwards, so that what is added lands ahead of every later statement of `code` that may need it.
     anchor = len(module)
-    for new in reversed(statements(textwrap.dedent(_unix(code)))):
+    for new in reversed(statements(textwrap.dedent(with_newlines(code)))):
         namesakes = [at for at, old in enumerate(module) if new.binds and old.binds == new.binds]
         if new.is_import:
             imports = imports if ast.dump(new.node) in known else new.text + imports
@@ -124,7 +124,7 @@ class Excerpt:
 
     def restore(self, edited: str) -> str:
         """The whole module again. What was left out goes last, so line numbers are those of `edited`."""
-        edited = _unix(edited).rstrip("\n") + "\n"
+        edited = with_newlines(edited).rstrip("\n") + "\n"
         try:
             present = statements(edited)
         except EditError:
@@ -140,17 +140,11 @@ class Excerpt:
 
 def _split(source: str) -> tuple[list[Statement], str]:
     """The statements, and the text after the last."""
-    source = _unix(source).removesuffix("\n")
+    source = with_newlines(source).removesuffix("\n")
     lines = [line + "\n" for line in source.split("\n")]
-    groups: list[list[ast.stmt]] = []
-    for node in _parse(source).body:
-        if groups and node.lineno == groups[-1][-1].end_lineno:
-            groups[-1].append(node)
-        else:
-            groups.append([node])
     found, position = [], 0
-    for group in groups:
-        start = min(part.lineno for part in [group[0], *getattr(group[0], "decorator_list", [])]) - 1
+    for group in by_line(_parse(source).body):
+        start = first_line(group[0]) - 1
         end = group[-1].end_lineno or group[-1].lineno
         binds = frozenset(name for node in group for name in _bound_names(node))
         uses = frozenset(name for node in group for name in _used_names(node))
@@ -233,7 +227,3 @@ def _nearest_line(source: str, old: str) -> str:
 
 def _tight(gap: str) -> str:
     return re.sub(r"(?m)(^[ \t]*\n){3,}", "\n\n", gap)
-
-
-def _unix(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -7,7 +7,7 @@ import tokenize
 from pathlib import Path
 
 from teco.records.errors import InputError
-from teco.records.syntax import parse
+from teco.records.syntax import parse, with_newlines
 
 MAX_SOURCE_BYTES = 1_000_000
 _CODING = re.compile(r"\A((?:.*\n)??[ \t\f]*#.*?coding[:=][ \t]*)[-\w.]+")
@@ -36,7 +36,7 @@ def read_source(path: Path) -> str:
 
 def normalised(text: str) -> str:
     """Text that can be written as UTF-8 and split into lines at newlines."""
-    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    text = with_newlines(text)
     return _CODING.sub(r"\1utf-8", text if text.endswith("\n") else text + "\n")
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from teco.records.syntax import is_main_block, parse
+from teco.records.syntax import first_line, is_main_block, parse
 from teco.records.workload import SPEC_NAMES
 
 _TEST_NAME = re.compile(r"_*(test|main$|bench|check|verify|validate|compare|run_(test|bench))|.*_test$")
@@ -28,7 +28,7 @@ class _Statement:
 
     @property
     def lines(self) -> range:
-        first = min([self.node.lineno, *(item.lineno for item in getattr(self.node, "decorator_list", []))])
+        first = first_line(self.node)
         return range(first - 1, self.node.end_lineno or first)
 
     @property

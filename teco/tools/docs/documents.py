@@ -13,7 +13,7 @@ from typing import Literal
 
 from teco.knowledge.files import DamagedFileError, read_text, readable
 from teco.records.errors import InputError
-from teco.records.syntax import parse
+from teco.records.syntax import first_line, parse
 from teco.records.text import one_line, printable
 
 MAX_FILE_MB = 2
@@ -142,7 +142,7 @@ def _python(text: str) -> Iterator[_Section]:
     lines = text.split("\n")
     done = 0
     for node in [*tree.body, None]:
-        first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) if node else len(lines) + 1
+        first = first_line(node) if node else len(lines) + 1
         yield done + 1, "\n".join(re.sub(r"^\s*# ?(%%)?", "", line) for line in lines[done : first - 1]), "prose"
         done = (node.end_lineno or first) if node else done
         code = "\n".join(lines[first - 1 : done])
