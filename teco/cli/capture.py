@@ -32,7 +32,7 @@ def capture(
     python: PythonOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Record the calls that a program makes to a function, and write them down as a spec.
+    """Record a program's calls to a function as a spec.
 
     Exit codes: 0 the original passes with the spec, 1 it fails, 2 bad input, 3 it cannot be checked here.
 
@@ -56,9 +56,11 @@ def inductor(
     python: PythonOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the Triton kernels that torch.compile generated, or turn KERNEL into a kernel file and a spec.
+    """List torch.compile's kernels, or extract one.
 
-    Example: TORCH_TRACE=trace python train.py; teco inductor trace; teco inductor trace 3
+    With KERNEL, it writes a kernel file and its spec, for `teco optimize`.
+
+    Example: teco inductor output_code.py 3
     """
     from teco.orchestration import inductor as compiled
     from teco.report.generated import show_kernels

@@ -41,7 +41,7 @@ def capture(
 ) -> GeneratedWorkload:
     watch = parse_watch(function)
     if settings.output:
-        require_free([settings.output, settings.output.with_suffix(SIDE_SUFFIX)], force=settings.force)
+        require_free(settings.output, lambda spec: spec.with_suffix(SIDE_SUFFIX), force=settings.force)
     if settings.python and not shutil.which(settings.python):
         raise InputError(f"--python {settings.python}: no such executable")
     with tempfile.TemporaryDirectory(prefix="teco-capture-", ignore_cleanup_errors=True) as folder:
@@ -61,7 +61,7 @@ def capture(
     first = next(iter(specs.values()))
     if first.side_file:
         save(side, first.side_file)
-    on_status(f"recorded {recording.counts.total():,} calls; trying their spec on the original")
+    on_status(f"recorded {recording.counts.total():,} calls; trying {shown(path)} on the original")
     python = settings.python or _other_python(recording.definition.python)
     setup = Setup(file, path, settings.gpu, python)
     (source,), trial = first_sound(setup, [path], [(source,) for source in specs], pool)

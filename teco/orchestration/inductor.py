@@ -57,9 +57,8 @@ def extract(
     file = output or Path(f"{kernel.name[:_LONGEST_STEM]}.py")
     if file.resolve() == path.resolve():
         raise InputError(f"{file} is the code that the kernel comes from; name another with --output")
-    require_free([file], force=force)
-    require_free([spec := spec_beside(file)], force=force)
-    flow = Dataflow(kernel.function)
+    require_free(file, spec_beside, force=force)
+    spec, flow = spec_beside(file), Dataflow(kernel.function)
     rows = None if dynamic_sizes(kernel) else shrinkable_rows(kernel, flow)
     versions = dict.fromkeys(
         (kernel_file(kernel, flow, shrunk, chosen.place), spec_file(kernel, flow, shrunk, resizable=resizable))

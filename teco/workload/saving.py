@@ -1,7 +1,7 @@
 """Writes generated files among the user's own, without harm to those."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from teco.records.errors import InputError
@@ -17,10 +17,14 @@ def spec_home(file: Path, elsewhere: Path) -> Path:
     return beside if is_own else elsewhere / beside.name
 
 
-def require_free(paths: Iterable[Path], *, force: bool) -> None:
-    for path in paths:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder; name a Python file")
+def require_free(file: Path, companion: Callable[[Path], Path], *, force: bool) -> None:
+    """Before any work is done, for a Python file and the one that is written with it."""
+    if file.suffix.lower() != ".py" or file.is_dir():
+        raise InputError(f"--output must name a Python file, not {file}")
+    for path in (file, companion(file)):
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"cannot write {path}: {folder} is not a writable folder")
         if os.path.lexists(path) and not force:
             raise InputError(f"{path} exists; name another file with --output, or replace it with --force")
 

@@ -1,6 +1,7 @@
 """What a generated kernel's body says about its arguments. Inductor assigns nearly every name once."""
 
 import ast
+import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -32,9 +33,10 @@ class Dataflow:
         self._limits: dict[str, ast.expr] = {}  # of the indices that were loaded, from Inductor's own assertions
         for node in self._nodes:
             if isinstance(node, ast.Constant) and (asserted := _ASSERTED.fullmatch(str(node.value))):
-                index, limit = (parse(text).body[0] for text in asserted.groups())
-                assert isinstance(limit, ast.Expr)
-                self._limits |= {name: limit.value for name in names_in(index) if name.startswith("tmp")}
+                with contextlib.suppress(SyntaxError):
+                    match parse(f"({asserted[1]}), ({asserted[2]})").body:
+                        case [ast.Expr(ast.Tuple([index, limit]))]:
+                            self._limits |= {name: limit for name in names_in(index) if name.startswith("tmp")}
 
     def is_masked(self, axis: str) -> bool:
         """Inductor leaves the mask out where every block that it might choose divides the axis."""

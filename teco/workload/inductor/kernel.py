@@ -76,6 +76,14 @@ class Kernel:
         return self.kind == "template" and tiles == usual and not self.constant("NUM_SMS")
 
     @property
+    def batch(self) -> ast.expr | None:
+        """Of a batched matmul, from its grid."""
+        match self.launches[0].grid, self.launches[0].arguments[len(self.parameters) :]:
+            case (ast.Call(ast.Attribute(_, "bmm_grid"), [batch, *_]), _) | (_, [_, ast.expr() as batch, _]):
+                return batch if literal(batch) != 1 else None
+        return None
+
+    @property
     def identity(self) -> str:
         """Equal for the same work on another rank, or in a graph that was compiled again."""
         arguments = [self.number(name) or self.extent(name) for name in self.parameters]

@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection
 
 from teco.records.text import one_line
-from teco.workload.inductor.arithmetic import literal
 from teco.workload.inductor.config import starting_config
 from teco.workload.inductor.dataflow import Dataflow
 from teco.workload.inductor.kernel import Kernel
@@ -28,7 +27,8 @@ _LARGEST_BLOCK_K = 512  # that the tuner tries
 def scalars(kernel: Kernel, rows: Rows | None) -> dict[str, ast.expr]:
     """The launcher's parameters beyond the kernel's own, with their values."""
     if kernel.is_matmul:
-        return {rows.constant: ast.Constant(rows.count)} | _batch(kernel) if rows else _batch(kernel)
+        batch = {"batch": kernel.batch} if kernel.batch else {}
+        return batch | ({rows.constant: ast.Constant(rows.count)} if rows else {})
     given = kernel.launches[0].arguments[len(kernel.parameters) :]
     return {f"grid_{axis}": value for axis, value in enumerate(given) if isinstance(value, ast.expr)}
 
@@ -43,7 +43,7 @@ def kernel_file(kernel: Kernel, flow: Dataflow, rows: Rows | None, place: str) -
         whole = f"min({size}, {axis}numel & -{axis}numel)  # the kernel has no {axis}mask, so it must divide the axis"
         lines.append(f"{block} = {size if flow.is_masked(axis) else whole}")
     lines += _grid(kernel, rows, config.blocks)
-    lifted = [*tiles, *([rows.constant] if rows else [])]
+    lifted = [*tiles, *([rows.constant] if rows and rows.constant in kernel.constants() else [])]
     options = [f"{name}={name}" for name in [*blocks, *lifted] if name not in kernel.parameters]
     options += [f"num_warps={config.num_warps}", f"num_stages={config.num_stages}"]
     options += ["enable_fp_fusion=False"] * (kernel.meta("triton", "enable_fp_fusion") is False)
@@ -73,8 +73,8 @@ def _kernel_text(kernel: Kernel, lifted: Collection[str]) -> str:
 
 def _grid(kernel: Kernel, rows: Rows | None, sizes: dict[str, int]) -> list[str]:
     if kernel.is_matmul:
-        m, n = ("M" if rows and axis == "M" else kernel.constant(axis) for axis in "MN")
-        return [f"grid = (triton.cdiv({m}, BLOCK_M) * triton.cdiv({n}, BLOCK_N),{' batch' * bool(_batch(kernel))})"]
+        m, n = (axis if rows and axis == rows.constant else kernel.constant(axis) for axis in "MN")
+        return [f"grid = (triton.cdiv({m}, BLOCK_M) * triton.cdiv({n}, BLOCK_N),{' batch' * bool(kernel.batch)})"]
     if kernel.kind == "template":
         return [f"grid = ({', '.join(scalars(kernel, rows))},)"]
     counts = [
@@ -96,11 +96,3 @@ def _matmul_tiles(kernel: Kernel) -> dict[str, int]:
     any_step = not kernel.constant("EVEN_K") or (type(depth) is int and depth % _LARGEST_BLOCK_K == 0)
     names = ["BLOCK_M", "BLOCK_N", *["BLOCK_K"] * any_step, "GROUP_M"]
     return {name: value for name in names if type(value := kernel.constant(name)) is int}
-
-
-def _batch(kernel: Kernel) -> dict[str, ast.expr]:
-    launch = kernel.launches[0]
-    match launch.grid, launch.arguments[len(kernel.parameters) :]:
-        case (ast.Call(ast.Attribute(_, "bmm_grid"), [batch, *_]), _) | (_, [_, ast.expr() as batch, _]):
-            return {"batch": batch} if literal(batch) != 1 else {}
-    return {}

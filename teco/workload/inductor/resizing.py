@@ -49,18 +49,26 @@ def _axis_rows(kernel: Kernel, flow: Dataflow, extents: dict[str, int]) -> Itera
                 if extent <= (count - 1) * width:  # it has no part for each row
                     continue
                 reaches = {n: flow.reach(name, highest | {index: n * unit - 1}) for n in (1, 2, 3, count // 2, count)}
-                if all(reach is not None and reach < n * width for n, reach in reaches.items() if 0 < n <= count):
+                # Under a mask for padding, the index runs past the end at the full size too.
+                beyond = min(max((reaches[count] or 0) + 1 - extent, 0), width - 1)
+                if all(
+                    reach is not None and reach < n * width + beyond for n, reach in reaches.items() if 0 < n <= count
+                ):
                     widths[name] = width
             yield Rows(f"{axis}numel", count, unit, widths)
 
 
 def _matmul_rows(kernel: Kernel) -> Iterator[Rows]:
+    tensors = {name: value for name, value in kernel.arguments.items() if isinstance(value, Buffer) and value.strides}
     rows, columns, depth = map(kernel.constant, "MNK")
-    if not all(type(size) is int for size in (rows, columns, depth)) or "stride_aq" in kernel.constants():
-        return
-    widths: dict[str, int] = {}
-    for name, buffer in kernel.arguments.items():
-        width = depth if name == "arg_A" else columns
-        if isinstance(buffer, Buffer) and name != "arg_B" and kernel.extent(name) == rows * width:
-            widths |= {name: width} if value_of(buffer.strides[-1], {}) == 1 else {}
-    yield Rows("M", rows, 1, widths)
+    if kernel.batch and (batch := value_of(kernel.batch, {})):
+        steps = {name: value_of(buffer.strides[0], {}) or 0 for name, buffer in tensors.items()}
+        yield Rows(
+            "batch", batch, 1, {name: step for name, step in steps.items() if kernel.extent(name) == batch * step}
+        )
+    elif all(type(size) is int for size in (rows, columns, depth)):
+        by_rows = [
+            name for name, buffer in tensors.items() if name != "arg_B" and value_of(buffer.strides[-1], {}) == 1
+        ]
+        widths = {name: depth if name == "arg_A" else columns for name in by_rows}
+        yield Rows("M", rows, 1, {name: width for name, width in widths.items() if kernel.extent(name) == rows * width})
