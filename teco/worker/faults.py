@@ -1,5 +1,6 @@
 """Turns an exception into words that a person or a model can act on."""
 
+import ast
 import re
 import traceback
 from pathlib import Path
@@ -36,7 +37,8 @@ def fault_from(error: BaseException) -> Fault:
         kind = "compile_error"
     if kind is None and is_sticky(error):
         kind = "crash"
-    place = next((frame for frame in reversed(frames) if is_user_file(frame.filename)), None)
+    own = [frame for frame in frames if is_user_file(frame.filename) and frame.filename != ast.__file__]
+    place = own[-1] if own else None
     where = f" ({Path(shown_file(place.filename)).name}:{place.lineno}: {place.line})" if place else ""
     name = missing_api(error)
     missing = name and f"`{name}`, which Triton {triton.__version__} does not have"

@@ -23,9 +23,10 @@ def missing_api(error: BaseException) -> str:
     *_, error = _causes(error)
     frames = traceback.extract_tb(error.__traceback__)
     node = getattr(error, "node", None)  # a CompilationError's
-    if node is None and not any(is_user_file(frame.filename) for frame in frames[-1:]):
+    # Triton 3.1 meets a kernel's names first when it visits them for the cache's key.
+    if node is None and not any(is_user_file(at.filename) or at.name == "visit_Attribute" for at in frames[-1:]):
         return ""
-    text = str(getattr(error, "error_message", error))
+    text = str(error if node is None else getattr(error, "error_message", None) or error.__cause__)
     if found := _NO_MODULE.search(text):
         return _usual(found[1])
     if found := _NO_EXPORT.search(text):
