@@ -26,6 +26,7 @@ _RANGES: dict[Values, str] = {
 }
 _LAYOUTS: dict[Layout, str] = {
     "transposed": "a transposed view",
+    "swapped": "a view with two leading axes swapped",
     "sliced": "a view of every second element",
     "padded": "a view with padded rows",
     "expanded": "an expanded view, with stride 0",
@@ -53,10 +54,9 @@ class CheckPlanner:
         self._seed = seed
 
     def own_calls(self, tier: Tier) -> list[Check]:
-        members = (
-            self._model.members if tier == "full" else self._model.members[:: max(1, len(self._model.members) - 1)]
-        )
-        return [self._own_call(sizes, tier) for sizes in members]
+        members = list(zip(self._model.members, self._model.origins, strict=True))
+        chosen = members if tier == "full" else members[:: max(1, len(members) - 1)]
+        return [self._own_call(sizes, origin, tier) for sizes, origin in chosen]
 
     def bases(self) -> list[Check]:
         """Small calls to vary, best first: the original may not take ragged sizes."""
@@ -104,7 +104,8 @@ class CheckPlanner:
         yield from (self._ranged(inputs, values) for values in _RANGES)
         yield from self._slow_decay(inputs)
         yield from self._one_argument_at_a_time(inputs, other)
-        yield from (_laid_out(inputs, layout) for layout in _LAYOUTS)
+        rank = max((len(meta.shape) for meta in self._model.base.call.tensors().values()), default=0)
+        yield from (_laid_out(inputs, layout) for layout in _LAYOUTS if layout != "swapped" or rank > 2)
 
     def huge(self) -> Iterator[Check]:
         """Dry runs in which a tensor has over 2**31 elements."""
@@ -128,17 +129,24 @@ class CheckPlanner:
             if model.is_free(name)
         ]
 
-    def _own_call(self, sizes: Sizes, tier: Tier) -> Check:
+    def _own_call(self, sizes: Sizes, origin: Case, tier: Tier) -> Check:
         """Refitted indices and offsets may break what the kernel assumes, so such calls stay whole for longer."""
         model = self._model
         budget, whole_up_to = (MEDIUM, LARGEST) if tier == "full" else (SMALL, MEDIUM)
         refits = model.refits_indices()
         small = sizes if refits and model.effort(sizes) <= whole_up_to else model.shrunk(sizes, budget)
         check = self._plain(small, own=True)
-        if not model.is_captured() or check.probe.inputs.case.sizes == sizes:
+        if not model.is_captured():
             return check
+        # A captured call has values and options of its own, which the group's base would replace.
+        case = check.probe.inputs.case
+        if case.sizes == sizes:
+            return Check(Probe(Inputs(origin, self._seed)), own=True)
+        if case.sizes.keys() == origin.sizes.keys():
+            case = dataclasses.replace(origin, label=case.label, sizes=case.sizes)
         variation = "shrunk, with its integer tensors refitted by a guess" if refits else "shrunk"
-        return dataclasses.replace(check, variation=variation, shrunk_from=model.case(sizes), refitted=refits)
+        probe = Probe(Inputs(case, self._seed))
+        return Check(probe, variation=variation, own=True, shrunk_from=origin, refitted=refits)
 
     def _slow_decay(self, inputs: Inputs) -> Iterator[Check]:
         """With gates near their neutral value, state that is carried between blocks decides the result."""

@@ -17,6 +17,7 @@ _FLOORS = (3, 16, 32, 64, 128, 256)  # a size that may be 3 is taken to be free
 _NARROW = 32  # sizes that never exceed this count batches or heads
 _SEVERAL_BLOCKS = 256
 _ROW_EFFORT = 64
+_ENOUGH_VALUES = 256
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class SizeModel:
     members: tuple[Sizes, ...]
     floors: Sizes  # the smallest value tried at which the original still runs
     followers: dict[str, tuple[str, ...]]  # size -> the keys of Call.sizes() that change with it
+    origins: tuple[Case, ...] = ()  # of the members, in their order
 
     def describes(self, call: Call) -> bool:
         return _signature(call) == _signature(self.base.call)
@@ -124,10 +126,7 @@ def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun) -> list[SizeModel]:
     groups: dict[tuple[object, ...], list[TimedCase]] = {}
     for case in cases:
         groups.setdefault(_signature(case.call), []).append(case)
-    # In captured calls, sizes that happen to be equal are one size, so take the case with the most.
-    bases = [
-        max(group, key=lambda item: (len(item.case.sizes), -total_elements(item.call))) for group in groups.values()
-    ]
+    bases = [max(group, key=_worth_as_base) for group in groups.values()]
     floors: list[Sizes] = [{} for _ in bases]
     followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
     for floor in _FLOORS:
@@ -149,9 +148,16 @@ def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun) -> list[SizeModel]:
             tuple(sizes_like(base.case, member) for member in group),
             {name: found.get(name, value) for name, value in base.case.sizes.items()},
             follow,
+            tuple(member.case for member in group),
         )
         for base, group, found, follow in zip(bases, groups.values(), floors, followers, strict=True)
     ]
+
+
+def _worth_as_base(item: TimedCase) -> tuple[int, bool, int]:
+    """In captured calls, equal sizes are one size, and a few hand-picked values would fill every larger tensor."""
+    elements = total_elements(item.call)
+    return len(item.case.sizes), elements >= _ENOUGH_VALUES, -elements
 
 
 def runs_cleanly(seen: Observation) -> bool:

@@ -29,6 +29,7 @@ _DOUBT = (
 _VIRTUAL_LIMITS = (
     "nothing ran on a real GPU: values come from executing the compiler's IR, at reduced sizes",
     "races between the threads of one program, and the accuracy of the hardware's approximate math",
+    "whether the promises of tl.multiple_of, tl.max_contiguous and tl.assume are true",
 )
 
 

@@ -9,7 +9,7 @@ from teco.records.verdict import Fault
 from teco.records.workload import Case
 
 Values = Literal["given", "large", "tiny", "offset", "negative", "signed", "near_one", "repeated"]
-Layout = Literal["given", "transposed", "sliced", "padded", "expanded", "unaligned"]
+Layout = Literal["given", "transposed", "sliced", "padded", "expanded", "unaligned", "swapped"]
 MaskedFill = Literal["zero", "nan", "large"]
 Corruption = Literal["zeros", "last row lost", "5% scale", "another seed's answer"]
 

@@ -284,3 +284,15 @@ def test_a_host_comparison_of_floats_takes_its_general_branch(tmp_path, opened):
     shortcut = ("    BLOCK = 32", "    if torch.equal(x, torch.zeros_like(x)):\n        return x\n    BLOCK = 32")
     with opened(kernel_file(tmp_path, shortcut)) as evaluator:
         assert len(evaluator.baseline[0].launches) == 1
+
+
+def test_each_captured_call_is_checked_with_its_own_values(tmp_path, opened):
+    script = """
+        scale(torch.tensor([-1.0, -2.0, -3.0], device="cuda"))
+        scale(-torch.rand(1024, device="cuda"))
+        scale(torch.rand(2**20, device="cuda"))
+    """
+    with opened(kernel_file(tmp_path, ("x * 3", "tl.maximum(x, 0) * 3"), spec="", then=script)) as evaluator:
+        assert evaluator.verifier.size_models[0].base.call.sizes() == {"x.shape[0]": 1024}
+        assert evaluator.verifier.soundness("quick").status == "pass"
+        assert evaluator.verify(evaluator.workload.source.replace("* 3", "* 4")).faults[0].kind == "wrong_values"
