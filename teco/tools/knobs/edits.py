@@ -80,7 +80,12 @@ class Editor:
         alone = len(self.indent(last)) == last.col_offset
         separator = f",{self._newline}{self.indent(last)}" if alone else ", "
         end = function.args.defaults[-1] if function.args.defaults else last
-        self.change(end, lambda old: separator.join([old, *texts]))
+        rest = self._data[self._span(end)[1] : self._line_starts[end.end_lineno or 0]].lstrip()
+        if alone and rest.removeprefix(b",").lstrip().startswith(b"#"):  # the comment stays with its parameter
+            self.change(end, lambda old: old if rest.startswith(b",") else f"{old},")
+            self.insert_above((end.end_lineno or 0) + 1, "".join(f"{self.indent(last)}{text},\n" for text in texts))
+        else:
+            self.change(end, lambda old: separator.join([old, *texts]))
 
     def result(self) -> str:
         # Insertions first, then outer edits before those inside them.
