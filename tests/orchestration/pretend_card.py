@@ -9,6 +9,7 @@ import random
 
 from teco.evaluation.statistics import BLOCKS
 from teco.records import codec
+from teco.records.profile import CaseProfile
 from teco.records.protocol import Environment, Job, PairedTimes, Reply
 from teco.records.work import DeviceProperties
 
@@ -47,3 +48,31 @@ class PretendCard:
             noisy = [tuple(ms * self._noise.lognormvariate(0, 0.03) for ms in row) for row in rows]
             return PairedTimes("measured", *noisy, host_us=(20.0, 23.0))
         return codec.loads_any(Reply, codec.dumps(reply, Reply).replace('"estimated"', '"measured"')) if real else reply
+
+
+class PretendCards(PretendCard):
+    """Several, each of which stretches a profile's time by its own factor."""
+
+    def __init__(self, pool, stretches):
+        super().__init__(pool)
+        self.turns = []
+        self._stretches, self._card = stretches, None
+
+    def on(self, card):
+        bound = PretendCards(self._pool, self._stretches)
+        bound.turns, bound._card = self.turns, card
+        return bound
+
+    def run(self, job, **options):
+        self.turns += [(self._card, job)] * bool(self._card)
+        return super().run(job, **options)
+
+    def _relabelled(self, reply, real):
+        assert real == bool(self._card), "a job needs a turn on a card exactly if it runs there"
+        reply = super()._relabelled(reply, real)
+        if isinstance(reply, Environment):
+            return dataclasses.replace(reply, cards=tuple(self._stretches))
+        if real and isinstance(reply, CaseProfile) and reply.time:
+            time = dataclasses.replace(reply.time, ms=reply.time.ms * self._stretches[self._card])
+            return dataclasses.replace(reply, time=time)
+        return reply
