@@ -11,6 +11,7 @@ from teco.evaluation.harness import replies_of
 from teco.evaluation.statistics import BLOCKS, Gain, assess_gain
 from teco.records.errors import TecoError
 from teco.records.protocol import Code, PairedTimes, PairedTimingJob
+from teco.records.workload import Case
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,22 @@ class Confirmation:
 
 
 def confirm_gains(evaluator: Evaluator, module: str) -> list[Confirmation]:
-    """One per timed case. Estimates do not vary, so on the virtual GPU one block is enough."""
+    """One per timed case, each in its own process: an autotuner may keep one case's choice for the next."""
+    return [_confirm(evaluator, module, item.case) for item in evaluator.workload.cases]
+
+
+def _confirm(evaluator: Evaluator, module: str, case: Case) -> Confirmation:
     harness, workload = evaluator.harness, evaluator.workload
     real = harness.device.real
     job = PairedTimingJob(
         original=harness.subject(None, real=real),
         candidate=Code(workload.file, module),
-        cases=tuple(item.case for item in workload.cases),
+        cases=(case,),
         mode=workload.mode,
         seed=secrets.randbits(30) + 1,
-        blocks=BLOCKS if real else 1,
+        blocks=BLOCKS if real else 1,  # estimates do not vary
     )
     outcome = harness.run(job, real=real, patience=10)
-    times = replies_of(outcome, PairedTimes)
-    if len(times) != len(job.cases):
+    if not (times := replies_of(outcome, PairedTimes)):
         raise TecoError(f"timing the emitted module failed: {outcome.fault or 'no reply'}")
-    return [Confirmation(assess_gain(item), item.host_us) for item in times]
+    return Confirmation(assess_gain(times[0]), times[0].host_us)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from teco.evaluation.confirmation import confirm_gains
 from teco.evaluation.opening import Setup, open_evaluator
 from teco.evaluation.sanitizer import sanitize
 from teco.knowledge.store import KnowledgeStore
@@ -233,3 +234,18 @@ def test_a_run_that_allowed_lower_precision_cannot_go_on_without(tmp_path, aroun
     run = optimize(kernel_file(tmp_path), lenient, around).run_id
     with pytest.raises(InputError, match="allowed lower precision"):
         resume(run, lambda settings: dataclasses.replace(settings, allow_lower_precision=False), around)
+
+
+def test_the_original_is_not_confirmed_with_the_config_that_another_case_chose(tmp_path, pool, virtual_gpu):
+    configs = "[triton.Config({'BLOCK': block}, num_warps=1) for block in (32, 512)]"
+    file = kernel_file(
+        tmp_path,
+        ("@triton.jit", f"@triton.autotune({configs}, key=[])\n@triton.jit"),
+        ("[(triton.cdiv(x.numel(), BLOCK),)]", "[lambda meta: (triton.cdiv(x.numel(), meta['BLOCK']),)]"),
+        (", BLOCK=BLOCK", ""),
+        ("[dict(size=1 << 20)]", "[dict(size=32), dict(size=1 << 22)]"),
+    )
+    with open_evaluator(Setup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        assert [profile.launches[0].constants["BLOCK"] for profile in evaluator.baseline] == [32, 512]
+        confirmed = confirm_gains(evaluator, evaluator.workload.source)
+    assert confirmed[1].gain.original_ms == pytest.approx(evaluator.baseline[1].time.ms, rel=0.01)
