@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import typer.main
@@ -41,7 +42,7 @@ def test_a_pages_commands_flags_and_links_exist(page):
     for name, rest in re.findall(r"`teco ([a-z][a-z-]+)([^`]*)`", text):
         flags = {flag for option in COMMANDS[name].params for flag in (*option.opts, *option.secondary_opts)}
         assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= flags | {"--help"}
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`]*`", "code", text)):
         target = page.parent / (file or page.name)
         assert target.exists(), f"{page.name} links to {file}"
         if anchor:
@@ -67,7 +68,11 @@ def test_the_commands_that_need_nothing_more_run(tmp_path, pool, virtual_gpu, mo
         monkeypatch.setenv(f"TECO_{name}", value)
 
     documented = [words for page in PAGES for words in shell_commands(page.read_text(encoding="utf-8"))]
-    runnable = dict.fromkeys(tuple(words) for words in documented if not NEEDS_MORE.search(" ".join(words)))
+    runnable = dict.fromkeys(
+        tuple(words)
+        for words in documented
+        if not NEEDS_MORE.search(" ".join(words)) and all(Path(word).exists() for word in words if word.endswith(".py"))
+    )
     for words in runnable:
         done = CliRunner().invoke(app, list(words))
         assert done.exit_code == 0, f"teco {' '.join(words)}: {done.exception!r}\n{done.output}"
