@@ -103,6 +103,8 @@ def _empty_view(like: torch.Tensor, layout: Layout) -> torch.Tensor:
         return like.new_empty((*leading, last + 16))[..., :last]
     if layout == "unaligned":
         return like.new_empty(like.numel() + 1)[1:].view(like.shape)
+    if layout == "swapped" and len(leading) > 1:
+        return like.new_empty((*leading[:-2], leading[-1], leading[-2], last)).transpose(-2, -3)
     return like.new_empty(like.shape)
 
 
