@@ -288,6 +288,12 @@ FAULTY = [
     faulty("layout_assumed", "attention", "no copy of V", ("v.contiguous()", "v")),
     faulty(
         "layout_assumed",
+        "attention",
+        "dense taken for contiguous",
+        ("v.contiguous()", "v if v.stride(3) == 1 and v.stride(0) == v[0].numel() else v.contiguous()"),
+    ),
+    faulty(
+        "layout_assumed",
         "sgd_step",
         "alignment",
         then="""
