@@ -31,6 +31,8 @@ _KINDS: dict[str, FaultKind] = {
 def fault_from(error: BaseException) -> Fault:
     if isinstance(error, InputError):
         return Fault("invalid_source", str(error))
+    if error.__cause__ and type(error.__cause__).__name__ == "UnsupportedKernel":  # a library wrapped it
+        return fault_from(error.__cause__)
     frames = traceback.extract_tb(error.__traceback__)
     kind = next((_KINDS[base.__name__] for base in type(error).__mro__ if base.__name__ in _KINDS), None)
     if kind is None and not is_sticky(error) and any(_COMPILER.search(frame.filename) for frame in frames):
