@@ -124,7 +124,7 @@ def new_run(
     began = time.monotonic()
     run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_]', '', file.stem)[:40]}-{secrets.token_hex(2)}"
     folder = (out or (under or Path("teco-out")) / run_id).resolve()
-    with _opened(file, settings, around, link, needs_gpu=confirming is not None) as evaluator:
+    with _opened(file, settings, around, link, confirming, needs_gpu=confirming is not None) as evaluator:
         if confirming and confirming.started.workload.source != evaluator.workload.source:
             raise InputError(f"{file} has changed since that run; optimise it again")
         around.observer.status("checking the original")
@@ -173,7 +173,7 @@ def reopened_run(
             raise InputError("that run allowed lower precision, and its results may use it; start a new one")
         unchanged = settings == context.settings and context.finished and not context.finished.result.stopped
         link = ModelLink(settings, context, offline=bool(unchanged))
-        with _opened(file or Path(started.workload.file), settings, around, link) as evaluator:
+        with _opened(file or Path(started.workload.file), settings, around, link, context) as evaluator:
             _require_same_work(started, evaluator)
             evaluator.baseline = started.baseline
             context.record(Resumed(without_secrets(settings)))
@@ -183,14 +183,22 @@ def reopened_run(
 
 @contextlib.contextmanager
 def _opened(
-    file: Path, settings: RunSettings, around: Surroundings, link: ModelLink, *, needs_gpu: bool = False
+    file: Path,
+    settings: RunSettings,
+    around: Surroundings,
+    link: ModelLink,
+    earlier: RunState | None,
+    *,
+    needs_gpu: bool = False,
 ) -> Iterator[Evaluator]:
     spec = Path(settings.spec) if settings.spec else None
     setup = Setup(file, spec, settings.gpu, settings.python, settings.seed, settings.allow_lower_precision, needs_gpu)
     setup = dataclasses.replace(setup, target=next(iter(settings.targets), None))
+    # A run that had no working copy goes on without one.
+    gathering = gather if earlier is None or earlier.started.workload.borrowed else None
     with (
         contextlib.closing(link),
-        open_evaluator(setup, around.observer.status, around.pool, link.preflight, gather) as evaluator,
+        open_evaluator(setup, around.observer.status, around.pool, link.preflight, gathering) as evaluator,
     ):
         yield evaluator
 

@@ -36,8 +36,9 @@ def load_spec(source: InputSource, kernel: types.ModuleType | None = None) -> di
     """The spec's names. It sees the kernel file's names, and may also import that file."""
     assert source.kernel is not None and source.spec is not None
     kernel = kernel or load_module(source.kernel)
-    if not kernel.__package__:  # a package imports its own module, and this one may hold only a part of it
-        sys.modules.setdefault(Path(source.kernel.file).stem, kernel)
+    file = Path(source.kernel.file)
+    if not _has_init(file):  # a package imports its own module, and this one may hold only a part of it
+        sys.modules.setdefault(file.stem, kernel)
     spec = load_module(Code(source.spec.file, ""), name="teco_spec")
     vars(spec).update({name: value for name, value in vars(kernel).items() if not name.startswith("__")})
     execute(source.spec, spec)
@@ -76,8 +77,12 @@ def _make_importable(file: Path, source: str) -> str:
     place = place_of(file, source)
     if place.package and str(place.root) not in sys.path:
         sys.path.insert(0, str(place.root))  # ahead of an installed copy of the same package
-    beside = None if file.with_name("__init__.py").is_file() else file.parent
+    beside = None if _has_init(file) else file.parent
     for folder in (beside, project_root(file)):
         if folder and str(folder) not in sys.path:
             sys.path.append(str(folder))
     return place.package
+
+
+def _has_init(file: Path) -> bool:
+    return file.with_name("__init__.py").is_file()
