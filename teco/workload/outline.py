@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from teco.records.syntax import first_line, is_main_block, parse
+from teco.records.syntax import by_line, first_line, is_main_block, parse
 from teco.records.workload import SPEC_NAMES
 
 _TEST_NAME = re.compile(r"_*(test|main$|bench|check|verify|validate|compare|run_(test|bench))|.*_test$")
@@ -25,11 +25,6 @@ class _Statement:
     node: ast.stmt
     binds: frozenset[str]
     uses: frozenset[str]
-
-    @property
-    def lines(self) -> range:
-        first = first_line(self.node)
-        return range(first - 1, self.node.end_lineno or first)
 
     @property
     def is_test(self) -> bool:
@@ -131,12 +126,21 @@ class Outline:
         return script
 
     def _without(self, statements: list[_Statement]) -> str:
-        cut = {number for item in statements for number in item.lines}
-        return "\n".join("" if number in cut else line for number, line in enumerate(self._lines))
+        return self._keeping({item.node for item in self._statements if item not in statements}, self._lines.copy())
 
     def _only(self, statements: list[_Statement]) -> str:
-        kept = {number for item in statements for number in item.lines}
-        return "\n".join(line if number in kept else "" for number, line in enumerate(self._lines))
+        return self._keeping({item.node for item in statements}, [""] * len(self._lines))
+
+    def _keeping(self, kept: set[ast.stmt], lines: list[str]) -> str:
+        """`lines` holds what stands between the statements."""
+        for group in by_line(item.node for item in self._statements):
+            start, end = first_line(group[0]) - 1, group[-1].end_lineno or group[-1].lineno
+            if kept.issuperset(group):
+                lines[start:end] = self._lines[start:end]
+            else:  # of `BLOCK = 4; run_test()`, a part may stay
+                part = "; ".join(ast.unparse(node) for node in group if node in kept)
+                lines[start:end] = [""] * (end - start - 1) + [part]
+        return "\n".join(lines)
 
 
 def mentioned_names(source: str) -> set[str]:

@@ -80,3 +80,12 @@ def test_tensors_named_like_a_specs_parts_do_not_make_a_script_a_spec(tmp_path):
     (tmp_path / "k.py").write_text(KERNEL + script)
     file = read_kernel_file(tmp_path / "k.py")
     assert (file.spec, file.outline.script().strip()) == (None, script.strip())
+
+
+@pytest.mark.parametrize("line", ["WIDTH = 4; print(scale(WIDTH))", "print(scale(\n    WIDTH)); WIDTH = 4  # é"])
+def test_statements_that_share_a_line_go_their_own_ways(line):
+    source = f"{KERNEL}{line}\ndef wide(): return WIDTH\n"
+    outline = Outline(source)
+    assert outline.script().strip() == "print(scale(WIDTH))"
+    assert outline.library().endswith("\nWIDTH = 4\ndef wide(): return WIDTH\n")
+    assert outline.library().count("\n") == source.count("\n")
