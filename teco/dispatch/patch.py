@@ -1,10 +1,11 @@
 """The emitted change as a patch to the user's own file."""
 
+import ast
 import difflib
 import re
 from collections import Counter
 
-from teco.dispatch.definitions import split_lines, with_newlines
+from teco.dispatch.definitions import Definitions, split_lines, with_newlines
 from teco.dispatch.emit import with_dispatcher
 from teco.dispatch.plan import Plan
 from teco.records.errors import InputError
@@ -42,7 +43,7 @@ def patched_text(
     """The file as saved, with the dispatcher. Its other lines stay byte for byte."""
     plain = with_newlines(original_text)
     before = split_lines(plain)
-    _require_same_file(before, workload)
+    _require_same_file(plain, workload)
     after = split_lines(with_dispatcher(plain, workload, plan, gpu, capability, timing))
 
     saved = split_lines(original_text.removeprefix(_BOM))
@@ -75,12 +76,16 @@ def applied(diff: str, text: str) -> str:
     return "".join(new + old[position:])
 
 
-def _require_same_file(lines: list[str], workload: Workload) -> None:
-    for number, line in enumerate(split_lines(with_newlines(workload.host_source))):
-        code = line.strip()
-        is_comment = code.startswith("#")  # a coding line is rewritten when the file is read
-        if code not in ("", "pass") and not is_comment and (number >= len(lines) or code not in lines[number]):
-            raise InputError(f"{workload.file} has changed at line {number + 1} since it was optimised")
+def _require_same_file(text: str, workload: Workload) -> None:
+    """Its comments and its tests may have changed. Variants of other code would not have been verified."""
+    now = Definitions(text, workload.file)
+    present = {(statement.last, ast.dump(node)) for statement in now.statements for node in statement.nodes}
+    lines, before = split_lines(text), split_lines(with_newlines(workload.host_source))
+    for statement in Definitions("".join(before), workload.file).statements:
+        if any((statement.last, ast.dump(node)) not in present for node in statement.nodes):
+            numbers = range(statement.first, statement.last + 1)
+            line = next((n for n in numbers if lines[n - 1 : n] != before[n - 1 : n]), statement.last)
+            raise InputError(f"{workload.file} has changed at line {line} since it was optimised")
 
 
 def _git_lines(text: str) -> list[str]:

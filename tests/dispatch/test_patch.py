@@ -53,6 +53,13 @@ def test_there_is_no_patch_when_nothing_won():
     assert render_patch(SOURCE, workload([], SOURCE), Plan(), path="kernel.py", **A100) == ""
 
 
-def test_a_file_that_was_edited_since_is_refused():
+@pytest.mark.parametrize("edited", ["x + x", "x * 25", "x * 2 + 1"])
+def test_a_file_that_was_edited_since_is_refused(edited):
     with pytest.raises(InputError, match="has changed at line 6"):
-        patch_for(SOURCE.replace("x * 2", "x + x"), SOURCE)
+        patch_for(SOURCE.replace("x * 2", edited), SOURCE)
+
+
+def test_a_line_may_hold_both_a_constant_and_a_test(tmp_path, child):
+    start = "def f(x):\n    return x * 2 if SCALED else x\n"
+    patched = applied(tmp_path, f"{start}SCALED = True; f(1)  # new\n", f"{start}SCALED = True\n")
+    assert child.run(patched, "result = m.f(x).mean().item()") == 3
