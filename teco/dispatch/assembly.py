@@ -2,13 +2,15 @@
 
 import ast
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from teco.dispatch.definitions import Definitions, Statement, with_newlines
 from teco.dispatch.merging import Addition, Merger, read_variant
 from teco.dispatch.plan import ORIGINAL, Plan
 from teco.dispatch.renaming import Namespace, slug
 from teco.records.errors import InputError
+from teco.records.packages import spelled_in
 from teco.records.workload import Target, Workload
 
 
@@ -55,14 +57,18 @@ def assemble(workload: Workload, plan: Plan, other_text: str = "") -> Assembly:
     aliases = [alias for alias in target.aliases if alias in original.names and alias != root]
     used = original.closure({root}.union(*(module.closure([root]) for module in modules)))
     needed = used | original.closure(a for a in aliases if not _follows(original.defining([a]), target))
-    after_line = max(statement.last for statement in original.defining(needed))
+    first_imports = {item.binds: s for s in reversed(original.statements) for item in s.imports}
+    importing = [statement for name, statement in first_imports.items() if name in needed]
+    after_line = max(statement.last for statement in [*original.defining(needed), *importing])
     rebound = tuple(a for a in aliases if all(s.last <= after_line for s in original.defining([a])))
 
     namespace = Namespace([original.source, searched.source, other_text, *(module.source for module in modules)])
     # An alias that the code itself calls must keep its meaning there, or a variant could call itself.
     renamed = {name: namespace.private(name, "original") for name in (root, *rebound) if name in used}
     imports = frozenset(item.code() for s in original.statements if s.last <= after_line for item in s.imports)
-    merger = Merger(searched, renamed, imports, namespace, workload.borrowed)
+    file = Path(workload.file)
+    borrowed = [replace(item, module=spelled_in(file, original.source, item.module)) for item in workload.borrowed]
+    merger = Merger(searched, renamed, imports, namespace, borrowed, original.names)
     additions = tuple(merger.add(v, module, root) for v, module in zip(plan.variants, modules, strict=True))
     entries = {ORIGINAL: renamed[root], **{item.variant.name: item.names[root] for item in additions}}
     names = Names(

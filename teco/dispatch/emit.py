@@ -38,7 +38,7 @@ def with_dispatcher(
         lines = _hand_over(file, assembly)
         section, imports = DispatcherWriter(assembly, plan, capability, timing).write()
         _insert_block(lines, assembly.after_line, section)
-        _insert_imports(lines, file, imports)
+        _insert_imports(lines, file, imports, assembly.after_line)
     # A shebang and a coding line only work at the very top.
     top = max((n + 1 for n, line in enumerate(lines[:2]) if line.startswith("#!") or _CODING.match(line)), default=0)
     gap = "\n" if lines[top : top + 1] == ["\n"] else "\n\n"
@@ -68,8 +68,8 @@ def _insert_block(lines: list[str], after: int, block: str) -> None:
     lines.insert(after, f"\n\n{block}" + "\n" * (2 - following))
 
 
-def _insert_imports(lines: list[str], file: Definitions, imports: list[str]) -> None:
-    """Among the imports that open the file, with the standard library's first."""
+def _insert_imports(lines: list[str], file: Definitions, imports: list[str], after_line: int) -> None:
+    """The standard library's open the file. The others follow its own, which may come after a change to sys.path."""
 
     def is_standard(code: str) -> bool:
         return code.split()[1].partition(".")[0] in sys.stdlib_module_names
@@ -78,7 +78,8 @@ def _insert_imports(lines: list[str], file: Definitions, imports: list[str]) -> 
     has_docstring = isinstance(first.nodes[0], ast.Expr) and isinstance(first.nodes[0].value, ast.Constant)
     opening = list(itertools.takewhile(lambda s: s.imports, file.statements[has_docstring:]))
     start = first.last if has_docstring else first.first - 1
-    lines.insert(opening[-1].last if opening else start, _lines(c for c in imports if not is_standard(c)))
+    last = max((s.last for s in file.statements if s.imports and s.last <= after_line), default=start)
+    lines.insert(last, _lines(code for code in imports if not is_standard(code)))
     standard = _lines(sorted(filter(is_standard, imports)))
     # A __future__ import must stay first, and it counts as the standard library's.
     if theirs := [statement for statement in opening if is_standard(statement.code)]:

@@ -46,10 +46,13 @@ class Merger:
         imports: Collection[str],
         namespace: Namespace,
         borrowed: Sequence[Borrowed] = (),
+        host_names: Collection[str] = (),
     ) -> None:
         """`renamed` holds the original's names that pass to the dispatcher, with their replacements, and
         `imports` the statements that will have run before the variants are defined. What is `borrowed` is in
-        `original` but not in the file, so a variant that leaves it unchanged imports it."""
+        `original` but not in the file, so a variant that leaves it unchanged imports it. No import takes one
+        of the file's `host_names`, which another entry point's variants may have added to."""
+        self._host_names = host_names
         self._borrowed = {item.name: Import(item.module, item.own_name, None) for item in borrowed}
         self._namespace = namespace
         self._known = {original.fingerprint(name): renamed.get(name, name) for name in original.names}
@@ -76,17 +79,22 @@ class Merger:
             self._known.setdefault(fingerprint, names[name])
             self._bound.add(names[name])
 
+        kept = {name: self._borrowed[names[name]] for name in sorted(needed - own) if names[name] in self._borrowed}
+        plain = {item.binds: item for item in module.imports if item.module and not module.defining([item.binds])}
+        for name, item in (plain | kept).items():
+            if names.get(name) in self._host_names and item.code(names[name]) not in self._imports:
+                names[name] = self._namespace.private(name, suffix)
+
         statements = sorted([*module.defining(own), *effects], key=lambda statement: statement.first)
         used = {"*", root}.union(*(statement.uses for statement in statements))
         wanted = [item.code(names.get(item.binds)) for item in module.imports if item.binds in used]
-        kept = (names[name] for name in sorted(used & needed - own))
-        wanted += [self._borrowed[name].code(name) for name in kept if name in self._borrowed]
+        wanted += [item.code(names[name]) for name, item in kept.items() if name in used]
         imports = tuple(code for code in dict.fromkeys(wanted) if code not in self._imports)
         self._imports.update(imports)
         changed = {name: new for name, new in names.items() if new != name}
         operators = {
             operator: operator + names[name]
-            for name in changed
+            for name in changed.keys() - kept.keys()
             for statement in module.defining([name])
             if name in statement.binds and names[name] not in self._replacements
             for operator in operators_in(statement.code)

@@ -27,6 +27,15 @@ def place_of(file: Path, source: str = "") -> Place:
     return Place(".".join(names), folder, ".".join(names + [file.stem] * (file.stem != "__init__")))
 
 
+def spelled_in(file: Path, source: str, module: str) -> str:
+    """For a new import. If the file's own are relative, its package may be loaded under a longer name."""
+    here, there = place_of(file, source).package.split("."), module.split(".")
+    shared = max(length for length in range(len(here) + 1) if here[:length] == there[:length])
+    if not (shared and here[0] and re.search(r"^from\s+\.", source, re.MULTILINE)):
+        return module
+    return "." * (len(here) - shared + 1) + ".".join(there[shared:])
+
+
 def project_root(file: Path) -> Path | None:
     """The nearest folder that is a project's top, or that packages are installed in."""
     marked = (f for f in file.parents if f.name in _INSTALL_FOLDERS or any((f / m).exists() for m in _PROJECT_MARKS))

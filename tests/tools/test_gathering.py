@@ -1,15 +1,18 @@
 """The working copy must mean what the files meant. Plain functions stand in for kernels, so it can be run."""
 
+import dataclasses
 import json
 import subprocess
 import sys
 
 import pytest
 
+from teco.dispatch.patch import patched_text
 from teco.records.kernel import Location
 from teco.records.workload import Target, Workload
 from teco.tools.gathering import gather
 from teco.workload.files import read_source
+from tests.dispatch import builders
 from tests.small_package import write_files
 
 TRACING = """
@@ -25,7 +28,7 @@ print(json.dumps([module.run(), [each for each in frames if "pkg" in each[0]]]))
 """
 RUNNING_THE_COPY = """
 import sys
-names = {"__package__": "pkg", "__name__": "copy"}
+names = {"__package__": "pkg", "__name__": "copy", "__file__": "pkg/entry.py"}
 exec(sys.stdin.read(), names)
 print(names["run"]())
 """
@@ -154,3 +157,60 @@ def test_files_may_have_a_bom_and_windows_line_ends(tmp_path):
         a="\ufeffdef kernel():\r\n    return len('größe')\r",
     )
     assert taken(workload) == ["pkg.a.kernel"] and "\r" not in workload.source
+
+
+def test_code_that_registers_itself_stays_where_it_is(tmp_path):
+    a = "known = []\ndef register(f): return known.append(f) or f\n@register\ndef kernel(): return 1"
+    assert not gathered(tmp_path, entry="from .a import kernel\ndef run(): return kernel()", a=a).borrowed
+
+
+def test_a_file_that_imports_the_entry_file_is_left_alone(tmp_path):
+    """If it is loaded first, it has no `helper` yet when the entry file loads."""
+    a = "from . import entry\ndef helper(): return 1\ndef kernel(): return helper()"
+    assert not gathered(tmp_path, entry="from . import a\ndef run(): return a.kernel()", a=a).borrowed
+
+
+KERNEL = "def helper(): return 1\ndef kernel(): return helper() + 40\ndef launch(): return kernel() + 100"
+RUN = "def run(): return launch()\n"
+ON_PATH = "import os, sys\nsys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))\n"
+# The dispatcher's guard asks torch for a GPU; this stands in for both.
+LOADING = """
+import importlib, sys, types
+sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(get_device_capability=lambda: (8, 0)))
+print(importlib.import_module({!r}).run())
+"""
+
+
+def patched(workload, old, new):
+    winner = builders.finalist("fast", [0.5], workload.source.replace(old, new), [builders.call()])
+    return patched_text(workload.host_source, workload, builders.plan_for(workload, winner), **builders.A100)
+
+
+@pytest.mark.parametrize(
+    ("entry", "folder", "module"),
+    [
+        (f"from .a import launch\n{RUN}", ".", "outer.pkg.entry"),
+        (f"{ON_PATH}from pkg.a import launch\n{RUN}", "outer/pkg", "entry"),
+        (f"{RUN}{ON_PATH}from pkg.a import launch", "outer/pkg", "entry"),
+    ],
+    ids=["under a longer name", "after a change to sys.path", "with its imports last"],
+)
+@pytest.mark.parametrize(("old", "new"), [("40", "50"), ("100", "110")])
+def test_the_patched_file_loads_wherever_the_file_did(tmp_path, entry, folder, module, old, new):
+    workload = gathered(tmp_path / "outer", entry=entry, a=KERNEL)
+    workload = dataclasses.replace(workload, cases=builders.workload([builders.call()]).cases)
+    (tmp_path / "outer/pkg/entry.py").write_text(patched(workload, old, new))
+    assert python(LOADING.format(module), tmp_path / folder) == 151
+
+
+def test_the_variants_of_two_entry_points_may_import_equal_names(tmp_path):
+    text = "from .a import launch as first\nfrom .b import launch as second\n"
+    text += "def one(): return first()\ndef two(): return second()\ndef run(): return [one(), two()]\n"
+    gathered(tmp_path, entry=text, a=KERNEL, b=KERNEL.replace("return 1", "return 2"))
+    entry, trace = tmp_path / "pkg/entry.py", [Location(*frame) for frame in python(TRACING, tmp_path)[1]]
+    cases = builders.workload([builders.call()]).cases
+    for target, new in [("one", "50"), ("two", "60")]:
+        workload = gather(Workload(str(entry), read_source(entry), Target(target, ()), "spec", cases), trace)
+        text = patched(dataclasses.replace(workload, host=text), "40", new)
+    entry.write_text(text)
+    assert python(LOADING.format("pkg.entry"), tmp_path) == [151, 162]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from teco.dispatch.definitions import Definitions, Import, Statement
 from teco.records.errors import InputError
-from teco.records.packages import Place, place_of, project_root
+from teco.records.packages import Place, place_of, project_root, spelled_in
 from teco.workload.files import read_source
 
 _FRAMEWORKS = ("torch", "triton", "numpy")
@@ -59,6 +59,18 @@ class Project:
         own = [*(place.root for place in places), path.parent, project_root(path)]
         self._roots = [root for root in dict.fromkeys(own) if root]
 
+    def spelling(self, module: str) -> str:
+        return spelled_in(self.entry.path, self.entry.definitions.source, module)
+
+    def imports_entry(self, file: File) -> bool:
+        """Such a file may be half loaded while the entry file loads, which can then import no more from it."""
+        name = self.entry.place.module.rpartition(".")[2]
+        for item in file.definitions.imports:
+            parts = [*(file.absolute(item.module).split(".") if item.module else []), *item.name.split(".")]
+            if name in parts and (self._module(parts) or self._module(parts[:-1])) is self.entry:
+                return True
+        return False
+
     def definition(self, file: File, dotted: str, seen: frozenset[tuple[Path, str]] = frozenset()) -> Definition | None:
         """Of `name`, or of `module.name` after the file imported that module."""
         if (file.path, dotted) in seen:
@@ -80,7 +92,7 @@ class Project:
         return None
 
     def _module(self, parts: list[str]) -> File | None:
-        if not all(part.isidentifier() for part in parts):
+        if not parts or not all(part.isidentifier() for part in parts):
             return None
         for root in self._roots:
             folder = root.joinpath(*parts)

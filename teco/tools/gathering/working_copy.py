@@ -67,7 +67,7 @@ class _Gatherer:
             if found and self._is_wanted(found, statement, ast.unparse(node)):
                 edits.append((node, self._take(found, self._namespace.fresh(f"{found.file.path.stem}_{found.name}"))))
         if file is not self._entry:
-            edits += _portable(file, statement)
+            edits += _portable(self._project, file, statement)
         used = sorted(statement.uses | statement.binds)
         renames = {name: new for name in used if (new := self._name_for(file, name, statement)) != name}
         return _renamed(_spliced(file, statement, edits), renames)
@@ -86,7 +86,9 @@ class _Gatherer:
         key = imports[-1].meaning
         if key not in self._names:
             self._names[key] = self._free(name, file)
-        self._imports += [item.code(self._names[key]) for item in imports]
+        for item in imports:
+            spelled = dataclasses.replace(item, module=item.module and self._project.spelling(item.module))
+            self._imports.append(spelled.code(self._names[key]))
         return self._names[key]
 
     def _free(self, name: str, file: File) -> str:
@@ -112,6 +114,8 @@ class _Gatherer:
         if found.file is self._entry or needs & (found.file.rebound | {"__file__", "__name__"}):
             return False
         node = statements[0].nodes[0]
+        if self._project.imports_entry(found.file) or _registers_itself(node):
+            return False
         decorators = [item for inner in _nodes(user) for item in getattr(inner, "decorator_list", ())]
         if any(ast.unparse(item.func if isinstance(item, ast.Call) else item) == spelling for item in decorators):
             return False
@@ -137,6 +141,11 @@ def _nodes(statement: Statement) -> Iterator[ast.AST]:
     return (node for top in statement.nodes for node in ast.walk(top))
 
 
+def _registers_itself(node: ast.stmt) -> bool:
+    """A variant of it would take its place for every caller, with no guard."""
+    return any("register" in ast.unparse(item).partition("(")[0] for item in getattr(node, "decorator_list", ()))
+
+
 def _dotted_names(statement: Statement) -> Iterator[ast.Attribute]:
     for node in _nodes(statement):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
@@ -149,11 +158,11 @@ def _is_for_types(file: File, name: str) -> bool:
     return any(re.match(r"if (\w+\.)?TYPE_CHECKING:", item.code) for item in file.definitions.defining([name]))
 
 
-def _portable(file: File, statement: Statement) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
+def _portable(project: Project, file: File, statement: Statement) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
     """Edits for what would mean something else in another file."""
     for node in _nodes(statement):
         if isinstance(node, ast.ImportFrom) and node.level:
-            module = file.absolute("." * node.level + (node.module or ""))
+            module = project.spelling(file.absolute("." * node.level + (node.module or "")))
             yield node, ast.unparse(ast.ImportFrom(module, node.names, 0))
         annotation = getattr(node, "annotation", None) or getattr(node, "returns", None)
         names = [item.id for item in ast.walk(annotation) if isinstance(item, ast.Name)] if annotation else []
