@@ -1,6 +1,7 @@
 """Runs the spec's `tests` command on a copy of the project, with another module in the kernel file's place."""
 
 import ast
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -24,13 +25,11 @@ def run_own_tests(
     place, installed = place_of(file, module), install_folder(file)
     root = installed or repository_root(file) or project_root(file) or place.root
     copied = root / file.relative_to(root).parts[0] if installed and place.package else root
-    if not _is_small(copied):
+    paths = _worth_copying(copied, file, pool.scratch)
+    if paths is None:
         return "unchecked", f"{copied} is over {_MAX_PROJECT_BYTES // 2**20} MB, too large to copy"
     folder = pool.new_folder()
     copy, loaded = folder / "project" / root.name, folder / "loaded"
-    shutil.copytree(
-        copied, copy / copied.relative_to(root), symlinks=True, ignore=lambda _, names: _LEFT_OUT & {*names}
-    )
     replaced = copy / file.relative_to(root)
     # The copy must come before an installed package, or the tests would pass without meeting the change.
     search = copy / place.root.relative_to(root) if place.package and place.root.is_relative_to(root) else copy
@@ -42,12 +41,16 @@ def run_own_tests(
         return pool.run_command(["sh", "-c", script], copy, seconds=_SECONDS)
 
     try:
+        for path in paths:
+            _copy(path, copy / path.relative_to(root))
         status, output = run(_leaving_a_mark(module, loaded))
         if status == 0:
             return ("pass", "") if loaded.exists() else ("unchecked", f"they never load the changed {file.name}")
         if run(read_source(file))[0] != 0:
             return "unchecked", "it fails with the original too"
         return "fail", one_line(output[-300:], 300)
+    except OSError as error:
+        return "unchecked", f"the project cannot be copied: {one_line(str(error))}"
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -60,11 +63,25 @@ def _leaving_a_mark(source: str, mark: Path) -> str:
     return "\n".join(lines)
 
 
-def _is_small(root: Path) -> bool:
-    total, folders = 0, [root]
-    while folders and total <= _MAX_PROJECT_BYTES:
-        for path in folders.pop().iterdir():
-            if path.name not in _LEFT_OUT:
-                total += path.lstat().st_size
-                folders += [path] if path.is_dir() and not path.is_symlink() else []
-    return total <= _MAX_PROJECT_BYTES
+def _worth_copying(root: Path, file: Path, scratch: Path) -> list[Path] | None:
+    """Each folder before its contents, without sockets and what cannot be read. None if it is too much."""
+    total, found = 0, [root]
+    for path in found:
+        if path.is_symlink() or not path.is_dir():
+            continue
+        for inner in path.iterdir():
+            is_left_out = inner.name in _LEFT_OUT and not file.is_relative_to(inner)
+            is_plain = os.access(inner, os.R_OK) and (inner.is_file() or (inner.is_dir() and os.access(inner, os.X_OK)))
+            if not is_left_out and inner != scratch and (inner.is_symlink() or is_plain):
+                found.append(inner)
+                total += inner.lstat().st_size
+        if total > _MAX_PROJECT_BYTES:
+            return None
+    return found
+
+
+def _copy(path: Path, to: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        to.mkdir(parents=True)  # writable, whatever the user's own folder is
+    else:
+        shutil.copy2(path, to, follow_symlinks=False)
