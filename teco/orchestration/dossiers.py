@@ -1,5 +1,6 @@
 """Gathers what a report shows of a run."""
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,14 +13,16 @@ from teco.hardware.cost import model_error
 from teco.hardware.gpus import GPUS, installed_gpu
 from teco.knowledge.claims import Lesson
 from teco.orchestration.compiled_code import distinct_launches, kept_ir, winner_profiles
+from teco.orchestration.entry_folders import journals_with
 from teco.orchestration.memory import run_record
+from teco.records import codec
 from teco.records.errors import InputError
-from teco.records.journal import Event, Finished, Leader, Planned, Resumed, Step, Times, Tried, read_journal
+from teco.records.journal import Event, Finished, Leader, Planned, Resumed, Started, Step, Times, Tried, read_journal
 from teco.records.model import Exchange
 from teco.records.run import RunState
 from teco.records.text import one_line
 from teco.records.timing import Duration
-from teco.report.dossier import CompiledKernel, Dossier, ModelCall, Passage
+from teco.report.dossier import CompiledKernel, Dossier, EntryRun, ModelCall, Passage
 
 LARGEST_JOURNAL_MB = 200
 _PLANNING = ("propose", "review")
@@ -51,7 +54,16 @@ def read_dossier(journal: Path, lessons: Mapping[str, Lesson]) -> Dossier:
         advice_outcomes={use.path: use.outcome for use in advice},
         lessons=tuple(Passage(path, lessons[path].text if path in lessons else "") for path in learned),
         went_on=result is not None and isinstance(sittings[-1], Resumed),
+        entry_runs=tuple(_entry_runs(journal, started)),
     )
+
+
+def _entry_runs(journal: Path, started: Started) -> Iterator[EntryRun]:
+    for path in journals_with(journal):
+        with contextlib.suppress(OSError, codec.DecodeError), path.open("rb") as lines:
+            other = codec.loads_any(Event, lines.readline())
+            if isinstance(other, Started) and other.workload.file == started.workload.file:
+                yield EntryRun(other.workload.target.name, other.run_id)
 
 
 def _require_consistent(state: RunState) -> None:

@@ -1,12 +1,12 @@
 """A file with several entry points: a run for each, and then one module and one patch for them all."""
 
 import dataclasses
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from teco.dispatch import ORIGINAL
 from teco.orchestration.change import Change, pass_own_tests
+from teco.orchestration.entry_folders import entry_folder, journals_with
 from teco.orchestration.optimize import optimize, resume
 from teco.orchestration.run import Completed, Surroundings
 from teco.records.errors import Interrupted, TecoError
@@ -26,6 +26,11 @@ def _go_on(first: Completed, around: Surroundings) -> OptimizeResult:
     others = [
         name for name in dict.fromkeys(first.settings.targets or workload.entries) if name != workload.target.name
     ]
+
+    journal = Path(first.result.journal)
+    if (whole := journals_with(journal)[0]) != journal:
+        run_id = whole.name.removesuffix(JOURNAL_SUFFIX)
+        notes.append(f"this is one entry point of several. For them all: teco optimize --resume {run_id}")
 
     def keep(completed: Completed) -> OptimizeResult:
         runs.append(completed)
@@ -48,8 +53,7 @@ def _go_on(first: Completed, around: Surroundings) -> OptimizeResult:
 
 
 def _run_entry(name: str, first: Completed, settings: RunSettings, around: Surroundings) -> None:
-    # Named after the first run, so that resuming that one finds it.
-    folder = Path(first.result.journal).with_name(re.sub(r"\W", "_", name) + f"-{first.result.run_id[-4:]}")
+    folder = entry_folder(Path(first.result.journal), name)
     file = Path(first.evaluator.workload.file)
     if any(folder.glob(f"*{JOURNAL_SUFFIX}")):
         resume(str(folder), lambda _: settings, around, file=file)

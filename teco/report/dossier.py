@@ -33,6 +33,12 @@ class CompiledKernel:
 
 
 @dataclass(frozen=True)
+class EntryRun:
+    target: str
+    run_id: str
+
+
+@dataclass(frozen=True)
 class Dossier:
     state: RunState
     gpu: Gpu | None = None  # None if its peak rates are unknown
@@ -42,3 +48,4 @@ class Dossier:
     advice_outcomes: dict[str, str] = field(default_factory=dict)  # by path
     lessons: tuple[Passage, ...] = ()  # that the run added or changed; without text where the store lacks them
     went_on: bool = False  # it was resumed after its last result, and did not finish again
+    entry_runs: tuple[EntryRun, ...] = ()  # of the file's entry points that were optimised together, in order

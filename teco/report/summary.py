@@ -167,11 +167,21 @@ def _run_limits(dossier: Dossier) -> Iterator[str]:
         yield "Lower precision than the original's was allowed."
     if any(note.startswith(_UNSOUND) for note in state.notes):
         yield "The original is unsound, and only its defined values were compared. See the notes."
-    if others := [name for name in started.workload.entries if name != started.workload.target.name]:
-        yield f"This covers one entry point. The file also has {', '.join(others)}."
+    yield from _entry_limits(dossier)
     for case in result.cases if result else ():
         if case.torch_reference_ms is not None and case.torch_reference_ms < case.ms:
             yield f"On {case.case}, the torch reference is faster still: {case.torch_reference_ms:.4g} ms, measured."
+
+
+def _entry_limits(dossier: Dossier) -> Iterator[str]:
+    workload, runs = dossier.state.started.workload, dossier.entry_runs
+    others = {name: name for name in workload.entries}
+    others |= {run.target: f"{run.target} (teco report {run.run_id})" for run in runs}
+    others.pop(workload.target.name, None)
+    if others:
+        yield f"This covers one of {len(others) + 1} entry points. The file also has {', '.join(others.values())}."
+    if len(runs) > 1:
+        yield f"For the joint module and its patch: teco optimize --resume {runs[0].run_id}"
 
 
 def _estimate_limit(timing: Timing, error: str | None) -> Iterator[str]:

@@ -106,6 +106,7 @@ def test_the_projects_tests_meet_the_change_and_not_an_installed_copy(
 ):
     file = repository(tmp_path)
     file.write_text("def scale(x):\n    return x\n")
+    os.mkfifo(tmp_path / "pipe")  # which cannot be copied
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "src"))
     found = run_own_tests(
         command, file, '"""Changed."""\nfrom __future__ import annotations\nscale = (0).__mul__', pool
@@ -129,6 +130,8 @@ def test_several_entry_points_share_a_module_and_a_patch_that_can_be_applied(tmp
     assert " passed" in run(sys.executable, "-m", "pytest", "-q", emitted_tests, cwd=tmp_path, **INTERPRETED)
     again = resume(result.run_id, lambda settings: settings, with_every_entry(around))
     assert again.entry_runs == result.entry_runs and again.speedup == pytest.approx(result.speedup)
+    last = resume("latest", lambda settings: settings, with_every_entry(around))
+    assert any(f"--resume {result.run_id}" in note for note in last.notes)
 
     assert apply_result(result).applied and file.stat().st_mode & 0o777 == 0o755
     assert b"_choose_scale_twice" in file.read_bytes() and b"\n" not in file.read_bytes().replace(b"\r\n", b"")

@@ -11,6 +11,7 @@ from teco.hardware.gpus import find_gpu
 from teco.knowledge.claims import Lesson
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration import dossiers
+from teco.orchestration.entry_folders import entry_folder
 from teco.orchestration.reporting import write_report
 from teco.records import journal
 from teco.records.errors import InputError
@@ -114,6 +115,15 @@ def test_what_qualifies_the_gain_is_among_the_limits(summary):
     limits = text.partition("**Limits**")[2].partition("**Not checked**")[0]
     for expected in ("the time is up", "logsumexp", "Lower precision", "unsound", "did not finish again"):
         assert expected in limits
+
+
+def test_each_entry_points_report_names_the_others(tmp_path, words):
+    first = save(tmp_path / "run", events(run_id="run-aaaa"))
+    second = save(entry_folder(first, "softmax_2"), events(said="_2", run_id="run-bbbb"))
+    unrelated = save(tmp_path / "run" / "other", events(said="_3", run_id="run-cccc"))
+    assert "one of 2 entry points. The file also has softmax_2 (teco report run-bbbb)." in words(first)
+    assert "The file also has softmax (teco report run-aaaa)." in words(second)
+    assert "--resume run-aaaa" in words(second) and "entry points" not in words(unrelated)
 
 
 def test_a_long_input_is_folded_away_but_its_reason_is_not(words, summary):
