@@ -13,6 +13,7 @@ from teco.workload.files import read_as_saved
 
 MOST_FILES = 10_000
 _SPEC_ENDING = "_spec.py"
+_EMITTED = ("_optimized.py", "_working_copy.py")
 _NO_KERNELS_INSIDE = ("__pycache__", "teco-out", "node_modules")
 _MAY_HOLD_A_KERNEL = re.compile(r"\btriton\b|^cases\b", re.M)
 
@@ -54,7 +55,7 @@ def _python_files(root: Path) -> Iterator[Path]:
         folders[:] = sorted((name for name in folders if _is_the_users(Path(folder, name))), key=str.casefold)
         holds_a_run = any(name.endswith(JOURNAL_SUFFIX) for name in names)
         for name in sorted(names, key=lambda name: (name.casefold(), name)):
-            emitted = holds_a_run and name.endswith("_optimized.py")
+            emitted = holds_a_run and name.endswith(_EMITTED)
             if name.lower().endswith(".py") and not name.startswith(".") and not emitted:
                 yield Path(folder, name)
 

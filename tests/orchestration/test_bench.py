@@ -46,6 +46,7 @@ def test_folders_stand_for_their_kernel_files(tmp_path):
     kernels = ["a b/norm.py", "c/norm.py", "c/Größe.PY", "c/lone_spec.py", "mine_optimized.py"]
     left_out = ["c/__init__.py", "c/GRÖßE_Spec.py", ".hidden/k.py", "teco-out/k.py", "env/k.py", "run/k_optimized.py"]
     left_out += ["env/pyvenv.cfg", "run/test_k_optimized.py", "run/1.journal.jsonl", "o/.bench.json.lock", "o/k.py"]
+    left_out += ["run/k_working_copy.py"]
     write(tmp_path, dict.fromkeys(kernels + left_out, TRITON) | {"util.py": "x = 1"})
     (tmp_path / "z.py").symlink_to(tmp_path / "c/norm.py")
     entries, skipped = find_kernels([tmp_path, tmp_path / "c", *(tmp_path / "c").iterdir()])
