@@ -84,7 +84,6 @@ def experiment(
         str | None, typer.Option(metavar="PATH", help="Test this one of the store's. Default: the most useful.")
     ] = None,
     spec: SpecOption = None,
-    target: TargetOption = None,
     gpu: GpuOption = None,
     python: PythonOption = None,
     model: ModelOption = None,
@@ -94,6 +93,7 @@ def experiment(
     reply_tokens: ReplyTokensOption = None,
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
+    target: TargetOption = None,
 ) -> None:
     """Test a hypothesis by changing one factor of a kernel.
 
