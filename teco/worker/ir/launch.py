@@ -56,7 +56,8 @@ class Launch:
         self.changes = 0  # counts writes, so that a wait for one can be seen to be endless
         self._log = log
         self._masked_fill = masked_fill
-        self._deadline = deadline
+        # What is left counts as CPU time, so that a busy machine fails no kernel.
+        self._deadline = None if deadline is None else deadline - time.monotonic() + time.process_time()
         self._written = () if grid == (1, 1, 1) else written
         self._read = read
         self._programs: Array = None
@@ -74,7 +75,7 @@ class Launch:
         self.stamps.start(programs)
 
     def check_deadline(self) -> None:
-        if self._deadline is not None and time.monotonic() > self._deadline:
+        if self._deadline is not None and time.process_time() > self._deadline:
             raise TooSlow("the kernel did not finish in time on the virtual GPU; a loop may never end")
 
     def fill(self, element: str) -> Array:

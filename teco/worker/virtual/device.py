@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,6 +49,8 @@ class VirtualDevice:
     def running(
         self, *, contents: bool, masked_fill: MaskedFill = "zero", deadline: float | None = None
     ) -> Iterator[None]:
+        idle_before = _idle_seconds()
+
         def execute(event: LaunchEvent) -> None:
             kernel, arguments = ir.load_kernel(event.compiled.asm["ttir"]), ir_arguments(event)
             hazards = ir.run_kernel(
@@ -56,7 +59,7 @@ class VirtualDevice:
                 arguments,
                 masked_fill=masked_fill,
                 find_buffer=_find_buffer,
-                deadline=deadline,
+                deadline=deadline and deadline + _idle_seconds() - idle_before,
             )
             if (recorded := trace.active()) is not None:
                 recorded.hazards += hazards
@@ -120,6 +123,11 @@ class VirtualDevice:
         if (recorded := trace.active()) is not None:
             kernel = ir.load_kernel(event.compiled.asm["ttir"])
             recorded.hazards += ir.check_addresses(kernel, event.grid, ir_arguments(event, recorded.from_kernels))
+
+
+def _idle_seconds() -> float:
+    """Grows while this process waits, for a core or for the compiler. A kernel is not charged for that."""
+    return time.monotonic() - time.process_time()
 
 
 def _find_buffer(address: int) -> ir.Buffer | None:
