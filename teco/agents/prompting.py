@@ -12,6 +12,7 @@ from teco.records.calls import Argument, Call
 from teco.records.profile import CaseProfile
 from teco.records.strategy import FAMILIES
 from teco.records.text import one_line, printable
+from teco.records.workload import Workload
 from teco.tools.editing import Excerpt, statements
 
 # The tuner covers these on every candidate, so a model's call would be wasted on them.
@@ -38,7 +39,10 @@ def rules_for_outside_agents(brief: Brief) -> str:
 
 
 def excerpt(brief: Brief, source: str) -> Excerpt:
-    workload = brief.workload
+    return excerpt_for(brief.workload, source)
+
+
+def excerpt_for(workload: Workload, source: str) -> Excerpt:
     return Excerpt.of(source, (workload.target.name, *workload.target.aliases, *workload.edit))
 
 

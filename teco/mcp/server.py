@@ -74,11 +74,11 @@ class Tools:
 
     async def candidates(self, call: Call, run_id: RunId) -> str:
         """List a run's candidates with their verdicts and speedups, also those whose call timed out."""
-        return await self._desk.call(call, lambda bench, seen: bench.candidates(run_id, seen))
+        return await self._desk.call(call, lambda bench, _: bench.candidates(run_id))
 
     async def source(self, call: Call, run_id: RunId, candidate: str | None = None) -> str:
         """A candidate's code with the tuner's numbers, or the original's. Reasons and findings name its lines."""
-        return await self._desk.call(call, lambda bench, seen: bench.source(run_id, candidate, seen))
+        return await self._desk.call(call, lambda bench, _: bench.source(run_id, candidate))
 
     async def emit(self, call: Call, run_id: RunId) -> str:
         """Put the winners through every check, write the module, its patch and its test, and store the run. The kernel

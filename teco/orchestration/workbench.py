@@ -8,8 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from teco.agents.prompting import excerpt, rules_for_outside_agents
-from teco.agents.strategist import Brief
+from teco.agents.prompting import excerpt_for, rules_for_outside_agents
 from teco.evaluation.opening import Setup
 from teco.evaluation.pool import WorkerPool
 from teco.knowledge.claims import Conditions, Evidence, Lesson
@@ -18,13 +17,14 @@ from teco.knowledge.store import KnowledgeStore
 from teco.orchestration import examine
 from teco.orchestration.brief import brief_for
 from teco.orchestration.context import Observer
+from teco.orchestration.memory import find_journal
 from teco.orchestration.model_link import ModelLink
 from teco.orchestration.planners import Proposal, built_in_proposal
 from teco.orchestration.run import Run, Surroundings, new_run, reopened_run
 from teco.records.errors import InputError
-from teco.records.journal import RunSettings, Step
+from teco.records.journal import RunSettings, Step, read_journal
 from teco.records.results import CheckResult, OptimizeResult, ProfileResult
-from teco.records.run import Node
+from teco.records.run import Node, RunState
 from teco.records.strategy import FAMILIES, Strategy
 from teco.records.text import one_line
 from teco.records.workbench import BaselineCase, Candidate, Inspection
@@ -75,10 +75,10 @@ class Workbench:
         with self._taking(run_id, observer) as run:
             if unknown := [case for case in strategy.expects if not 0 <= case < len(run.evaluator.baseline)]:
                 raise InputError(f"there is no case {unknown[0]}; they count from 0")
-            before = excerpt(_brief(run), _source(run, parent))
+            before = excerpt_for(run.evaluator.workload, _source(run.context, parent))
             source = before.restore(replace_definitions(before.text, normalised(code)))
             [node] = run.search.take(Proposal((Step("", _known_family(strategy), parent, None, source, None, trials),)))
-            return _candidate(run, node)
+            return _candidate(run.context, node)
 
     def tune(self, run_id: str, candidate: str | None, trials: int | None, observer: Observer) -> list[Candidate]:
         """Without a candidate, tries the built-in strategies that are left."""
@@ -88,17 +88,17 @@ class Workbench:
             else:
                 name = f"more trials {len(run.context.nodes) + 1}"  # the name also seeds the tuner
                 strategy = Strategy(name, "tile_sizes", FAMILIES["tile_sizes"], 0.5, origin="built_in")
-                steps = (Step("", strategy, candidate, None, _source(run, candidate)),)
+                steps = (Step("", strategy, candidate, None, _source(run.context, candidate)),)
             nodes = run.search.take(Proposal(tuple(dataclasses.replace(step, trials=trials) for step in steps)))
-            return [_candidate(run, node) for node in nodes]
+            return [_candidate(run.context, node) for node in nodes]
 
-    def candidates(self, run_id: str, observer: Observer) -> list[Candidate]:
-        with self._taking(run_id, observer) as run:
-            return [_candidate(run, node) for node in run.context.nodes.values()]
+    def candidates(self, run_id: str) -> list[Candidate]:
+        state = self._read(run_id)
+        return [_candidate(state, node) for node in state.nodes.values()]
 
-    def source(self, run_id: str, candidate: str | None, observer: Observer) -> str:
-        with self._taking(run_id, observer) as run:
-            return excerpt(_brief(run), _source(run, candidate)).text
+    def source(self, run_id: str, candidate: str | None) -> str:
+        state = self._read(run_id)
+        return excerpt_for(state.started.workload, _source(state, candidate)).text
 
     def emit(self, run_id: str, observer: Observer) -> OptimizeResult:
         with self._taking(run_id, observer) as run:
@@ -126,6 +126,11 @@ class Workbench:
         evidence = Evidence(stored.run_id, note="as the agent read it", timing=timing, gpu=stored.gpu, triton=triton)
         conditions = Conditions(tuple(filter(None, map(normal_tag, tags))), (stored.gpu,) if about_speed else ())
         return self.store.add_lesson(dataclasses.replace(lesson, conditions=conditions, evidence=(evidence,)))
+
+    def _read(self, run_id: str) -> RunState:
+        """Opening the run would run its kernel, and add to its journal."""
+        with self._turn:
+            return RunState(read_journal(find_journal(self.store.find_run(run_id).run_id, self.store)))
 
     @contextlib.contextmanager
     def _taking(self, run_id: str, observer: Observer) -> Iterator[Run]:
@@ -157,22 +162,19 @@ def _known_family(strategy: Strategy) -> Strategy:
     return strategy
 
 
-def _source(run: Run, candidate: str | None) -> str:
+def _source(state: RunState, candidate: str | None) -> str:
     """With the tuner's best numbers. A candidate that failed has its own text, to be repaired."""
     if candidate is None:
-        return run.evaluator.workload.source
-    node = run.context.nodes.get(candidate)
+        return state.started.workload.source
+    node = state.nodes.get(candidate)
     if not (node and node.written and node.written.source):
         raise InputError(f"this run has no candidate {one_line(candidate, 40)!r}")
     return node.leaders[0].source if node.leaders else node.written.source
 
 
-def _brief(run: Run) -> Brief:
-    return brief_for(run.evaluator, allow_lower_precision=run.settings.allow_lower_precision)
-
-
 def _inspection(run: Run) -> Inspection:
-    started, brief = run.context.started, _brief(run)
+    started = run.context.started
+    brief = brief_for(run.evaluator, allow_lower_precision=run.settings.allow_lower_precision)
     times = zip(started.workload.cases, run.context.baseline, brief.roofline_shares, strict=True)
     return Inspection(
         run_id=started.run_id,
@@ -185,15 +187,15 @@ def _inspection(run: Run) -> Inspection:
         cases=tuple(BaselineCase(item.case.label, time.ms, share) for item, time, share in times),
         findings=started.findings,
         advice=started.advice,
-        source=excerpt(brief, started.workload.source).text,
+        source=excerpt_for(started.workload, started.workload.source).text,
         rules=rules_for_outside_agents(brief),
-        candidates=tuple(_candidate(run, node) for node in run.context.nodes.values()),
+        candidates=tuple(_candidate(run.context, node) for node in run.context.nodes.values()),
         notes=(*started.workload.notes, *run.context.notes),
         entries=started.workload.entries,
     )
 
 
-def _candidate(run: Run, node: Node) -> Candidate:
+def _candidate(state: RunState, node: Node) -> Candidate:
     verdict = node.written.verdict if node.written else None
     status = "fail" if node.fault and not node.leaders else verdict.status if verdict else "unchecked"
     faults = [*(verdict.faults if verdict else ()), *(fault for each in node.rejections for fault in each.faults)]
@@ -203,9 +205,9 @@ def _candidate(run: Run, node: Node) -> Candidate:
         parent=node.step.parent,
         verdict=status,
         reasons=tuple(map(str, faults)) or (verdict.not_checked if verdict and status == "unchecked" else ()),
-        timing=run.context.started.timing,
-        speedups=tuple(run.context.speedups([node])),
-        wins=run.context.won(node),
+        timing=state.started.timing,
+        speedups=tuple(state.speedups([node])),
+        wins=state.won(node),
         config=node.leaders[0].config if node.leaders else {},
         findings=node.tuned.findings if node.tuned else (),
     )

@@ -78,7 +78,10 @@ def test_an_agent_takes_a_kernel_from_inspection_to_a_module_and_a_stored_run(tm
         return seen["run_id"]
 
     async def after_a_restart(agent):
+        [journal] = tmp_path.rglob("*.journal.jsonl")
+        before = journal.read_bytes()
         assert [each["verdict"] for each in await agent.call("candidates", run_id=run_id)] == ["fail", "pass"]
+        assert journal.read_bytes() == before
         [tuned] = await agent.call("tune", run_id=run_id, candidate="n2", trials=1)
         assert "static_range" in await agent.text("source", run_id=run_id, candidate=tuned["id"])
         result = await agent.call("emit", run_id=run_id)
