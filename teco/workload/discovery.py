@@ -61,7 +61,10 @@ def read_kernel_file(file: Path, spec: Path | None = None, target: str | None = 
         code = Code(str(spec.resolve()), spec_outline.library()) if spec else Code(str(file.resolve()), "")
         return KernelFile(file.resolve(), outline, code, target)
     if not outline.entries():
-        raise InputError(f"{file} has no function that launches a Triton kernel")
+        raise InputError(
+            f"{file} has no function that launches a Triton kernel, outside of classes. For a method such as an "
+            "nn.Module's forward, add a function that calls it, and a spec with that as `target`"
+        )
     if target not in (None, *outline.entries()):
         raise InputError(f"--target {target}: the entry points of {file.name} are {', '.join(outline.entries())}")
     return KernelFile(file.resolve(), outline, None, target)
