@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
@@ -28,7 +29,28 @@ from teco.worker.signatures import Arguments, describe_call, describe_target, na
 from teco.worker.virtual.sketch import SampleKeeper
 
 _MAX_CALLS = 64
+_MOST_OPERATORS = 120_000  # about a minute of tracing
 _TEST_SECONDS = 15.0  # after this, the file's own test goes on without computing values
+
+
+class _TooManyOperators(Exception):
+    pass
+
+
+class _OperatorLimit(TorchDispatchMode):  # type: ignore[misc]
+    """Some scripts pack weights a column at a time. A count, unlike a clock, stops them at the same place each run."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._left = most
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self._left -= 1
+        if self._left < 0:
+            raise _TooManyOperators
+        return operator(*args, **kwargs or {})
 
 
 class _Recorder:
@@ -146,7 +168,7 @@ def _run_performance_script(job: CaptureJob, module: types.ModuleType, recorder:
         launches.patched(Autotuner, "run", count),
     ):
         script = load_module(job.script, name="teco_performance_script").performance_metrics()
-        script.get_input_tensors()
+        recorder.notes += build_inputs(script)
         for position, inputs in enumerate(script.input_tensors):
             # Indices then match the script's recorded results, when it makes one call per input.
             recorder.index = max(recorder.index, position)
@@ -154,6 +176,17 @@ def _run_performance_script(job: CaptureJob, module: types.ModuleType, recorder:
                 script.call_op(script.to_cuda(inputs))
             except Exception as error:
                 recorder.notes.append(f"input {position} of the performance script: {fault_from(error).of_original}")
+
+
+def build_inputs(script: Any, most_operators: int = _MOST_OPERATORS) -> list[str]:
+    """Fills the script's `input_tensors`, and gives a note if that had to stop early."""
+    try:
+        with _OperatorLimit(most_operators):
+            script.get_input_tensors()
+    except _TooManyOperators:
+        cause = f"building more would take over {most_operators:,} torch operators"
+        return [f"only the performance script's first {len(script.input_tensors)} inputs are used, as {cause}"]
+    return []
 
 
 def _label(call: Call) -> str:
