@@ -37,7 +37,12 @@ _NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "path
 _OTHER_MEANINGS = {"query": {"gpu"}, "capture": {"out"}, "inductor": {"out"}, "report": {"out"}}
 
 # Plain help, as the boxed kind cuts long flags short.
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for _name, _command in _COMMANDS.items():
     app.command(_name)(_command)
 

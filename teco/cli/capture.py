@@ -34,6 +34,8 @@ def capture(
 ) -> None:
     """Record a program's calls to a function as a spec.
 
+    Without a GPU, set TRITON_INTERPRET=1.
+
     Exit codes: 0 the original passes with the spec, 1 it fails, 2 bad input, 3 it cannot be checked here.
 
     Example: teco capture mymodel.ops:rms_norm --max-calls 500 -- python train.py

@@ -37,7 +37,8 @@ def optimize(
     seed: search_options.Seed = None,
     recall: search_options.Recall = None,
     resume: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Go on with a run. No paid call is repeated.")
+        str | None,
+        typer.Option(metavar="RUN", help="Go on with a run. No paid call is repeated.", autocompletion=options.run_ids),
     ] = None,
     replay: Annotated[
         str | None, typer.Option(metavar="RUN", help="Search again with that run's settings and recorded replies.")
@@ -99,7 +100,9 @@ def optimize(
 
 
 def confirm(
-    run: Annotated[str, typer.Argument(help="A run's id, `latest`, or its folder or journal.")],
+    run: Annotated[
+        str, typer.Argument(help="A run's id, `latest`, or its folder or journal.", autocompletion=options.run_ids)
+    ],
     file: Annotated[Path | None, typer.Option(help="The kernel file, if it is elsewhere on this machine.")] = None,
     spec: options.SpecOption = None,
     gpu: options.GpuOption = None,

@@ -5,6 +5,26 @@ from typing import Annotated, Any
 
 import typer
 
+from teco.records.errors import TecoError
+
+
+def gpu_names(incomplete: str) -> list[str]:
+    from teco.hardware.gpus import GPUS
+
+    return [name for name in GPUS if name.startswith(incomplete.lower())]
+
+
+def run_ids(incomplete: str) -> list[str]:
+    from teco.knowledge.location import locate_store
+    from teco.knowledge.store import KnowledgeStore
+
+    try:
+        names = ["latest", *(run.run_id for run in KnowledgeStore(locate_store(None)).runs(30))]
+    except TecoError:
+        return []
+    return [name for name in names if name.startswith(incomplete)]
+
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document; all else goes to stderr.")]
 KnowledgeOption = Annotated[
     Path | None,
@@ -25,7 +45,8 @@ GpuOption = Annotated[
     typer.Option(
         envvar="TECO_GPU",
         metavar="NAME",
-        help="Default: the installed GPU, else a100-sxm4-80gb. One that is not installed is virtual.",
+        help="Such as h100 or rtx-4090. Default: the installed GPU, else a100-sxm4-80gb. Any other is virtual.",
+        autocompletion=gpu_names,
     ),
 ]
 PythonOption = Annotated[

@@ -5,14 +5,17 @@ from typing import Annotated
 
 import typer
 
-from teco.cli.options import JsonOption, KnowledgeOption
+from teco.cli.options import JsonOption, KnowledgeOption, run_ids
 from teco.cli.output import console, print_json
 from teco.records.text import printable
 
 
 def report(
     run: Annotated[
-        str, typer.Argument(metavar="[RUN]", help="A run's id, journal or folder, or a bench's folder.")
+        str,
+        typer.Argument(
+            metavar="[RUN]", help="A run's id, journal or folder, or a bench's folder.", autocompletion=run_ids
+        ),
     ] = "latest",
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="FILE.html or FILE.md. Default: report.html beside the journal.")

@@ -196,6 +196,8 @@ class Verifier:
             more = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
             # A compiler's complaint comes last.
             reason = one_line(faults[0].of_original.strip().rpartition("\n")[2], 160)
+            if faults[0].kind == "layout_assumed":
+                reason = "it seems to assume contiguous tensors, as the same values in another layout change its result"
             yield f"{subject} where the original is no guide ({faults[0].input}{more}): {reason}"
         known = {fault.kind for item in expectations if item.check.own and not item.doubted for fault in item.unsound}
         doubts = [fault for item in expectations if item.doubted for fault in item.unsound if fault.kind not in known]

@@ -160,7 +160,8 @@ def find_gpu(name: str) -> Gpu:
     key = _key(name)
     if gpu := _BY_KEY.get(key) or next((gpu for gpu in _CARDS if _spelling(gpu).fullmatch(key)), None):
         return gpu
-    near = dict.fromkeys(_BY_KEY[match].name for match in difflib.get_close_matches(key[:80], _BY_KEY, n=4))
+    longer = [gpu.name for gpu in _CARDS if _spelling(gpu).fullmatch(key[:-1])]  # one key too many was pressed
+    near = longer or dict.fromkeys(_BY_KEY[match].name for match in difflib.get_close_matches(key[:80], _BY_KEY, n=4))
     advice = f"Did you mean {' or '.join(near)}?" if near else f"Known GPUs: {', '.join(GPUS)}."
     raise InputError(f"Unknown GPU '{one_line(name, 80)}'. {advice}")
 

@@ -96,8 +96,8 @@ def _nothing_recorded(watch: Watch, recording: Recording) -> TecoError:
         return InputError(f"cannot record {watch.name}: {recording.problems.most_common(1)[0][0]}.{ended}")
     if recording.definition:
         return TecoError(
-            f"no call of {watch.name} returned. Calls inside torch.compile are not seen; for those, set "
-            f"TORCH_COMPILE_DISABLE=1.{ended}"
+            f"no call of {watch.name} returned. Without a GPU, set TRITON_INTERPRET=1. Calls inside torch.compile are "
+            f"not seen; for those, set TORCH_COMPILE_DISABLE=1.{ended}"
         )
     return TecoError(
         f"the command never loaded {watch.module or watch.file}. The recorder comes in through PYTHONPATH, so it does "

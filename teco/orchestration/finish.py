@@ -76,19 +76,32 @@ class Finisher:
 
     def _verified_plan(self) -> Plan:
         while True:
-            plan = self._plan(list(self._contenders), place_boundaries=False)
+            plan = self._plan(self._worth_their_code(), place_boundaries=False)
             names = [variant.name for variant in plan.variants]
             pending = [name for name in names if self._contenders[name].tier == "quick"]
             if not pending:
                 return self._plan(names, place_boundaries=True) if len(plan.boundaries()) else plan
-            self._context.observer.status(f"checking {pending[0]} in full")
             contender = self._contenders[pending[0]]
+            self._context.observer.status(f"checking {contender.node.id} in full")
             verdict = self._evaluator.verify(contender.leader.source, "full")
             if verdict.status == "pass":
                 contender.tier = "full"
             else:
                 self._context.record(Rejected(contender.node.id, contender.leader.config, verdict.faults))
                 del self._contenders[pending[0]]
+
+    def _worth_their_code(self) -> list[str]:
+        """A rewrite that only ties with other numbers for the original would give a reviewer more to read."""
+        context, tie = self._context, SMALLEST_GAIN if self._evaluator.timing == "measured" else 1.001
+        tuned = {name: each for name, each in self._contenders.items() if not context.last_rewrite(each.node)}
+        by_tuning = context.best_of([each.leader.times for each in tuned.values()])
+        to_beat = [gain * tie if gain and gain > context.started.margin else 0.0 for gain in by_tuning]
+
+        def adds_something(each: _Contender) -> bool:
+            gains = zip(context.best_of([each.leader.times]), to_beat, strict=True)
+            return any((gain or 0.0) > max(least, context.started.margin) for gain, least in gains)
+
+        return [name for name, each in self._contenders.items() if name in tuned or adds_something(each)]
 
     def _plan(self, names: Sequence[str], *, place_boundaries: bool) -> Plan:
         finalists = []

@@ -37,6 +37,7 @@ from teco.tools.docs import docs_search
 from teco.tools.gathering import gather
 from teco.tools.ncu import Ncu
 
+DEFAULT_OUT = Path("teco-out")
 WITHHELD = "(withheld)"
 
 
@@ -123,7 +124,7 @@ def new_run(
     """
     began = time.monotonic()
     run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_]', '', file.stem)[:40]}-{secrets.token_hex(2)}"
-    folder = (out or (under or Path("teco-out")) / run_id).resolve()
+    folder = (out or (under or DEFAULT_OUT) / run_id).resolve()
     with _opened(file, settings, around, link, confirming, needs_gpu=confirming is not None) as evaluator:
         if confirming and confirming.started.workload.source != evaluator.workload.source:
             raise InputError(f"{file} has changed since that run; optimise it again")
@@ -221,6 +222,9 @@ def _require_same_work(started: Started, evaluator: Evaluator) -> None:
 def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        ignoring = DEFAULT_OUT.resolve() / ".gitignore"
+        if folder.is_relative_to(ignoring.parent) and not ignoring.exists():
+            ignoring.write_text("*\n")
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {(error.strerror or '').lower()}") from None
 

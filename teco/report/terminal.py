@@ -59,7 +59,7 @@ def show_optimization(console: Console, result: OptimizeResult) -> None:
         add_row(table, case.case, f"{case.baseline_ms:.4g}", f"{case.ms:.4g}", _speedup(case), case.strategy)
     console.print(table)
     regimes = dict.fromkeys(f"{case.strategy}: {case.regime}" for case in result.cases if case.regime)
-    for line in regimes if len(regimes) > 1 else ():
+    for line in [*regimes, "original: any other call"] if len(regimes) > 1 else ():
         console.print(printable(line))
     section(console, "Also measured", [line for case in result.cases for line in _extras(case)])
     if result.speedup > 1:
@@ -80,8 +80,10 @@ def show_optimization(console: Console, result: OptimizeResult) -> None:
     for label, path in (("Module", result.module), ("Patch", result.patch), ("Test", result.test)):
         if path:
             console.print(printable(f"{label + ':':8}{path}"), soft_wrap=True)
-    console.print(f"Report: teco report {result.run_id}", soft_wrap=True)
+    console.print(printable(f"To report on it: teco report {shlex.quote(result.journal)}"), soft_wrap=True)
     if result.patch:
+        without_gpu = "TRITON_INTERPRET=1 " * (result.timing == "estimated")
+        console.print(printable(f"To test it: {without_gpu}pytest {shlex.quote(result.test)}"), soft_wrap=True)
         undo = " -R" * result.applied
         command = f"git -C {shlex.quote(result.patch_root or '.')} apply{undo} {shlex.quote(result.patch)}"
         words = f"Applied to {result.file}. To undo that" if result.applied else "To apply it"

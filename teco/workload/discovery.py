@@ -49,6 +49,9 @@ def spec_beside(file: Path) -> Path:
 
 def read_kernel_file(file: Path, spec: Path | None = None, target: str | None = None) -> KernelFile:
     outline = Outline(read_source(file))
+    kernel = file.with_name(file.name.removesuffix("_spec.py") + ".py")
+    if spec is None and spec_beside(kernel) == file and kernel.is_file() and not outline.entries():
+        raise InputError(f"{file} is a spec. Name its kernel file, {kernel}")
     if spec is None and not all(map(outline.binds, _REQUIRED)) and spec_beside(file).is_file():
         spec = spec_beside(file)
     if spec:

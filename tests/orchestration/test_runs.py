@@ -17,7 +17,7 @@ from teco.records.protocol import ObserveJob
 from teco.records.run import RunState
 from tests import scripted_server as scripted
 from tests.orchestration.pretend_card import PretendCard
-from tests.small_kernel import kernel_file
+from tests.small_kernel import SPEC, kernel_file
 
 WIDER = ("BLOCK = 32", "BLOCK = 1024")
 
@@ -249,3 +249,20 @@ def test_the_original_is_not_confirmed_with_the_config_that_another_case_chose(t
         assert [profile.launches[0].constants["BLOCK"] for profile in evaluator.baseline] == [32, 512]
         confirmed = confirm_gains(evaluator, evaluator.workload.source)
     assert confirmed[1].gain.original_ms == pytest.approx(evaluator.baseline[1].time.ms, rel=0.01)
+
+
+def test_a_rewrite_that_only_ties_with_tuning_is_left_out(tmp_path, around, small):
+    with one_rewrite(("    tl.store(", "    x = x\n    tl.store("), ("BLOCK = 32", "BLOCK = 64")) as server:
+        settings = dataclasses.replace(small, model=server.model, base_url=server.url)
+        result = optimize(kernel_file(tmp_path), settings, around)
+    state = RunState(read_journal(Path(result.journal)))
+    assert all(state.won(node) for node in state.nodes.values()) and len(state.nodes) == 2
+    assert result.cases[0].strategy == "tile sizes"
+    assert (tmp_path / "teco-out" / ".gitignore").is_file()
+
+
+def test_a_spec_in_place_of_its_kernel_file_is_named_as_one(tmp_path, around, small):
+    kernel_file(tmp_path, spec="")
+    (tmp_path / "kernel_spec.py").write_text(SPEC)
+    with pytest.raises(InputError, match=r"is a spec. Name its kernel file, .*kernel\.py"):
+        optimize(tmp_path / "kernel_spec.py", small, around)
