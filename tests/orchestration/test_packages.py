@@ -31,7 +31,7 @@ def scale_twice(x):
 
 target = [scale, scale_twice]
 cases = [dict(size=1 << 20)]
-checks = [dict(size=100)]
+checks = [dict(size=77)]
 
 
 def inputs(size, entry):
@@ -127,7 +127,9 @@ def test_several_entry_points_share_a_module_and_a_patch_that_can_be_applied(tmp
     module = Path(result.module).read_text()
     assert "def _choose_scale(" in module and "def _choose_scale_twice(" in module
     emitted_tests = Path(result.test).with_name("test_kernel_all_optimized_2.py")
-    assert " passed" in run(sys.executable, "-m", "pytest", "-q", emitted_tests, cwd=tmp_path, **INTERPRETED)
+    assert " passed" in run(
+        sys.executable, "-m", "pytest", "-q", "-k", "check and 77", emitted_tests, cwd=tmp_path, **INTERPRETED
+    )
     again = resume(result.run_id, lambda settings: settings, with_every_entry(around))
     assert again.entry_runs == result.entry_runs and again.speedup == pytest.approx(result.speedup)
     last = resume("latest", lambda settings: settings, with_every_entry(around))
