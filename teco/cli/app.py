@@ -35,13 +35,14 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 _NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "paths", "retry_failed"}
 # Where a flag has a setting's name but another meaning.
 _OTHER_MEANINGS = {"query": {"gpu"}, "capture": {"out"}, "inductor": {"out"}, "report": {"out"}}
+_HELP = ["-h", "--help"]
 
 # Plain help, as the boxed kind cuts long flags short.
 app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": _HELP},
 )
 for _name, _command in _COMMANDS.items():
     app.command(_name)(_command)
@@ -72,12 +73,22 @@ def _teco(
 
 
 def main() -> None:
+    match sys.argv[1:]:
+        case [name, flag] if name in _COMMANDS and flag in _HELP:
+            _show_help(name)
     try:
         app()
     except TecoError as error:
         _fail(str(error), error.exit_code)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def _show_help(name: str) -> NoReturn:
+    """Apart from the other commands, as typer would load pydantic for their shared options, and take twice as long."""
+    alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+    alone.command(context_settings={"help_option_names": _HELP})(_COMMANDS[name])
+    sys.exit(alone(["--help"], prog_name=f"teco {name}"))
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

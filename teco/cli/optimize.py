@@ -53,7 +53,7 @@ def optimize(
     apply: Annotated[bool, typer.Option("--apply", help="Also apply the patch to the kernel file.")] = False,
     cluster: search_options.Cluster = None,
 ) -> None:
-    """Search for a faster kernel, and prove it.
+    """Search for a faster kernel, with the evidence.
 
     Writes a drop-in module, its patch and its test.
 

@@ -1,5 +1,7 @@
 import io
 import json
+import os
+import re
 
 from rich.console import Console
 
@@ -8,6 +10,7 @@ from teco.records.calls import Argument
 from teco.records.model import Usage
 from teco.records.results import OptimizedCase, OptimizeResult
 from teco.report.terminal import show_optimization
+from tests.commands import teco
 
 
 def test_an_infinite_argument_is_still_json(capsys):
@@ -24,3 +27,9 @@ def test_a_models_words_stay_text_and_an_unknown_price_is_said():
     assert "[/b][2Jx" in shown.getvalue()
     assert "2.00x estimated" in shown.getvalue()
     assert "price unknown" in shown.getvalue()
+
+
+def test_a_commands_help_loads_nothing_heavy(tmp_path):
+    done = teco("optimize", "-h", cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0 and done.stdout.startswith("Usage: teco optimize") and "--max-cost" in done.stdout
+    assert "typer" in done.stderr and not re.search(r"\| +(pydantic|numpy|rich|torch)$", done.stderr, re.M)

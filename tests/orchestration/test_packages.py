@@ -9,12 +9,10 @@ from pathlib import Path
 import pytest
 
 from teco.evaluation.own_tests import run_own_tests
-from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.change import apply_result
 from teco.orchestration.entries import with_every_entry
-from teco.orchestration.optimize import Surroundings, optimize, resume
+from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import InputError
-from teco.records.journal import RunSettings
 from tests.rewrites import ROOT
 from tests.small_kernel import kernel_file
 from tests.small_package import repository
@@ -37,17 +35,6 @@ checks = [dict(size=77)]
 def inputs(size, entry):
     return (torch.randn(size * (2 if entry == "scale_twice" else 1)),)
 """
-
-
-@pytest.fixture
-def around(tmp_path, pool, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Surroundings(KnowledgeStore(tmp_path / "store"), pool=pool)
-
-
-@pytest.fixture
-def small(virtual_gpu):
-    return RunSettings(gpu=virtual_gpu, iterations=1, beam=1, trials=3)
 
 
 def run(*command, cwd, **variables):

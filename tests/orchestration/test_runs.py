@@ -7,9 +7,8 @@ import pytest
 from teco.evaluation.confirmation import confirm_gains
 from teco.evaluation.opening import Setup, open_evaluator
 from teco.evaluation.sanitizer import sanitize
-from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.context import Silent
-from teco.orchestration.optimize import Surroundings, confirm, optimize, resume
+from teco.orchestration.optimize import confirm, optimize, resume
 from teco.records.errors import InputError, UncheckableError
 from teco.records.journal import RunSettings, read_journal
 from teco.records.probe import Inputs, Probe
@@ -20,17 +19,6 @@ from tests.orchestration.pretend_card import PretendCard
 from tests.small_kernel import SPEC, kernel_file
 
 WIDER = ("BLOCK = 32", "BLOCK = 1024")
-
-
-@pytest.fixture
-def around(tmp_path, pool, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Surroundings(KnowledgeStore(tmp_path / "store"), pool=pool)
-
-
-@pytest.fixture
-def small(virtual_gpu):
-    return RunSettings(gpu=virtual_gpu, iterations=1, beam=1, trials=3)
 
 
 @pytest.fixture
