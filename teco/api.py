@@ -17,7 +17,7 @@ from teco.orchestration.change import apply_result
 from teco.orchestration.context import Silent
 from teco.orchestration.entries import with_every_entry
 from teco.records.errors import InputError, TecoError, UncheckableError
-from teco.records.journal import RunSettings
+from teco.records.journal import RunSettings, given_settings
 from teco.records.results import CheckResult, OptimizeResult, ProfileResult
 from teco.records.results import strict_json as to_json
 
@@ -83,26 +83,12 @@ def optimize(
     _require_at_least(1, beam=beam, timeout=timeout, reply_tokens=reply_tokens)
     _require_at_least(0, iterations=iterations, trials=trials, seed=seed)
     _require_at_least(0, max_cost=max_cost, max_tokens=max_tokens, max_minutes=max_minutes)
-    settings = RunSettings(
+    converted = dict(
         spec=str(Path(spec).resolve()) if spec else None,
         targets=(target,) if isinstance(target, str) else tuple(target),
-        gpu=gpu,
         python=os.fspath(python) if python else None,
-        allow_lower_precision=allow_lower_precision,
-        model=model,
-        base_url=base_url,
-        price=price,
-        timeout=timeout,
-        reply_tokens=reply_tokens,
-        iterations=iterations,
-        beam=beam,
-        trials=trials,
-        max_cost=max_cost,
-        max_tokens=max_tokens,
-        max_minutes=max_minutes,
-        seed=seed,
-        recall=recall,
     )
+    settings = RunSettings(**given_settings(locals() | converted))
     with open_pool(settings.python, cluster) if cluster else contextlib.nullcontext() as pool:
         around = with_every_entry(runs.Surroundings(_store(knowledge), _StatusOnly(on_status), pool))
         result = runs.optimize(Path(file), settings, around, out=_path(out))

@@ -5,7 +5,7 @@ import shlex
 import signal
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -67,31 +67,13 @@ def bench(
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
     from teco.orchestration.bench import Bench
-    from teco.orchestration.run import WITHHELD
+    from teco.orchestration.run import DEFAULT_OUT, WITHHELD
     from teco.records.bench import read_bench
-    from teco.records.journal import RunSettings
+    from teco.records.journal import RunSettings, given_settings
     from teco.report.bench import show_bench
     from teco.report.bench_progress import BenchProgress
 
-    given = dict(
-        gpu=gpu,
-        python=python,
-        seed=seed,
-        allow_lower_precision=allow_lower_precision,
-        model=model,
-        base_url=base_url,
-        price=price,
-        timeout=timeout,
-        reply_tokens=reply_tokens,
-        iterations=iterations,
-        beam=beam,
-        trials=trials,
-        max_cost=max_cost,
-        max_tokens=max_tokens,
-        max_minutes=max_minutes,
-        recall=recall,
-    )
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    changes = given_settings(locals())
     settings = RunSettings(**changes)
     if resume:
         earlier = read_bench(resume)
@@ -101,7 +83,7 @@ def bench(
         raise InputError("that bench's --base-url held credentials, so it was not kept; give it again")
     if not paths:
         raise InputError("name kernel files or folders, or a bench with --resume")
-    folder = out or Path("teco-out") / f"bench-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+    folder = out or DEFAULT_OUT / f"bench-{datetime.now(UTC):%Y%m%d-%H%M%S}"
     store = KnowledgeStore(locate_store(knowledge))
     with (
         open_pool(settings.python, cluster) as pool,

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -62,29 +62,11 @@ def optimize(
     from teco.orchestration import optimize as runs
     from teco.orchestration.change import apply_result
     from teco.orchestration.entries import with_every_entry
-    from teco.records.journal import RunSettings
+    from teco.records.journal import RunSettings, given_settings
 
-    given = dict(
-        spec=str(spec.resolve()) if spec else None,
-        gpu=gpu,
-        python=python,
-        seed=seed,
-        allow_lower_precision=allow_lower_precision,
-        model=model,
-        base_url=base_url,
-        price=price,
-        timeout=timeout,
-        reply_tokens=reply_tokens,
-        iterations=iterations,
-        beam=beam,
-        trials=trials,
-        max_cost=max_cost,
-        max_tokens=max_tokens,
-        max_minutes=max_minutes,
-        recall=recall,
-        targets=tuple(target) if target else None,
+    changes = given_settings(
+        locals() | dict(spec=str(spec.resolve()) if spec else None, targets=tuple(target) if target else None)
     )
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
 
     def run(around: "Surroundings") -> "OptimizeResult":
         whole = around if replay else dataclasses.replace(with_every_entry(around), may_write_spec=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from teco.evaluation.opening import Setup
 from teco.evaluation.pool import WorkerPool
 from teco.orchestration.model_link import ModelLink
+from teco.orchestration.run import DEFAULT_OUT
 from teco.orchestration.spec_trial import try_spec
 from teco.records.errors import InputError, NoWorkloadError, TecoError
 from teco.records.journal import RunSettings
@@ -33,7 +34,7 @@ def provide_spec(
 ) -> Path:
     """For a file that raised NoWorkloadError. The draft's calls stay in `link`, and count for the run that takes it."""
     given = Path(settings.spec) if settings.spec else spec_beside(file)
-    home = given if given.is_file() else spec_home(file, out or Path("teco-out"))
+    home = given if given.is_file() else spec_home(file, out or DEFAULT_OUT)
     template = spec_template(read_source(file), next(iter(settings.targets), None))
     if home.is_file() and not (settings.model and (settings.spec, read_source(home)) == (None, template)):
         require_filled(shown(home), read_source(home))

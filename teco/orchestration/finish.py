@@ -137,7 +137,7 @@ class Finisher:
         verdict = evaluator.verify(module, "full", sides)
         problem = str(next(iter(verdict.faults or evaluator.timed_faults(module)), "")) or None
         not_checked = verdict.not_checked
-        if verdict.status == "pass" and not problem:
+        if verdict.status == "pass" and not problem and workload.tests:
             problem, unchecked = pass_own_tests(Change(evaluator, [(workload, plan)]), evaluator)
             not_checked += unchecked
         if problem or verdict.status != "pass":

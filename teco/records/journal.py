@@ -1,7 +1,9 @@
 """A run's journal: one event a line, only ever appended to. Everything else about a run derives from it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from teco.records import codec
 from teco.records.errors import InputError
@@ -40,6 +42,11 @@ class RunSettings:
     max_minutes: float | None = None
     recall: bool = True
     targets: tuple[str, ...] = ()  # the entry points to optimise, this run's first; empty means all
+
+
+def given_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that have a setting's name, and were given."""
+    return {each.name: arguments[each.name] for each in fields(RunSettings) if arguments.get(each.name) is not None}
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
 
 from rich.console import Console, Group, RenderableType
-from rich.live import Live
-from rich.spinner import Spinner
 from rich.text import Text
 
 from teco.records.bench import BenchEntry, BenchResult
@@ -16,6 +13,7 @@ from teco.records.journal import Event
 from teco.records.run import RunState
 from teco.records.text import one_line
 from teco.report.bench import in_words
+from teco.report.live import LiveDisplay
 
 
 @dataclass
@@ -37,25 +35,14 @@ class _Watcher:
         self.say(f"model: {text}")
 
 
-class BenchProgress:
+class BenchProgress(LiveDisplay):
     def __init__(
         self, console: Console, *, verbose: bool = False, on_stop: Callable[[], object] = lambda: None
     ) -> None:
-        self._console, self._verbose, self._on_stop = console, verbose, on_stop
-        self._began = time.monotonic()
+        self._verbose, self._on_stop = verbose, on_stop
         self._running: dict[str, _Watcher] = {}
         self._summary = "starting the worker"
-        self._spinner = Spinner("dots")
-        self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
-        self._is_live = console.is_terminal and not console.is_dumb_terminal
-
-    def __enter__(self) -> Self:
-        if self._is_live:
-            self._live.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._live.stop()
+        super().__init__(console)
 
     def note(self, text: str) -> None:
         self._console.print(f"[{time.monotonic() - self._began:5.0f} s] {one_line(text, 700)}", soft_wrap=True)

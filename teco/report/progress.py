@@ -1,41 +1,30 @@
 """Live progress: the strategy tree on a terminal, and plain lines anywhere else."""
 
 import time
-from typing import Self
 
 from rich.console import Console, Group, RenderableType
-from rich.live import Live
-from rich.spinner import Spinner
 from rich.text import Text
 from rich.tree import Tree
 
 from teco.records import journal
 from teco.records.run import Node, RunState
 from teco.records.text import one_line
+from teco.report.live import LiveDisplay
 
 _STYLES = {"writing": "cyan", "tuning": "cyan", "failed": "red", "pruned": "dim", "open": "green"}
 
 
-class Progress:
+class Progress(LiveDisplay):
     """An Observer of a run."""
 
     def __init__(self, console: Console, *, verbose: bool = False) -> None:
-        self._console = console
         self._verbose = verbose
         self._state: RunState | None = None
         self._status = ""
-        self._began = time.monotonic()
-        self._spinner = Spinner("dots")
-        self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
-        self._is_live = console.is_terminal and not console.is_dumb_terminal
-
-    def __enter__(self) -> Self:
-        if self._is_live:
-            self._live.start()
-        return self
+        super().__init__(console)
 
     def __exit__(self, *error: object) -> None:
-        self._live.stop()
+        super().__exit__(*error)
         if self._state and self._state.nodes:
             self._console.print(strategy_tree(self._state))
 
