@@ -77,7 +77,7 @@ def forced_autotuning(index: int, *, trial_runs: bool) -> Iterator[None]:
         return configs[index % len(configs) :] + configs[: index % len(configs)]
 
     def bench(real: Callable[..., Any], tuner: Any, *args: Any, config: Any, **meta: Any) -> list[float]:
-        if tuner.teco_settled or not _usable(tuner, args, meta | config.all_kwargs()):
+        if tuner.teco_settled or not _usable(tuner, config, args, meta | config.all_kwargs()):
             return [math.inf] * 3
         tuner.teco_settled = True
         if trial_runs:
@@ -120,9 +120,11 @@ def _flattened(path: str, value: Any, constants: Container[str], on_chip: bool) 
         yield path, value
 
 
-def _usable(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _usable(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
         with trace.recording(None):
+            if config.pre_hook:  # it may set a descriptor's block, which is part of what is compiled
+                config.pre_hook(tuner.nargs | kwargs)
             tuner.fn.run(*args, **kwargs | {"warmup": True})._init_handles()
     except Exception as error:
         if fault_from(error).kind == "out_of_resources" or "CompileTimeAssertion" in type(error).__name__:

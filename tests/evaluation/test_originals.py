@@ -28,6 +28,11 @@ def test_check_explains_the_chain_and_the_gradients(pool, any_gpu):
     assert "result (bfloat16): relative error" in result.seen.tolerances[0]
 
 
+def test_a_descriptor_whose_block_a_pre_hook_sets_is_checked(pool):
+    result = check(Setup(kernel_path("tma_prehook"), gpu="h100"), pool=pool)
+    assert result.verdict == "pass" and result.calls_verified
+
+
 def test_check_reports_mutation_and_aliasing(tmp_path, pool, virtual_gpu):
     seen = check(Setup(kernel_file(tmp_path, ("torch.empty_like(x)", "x")), gpu=virtual_gpu), pool=pool).seen
     assert seen.mutated == ("argument x",)
