@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from teco.records.syntax import by_line, first_line, is_main_block, parse
 from teco.records.workload import SPEC_NAMES
+from teco.workload.registrations import as_global, is_registration, operator_literals, operators_called
 
 _TEST_NAME = re.compile(r"_*(test|main$|bench|check|verify|validate|compare|run_(test|bench))|.*_test$")
 _TOUCHES_DEVICE = re.compile(r"cuda|driver\.active|manual_seed|torch\.(rand|zeros|ones|empty|full|arange|tensor)")
@@ -34,7 +35,8 @@ class _Statement:
 class Outline:
     def __init__(self, source: str) -> None:
         self._lines = source.split("\n")
-        self._statements = [_analyse(node) for node in parse(source).body]
+        self._operators = operators_called(source)
+        self._statements = [_analyse(node, self._operators) for node in parse(source).body]
         self._kernels = {name for item in self._statements if is_kernel(item.node) for name in item.binds}
         self._launching = self._find_launching(set())
         self._script = self._find_script()
@@ -113,7 +115,7 @@ class Outline:
         makers = {name for item in self._statements if _is_maker(item.node) for name in item.binds}
         script: list[_Statement] = []
         for item in self._statements:
-            if isinstance(item.node, _DEFINITIONS + _IMPORTS):
+            if isinstance(item.node, _DEFINITIONS + _IMPORTS) or self._registers(item):
                 continue
             called = [call.func for call in _calls(item.node) if ast.unparse(call.func) not in makers]
             runs = any(_root_name(function) in self._launching | tests for function in called)
@@ -124,6 +126,9 @@ class Outline:
             if is_script or is_main_block(item.node):
                 script.append(item)
         return script
+
+    def _registers(self, item: _Statement) -> bool:
+        return not is_main_block(item.node) and is_registration(item.node, self._operators)
 
     def _without(self, statements: list[_Statement]) -> str:
         return self._keeping({item.node for item in self._statements if item not in statements}, self._lines.copy())
@@ -148,11 +153,14 @@ def mentioned_names(source: str) -> set[str]:
     return set(re.findall(r"[^\W\d]\w*", ast.unparse(parse(source))))
 
 
-def _analyse(node: ast.stmt) -> _Statement:
-    table = symtable.symtable(ast.unparse(node), "statement", "exec")
+def _analyse(node: ast.stmt, operators: set[str]) -> _Statement:
+    code = ast.unparse(node)
+    table = symtable.symtable(code, "statement", "exec")
     binds = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
     annotations = [item.annotation for item in ast.walk(node) if isinstance(item, ast.arg) and item.annotation]
     uses = {name for annotation in annotations for name in mentioned_names(ast.unparse(annotation))}
+    binds |= {as_global(name) for name, _ in operator_literals(node, operators)}
+    uses |= set(map(as_global, operators_called(code)))
     return _Statement(node, frozenset(binds), frozenset(uses | set(_globals_used(table))))
 
 
