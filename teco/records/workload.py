@@ -6,6 +6,8 @@ from typing import Literal
 from teco.records.calls import Call
 
 Mode = Literal["forward", "forward_backward"]
+# An operator is called through `torch.ops`. Its body is called directly, though it is also registered.
+TargetKind = Literal["function", "operator", "operator_body", "module"]
 SPEC_NAMES = frozenset(
     {"target", "cases", "inputs", "checks", "reference", "compare", "scratch", "edit", "tests", "mode", "weights"}
 )
@@ -25,6 +27,8 @@ class Target:
     name: str  # in the kernel file: "softmax", or "LayerNorm.apply" for an autograd function with no alias
     parameters: tuple[Parameter, ...]  # of an autograd function: its forward's, without ctx
     aliases: tuple[str, ...] = ()  # other module-level names of the same object
+    kind: TargetKind = "function"
+    operator: str = ""  # "library::name", for an operator or its body. `name` is that of the function
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ from teco.worker.device import Device
 from teco.worker.faults import fault_from
 from teco.worker.loading import execute, load_module, resolve
 from teco.worker.recipes import save_recipe, size_variables
-from teco.worker.signatures import Arguments, describe_call, describe_target, named_values, same
+from teco.worker.signatures import Arguments, describe_call, named_values, same
+from teco.worker.targets import describe_target
 from teco.worker.virtual.sketch import SampleKeeper
 
 _MAX_CALLS = 64

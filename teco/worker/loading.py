@@ -10,6 +10,7 @@ from typing import Any
 from teco.records.errors import InputError
 from teco.records.packages import place_of, project_root
 from teco.records.protocol import Code, InputSource
+from teco.worker.registry import give_operators
 
 _SHOWN: dict[str, str] = {}  # scratch copy -> the user's file
 _WORKER = str(Path(__file__).parent)
@@ -24,6 +25,7 @@ def load_module(code: Code, *, name: str | None = None) -> types.ModuleType:
     module.__file__, module.__package__ = code.file, package
     if name is None:
         sys.modules[module.__name__] = module  # dataclasses look their module up
+        give_operators(module)
     execute(code, module)
     return module
 

@@ -19,9 +19,9 @@ from teco.worker.device import Device
 from teco.worker.effects import EffectLog, Snapshot, differentiable
 from teco.worker.faults import fault_from, is_sticky
 from teco.worker.inputs import InputBuilder, cotangents_for, float_tensors, with_other_option
-from teco.worker.loading import load_module, resolve
 from teco.worker.operators import OperatorWatch, unwatched
 from teco.worker.signatures import Arguments, describe_call, named_values, signature_of, tensors_in
+from teco.worker.targets import load_target
 
 # As many as a benchmark makes on a GPU. Each costs far more on the virtual one.
 _MANY_CALLS = {"measured": 2000, "estimated": 120}
@@ -65,7 +65,7 @@ class _ProbeRun:
             counting_threads() as threads,
             watch,
         ):
-            self._function = resolve(load_module(subject.code), subject.target.name)
+            self._function = load_target(subject.code, subject.target).function
             _require_signature(self._function, subject.target)
             arguments = self._builder.build(probe.inputs, self._function)
             self.call = describe_call(named_values(self._function, arguments))

@@ -18,6 +18,8 @@ _SYNCS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "mv", "_scaled_mm"}
 _GUARD_BYTES = 256
+_TORCH_NAMESPACES = {"aten", "prim", "prims", "profiler"}
+_GPU_KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
 def operator_name(operator: Any) -> str:
@@ -67,7 +69,49 @@ def unwatched() -> Iterator[None]:
         yield
 
 
-class OperatorWatch(TorchDispatchMode):  # type: ignore[misc]
+def registered_overload(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The overload that a call through `torch.ops` picks. None for torch's own operators, and for anything else."""
+    if isinstance(function, torch._ops.OpOverload):
+        return None if function.namespace in _TORCH_NAMESPACES else function
+    if not isinstance(function, torch._ops.OpOverloadPacket):
+        return None
+    name, overloads = function._qualified_op_name, function.overloads()
+    if name.partition("::")[0] in _TORCH_NAMESPACES:
+        return None
+    return getattr(function, torch._C._jit_resolve_packet(name, *args, **kwargs) if overloads[1:] else overloads[0])
+
+
+def _has_python_body(operator: Any) -> bool:
+    """Whether torch.library has a Python function that does the work of this overload on a GPU."""
+    if operator.namespace in _TORCH_NAMESPACES:
+        return False
+    return any(f"{operator._name.replace('::', '/')}/{key}" in torch.library._impls for key in _GPU_KEYS)
+
+
+class OpenOperators(TorchDispatchMode):  # type: ignore[misc]
+    """A mode that sees what a registered operator's function does, in place of the operator. Subclasses define `run`.
+
+    It is the function for CUDA that runs, also on the virtual GPU, where torch would pick the CPU's or the fake.
+    """
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _has_python_body(operator) and _is_for_gpu(tensors_among(args, kwargs)):
+            with self:  # torch turns a mode off while the mode handles an operator
+                return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
+        return self.run(operator, args, kwargs)
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return operator(*args, **kwargs)
+
+
+def _is_for_gpu(tensors: list[torch.Tensor]) -> bool:
+    return not tensors or any(tensor.is_cuda or tensor.is_meta for tensor in tensors)
+
+
+class OperatorWatch(OpenOperators):
     def __init__(self, poison: int | None = None, *, guard_bands: bool = False) -> None:
         super().__init__()
         self._poison = poison
@@ -79,10 +123,7 @@ class OperatorWatch(TorchDispatchMode):  # type: ignore[misc]
         with unwatched():
             return [name for band, name in self._guarded if not bool((band == self._poison).all())]
 
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
         recorded = trace.active()
         with unwatched():

@@ -1,19 +1,16 @@
 """Describes the target, and the values that it is called with."""
 
-import ast
 import dataclasses
 import inspect
-import textwrap
-import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 
 from teco.records.calls import Argument, Call, TensorMeta
 from teco.records.errors import InputError
-from teco.records.workload import Parameter, Target
-from teco.worker.loading import resolve
+from teco.worker.registry import decorated_function
 
 
 @dataclasses.dataclass
@@ -29,28 +26,21 @@ class Arguments:
         return Arguments(*map_leaves((self.args, self.kwargs), lambda leaf: swaps.get(id(leaf), leaf)))
 
 
-def describe_target(module: types.ModuleType, name: str) -> Target:
-    function = resolve(module, name)
-    defaults = _default_sources(_definition(function))
-    parameters = tuple(
-        Parameter(
-            item.name,
-            item.kind.name.lower(),  # type: ignore[arg-type]
-            None if item.default is item.empty else defaults.get(item.name, repr(item.default)),
-        )
-        for item in signature_of(function).parameters.values()
-    )
-    aliases = [other for other, value in vars(module).items() if other != name and same(value, function)]
-    return Target(name, parameters, tuple(aliases))
-
-
 def same(value: Any, function: Any) -> bool:
     """`Function.apply` is a new object each time that it is read."""
     return value is function or (inspect.ismethod(value) and value == function)
 
 
+def definition_of(function: Any) -> Any:
+    """The `def` that says how it is called."""
+    if isinstance(function, CustomOpDef):
+        return decorated_function(function)
+    owner = _autograd_class(function)
+    return owner.forward if owner is not None else function
+
+
 def signature_of(function: Any) -> inspect.Signature:
-    signature = inspect.signature(_definition(function))
+    signature = inspect.signature(definition_of(function))
     owner = _autograd_class(function)
     if owner is not None and owner.setup_context is torch.autograd.Function.setup_context:
         return signature.replace(parameters=list(signature.parameters.values())[1:])
@@ -134,20 +124,3 @@ def _describe(path: str, value: Any) -> Argument:
 def _autograd_class(function: Any) -> Any:
     owner = getattr(function, "__self__", None)
     return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
-
-
-def _definition(function: Any) -> Any:
-    owner = _autograd_class(function)
-    return owner.forward if owner is not None else function
-
-
-def _default_sources(function: Any) -> dict[str, str]:
-    try:
-        node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, TypeError, SyntaxError):
-        return {}
-    if not isinstance(node, ast.FunctionDef):
-        return {}
-    positional = zip(reversed(node.args.posonlyargs + node.args.args), reversed(node.args.defaults), strict=False)
-    keyword = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
-    return {name.arg: ast.unparse(default) for name, default in [*positional, *keyword] if default is not None}

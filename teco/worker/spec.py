@@ -1,5 +1,6 @@
 """Reads a spec: `target`, `cases`, `inputs` and the optional names."""
 
+import dis
 import inspect
 import math
 import sys
@@ -15,8 +16,10 @@ from teco.records.packages import place_of
 from teco.records.protocol import Discovery, InputSource, SpecJob
 from teco.records.workload import Case, Mode
 from teco.worker.device import Device
-from teco.worker.loading import load_module, load_spec
-from teco.worker.signatures import Arguments, describe_target, dtype_name, same, walk
+from teco.worker.loading import load_module, load_spec, resolve
+from teco.worker.registry import operators_of
+from teco.worker.signatures import Arguments, dtype_name, same, walk
+from teco.worker.targets import describe_target
 
 MAX_CASES = 64
 
@@ -25,10 +28,13 @@ def discover(job: SpecJob, device: Device) -> Discovery:
     with device.running(contents=False):
         kernel = load_module(job.kernel)
         names = load_spec(InputSource(job.kernel, job.spec), kernel)
+        if job.spec.file != job.kernel.file:
+            names = _own_names(job, kernel, names)
         entries = _entries(job, kernel, names["target"])
         if job.target not in (None, *entries):
             raise InputError(f"--target {job.target}: the spec's `target` names only {', '.join(entries)}")
-        target = describe_target(kernel, job.target or entries[0])
+        name = job.target or next(iter(entries))
+        target = describe_target(kernel, name, entries[name])
     cases = _cases(names, "cases")
     if not cases:
         raise InputError("`cases` is empty: list at least one dict of sizes to time")
@@ -50,7 +56,7 @@ def discover(job: SpecJob, device: Device) -> Discovery:
         scratch=_strings(names, "scratch"),
         edit=_strings(names, "edit"),
         tests=names.get("tests"),
-        entries=entries,
+        entries=tuple(entries),
     )
 
 
@@ -72,16 +78,45 @@ def _resized(path: str, value: Any, sizes: Mapping[str, int]) -> Any:
     return sizes.get(path, value)
 
 
-def _entries(job: SpecJob, kernel: types.ModuleType, target: Any) -> tuple[str, ...]:
+def _own_names(job: SpecJob, kernel: types.ModuleType, names: Mapping[str, Any]) -> dict[str, Any]:
+    """A separate spec sees the kernel file's names, but only what it binds itself says anything about the workload."""
+    code = compile(job.spec.source, job.spec.file, "exec", dont_inherit=True)
+    bound = {item.argval for item in dis.get_instructions(code) if item.opname in ("STORE_NAME", "STORE_GLOBAL")}
+    borrowed = {name for name, value in _file_names(job, kernel) if name in names and names[name] is value}
+    return {name: value for name, value in names.items() if name in bound or name not in borrowed}
+
+
+def _file_names(job: SpecJob, kernel: types.ModuleType) -> list[tuple[str, Any]]:
     # A spec that imports from a package gets the objects of the package's own copy of the file.
     imported = (
         sys.modules.get(place_of(Path(job.kernel.file), job.kernel.source).module) if kernel.__package__ else None
     )
-    known = [*vars(kernel).items(), *(vars(imported).items() if imported else ())]
+    return [*vars(kernel).items(), *(vars(imported).items() if imported else ())]
+
+
+def _entries(job: SpecJob, kernel: types.ModuleType, target: Any) -> dict[str, str]:
+    """The name of each function, with the operator that callers reach it through, if any."""
+    known = _file_names(job, kernel)
     listed = target if isinstance(target, list | tuple) else [target]
     if not listed:
         raise InputError("`target` is empty: name the function that callers use")
-    return tuple(dict.fromkeys(_target_name(known, each) for each in listed))
+    entries = {}
+    for each in listed:
+        value = resolve(kernel, each) if isinstance(each, str) else each
+        operator = operators_of(kernel).name_of(value)
+        entries[_body_name(kernel, operator) if operator else _target_name(known, each)] = operator
+    return entries
+
+
+def _body_name(kernel: types.ModuleType, operator: str) -> str:
+    operators = operators_of(kernel)
+    body = operators.body_of(operator) if operator in operators.packets else None
+    if body is None:
+        raise InputError(f"`target` is the operator {operator}, which the kernel file does not define for CUDA")
+    name = getattr(body, "__name__", "")
+    if getattr(body, "__module__", None) != kernel.__name__ or name not in vars(kernel):
+        raise InputError(f"the function of the operator {operator} must be a top-level `def` of the kernel file")
+    return name
 
 
 def _target_name(known: Sequence[tuple[str, Any]], target: Any) -> str:

@@ -21,9 +21,9 @@ from teco.worker.device import Device
 from teco.worker.effects import Snapshot, differentiable
 from teco.worker.faults import fault_from, is_sticky
 from teco.worker.inputs import InputBuilder, cotangents_for
-from teco.worker.loading import load_module, resolve
 from teco.worker.operators import OperatorWatch, distinct_bytes, tensors_among, unwatched
 from teco.worker.signatures import Arguments, named_values, storage_key, tensors_in
+from teco.worker.targets import LoadedTarget, load_target
 from teco.worker.versions import benchmark_cache
 
 _BLOCK_MS = 10.0
@@ -36,6 +36,7 @@ class _TimedCall:
 
     def __init__(
         self,
+        loaded: LoadedTarget,
         function: Any,
         arguments: Arguments,
         tensors: dict[str, torch.Tensor],
@@ -43,6 +44,7 @@ class _TimedCall:
         mode: Mode,
     ) -> None:
         self.tensors = tensors
+        self._loaded = loaded
         self._function = function
         self._arguments = arguments
         self._inputs = inputs
@@ -50,6 +52,7 @@ class _TimedCall:
         self.cotangents: list[torch.Tensor] = []
 
     def __call__(self) -> Any:
+        self._loaded.activate()
         result = self._arguments.call(self._function)
         if not self._leaves or not (outputs := [tensor for _, tensor in differentiable(result)]):
             return result
@@ -59,12 +62,12 @@ class _TimedCall:
 
 
 def profile(job: ProfileJob, device: Device) -> Iterator[CaseProfile]:
-    builder, function = InputBuilder(job.subject.inputs, device), _load(job.subject, device)
-    timed = builder.spec["reference"] if job.reference else function
+    builder, loaded = InputBuilder(job.subject.inputs, device), _load(job.subject, device)
+    timed = builder.spec["reference"] if job.reference else loaded.function
     for case in job.cases:
         try:
             with device.running(contents=job.subject.device.real):
-                found = _profile(_prepare(builder, function, timed, Inputs(case), job.mode), case, device)
+                found = _profile(_prepare(builder, loaded, timed, Inputs(case), job.mode), case, device)
         except (Exception, SystemExit) as error:
             yield CaseProfile(case.label, fault=fault_from(error))
             if is_sticky(error):
@@ -74,9 +77,9 @@ def profile(job: ProfileJob, device: Device) -> Iterator[CaseProfile]:
 
 
 def single_call(job: SingleCallJob, device: Device) -> CaseProfile:
-    builder, function = InputBuilder(job.subject.inputs, device), _load(job.subject, device)
+    builder, loaded = InputBuilder(job.subject.inputs, device), _load(job.subject, device)
     with device.running(contents=job.subject.device.real):
-        call = _prepare(builder, function, function, Inputs(job.case), job.mode)
+        call = _prepare(builder, loaded, loaded.function, Inputs(job.case), job.mode)
         call()
         device.synchronize()
         torch.cuda.cudart().cudaProfilerStart()
@@ -90,29 +93,31 @@ def time_paired(job: PairedTimingJob, device: Device) -> Iterator[PairedTimes]:
     builder = InputBuilder(job.original.inputs, device)
     with device.running(contents=True):
         codes = (job.original.code, job.candidate, job.original.code)
-        functions = [resolve(load_module(code), job.original.target.name) for code in codes]
+        versions = [load_target(code, job.original.target) for code in codes]
     shuffler = random.Random(job.seed)
     for case in job.cases:
         with device.running(contents=job.original.device.real):
-            times = _time_blocks(_sharing(builder, functions, Inputs(case, job.seed), job.mode), job, shuffler, device)
+            times = _time_blocks(_sharing(builder, versions, Inputs(case, job.seed), job.mode), job, shuffler, device)
         yield times
 
 
-def _load(subject: Subject, device: Device) -> Any:
+def _load(subject: Subject, device: Device) -> LoadedTarget:
     with device.running(contents=True):
-        return resolve(load_module(subject.code), subject.target.name)
+        return load_target(subject.code, subject.target)
 
 
-def _prepare(builder: InputBuilder, function: Any, timed: Any, inputs: Inputs, mode: Mode) -> _TimedCall:
-    arguments = builder.build(inputs, function)
-    return _TimedCall(timed, arguments, tensors_in(named_values(function, arguments)), inputs, mode)
+def _prepare(builder: InputBuilder, loaded: LoadedTarget, timed: Any, inputs: Inputs, mode: Mode) -> _TimedCall:
+    arguments = builder.build(inputs, loaded.function)
+    return _TimedCall(loaded, timed, arguments, tensors_in(named_values(loaded.function, arguments)), inputs, mode)
 
 
-def _sharing(builder: InputBuilder, functions: list[Any], inputs: Inputs, mode: Mode) -> list[_TimedCall]:
+def _sharing(builder: InputBuilder, versions: list[LoadedTarget], inputs: Inputs, mode: Mode) -> list[_TimedCall]:
     """Calls on one set of arguments and cotangents, as the GPU may have no room for more."""
-    arguments = builder.build(inputs, functions[0])
-    tensors = tensors_in(named_values(functions[0], arguments))
-    calls = [_TimedCall(function, arguments, tensors, inputs, mode) for function in functions]
+    original = versions[0]
+    original.activate()
+    arguments = builder.build(inputs, original.function)
+    tensors = tensors_in(named_values(original.function, arguments))
+    calls = [_TimedCall(each, each.function, arguments, tensors, inputs, mode) for each in versions]
     for call in calls:
         call.cotangents = calls[0].cotangents
     return calls

@@ -301,3 +301,19 @@ def test_each_captured_call_is_checked_with_its_own_values(tmp_path, opened):
         assert evaluator.verifier.size_models[0].base.call.sizes() == {"x.shape[0]": 1024}
         assert evaluator.verifier.soundness("quick").status == "pass"
         assert evaluator.verify(evaluator.workload.source.replace("* 3", "* 4")).faults[0].kind == "wrong_values"
+
+
+@pytest.mark.parametrize("preamble", ["", "from kernel import *\n"])
+def test_a_files_own_names_are_not_a_separate_specs(preamble, tmp_path, opened):
+    own = """
+    mode, tests, weights, checks, scratch, edit, target = "fwd", 3, [0, 0], "all", "tmp", 1, "cuda"
+    reference = compare = torch.sin
+    SIZE = 4096
+    """
+    spec = tmp_path / "other.py"
+    spec.write_text(preamble + SPEC.replace("1 << 20", "SIZE") + "weights = [2]\n")
+    with opened(kernel_file(tmp_path, spec="", then=own), spec) as evaluator:
+        workload = evaluator.workload
+        assert (workload.has_reference, workload.has_compare, workload.tests) == (False, False, None)
+        assert (workload.checks, workload.scratch, workload.edit) == ((), (), ())
+        assert [(item.case.label, item.weight) for item in workload.cases] == [("size=4096", 2.0)]

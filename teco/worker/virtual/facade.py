@@ -11,6 +11,7 @@ from torch.utils._device import _device_constructors
 
 from teco.hardware.gpus import Gpu
 from teco.worker import trace
+from teco.worker.operators import OpenOperators, registered_overload
 from teco.worker.signatures import map_leaves
 from teco.worker.virtual.streams import Event, Stream, Streams
 
@@ -44,6 +45,8 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
             return _ANSWERS[function]
         if function is torch.device:
             return function(*args, **kwargs)
+        if (operator := registered_overload(function, args, kwargs)) is not None:
+            return self._call_registered(operator, args, kwargs)
         if function in _HOST_READS and not self.is_on_host(args[0]):
             _note_sync(f"Tensor.{function.__name__}")
         asked = kwargs.get("device")
@@ -62,6 +65,11 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
         if is_new and not named_gpu and not self.is_default_device:
             self._on_host[id(result)] = result
         return result
+
+    def _call_registered(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its functions are the user's code, so the facade stays on. A boxed call does not come back here."""
+        with self, contextlib.nullcontext() if torch._C._len_torch_dispatch_stack() else OpenOperators():
+            return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
 
 
 def _staying_in_place(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from teco.records.work import TorchOp
 from teco.worker import ir
-from teco.worker.operators import ALLOCATORS, device_work, operator_name, read_operands, tensors_among
+from teco.worker.operators import ALLOCATORS, OpenOperators, device_work, operator_name, read_operands, tensors_among
 from teco.worker.signatures import map_leaves
 
 _MAX_REAL_INTEGERS = 2**20
@@ -17,15 +17,12 @@ _SAMPLE_SIZE = 4096
 _META = torch.device("meta")
 
 
-class Sketch(TorchDispatchMode):  # type: ignore[misc]
+class Sketch(OpenOperators):
     def __init__(self, on_work: Callable[[TorchOp], None]) -> None:
         super().__init__()
         self._on_work = on_work
 
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = _run(operator, args, kwargs)
         if work := device_work(operator, args, kwargs, result):
             self._on_work(work)
