@@ -10,6 +10,17 @@ from teco.records.work import KernelWork, Resources, TorchOp
 
 
 @dataclass(frozen=True)
+class ChosenConfig:
+    """The `triton.Config` that an autotuner launched with."""
+
+    index: int  # in the autotuner's list
+    kwargs: dict[str, Scalar]  # those that a literal can spell
+    has_objects: bool = False  # it also has others, such as a dtype
+    options: dict[str, int] = field(default_factory=dict)  # `num_ctas` and `maxnreg`, unless they are the defaults
+    pre_hook: str | None = None  # the function's qualified name
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Location
     chain: tuple[Location, ...]  # the user's frames, from the entry point to the launch
@@ -22,6 +33,7 @@ class Launch:
     work: KernelWork
     autotuned: bool = False
     cache: str = field(default="", compare=False)  # the folder of Triton's cache that holds its IR, on the worker
+    config: ChosenConfig | None = None
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ def describe_launch(event: LaunchEvent) -> Launch:
         resources=resources_of(event.compiled),
         binary=binary_of(event.compiled.asm["ptx"]),
         work=work_of(event),
-        autotuned=event.autotuned,
+        autotuned=event.config is not None,
+        config=event.config,
         cache=getattr(get_cache_manager(event.compiled.hash), "cache_dir", ""),  # a remote cache has no folder
     )
 

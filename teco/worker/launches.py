@@ -16,6 +16,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from teco.records.kernel import Location
+from teco.records.profile import ChosenConfig
 from teco.worker import ir, trace
 from teco.worker.faults import fault_from
 from teco.worker.loading import is_user_file, shown_file
@@ -160,8 +161,9 @@ def _record(recorded: trace.Trace, event: LaunchEvent) -> None:
         for frame in reversed(frames)
         if is_user_file(frame.f_code.co_filename)
     )
-    autotuned = any(frame.f_code is Autotuner.run.__code__ for frame in frames)
-    recorded.launches.append(dataclasses.replace(event, chain=chain, autotuned=autotuned))
+    tuners = [frame.f_locals["self"] for frame in frames if frame.f_code is Autotuner.run.__code__]
+    tuners = [tuner for tuner in tuners if tuner.base_fn is event.compiled.src.fn.fn]  # a hook may launch another
+    recorded.launches.append(dataclasses.replace(event, chain=chain, config=_chosen(tuners[0]) if tuners else None))
     tensors = {i: t for i, (_, value) in enumerate(event.passed) if (t := tensor_of(value)) is not None}
     try:
         kernel = ir.load_kernel(event.compiled.asm["ttir"])
@@ -174,6 +176,19 @@ def _record(recorded: trace.Trace, event: LaunchEvent) -> None:
         recorded.written.add(storage_key(tensor))
         recorded.from_kernels.add(storage_key(tensor))
         recorded.rounded[storage_key(tensor)] = dtype_name(tensor.dtype)
+
+
+def _chosen(tuner: Any) -> ChosenConfig:
+    config = tuner.best_config
+    plain = {key: value for key, value in config.kwargs.items() if value is None or type(value) in (bool, int, str)}
+    options = {"num_ctas": config.num_ctas if config.num_ctas != 1 else None, "maxnreg": config.maxnreg}
+    return ChosenConfig(
+        index=next((index for index, other in enumerate(tuner.configs) if other is config), 0),
+        kwargs=plain,
+        has_objects=len(plain) < len(config.kwargs),
+        options={name: value for name, value in options.items() if value},
+        pre_hook=config.pre_hook and getattr(config.pre_hook, "__qualname__", "<callable>"),
+    )
 
 
 def _frames() -> Iterator[types.FrameType]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from teco.records.kernel import Hazard, Location
+from teco.records.profile import ChosenConfig
 from teco.records.work import TorchOp
 
 
@@ -16,7 +17,7 @@ class LaunchEvent:
     values: dict[str, Any]  # every parameter of the kernel
     passed: tuple[tuple[str, Any], ...]  # the arguments of its IR function, in order
     chain: tuple[Location, ...] = ()
-    autotuned: bool = False
+    config: ChosenConfig | None = None  # if an autotuner made it
 
 
 @dataclass

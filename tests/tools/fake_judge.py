@@ -2,39 +2,51 @@
 
 import inspect
 import sys
+import traceback
 import types
 from unittest import mock
 
 from teco.records.calls import Call
 from teco.records.kernel import Location
-from teco.records.profile import CaseProfile, Launch
+from teco.records.profile import CaseProfile, ChosenConfig, Launch
 from teco.records.timing import Duration
 from teco.records.verdict import Fault, Verdict
 from teco.records.work import KernelWork, Resources
 from teco.records.workload import Case, Target, TimedCase, Workload
 
 
+class Config:
+    def __init__(self, kwargs, pre_hook=None, **options):
+        self.kwargs, self.pre_hook, self.options = kwargs, pre_hook, options
+
+    def record(self):
+        return ChosenConfig(0, self.kwargs, pre_hook=self.pre_hook and self.pre_hook.__qualname__)
+
+
 class Kernel:
     def __init__(self, function, launches, dtype):
         self.function, self.launches, self.dtype = function, launches, dtype
-        self.configs, self.heuristics = [{}], {}
+        self.configs, self.heuristics = [], {}
 
     def __getitem__(self, grid):
         return lambda *args, **kwargs: self.launch(grid, args, kwargs)
 
     def launch(self, grid, args, kwargs):
+        config = self.configs[0] if self.configs else Config({})
         declared = inspect.signature(self.function).parameters
         values = {name: item.default for name, item in declared.items() if item.default is not item.empty}
-        values |= dict(zip(declared, args, strict=False)) | dict(**kwargs, **self.configs[0])
+        values |= dict(zip(declared, args, strict=False)) | dict(**kwargs, **config.kwargs, **config.options)
+        if config.pre_hook:
+            config.pre_hook(values)
         for name, rule in self.heuristics.items():
             values[name] = rule(values)
         constants = {name: values[name] for name, item in declared.items() if item.annotation == "constexpr"}
         resources = Resources(32, 0, 0, values.get("num_warps", 4), values.get("num_stages", 3))
         grid = (*(grid(values) if callable(grid) else grid), 1, 1)[:3]
-        caller = sys._getframe(2)
+        frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename == "kernel.py"]
         launch = Launch(
             kernel=Location("kernel.py", 0, self.function.__name__),
-            chain=(Location("kernel.py", caller.f_lineno, caller.f_code.co_name),),
+            chain=tuple(Location("kernel.py", frame.f_lineno, frame.f_code.co_name) for frame in reversed(frames)),
             grid=grid,
             constants=constants,
             scalars={name: values[name] for name in declared if name not in constants and type(values[name]) is int},
@@ -42,7 +54,8 @@ class Kernel:
             resources=resources,
             binary=repr((self.function.__name__, constants, resources)),
             work=KernelWork(grid[0] * grid[1] * grid[2]),
-            autotuned=len(self.configs) > 1,
+            autotuned=bool(self.configs),
+            config=config.record() if self.configs else None,
         )
         self.launches.append(launch)
 
@@ -60,12 +73,13 @@ def launches_of(source, *sizes, dtype="float16"):
         jit=lambda function: Kernel(function, launches, dtype),
         autotune=setter("configs"),
         heuristics=setter("heuristics"),
-        Config=lambda table, pre_hook=None, **options: table | options,
+        Config=Config,
         cdiv=lambda a, b: -(-a // b),
         next_power_of_2=lambda n: 1 << (n - 1).bit_length(),
     )
     namespace = {"triton": triton, "tl": language, "torch": mock.Mock()}
-    exec(compile(source.removeprefix("\ufeff"), "kernel.py", "exec"), namespace)
+    with mock.patch.dict(sys.modules, triton=triton):
+        exec(compile(source.removeprefix("\ufeff"), "kernel.py", "exec"), namespace)
     namespace["run"](mock.Mock(), *sizes)
     return tuple(launches)
 

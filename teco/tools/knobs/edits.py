@@ -10,6 +10,7 @@ import libcst as cst
 from teco.records.syntax import parse
 from teco.tools.knobs.syntax import reads, stored
 
+LINE_LENGTH = 100
 _BOM = "\ufeff"
 Node = ast.expr | ast.stmt | ast.arg
 

@@ -10,14 +10,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from teco.records.calls import Scalar
 from teco.records.profile import CaseProfile, Launch
-from teco.tools.knobs.autotune import LAUNCH_OPTIONS, Autotuner, autotuner
+from teco.tools.knobs.autotune import Autotuner, autotuner
+from teco.tools.knobs.descriptors import descriptor_blocks
 from teco.tools.knobs.footprint import Footprint, footprint
 from teco.tools.knobs.knob import Kind, Knob, Knobs, Use
 from teco.tools.knobs.module import LaunchSite, Module, constexprs, decorator, heuristics
-from teco.tools.knobs.settings import Origin, Setting, trace
+from teco.tools.knobs.settings import Setting
 from teco.tools.knobs.syntax import called, calls, constant, divisions, last_word, names, parameters, stored
+from teco.tools.knobs.tracing import Entry, Origin, Tracer
 
 _WARPS = (1, 2, 4, 8, 16, 32)
 _STAGES = (1, 2, 3, 4, 5, 6, 7, 8)
@@ -36,21 +37,16 @@ def find_knobs(
     """The knobs of the launches in `profiles`, or of all launches. `target` keeps its signature."""
     module = Module(source)
     launched = module.launched(profiles)
-    footprints = {site: footprint(site.kernel, module.kernels) for site in launched}
     tuners: dict[ast.FunctionDef, Autotuner | None] = {}
-    autotuned: dict[Autotuner, dict[str, Scalar]] = {}
-    found: list[Knob] = []
-    meaningful: set[Setting] = set()
+    readers = []
     for site, launches in launched.items():
-        tuner = tuners.setdefault(site.kernel, autotuner(module, site))
-        if tuner:
-            # The last case is usually the largest, and so the one that matters most.
-            autotuned[tuner] = tuner.chosen(launches[-1]) if launches else dict(tuner.listed[0])
-        reader = _SiteReader(module, site, footprints[site], tuner, target)
-        # An autotuner whose configs are out of sight would set these a second time.
-        taken = LAUNCH_OPTIONS if not tuner and any(launch.autotuned for launch in launches) else ()
-        found += [_with_seen_values(knob, launches) for knob in reader.knobs() if knob.kind not in taken]
-        meaningful |= reader.meaningful
+        tuner = tuners.setdefault(site.kernel, autotuner(module, site, launches))
+        readers.append(_SiteReader(module, site, launches, tuner, target))
+    found = [_with_seen_values(knob, reader.launches) for reader in readers for knob in reader.knobs()]
+    meaningful = {setting for reader in readers for setting in reader.meaningful}
+    left_alone = [*(text for reader in readers for text in reader.left_alone), *_unseen(launched, profiles or ())]
+    footprints = {reader.site: reader.body for reader in readers}
+    autotuned = {tuner: tuner.chosen for tuner in tuners.values() if tuner}
     knobs = [knob for knob in _merge(found) if meaningful.isdisjoint(knob.settings) and len(knob.values) > 1]
     named = _named(knobs, qualify=len({site.kernel for site in module.sites}) > 1)
     every = Knobs(module, named, footprints, autotuned)
@@ -61,12 +57,26 @@ def find_knobs(
             for knob in named
             if all(module.may_become(every.apply({knob.name: end}), editable, target) for end in ends[knob.name])
         )
-    return replace(every, knobs=named, divisible=tuple(dict.fromkeys(_divisible(named))))
+        if excluded := [knob.name for knob in every.knobs if knob not in named]:
+            left_alone.append(f"the spec's `edit` list excludes the code that sets {', '.join(excluded)}")
+    divisible = tuple(dict.fromkeys(_divisible(named)))
+    return replace(every, knobs=named, divisible=divisible, left_alone=tuple(dict.fromkeys(left_alone)))
+
+
+def _unseen(sites: Collection[LaunchSite], profiles: Sequence[CaseProfile]) -> Iterator[str]:
+    for launch in (launch for profile in profiles for launch in profile.launches):
+        if not any(site.made(launch) for site in sites):
+            name = launch.kernel.function
+            yield f"the code that is searched does not both define {name} and launch it as `{name}[grid](...)`"
 
 
 class _SiteReader:
-    def __init__(self, module: Module, site: LaunchSite, body: Footprint, tuner: Autotuner | None, target: str) -> None:
-        self.module, self.site, self.body, self.tuner, self.target = module, site, body, tuner, target
+    def __init__(
+        self, module: Module, site: LaunchSite, launches: list[Launch], tuner: Autotuner | None, target: str
+    ) -> None:
+        self.module, self.site, self.launches, self.tuner, self.target = module, site, launches, tuner, target
+        self.body: Footprint = footprint(site.kernel, module.kernels, descriptor_blocks(module, site, tuner))
+        self.left_alone: list[str] = []
         self.meaningful: set[Setting] = set()  # these must stay, even where another kernel could do with less
 
     def knobs(self) -> Iterator[Knob]:
@@ -81,17 +91,23 @@ class _SiteReader:
     def _constant(self, parameter: str) -> Knob | None:
         origin = self._origin(parameter)
         if origin is None:
+            if parameter in self.body.block_sizes:
+                self._leave(parameter, "follows from the arguments, or from code that TECO cannot trace")
             return None
         use, settings = self._use(parameter, origin)
         tuner = None if settings else self.tuner
-        is_block = parameter in self.body.block_sizes
+        is_block = parameter in self.body.block_sizes or (self.body.hidden_blocks and use.divides_grid)
         made_up_for = use.divides_grid or (is_block and (use.trip_counts or parameter in self.body.loop_steps))
         if made_up_for and not self._is_promised(origin):
             in_dot = any(parameter == last_word(size) for dot in self.body.dots for size in (dot.m, dot.k, dot.n))
+            in_dot |= self.body.hidden_blocks and bool(self.body.dots)
             values = _DOT_SIZES if in_dot else _BLOCK_SIZES if is_block else _REPEATS
             return Knob(parameter, "tile", values, (use,), settings, tuner, origin.capped)
         if is_block:
             self.meaningful.update(settings)
+            self._leave(
+                parameter, "is relied on by the host" if made_up_for else "shortens neither the grid nor a loop"
+            )
         elif self._orders_programs(parameter):
             return Knob(parameter, "group", _GROUPS, (use,), settings, tuner)
         return None
@@ -101,9 +117,18 @@ class _SiteReader:
             return Origin([Setting(computed, "heuristic")])
         if self.tuner and parameter in self.tuner.keys:
             return Origin()
-        default = parameters(self.site.kernel)[parameter] if self.site.spelt_out else None
-        value = self.site.arguments.get(parameter, default)
-        return trace(self.module, value, self.target) if value else None
+        tracer = Tracer(self.module, self.target, self.launches)
+        value = self.site.arguments.get(parameter)
+        if value is None:
+            entry = tracer.keyword(self.site.call, parameter)
+            if entry >= Entry.FORCED:
+                return tracer.origin
+            starred = any(isinstance(item, ast.Starred) for item in self.site.call.args)
+            value = parameters(self.site.kernel)[parameter] if entry == Entry.ABSENT and not starred else None
+        return tracer.origin if value and tracer.follow(value) else None
+
+    def _leave(self, parameter: str, why: str) -> None:
+        self.left_alone.append(f"{parameter} of {self.site.kernel.name} {why}")
 
     def _use(self, parameter: str, origin: Origin) -> tuple[Use, tuple[Setting, ...]]:
         module, site = self.module, self.site
@@ -122,7 +147,7 @@ class _SiteReader:
             for name, value in site.arguments.items()
             if name in bounds and name not in self.body.block_sizes and aliases & module.divisors(site.host, value)
         ]
-        divides_grid = bool(twins or aliases & module.divisors(site.host, site.grid))
+        divides_grid = bool(twins or aliases & module.grid_divisors(site))
         return Use(site, parameter, divides_grid, tuple(trip_counts)), (*origin.settings, *twins)
 
     def _tiles(self, parameter: str, length: ast.expr) -> bool:
@@ -165,10 +190,16 @@ class _SiteReader:
             yield replace(knob, settings=(Setting(computed, "heuristic"),))
         elif self.tuner:
             yield replace(knob, autotuner=self.tuner)
+        elif decorator(self.site.kernel, "autotune") or any(launch.autotuned for launch in self.launches):
+            self._leave(option, "is set by an autotuner whose list is not an argument of its decorator")
         elif given := self.site.arguments.get(option):
             yield replace(knob, settings=(Setting(self._own_value(given), "replace"),))
-        elif all(item.arg for item in self.site.call.keywords) and not decorator(self.site.kernel, "autotune"):
-            yield knob
+        else:
+            tracer = Tracer(self.module, self.target, self.launches)
+            if tracer.keyword(self.site.call, option) == Entry.FOREIGN:
+                self._leave(option, "may be in a `**` argument that comes from the caller, or that TECO cannot trace")
+            else:
+                yield replace(knob, settings=tuple(tracer.origin.settings))
 
     def _own_value(self, given: ast.expr) -> ast.expr:
         """The value of a variable that exists for this argument alone, or else the argument."""
@@ -204,7 +235,7 @@ def _merge(knobs: list[Knob]) -> list[Knob]:
 def _places(knob: Knob) -> set[object]:
     if knob.autotuner:
         return {(knob.autotuner.decorator, knob.uses[0].parameter)}
-    return {(setting.node, setting.variable) for setting in knob.settings}
+    return {(setting.node, setting.variable, setting.key) for setting in knob.settings}
 
 
 def _named(knobs: list[Knob], qualify: bool) -> tuple[Knob, ...]:

@@ -62,6 +62,7 @@ class Footprint:
     accesses: list[Access] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
     spans: dict[str, ast.expr] = field(default_factory=dict)  # block size -> the length that it tiles
+    hidden_blocks: bool = False  # it uses a descriptor whose block the file does not show
 
     @property
     def block_sizes(self) -> set[str]:
@@ -83,11 +84,18 @@ class _Value:
     loaded: Access | None = None
     widened: bool = False
     items: tuple["_Value", ...] = ()
+    block: Shape = ()  # of a tensor descriptor
 
 
-def footprint(kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef]) -> Footprint:
+def footprint(
+    kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef], descriptors: Mapping[str, Shape]
+) -> Footprint:
+    """`descriptors` holds the blocks of the parameters that are tensor descriptors."""
     result = Footprint()
-    variables = {name: _Value(ast.Name(name, ast.Load()), base=name) for name in parameters(kernel)}
+    variables = {
+        name: _Value(ast.Name(name, ast.Load()), base=name, block=descriptors.get(name, ()))
+        for name in parameters(kernel)
+    }
     try:
         _Reader(result, kernels, variables, (), 0).run(kernel.body)
     except RecursionError:  # generated code can nest too deep to follow
@@ -186,9 +194,14 @@ class _Reader:
             return callee.returned
         if word == "make_block_ptr":
             return self._block_pointer(call)
+        if word == "make_tensor_descriptor":
+            block = tuple(size.scalar for size in self.value(argument(call, 3, "block_shape")).items)
+            return _Value(base=self.value(argument(call, 0, "base")).base, block=block)
         values = [self.value(item) for item in [*call.args, *(keyword.value for keyword in call.keywords)]]
         if isinstance(call.func, ast.Attribute):
             owner = self.value(call.func.value)
+            if word in ("load", "store") and values and values[0].items and owner.base:
+                return self._through_descriptor(owner, len(values[0].items), writes=word == "store")
             if owner.shape or word == "to":
                 values.insert(0, owner)
         first = values[0] if values else _Value()
@@ -225,6 +238,12 @@ class _Reader:
             self._note_span(size.scalar, length.scalar)
         block = self._block(tuple(size.scalar for size in sizes))
         return replace(block, base=self.value(argument(call, 0, "base")).base)
+
+    def _through_descriptor(self, descriptor: _Value, rank: int, *, writes: bool) -> _Value:
+        self.found.hidden_blocks |= not descriptor.block
+        shape = self._block(descriptor.block or (_UNKNOWN,) * rank).shape
+        self.found.accesses.append(access := Access(descriptor.base, shape, self.loops, writes))
+        return _Value(shape=shape, loaded=access)
 
     def _dot(self, a: _Value, b: _Value) -> _Value:
         operands = tuple(value.loaded for value in (a, b) if value.loaded and not value.widened)

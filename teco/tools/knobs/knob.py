@@ -12,7 +12,7 @@ from teco.tools.knobs.autotune import LAUNCH_OPTIONS, Autotuner
 from teco.tools.knobs.edits import Editor, drop_unused
 from teco.tools.knobs.footprint import Footprint
 from teco.tools.knobs.module import LaunchSite, Module
-from teco.tools.knobs.settings import Setting
+from teco.tools.knobs.settings import Setting, write
 
 Kind = Literal["tile", "group", "num_warps", "num_stages"]  # a group is how many tiles share data in L2
 
@@ -55,6 +55,7 @@ class Knobs:
     footprints: Mapping[LaunchSite, Footprint]  # of every site that was launched
     autotuned: Mapping[Autotuner, Mapping[str, Scalar]]  # what stays when only some of a list's keys are set
     divisible: tuple[tuple[str, str], ...] = ()  # the first knob must be a multiple of the second
+    left_alone: tuple[str, ...] = ()  # what might have been a knob, and why it is none
 
     def resolve(self, hint: Config) -> Config:
         """A recalled config in this source's names. A similar file's kernel may be called something else."""
@@ -72,20 +73,21 @@ class Knobs:
     def apply(self, config: Config) -> str:
         editor = Editor(self.module.source)
         pinned: dict[Autotuner, dict[str, Scalar]] = {}
+        values: dict[Setting, int] = {}
         keywords: dict[ast.Call, dict[str, str]] = {}
         for knob in self.knobs:
             if knob.name not in config:
                 continue
             value = config[knob.name]
-            for setting in knob.settings:
-                setting.write(editor, value)
+            values |= dict.fromkeys(knob.settings, value)
             for use in knob.uses:
                 if knob.autotuner:
                     pinned.setdefault(knob.autotuner, dict(self.autotuned[knob.autotuner]))[use.parameter] = value
                 elif not knob.settings:
                     keywords.setdefault(use.site.call, {})[use.parameter] = str(value)
-        for tuner, values in pinned.items():
-            tuner.pin(editor, values)
+        write(editor, values)
+        for tuner, chosen in pinned.items():
+            tuner.pin(editor, chosen)
         for call, added in keywords.items():
             editor.add_keywords(call, added)
         return drop_unused(self.module.tree, editor.result())

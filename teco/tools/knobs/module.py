@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from teco.records.profile import CaseProfile, Launch
 from teco.records.syntax import parse
+from teco.tools.knobs.dicts import dict_items
 from teco.tools.knobs.syntax import (
     assignments,
     bind,
@@ -41,10 +42,7 @@ class LaunchSite:
         return not starred and all(item.arg for item in self.call.keywords)
 
     def made(self, launch: Launch) -> bool:
-        # Without frames, any launch of the kernel may be this one.
-        lines = range(self.call.lineno, (self.call.end_lineno or 0) + 1)
-        here = not launch.chain or any(frame.line in lines for frame in launch.chain)
-        return here and launch.kernel.function == self.kernel.name
+        return leads_to(self.call, launch) and launch.kernel.function == self.kernel.name
 
 
 class Module:
@@ -56,6 +54,15 @@ class Module:
         self.functions = {function.name: function for function in functions}
         self.kernels = {function.name: function for function in functions if decorator(function, "jit")}
         self.sites = sorted(self._sites(), key=lambda site: site.call.lineno)
+
+    @functools.cached_property
+    def global_names(self) -> set[str]:
+        """The functions and imports of the top level."""
+        imports = [node for node in self.parents if isinstance(node, ast.alias)]
+        defined = {node.name for node in self.tree.body if isinstance(node, ast.FunctionDef)}
+        return defined | {
+            node.asname or node.name.partition(".")[0] for node in imports if self.scope(node) is self.tree
+        }
 
     def _sites(self) -> Iterator[LaunchSite]:
         for call in ast.walk(self.tree):
@@ -104,12 +111,25 @@ class Module:
         fields = (value for _, value in ast.iter_fields(self.parents[statement]) if isinstance(value, list))
         return next(field for field in fields if statement in field)
 
-    def callers(self, function: ast.FunctionDef) -> list[ast.Call]:
-        return [
+    def callers(self, function: ast.FunctionDef, launches: Sequence[Launch] = ()) -> list[ast.Call]:
+        """If some of them led to the launches, only those."""
+        every = [
             call
             for call in self.parents
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id == function.name
         ]
+        return [call for call in every if any(leads_to(call, launch) for launch in launches)] or every
+
+    def earlier(self, statement: ast.stmt) -> Iterator[list[ast.stmt] | ast.FunctionDef]:
+        """Outwards from the statement: what precedes it in each block, and each function around it."""
+        for outer in (statement, *self.ancestors(statement)):
+            if isinstance(outer, ast.FunctionDef) and outer is not statement:
+                yield outer
+            if isinstance(outer, ast.stmt):
+                block = self.block(outer)
+                # A function sees the module's constants even when they come after it.
+                late = block is self.tree.body and outer is not statement
+                yield block if late else block[: block.index(outer)]
 
     def sole_value(self, scope: ast.AST, variable: str) -> ast.expr | None:
         """What the variable holds, if it is assigned just once."""
@@ -141,6 +161,16 @@ class Module:
                 found |= {name} if below else set()
                 values = _definitions(scope).get(name, [])
                 pending += [(value, below) for value in values if self._may_reach(value, node, scope)]
+        return found
+
+    def grid_divisors(self, site: LaunchSite) -> set[str]:
+        """Also of a grid that the host's callers work out and pass in."""
+        found = self.divisors(site.host, site.grid)
+        if isinstance(site.host, ast.FunctionDef):
+            feeding = {name for node in self.sources_of(site.host, [site.grid]) for name in names(node)} - found
+            for call in self.callers(site.host):
+                for passed in (value for name, value in bind(site.host, call).items() if name in feeding):
+                    found |= self.divisors(self.scope(call), passed)
         return found
 
     def _may_reach(self, value: ast.AST, reader: ast.AST, scope: ast.AST) -> bool:
@@ -178,6 +208,12 @@ class Module:
         return node
 
 
+def leads_to(call: ast.Call, launch: Launch) -> bool:
+    """Whether the launch happened inside this call. Without frames, any launch may have."""
+    lines = range(call.lineno, (call.end_lineno or 0) + 1)
+    return not launch.chain or any(frame.line in lines for frame in launch.chain)
+
+
 def decorator(function: ast.FunctionDef, word: str) -> ast.expr | None:
     """Packages wrap Triton's decorators under names such as `cached_autotune`."""
     spelt = {item: called(item) or last_word(item) for item in function.decorator_list}
@@ -197,14 +233,6 @@ def heuristics(kernel: ast.FunctionDef) -> dict[str, ast.expr]:
             for table in [*item.args, *(keyword.value for keyword in item.keywords)]:
                 found |= dict_items(table)
     return found
-
-
-def dict_items(node: ast.expr | None) -> dict[str, ast.expr]:
-    """Of `{"a": 1}` or `dict(a=1)`."""
-    if isinstance(node, ast.Call) and called(node) == "dict":
-        return {item.arg: item.value for item in node.keywords if item.arg}
-    pairs = zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
-    return {key.value: value for key, value in pairs if isinstance(key, ast.Constant) and isinstance(key.value, str)}
 
 
 @functools.lru_cache(maxsize=512)

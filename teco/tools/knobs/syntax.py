@@ -77,6 +77,8 @@ def mentioned(node: ast.AST) -> str:
     match node:
         case ast.Name(id=name, ctx=ast.Load()) | ast.Subscript(slice=ast.Constant(value=str(name))):
             return name
+        case ast.Call(func=ast.Attribute(attr="get" | "pop"), args=[ast.Constant(value=str(name)), *_]):
+            return name
         case ast.Attribute(attr=name) if name.isupper():
             return name
     return ""

@@ -66,7 +66,7 @@ def group_programs(draft: Draft) -> None:
     """Walks the tiles of a product in bands, so that programs running together share operands in L2."""
     for kernel in draft.kernels:
         ordered = calls(kernel, "swizzle2d") or any("group" in name.lower() for name in parameters(kernel))
-        dots = [dot for dot in footprint(kernel, draft.module.kernels).dots if dot.loops]
+        dots = [dot for dot in footprint(kernel, draft.module.kernels, {}).dots if dot.loops]
         if ordered or not dots or not draft.can_extend(kernel, _GROUP, "tile_0", "tile_1"):
             continue
         sides = {last_word(dots[0].m), last_word(dots[0].n)}

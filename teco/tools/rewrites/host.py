@@ -15,15 +15,16 @@ def fix_config(draft: Draft) -> None:
     """Passes the config that the autotuner chose for the last case, and removes the autotuner."""
     for kernel, launches in draft.kernels.items():
         sites = draft.sites(kernel)
-        tuner = autotuner(draft.module, sites[0])
+        tuner = autotuner(draft.module, sites[0], launches)
         if not tuner:
             continue
-        values = tuner.chosen(launches[-1]) if launches else tuner.listed[0]
+        values = tuner.chosen
         hooked = tuner.pre_hook or any(argument(tuner.decorator, None, hook) for hook in ("pre_hook", "post_hook"))
-        if not hooked and draft.can_extend(kernel):
+        if not (hooked or tuner.other_keys) and draft.can_extend(kernel):
             draft.editor.remove_lines(tuner.decorator)
             for site in sites:
-                draft.editor.add_keywords(site.call, {key: repr(value) for key, value in values.items()})
+                keywords = {key: repr(value) for key, value in {**values, **tuner.options}.items()}
+                draft.editor.add_keywords(site.call, keywords)
         elif not (isinstance(tuner.configs, ast.List) and len(tuner.configs.elts) == 1):
             tuner.pin(draft.editor, values)
 

@@ -101,7 +101,7 @@ class _Prover:
 
     def _is_passed(self, site: LaunchSite, name: str) -> bool:
         """A heuristic does not see defaults."""
-        tuner = autotuner(self.draft.module, site)
+        tuner = autotuner(self.draft.module, site, self.draft.kernels.get(site.kernel, ()))
         return name in {*site.arguments, *heuristics(self.kernel), *(tuner.keys if tuner else ())}
 
     def _loop_tiles(self, loop: ast.For, length: str, block: str, counts_blocks: bool) -> bool:

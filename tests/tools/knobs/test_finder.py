@@ -109,7 +109,7 @@ def test_dots_get_no_block_below_sixteen():
 
 
 def test_narrowing_an_autotune_list_keeps_the_other_choices_and_the_hook():
-    source = "hook = print\n" + AUTOTUNED_MATMUL.replace("num_warps=2,", "num_warps=2, pre_hook=hook,")
+    source = "hook = print\n" + AUTOTUNED_MATMUL.replace("num_warps=4,", "num_warps=4, pre_hook=hook,")
     tuned = knobs_of(source).apply({"BN": 128})
     assert settings(launches_of(tuned, 256)) == {
         "BM": 64,
@@ -145,10 +145,6 @@ def test_layout_comments_and_line_ends_survive(newline, mark):
         return mark + (SCALE_KERNEL + RUN + BY_META.replace("(x, n)\n", call)).replace("\n", newline)
 
     assert knobs_of(file(128, "")).apply({"BLOCK": 64, "num_warps": 8}) == file(64, "        num_warps=8,\n")
-
-
-def test_hidden_keywords_are_not_repeated():
-    assert names(SCALE.replace("BLOCK=BLOCK", "BLOCK=BLOCK, **{'num_warps': 8}")) == ["BLOCK"]
 
 
 @needs_tritonbench

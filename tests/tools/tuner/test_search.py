@@ -174,7 +174,7 @@ def test_a_value_that_the_source_keeps_refusing_is_given_up():
 
 
 def test_a_source_without_knobs_leads_untried():
-    source = SCALE.replace("BLOCK=BLOCK", "**{'BLOCK': BLOCK}")
+    source = SCALE.replace("128", "n").replace("n):", "n, **options):").replace("=BLOCK)", "=BLOCK, **options)")
     tuning = run(source, FakeJudge(source, [LARGE]))
     assert not tuning.trials and [leader.source for leader in tuning.leaders] == [source]
 

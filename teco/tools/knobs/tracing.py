@@ -1,0 +1,298 @@
+"""Follows a kernel's argument back to the places where the file decides its value."""
+
+import ast
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from teco.records.profile import Launch
+from teco.tools.knobs import dicts
+from teco.tools.knobs.edits import only_assigns
+from teco.tools.knobs.module import Module
+from teco.tools.knobs.settings import Setting
+from teco.tools.knobs.syntax import assignments, bind, called, constant, last_word, names, parameters, stored
+
+_MAX_HOPS = 40
+
+
+class Entry(enum.IntEnum):
+    """What became of the search for a key in a dict."""
+
+    ABSENT = 0  # the code shows that the dict lacks it
+    FOREIGN = 1  # the value is not the file's to choose
+    FORCED = 2  # the code does not show the dict's keys, so the value is put in
+    SHOWN = 3
+
+
+@dataclass
+class Origin:
+    settings: list[Setting] = field(default_factory=list)
+    aliases: set[str] = field(default_factory=set)  # the variables that carry the value on its way
+    capped: bool = False  # the value is a limit: smaller inputs get smaller blocks
+
+    def absorb(self, other: "Origin") -> None:
+        self.settings += [setting for setting in other.settings if setting not in self.settings]
+        self.aliases |= other.aliases
+        self.capped |= other.capped
+
+
+class Tracer:
+    """Each search adds to `origin`. `target` keeps its signature, and `launches` tell which callers matter."""
+
+    def __init__(self, module: Module, target: str, launches: Sequence[Launch], hops: int = 0) -> None:
+        self.module, self.target, self.launches = module, target, launches
+        self.origin = Origin()
+        self._hops = hops
+
+    def keyword(self, call: ast.Call, key: str) -> Entry:
+        """Of the dicts that the call unpacks, just one may hold the key."""
+        tries = [self._try(item.value, key) for item in call.keywords if item.arg is None]
+        best = max((entry for entry, _ in tries), default=Entry.ABSENT)
+        origins = [origin for entry, origin in tries if entry == best and best >= Entry.FORCED]
+        if len(origins) > 1:
+            return Entry.FOREIGN
+        for origin in origins:
+            self.origin.absorb(origin)
+        return best
+
+    def follow(self, value: ast.expr) -> bool:
+        """False when the value is not the file's to choose, as a head size or a caller's argument is not."""
+        self._hops += 1
+        if self._hops > _MAX_HOPS:
+            return False
+        if isinstance(value, ast.Name):
+            self.origin.aliases.add(value.id)
+            return self._variable(value.id, self.module.statement(value))
+        if isinstance(value, ast.Attribute):
+            return self._class_constant(value.attr)
+        if found := dicts.lookup(value):
+            entry = self._entry(*found)
+            default = value.args[1:] if isinstance(value, ast.Call) and entry == Entry.ABSENT else []
+            return entry >= Entry.FORCED or any(map(self.follow, default))
+        if isinstance(value, ast.Subscript):
+            return self._is_table_entry(value) and self._set(Setting(value, "replace"))
+        if isinstance(value, ast.Call) and called(value) == "constexpr" and value.args:
+            return self.follow(value.args[0])
+        if isinstance(value, ast.Call) and called(value) == "min" and len(value.args) == 2:
+            return self._limit(value)
+        if _rounds_up(value):
+            self.origin.capped = True
+            return self._set(Setting(value, "cap"))
+        return self._is_choice(value) and self._set(Setting(value, "replace"))
+
+    def _limit(self, call: ast.Call) -> bool:
+        self.origin.capped = True
+        literals = [item for item in call.args if constant(item)]
+        if literals:
+            return self._set(Setting(literals[0], "replace"))
+        variables = [item for item in call.args if isinstance(item, ast.Name)]
+        assigned = stored(self.module.statement(call))
+        if narrowed := [item for item in variables if item.id in assigned]:  # BLOCK = min(limit, BLOCK)
+            return self.follow(narrowed[0])
+        if len(variables) == 1 and any(map(_rounds_up, call.args)):
+            return self._set(Setting(variables[0], "replace"))
+        return False
+
+    def _variable(self, variable: str, statement: ast.stmt) -> bool:
+        """Looks upwards from the statement for the last thing that assigned the variable."""
+        for earlier in self.module.earlier(statement):
+            if isinstance(earlier, ast.FunctionDef):
+                if variable in parameters(earlier):
+                    return self._parameter(earlier, variable)
+            elif setters := [item for item in earlier if _assigns(item, variable)]:
+                return self._assignment(variable, setters, earlier)
+        return False
+
+    def _assignment(self, variable: str, setters: list[ast.stmt], block: list[ast.stmt]) -> bool:
+        last = setters[-1]
+        for target, value in assignments(last):
+            if isinstance(target, ast.Name) and target.id == variable:
+                self.origin.aliases |= {last_word(other) for other, same in assignments(last) if same is value}
+                return self.follow(value)
+        # A ladder of conditions, or one result of a helper.
+        values = [value for node in ast.walk(last) for target, value in assignments(node) if variable in stored(target)]
+        if values and all(called(value) == "min" and variable in names(value) for value in values):
+            self.origin.capped = True  # if blocked: BLOCK = min(BLOCK, group)
+            return self._variable(variable, last)
+        if not values or not all(map(self._is_choice, values)):
+            return False
+        between = [item for item in block[block.index(setters[0]) : block.index(last)] if item not in setters]
+        idle = all(only_assigns(item, {variable}) for item in setters)
+        idle = idle and not any(variable in names(item) for item in between)
+        return self._set(Setting(last, "assign_after", variable, tuple(setters) if idle else ()))
+
+    def _parameter(self, function: ast.FunctionDef, variable: str) -> bool:
+        default = parameters(function)[variable]
+        if function.name == self.target:
+            # The signature is the callers' contract, so the value changes in the body.
+            return bool(constant(default)) and self._set(Setting(_first(function), "assign_before", variable))
+        values = [bind(function, call).get(variable, default) for call in self.module.callers(function, self.launches)]
+        return all(value is not None and self.follow(value) for value in dict.fromkeys(values or [default]))
+
+    def _entry(self, table: ast.expr, key: str) -> Entry:
+        """The value is set where the dict comes from, so that the host's other readers of it see the same."""
+        self._hops += 1
+        if self._hops > _MAX_HOPS:
+            return Entry.FOREIGN
+        self.origin.aliases.add(key)
+        if (parts := dicts.parts(table)) is not None:
+            return self._last_of(parts, key)
+        if isinstance(table, ast.Name):
+            return self._dict_variable(table, key)
+        return self._hidden(table, key, self.module.scope(table))
+
+    def _try(self, table: ast.expr, key: str) -> tuple[Entry, Origin]:
+        tracer = Tracer(self.module, self.target, self.launches, self._hops)
+        return tracer._entry(table, key), tracer.origin
+
+    def _last_of(self, parts: Sequence[dicts.Part], key: str) -> Entry:
+        result = Entry.ABSENT
+        for name, value in reversed(parts):
+            if name == key:
+                return Entry.SHOWN if self.follow(value) else Entry.FOREIGN
+            if name is None:
+                entry, origin = self._try(value, key)
+                if entry >= Entry.FORCED:
+                    self.origin.absorb(origin)
+                    return entry
+                result = max(result, entry)
+        return result
+
+    def _dict_variable(self, name: ast.Name, key: str) -> Entry:
+        """Sets the entry after the last statement that may change it, and again before any reader above that."""
+        variable, result, read = name.id, Entry.ABSENT, True
+        fallback = None  # `if not config: config = {...}`, before which there may be no dict
+        for earlier in self.module.earlier(self.module.statement(name)):
+            if isinstance(earlier, ast.FunctionDef):
+                if variable in (*parameters(earlier), earlier.args.kwarg and earlier.args.kwarg.arg):
+                    return max(result, self._dict_parameter(earlier, variable, key))
+                continue
+            for statement in reversed([item for item in earlier if not _defines(item)]):
+                if read:
+                    entry = self._dict_statement(statement, variable, key, fallback or statement)
+                    if entry == Entry.FOREIGN and result == Entry.ABSENT:
+                        return entry
+                    result, read = max(result, entry), entry < Entry.FORCED
+                    if dicts.rebinding(statement, variable) and _shows_its_parts(statement, variable):
+                        return result  # whatever it was built from has been followed
+                if dicts.always_rebinds(statement, variable):
+                    return result
+                if dicts.consults(statement, variable, key):
+                    read, fallback = True, None
+                elif read and variable in stored(statement):
+                    fallback = fallback or statement
+        return max(result, self._hidden(name, key, self.module.tree)) if read else result  # it is imported
+
+    def _dict_statement(self, statement: ast.stmt, variable: str, key: str, place: ast.stmt) -> Entry:
+        given = dicts.values_given(statement, variable, key)
+        if _shows_its_parts(statement, variable):
+            whole = dicts.rebinding(statement, variable)
+            return self._entry(whole, key) if whole else self._last_of(dicts.update(statement, variable), key)
+        if not given:
+            return Entry.ABSENT
+        shown = [value for value in given if value and called(value) != "setdefault"]
+        if len(shown) == len(given) and not all(map(self._is_choice, shown)):
+            return Entry.SHOWN if all(map(self.follow, shown)) else Entry.FOREIGN
+        self._set(Setting(place, "assign_after", variable, key=key))
+        return Entry.SHOWN if any(given) else Entry.FORCED
+
+    def _dict_parameter(self, function: ast.FunctionDef, variable: str, key: str) -> Entry:
+        if function.name == self.target:
+            return Entry.FOREIGN
+        callers = self.module.callers(function, self.launches)
+        if not callers:  # a method, or an autograd function's forward
+            if parameters(function).get(variable):
+                return Entry.FOREIGN  # its default need not be a dict
+            self._set(Setting(_first(function), "assign_before", variable, key=key))
+            return Entry.FORCED
+        if variable not in parameters(function):
+            keywords = ([(item.arg, item.value) for item in call.keywords] for call in callers)
+            return max(self._last_of(parts, key) for parts in keywords)
+        values = [bind(function, call).get(variable, parameters(function)[variable]) for call in callers]
+        return max(self._entry(value, key) if value else Entry.FOREIGN for value in values)
+
+    def _hidden(self, table: ast.expr, key: str, scope: ast.AST) -> Entry:
+        """A dict that no variable of this file holds. The scope may look the entry up in the same expression."""
+        root = table
+        while isinstance(root, ast.Subscript | ast.Attribute):
+            root = root.value
+        host = self.module.scope(table)
+        arguments = parameters(host) if isinstance(host, ast.FunctionDef) and host.name == self.target else {}
+        if last_word(root) in arguments.keys() - {"self"}:
+            return Entry.FOREIGN
+        lookups = [(node, found) for node in ast.walk(scope) if (found := dicts.lookup(node)) and found[1] == key]
+        for node, (other, _) in lookups:
+            if isinstance(node, ast.expr) and ast.dump(other) == ast.dump(table):
+                self._set(Setting(node, "replace"))
+        if all(other is not table for _, (other, _) in lookups):
+            self._set(Setting(table, "replace", key=key))
+        return Entry.FORCED
+
+    def _class_constant(self, name: str) -> bool:
+        """`self.BLOCK` or `Kernel.BLOCK`, when a class body is the only place that sets it."""
+        pairs = [pair for node in self.module.parents for pair in assignments(node)]
+        classes = [node for node in self.module.parents if isinstance(node, ast.ClassDef)]
+        in_class = [pair for node in classes for statement in node.body for pair in assignments(statement)]
+        values = [value for target, value in in_class if last_word(target) == name]
+        if len(values) != 1 or any(isinstance(target, ast.Attribute) and target.attr == name for target, _ in pairs):
+            return False
+        self.origin.aliases.add(name)
+        return self.follow(values[0])
+
+    def _is_table_entry(self, entry: ast.Subscript) -> bool:
+        """`sizes[dtype]` from a dict in the file, when nothing else looks the same entry up."""
+        table: ast.expr = entry
+        while isinstance(table, ast.Subscript):
+            table = table.value
+        scope = self.module.scope(entry)
+        defined = self.module.sole_value(scope, last_word(table)) or self.module.sole_value(
+            self.module.tree, last_word(table)
+        )
+        lookups = [
+            node for node in ast.walk(scope) if isinstance(node, ast.Subscript) and ast.dump(node) == ast.dump(entry)
+        ]
+        return isinstance(defined, ast.Dict) and len(lookups) == 1
+
+    def _is_choice(self, value: ast.expr) -> bool:
+        """A number, a choice among numbers, or the answer of one of the file's own helpers."""
+        if isinstance(value, ast.IfExp):
+            return self._is_choice(value.body) and self._is_choice(value.orelse)
+        helper = (
+            isinstance(value, ast.Call) and isinstance(value.func, ast.Name) and called(value) in self.module.functions
+        )
+        return helper or bool(constant(value))
+
+    def _set(self, setting: Setting) -> bool:
+        if setting not in self.origin.settings:
+            self.origin.settings.append(setting)
+        return True
+
+
+def _first(function: ast.FunctionDef) -> ast.stmt:
+    return function.body[min(len(function.body) - 1, ast.get_docstring(function) is not None)]
+
+
+def _defines(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.FunctionDef | ast.ClassDef)
+
+
+def _assigns(statement: ast.stmt, variable: str) -> bool:
+    return not _defines(statement) and variable in stored(statement)
+
+
+def _shows_its_parts(statement: ast.stmt, variable: str) -> bool:
+    """Whether it builds or extends the dict from nothing but entries and other variables."""
+
+    def plain(parts: Iterable[dicts.Part]) -> bool:
+        merged = [value for key, value in parts if key is None and not isinstance(value, ast.Name)]
+        return all((inner := dicts.parts(value)) is not None and plain(inner) for value in merged)
+
+    whole = [(None, value) for target, value in assignments(statement) if getattr(target, "id", None) == variable]
+    parts = [*whole, *dicts.update(statement, variable)]
+    return bool(parts) and plain(parts) and all(called(value) != "setdefault" for _, value in parts)
+
+
+def _rounds_up(value: ast.expr) -> bool:
+    if isinstance(value, ast.Call) and called(value) == "max":
+        return any(map(_rounds_up, value.args))
+    return "power_of_2" in called(value) or "power_of_two" in called(value)
