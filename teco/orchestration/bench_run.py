@@ -115,6 +115,7 @@ class BenchRun:
             speedup=result.speedup,
             strategies=tuple(dict.fromkeys(case.strategy for case in result.cases if case.ms < case.baseline_ms)),
             stopped=result.stopped,
+            why_unchanged=result.reason,
             module=result.module,
         )
 

@@ -83,6 +83,8 @@ def _together(runs: Sequence[Completed], around: Surroundings) -> OptimizeResult
             notes.append(f"{run.result.target} is left out, as the joint module did not pass: {problem}")
         else:
             included.append(run)
+    if included:
+        notes += [f"{run.result.target} has no gain. {run.result.reason}" for run in runs if run.result.reason]
     files = _change(included or [first]).write(Path(first.result.journal).parent, "all_optimized", notes.append)
     results = [run.result if run in included else _without_gains(run.result) for run in runs]
     weights = [sum(case.weight for case in run.evaluator.workload.cases) for run in runs]
@@ -106,6 +108,7 @@ def _together(runs: Sequence[Completed], around: Surroundings) -> OptimizeResult
         trials=sum(result.trials for result in results),
         seconds=sum(result.seconds for result in results),
         entry_runs=tuple(result.run_id for result in results),
+        reason=None if included else " ".join(f"{result.target}: {result.reason}" for result in results),
     )
 
 

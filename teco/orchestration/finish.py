@@ -12,6 +12,7 @@ from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.statistics import SMALLEST_GAIN, run_off
 from teco.orchestration.change import Change, pass_own_tests
 from teco.orchestration.context import OptimizationContext
+from teco.orchestration.reason import Cause
 from teco.records.journal import Chosen, Leader, Rejected, Retimed, Times
 from teco.records.run import Node
 from teco.records.text import one_line
@@ -27,6 +28,7 @@ class Emitted:
     chosen: tuple[Chosen, ...] = ()
     confirmations: tuple[Confirmation, ...] = ()  # by case; empty when nothing won
     not_checked: tuple[str, ...] = ()
+    obstacles: tuple[Cause, ...] = ()  # what kept faster candidates out, when nothing won
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Finisher:
         self._context = context
         self._evaluator = evaluator
         self._contenders: dict[str, _Contender] = {}
+        self._obstacles: list[Cause] = []
         entries = [(node, leader) for node in context.nodes.values() for leader in node.leaders]
         for node, leader in entries:
             if leader.source not in (evaluator.workload.source, *(c.leader.source for c in self._contenders.values())):
@@ -57,7 +60,11 @@ class Finisher:
         while (plan := self._verified_plan()).variants:
             if emitted := self._confirmed(plan):
                 return emitted
-        return Emitted(self._emit(Plan()), Plan(), not_checked=self._evaluator.verifier.soundness("quick").not_checked)
+        advice = "add a small call that is like the timed ones in this respect to the spec's `checks`"
+        refusals = [Cause(f"a faster candidate's guard does not admit the call: {text}", advice) for text in plan.notes]
+        not_checked = self._evaluator.verifier.soundness("quick").not_checked
+        obstacles = (*self._obstacles, *refusals)
+        return Emitted(self._emit(Plan()), Plan(notes=plan.notes), not_checked=not_checked, obstacles=obstacles)
 
     def _run_off(self) -> None:
         harness, workload = self._evaluator.harness, self._evaluator.workload
@@ -142,7 +149,10 @@ class Finisher:
             not_checked += unchecked
         if problem or verdict.status != "pass":
             weakest = min((variant.name for variant in plan.variants), key=served.count)
-            context.note(f"{weakest} is left out, as the module that held it did not pass: {problem or 'unchecked'}")
+            text = f"{weakest} is left out, as the module that held it did not pass: {problem or 'unchecked'}"
+            context.note(text)
+            advice = f"read its diff in `teco report {context.started.run_id}`"
+            self._obstacles.append(Cause(f"the faster candidate {one_line(text, 400)}", advice))
             del self._contenders[weakest]
             return None
         context.observer.status("timing the emitted module beside the original")

@@ -9,6 +9,7 @@ from teco.orchestration.budget import Budget
 from teco.orchestration.change import Change
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finish import Emitted
+from teco.orchestration.reason import kernels_out_of_reach, why_no_gain
 from teco.records.profile import Finding
 from teco.records.results import OptimizedCase, OptimizeResult
 from teco.records.timing import geometric_mean
@@ -25,10 +26,12 @@ def conclude(
     gains = [case.baseline_ms / case.ms for case in cases]
     by_tuning = context.speedups(node for node in context.nodes.values() if not context.last_rewrite(node))
     tuning_gains = [min(gain, max(tuned or 1.0, 1.0)) for gain, tuned in zip(gains, by_tuning, strict=True)]
+    speedup = geometric_mean(gains, context.weights)
+    limit = stopped if stopped in (budget.stop_reason(), budget.spent_reason()) else None
     return OptimizeResult(
         run_id=context.started.run_id,
         timing=evaluator.timing,
-        speedup=geometric_mean(gains, context.weights),
+        speedup=speedup,
         module=files.module,
         cases=cases,
         gpu=evaluator.gpu.name,
@@ -40,7 +43,7 @@ def conclude(
         stopped=stopped,
         interrupted=budget.interrupted.is_set(),
         not_checked=emitted.not_checked,
-        notes=(*workload.notes, *_reach_notes(evaluator), *context.notes, *emitted.plan.notes),
+        notes=(*workload.notes, *_reach_notes(context), *context.notes, *emitted.plan.notes),
         findings_before=context.started.findings,
         findings_after=_findings_after(context, evaluator, emitted, None if budget.interrupted.is_set() else ncu),
         model=context.settings.model,
@@ -50,6 +53,7 @@ def conclude(
         file=workload.file,
         target=workload.target.name,
         patch_root=files.patch_root,
+        reason=None if speedup > 1 else why_no_gain(context, evaluator.gpu, emitted.obstacles, limit),
     )
 
 
@@ -111,8 +115,6 @@ def _findings_after(
     return diagnose(evaluator.gpu, evaluator.profile([emitted.module])[0], counters)
 
 
-def _reach_notes(evaluator: Evaluator) -> Iterator[str]:
-    workload = evaluator.workload
-    kernels = [launch.kernel for profile in evaluator.baseline for launch in profile.launches]
-    if beyond := sorted({kernel.function for kernel in kernels if kernel.file != workload.file}):
+def _reach_notes(context: OptimizationContext) -> Iterator[str]:
+    if beyond := kernels_out_of_reach(context):
         yield f"these kernels are checked and timed, but are out of the search's reach: {', '.join(beyond)}"

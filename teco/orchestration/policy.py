@@ -1,13 +1,16 @@
 """Which branches live on, and which steps are taken. A model's confidence is the prior; measurements overrule it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from teco.hardware.gpus import Gpu
+from teco.hardware.roofline import roofline
 from teco.records.journal import Step
 from teco.records.run import Node, RunState
 
 _PRIOR_WEIGHT = 2.0  # a confidence counts as much as this many results of its family
 _SAME_LINEAGE = 0.5  # the discount for each step already chosen in a lineage
+_REACHABLE = 0.88  # of a datasheet's peak
 
 
 def case_leaders(state: RunState, nodes: Sequence[Node]) -> list[Node]:
@@ -50,3 +53,12 @@ def choose_steps(state: RunState, steps: Sequence[Step], count: int) -> list[Ste
 
 def _root(state: RunState, name: str | None) -> str | None:
     return [*state.lineage(state.nodes[name])][-1].id if name else None
+
+
+def share_if_at_roofline(state: RunState, gpu: Gpu, nodes: Iterable[Node]) -> float | None:
+    """The worst case's share of its roofline with the nodes' leaders, if no case has room for a gain."""
+    baseline = state.started.baseline
+    pairs = zip(baseline, state.speedups(nodes), strict=True)
+    share = min(roofline(gpu, profile).share * max(speedup or 1.0, 1.0) for profile, speedup in pairs)
+    known = not any(launch.work.guesses for profile in baseline for launch in profile.launches)
+    return share if known and share * state.started.margin >= _REACHABLE else None

@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from teco.agents.strategist import Brief, ModelError, Strategist
 from teco.evaluation.evaluator import Evaluator
-from teco.hardware.roofline import roofline
 from teco.orchestration.brief import brief_for
 from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.planners import Proposal, built_in_proposal, model_proposal
+from teco.orchestration.policy import share_if_at_roofline
 from teco.records.journal import Leader, Planned, Step, Times, Tried, Tuned, Written
 from teco.records.profile import CaseProfile, Finding
 from teco.records.run import Node
@@ -26,7 +26,6 @@ from teco.tools.tuner import tune
 
 # A trial on the virtual GPU is all compile time, and its result only a shortlist.
 _DEFAULT_TRIALS = {"measured": 20, "estimated": 8}
-_REACHABLE = 0.88  # of a datasheet's peak
 
 
 @dataclasses.dataclass
@@ -152,7 +151,7 @@ class Search:
         )
         leaders = tuple(Leader(each.source, each.config, _times(each.profiles)) for each in tuning.leaders)
         findings = self._diagnose(node, leaders[0], tuning.leaders[0].profiles) if leaders else ()
-        context.record(Tuned(node.id, leaders, findings, complete=self.budget.stop_reason() is None))
+        context.record(Tuned(node.id, leaders, findings, self.budget.stop_reason() is None, tuning.faults))
 
     def _diagnose(self, node: Node, leader: Leader, profiles: Sequence[CaseProfile]) -> tuple[Finding, ...]:
         """A strategy that stalls gets a light ncu profile of its slowest case, to tell the model why."""
@@ -167,14 +166,9 @@ class Search:
         return diagnose(self.evaluator.gpu, [profiles[index] for index in timed], counters)
 
     def _nothing_left(self) -> str | None:
-        speedups = self.context.speedups(self.context.nodes.values())
-        shares = [
-            roofline(self.evaluator.gpu, profile).share * max(speedup or 1.0, 1.0)
-            for profile, speedup in zip(self.evaluator.baseline, speedups, strict=True)
-        ]
-        known = not any(launch.work.guesses for profile in self.evaluator.baseline for launch in profile.launches)
-        if known and self.context.iterations and min(shares) * self.context.started.margin >= _REACHABLE:
-            return f"every case is at {min(shares):.0%} of the roofline or more ({self.evaluator.timing})"
+        share = share_if_at_roofline(self.context, self.evaluator.gpu, self.context.nodes.values())
+        if share is not None and self.context.iterations:
+            return f"every case is at {share:.0%} of the roofline or more ({self.evaluator.timing})"
         return None
 
     def _brief(self) -> Brief:

@@ -32,6 +32,7 @@ class BenchEntry:
     trials: int = 0
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
+    why_unchanged: str | None = None  # its run's `reason`
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,7 @@ class Tuned:
     leaders: tuple[Leader, ...]  # best overall first
     findings: tuple[Finding, ...] = ()
     complete: bool = True
+    faults: tuple[Fault, ...] = ()  # of the configs that led, and failed the checks
 
 
 @dataclass(frozen=True)

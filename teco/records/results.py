@@ -102,6 +102,7 @@ class OptimizeResult:
     patch_root: str | None = None  # where `git apply` takes the patch
     applied: bool = False
     entry_runs: tuple[str, ...] = ()  # with several entry points, the id of each one's run
+    reason: str | None = None  # why nothing won, and what to try
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Node:
     tuned: journal.Tuned | None = None
     rejections: list[journal.Rejected] = field(default_factory=list)
     pruned: bool = False
+    lost_its_gain: bool = False  # on some case, when it was timed again
 
     @property
     def id(self) -> str:
@@ -98,7 +99,11 @@ class RunState:
             case journal.Rejected():
                 self.nodes[event.node].rejections.append(event)
             case journal.Retimed():
-                self.nodes[event.node].retime(event)
+                node = self.nodes[event.node]
+                before = self.speedups([node])
+                node.retime(event)
+                pairs = zip(before, self.speedups([node]), strict=True)
+                node.lost_its_gain |= any((new or 0.0) <= self.started.margin < (old or 0.0) for old, new in pairs)
             case journal.Profiled():
                 self.profiles[event.key] = event.profile
             case journal.Verified():

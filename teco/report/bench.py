@@ -21,6 +21,8 @@ def show_bench(console: Console, result: BenchResult) -> None:
         add_row(table, one_line(entry.name), speedup, ", ".join(entry.strategies), in_words(entry.seconds))
     if done:
         console.print(table)
+        unchanged = [f"{one_line(each.name)}: {one_line(each.why_unchanged)}" for each in done if each.why_unchanged]
+        section(console, "No improvement", unchanged)
         section(console, "Failed", [f"{one_line(entry.name)}: {entry.reason}" for entry in done if entry.reason])
         console.print(
             f"\n{result.speedup:.2f}x {result.timing} on {result.gpu} (geometric mean, with failures as 1.0)",
@@ -70,6 +72,7 @@ def _row(entry: BenchEntry, result: BenchResult) -> dict[str, str | float | None
         "file": entry.file,
         "module": entry.module,
         "journal": entry.journal,
+        "why_unchanged": entry.why_unchanged,
     }
 
 

@@ -23,6 +23,7 @@ from teco.report.visible import visible
 
 MOST_CHARACTERS = 60_000  # GitHub takes 65,536
 _MOST_ITEMS, _MOST_ROWS, _LONGEST_ITEM, _LONGEST_CELL = 15, 200, 600, 120
+_LONGEST_REASON = 2_000
 _PLAIN_WORD = re.compile(r"""[("']*(\$?\d+([.,]\d+)*x?|[^\W_]+([-'][^\W_]+)*|`[\w.]+`)[)"',.;:%]*""")
 
 
@@ -61,13 +62,15 @@ def bench_markdown(bench: BenchResult, not_checked: Sequence[Sequence[str]]) -> 
     ]
     blocks = [_table(("improved file", f"speedup, {bench.timing}", "strategy"), (1,), rows)] if rows else []
     blocks += _list("Failed", [f"{entry.name}: {entry.reason}" for entry in entries if entry.status == "failed"])
+    blocks += _list("No improvement", [f"{each.name}: {each.why_unchanged}" for each in entries if each.why_unchanged])
     return _document(summarise_bench(bench, not_checked), blocks, "TECO bench")
 
 
 def _document(summary: Summary, blocks: Iterable[str], source: str) -> str:
     """The verdict and the limits always fit. Any other block is left out whole if it does not."""
     heading = f"### {_prose(summary.title)}: {summary.gain}, {summary.timing} on {_code(summary.gpu)}"
-    kept = [heading, summary.verdict, *_list("Limits", summary.limits), *_list("Not checked", summary.not_checked)]
+    verdict = f"{summary.verdict} {_prose(summary.reason, _LONGEST_REASON)}" if summary.reason else summary.verdict
+    kept = [heading, verdict, *_list("Limits", summary.limits), *_list("Not checked", summary.not_checked)]
     footer = f"{source}: {_prose(summary.cost)}."
     for block in blocks:
         fits = sum(map(len, kept)) + len(block) < MOST_CHARACTERS
@@ -89,9 +92,9 @@ def _table(headers: Sequence[str], numeric: Sequence[int], rows: Sequence[Sequen
     return table + f"\n\nAnd {counted(len(rows) - _MOST_ROWS, 'more row')}." * (len(rows) > _MOST_ROWS)
 
 
-def _prose(text: str) -> str:
+def _prose(text: str, limit: int = _LONGEST_ITEM) -> str:
     """Plain words stay, and all else becomes code. Backslashes would not stop a link or a mention."""
-    words = one_line(visible(text), _LONGEST_ITEM).split()
+    words = one_line(visible(text), limit).split()
     plain = [bool(_PLAIN_WORD.fullmatch(word)) for word in words]
     if words and re.fullmatch(r"\d+[.)]", words[0]):  # it would start a list
         plain[0] = False

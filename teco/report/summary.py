@@ -34,6 +34,7 @@ class Summary:
     limits: tuple[str, ...]
     not_checked: tuple[str, ...]
     cost: str
+    reason: str | None = None  # why nothing won, and what to try
 
 
 def summarise_run(dossier: Dossier) -> Summary:
@@ -52,6 +53,7 @@ def summarise_run(dossier: Dossier) -> Summary:
         limits=tuple(_run_limits(dossier)),
         not_checked=result.not_checked if result else _not_checked_so_far(state),
         cost=f"{took}{counted(trials, 'trial')}, {cost_in_words(state.settings.model, state.usage)}",
+        reason=result.reason if result else None,
     )
 
 
@@ -142,7 +144,7 @@ def _run_verdict(state: RunState) -> str:
         return "The run was interrupted, or is still going on. It has no module to merge." + best * (gain > 1)
     result = state.finished.result
     if result.speedup <= 1:
-        return f"Nothing was both correct and over {state.started.margin:.2f}x faster. The module runs the original."
+        return "The module runs the original."
     faster = sum(case.ms < case.baseline_ms for case in result.cases)
     return (
         f"The module passed every check that could run, and is faster on {faster} of "

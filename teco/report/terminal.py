@@ -71,10 +71,12 @@ def show_optimization(console: Console, result: OptimizeResult) -> None:
         )
     else:
         console.print(f"No improvement ({result.timing}, {result.gpu}): the module runs the original.", style="bold")
+        if result.reason:
+            console.print(printable(result.reason), soft_wrap=True)
     estimate_warning(console, result.estimate_error)
     if result.estimate_error:
         console.print(f"To measure its shortlist on a GPU: teco confirm {result.run_id}", soft_wrap=True)
-    if result.stopped:
+    if result.stopped and result.stopped not in (result.reason or ""):
         console.print(printable(f"The search stopped early: {result.stopped}."))
     console.print(f"{result.seconds:.0f} s, {result.trials} trials, {cost_in_words(result.model, result.usage)}\n")
     for label, path in (("Module", result.module), ("Patch", result.patch), ("Test", result.test)):

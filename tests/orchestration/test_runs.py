@@ -138,6 +138,7 @@ def test_a_cost_limit_needs_a_price(tmp_path, around, small):
 def test_out_of_time_is_said_and_a_changed_file_cannot_be_resumed(tmp_path, around, small):
     result = optimize(kernel_file(tmp_path), dataclasses.replace(small, max_minutes=0), around)
     assert (result.stopped, result.trials) == ("the limit of 0 minutes was reached", 0)
+    assert result.reason.startswith("The search stopped early: the limit of 0 minutes") and "--resume" in result.reason
     kernel_file(tmp_path, ("x * 3", "x * 4"))
     with pytest.raises(InputError, match="has changed"):
         resume(result.run_id, lambda settings: settings, around)
@@ -145,7 +146,7 @@ def test_out_of_time_is_said_and_a_changed_file_cannot_be_resumed(tmp_path, arou
 
 def test_the_search_stops_at_the_roofline(tmp_path, around, small):
     result = optimize(kernel_file(tmp_path, WIDER, ("1 << 20", "1 << 28")), small, around)
-    assert "of the roofline" in result.stopped
+    assert "of the roofline" in result.stopped and result.reason.startswith("The original is already at")
     assert result.trials == 0
 
 
@@ -157,7 +158,7 @@ def test_an_original_with_nothing_to_compare_is_not_searched(tmp_path, around, s
 def test_the_specs_tests_gate_the_result(tmp_path, around, small):
     file = kernel_file(tmp_path, then="tests = '! grep -q _cho[o]se_ kernel.py'")
     result = optimize(file, dataclasses.replace(small, trials=1), around)
-    assert result.speedup == 1.0
+    assert result.speedup == 1.0 and "the module that held it did not pass" in result.reason
     assert any("the spec's tests fail" in note for note in result.notes)
 
 

@@ -107,6 +107,13 @@ def test_no_improvement_is_a_verdict(words):
     assert "teco confirm" not in text
 
 
+def test_the_reason_for_no_gain_is_on_the_page_and_in_the_summary(words, summary):
+    run = events()
+    run[-1] = journal.Finished(replace(run[-1].result, speedup=1.0, reason="There is no number to tune."), ())
+    assert "There is no number to tune." in words(run)
+    assert "There is no number to tune." in summary(run)
+
+
 def test_what_qualifies_the_gain_is_among_the_limits(summary):
     started, *rest = with_result(events(), stopped="the time is up")
     started = replace(started, workload=replace(started.workload, entries=("softmax", "logsumexp")))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from teco.records.profile import CaseProfile
 from teco.records.strategy import Config
+from teco.records.verdict import Fault
 
 
 @dataclass(frozen=True)
@@ -24,3 +25,4 @@ class Tuning:
     start: tuple[CaseProfile, ...]  # of the source as it was given
     trials: tuple[Trial, ...] = ()
     leaders: tuple[Variant, ...] = ()  # verified, best overall first; the given source may be one
+    faults: tuple[Fault, ...] = ()  # of the configs that led, and failed the checks

@@ -69,6 +69,7 @@ class Search:
         self.passed = {self.given.source}
         self.binaries = {_machine_code(start): self.space.origin}
         self.strikes: Counter[tuple[int, int]] = Counter()
+        self.faults: list[Fault] = []
 
     def run(
         self,
@@ -95,7 +96,7 @@ class Search:
                 on_trial(trials[-1])
                 self._record(row, Variant(source, config, profiles))
             self._verify_leaders()
-        return Tuning(self.given.profiles, tuple(trials), tuple(self._leaders()))
+        return Tuning(self.given.profiles, tuple(trials), tuple(self._leaders()), tuple(self.faults))
 
     def _profile(self, rows: list[Row], sources: list[str]) -> list[tuple[CaseProfile, ...]]:
         """Leaves out the cases that a config is too large for, which are the slowest to compile."""
@@ -151,7 +152,8 @@ class Search:
 
     def _passes(self, row: Row) -> bool:
         source = self.knobs.apply(self.space.config(row))
-        if self.judge.verify(source, "quick").status != "pass":
+        if (verdict := self.judge.verify(source, "quick")).status != "pass":
+            self.faults += verdict.faults[:1]
             return False
         self.space.sound.add(row)
         self.passed.add(source)
