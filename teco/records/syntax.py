@@ -2,21 +2,45 @@
 
 import ast
 import contextlib
+import sys
 import threading
 from collections.abc import Iterable
 
+MAX_DEPTH = 1_000  # each `elif`, and each term of a sum, is one level
+_FRAMES_PER_LEVEL = 12  # the most that a walk over the tree takes; libcst's are the deepest
+_SPARE_FRAMES = 700
 _RETRIES = 10
 _lock = threading.RLock()
 
 
+class NestingError(SyntaxError):
+    def __init__(self, line: int | None = None) -> None:
+        limit = f"its code nests more than {MAX_DEPTH:,} levels deep, counting each `elif` as one"
+        super().__init__(f"{limit}; put the cases in a table", (None, line, None, None))
+
+
 def parse(source: str) -> ast.Module:
-    """Early releases of Python 3.11 and 3.12 can fail a parse that overlaps another thread's, or a library's."""
-    source = source.removeprefix("\ufeff")
+    """Whatever walks the tree afterwards may recurse, so Python's limit on that is raised to suit its depth."""
     with _lock:
-        for _ in range(_RETRIES):
-            with contextlib.suppress(SystemError):
-                return ast.parse(source)
-        return ast.parse(source)
+        try:
+            tree = _parse(source.removeprefix("\ufeff"))
+        except (RecursionError, MemoryError):  # how Python's own parser says so
+            raise NestingError() from None
+        level: list[ast.AST] = [tree]
+        depth = 0
+        while level := [child for node in level for child in ast.iter_child_nodes(node)]:
+            if (depth := depth + 1) > MAX_DEPTH:
+                raise NestingError(next((node.lineno for node in level if isinstance(node, ast.stmt | ast.expr)), None))
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), _SPARE_FRAMES + _FRAMES_PER_LEVEL * depth))
+        return tree
+
+
+def _parse(source: str) -> ast.Module:
+    """Early releases of Python 3.11 and 3.12 can fail a parse that overlaps another thread's, or a library's."""
+    for _ in range(_RETRIES):
+        with contextlib.suppress(SystemError):
+            return ast.parse(source)
+    return ast.parse(source)
 
 
 def is_main_block(node: ast.stmt) -> bool:
