@@ -7,7 +7,7 @@ import tokenize
 from pathlib import Path
 
 from teco.records.errors import InputError
-from teco.records.syntax import parse, with_newlines
+from teco.records.syntax import NestingError, parse, with_newlines
 
 MAX_SOURCE_BYTES = 1_000_000
 _CODING = re.compile(r"\A((?:.*\n)??[ \t\f]*#.*?coding[:=][ \t]*)[-\w.]+")
@@ -45,6 +45,8 @@ def require_valid(source: str, name: str) -> None:
         raise InputError(f"{name} is larger than the limit of {MAX_SOURCE_BYTES:,} bytes")
     try:
         compile(parse(source), name, "exec", dont_inherit=True)
+    except NestingError as error:
+        raise InputError(f"TECO cannot read {name}: {error.msg}") from None
     except SyntaxError as error:
         line = f": {error.text.strip()}" if error.text else ""
         raise InputError(f"{name}, line {error.lineno or 1}: syntax error: {error.msg}{line}") from None
