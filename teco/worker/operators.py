@@ -19,7 +19,7 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "mv", "_scaled_mm"}
 _GUARD_BYTES = 256
 _TORCH_NAMESPACES = {"aten", "prim", "prims", "profiler"}
-_GPU_KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_GPU_KEYS = ("CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
 def operator_name(operator: Any) -> str:

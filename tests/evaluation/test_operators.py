@@ -43,6 +43,16 @@ def test_a_candidate_may_give_its_operator_another_schema(tmp_path, opened):
         assert confirm_gains(evaluator, source)[0].gain.clears(1.25)
 
 
+def test_an_operator_may_call_a_composite_one(tmp_path, opened):
+    composite = """
+library.define("allocate(Tensor x) -> Tensor")
+library.impl("allocate", lambda x: x.new_empty(x.shape), "CompositeImplicitAutograd")
+"""
+    edit = ("torch.empty_like(x)", "torch.ops.small.allocate(x)")
+    with opened(kernel_file(tmp_path, edit, spec=IN_THE_FILE + composite + THROUGH_OPS)) as evaluator:
+        assert len(evaluator.baseline[0].launches) == 1
+
+
 def test_the_checks_see_inside_an_operator_and_its_backward(evaluator_for, any_gpu):
     evaluator = evaluator_for("registered/square", any_gpu)
     workload, source = evaluator.workload, evaluator.workload.source
