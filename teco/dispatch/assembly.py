@@ -1,17 +1,20 @@
 """Works out where the dispatcher goes in a kernel file, and what everything is then called."""
 
 import ast
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from teco.dispatch.definitions import Definitions, Statement, with_newlines
+from teco.dispatch.in_place import GradientNames, detach, detach_original, instance_classes
 from teco.dispatch.merging import Addition, Merger, read_variant
 from teco.dispatch.plan import ORIGINAL, Plan
 from teco.dispatch.renaming import Namespace, slug
 from teco.records.errors import InputError
 from teco.records.packages import spelled_in
 from teco.records.workload import Target, Workload
+from teco.workload.registrations import as_global
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,16 @@ class Names:
 
 
 @dataclass(frozen=True)
+class Opening:
+    """What a target that stays in place needs to ask the dispatcher."""
+
+    local: str  # the variable that holds the choice
+    eager_only: bool  # torch.compile cannot trace some variant
+    gradients: Mapping[str, str]  # a variant's entry -> its autograd formula, where that is not the original's
+    gradient_names: GradientNames
+
+
+@dataclass(frozen=True)
 class Assembly:
     target: Target
     original: Definitions
@@ -40,38 +53,111 @@ class Assembly:
     additions: tuple[Addition, ...]
     entries: Mapping[str, str]  # a variant's name, or ORIGINAL -> the expression that is called
     names: Names
+    opening: Opening | None = None  # for a target that stays in place; the original's entry is then None
 
 
 def assemble(workload: Workload, plan: Plan, other_text: str = "") -> Assembly:
     """New names also avoid every word of `other_text`."""
-    target = workload.target
     original = Definitions(with_newlines(workload.host_source), workload.file)
-    searched = Definitions(with_newlines(workload.source), workload.file)
-    root, dot, attribute = target.name.partition(".")
+    root = workload.target.name.partition(".")[0]
     if not original.defining([root]):
         raise InputError(f"{workload.file} does not define {root}, so no dispatcher can take its place")
+    modules = [read_variant(variant, root) for variant in plan.variants]
+    namespace = Namespace([original.source, workload.source, other_text, *(module.source for module in modules)])
+    if workload.target.kind == "function":
+        return _replacing(workload, plan, original, modules, namespace)
+    return _in_place(workload, plan, original, modules, namespace)
+
+
+def _replacing(
+    workload: Workload, plan: Plan, original: Definitions, modules: Sequence[Definitions], namespace: Namespace
+) -> Assembly:
+    """The dispatcher takes the target's name."""
+    target = workload.target
+    root, dot, attribute = target.name.partition(".")
     if dot and not any(isinstance(s.nodes[0], ast.ClassDef) for s in original.defining([root])):
         raise InputError(f"{root} is not a class: give {target.name} a name of its own, and target that")
-    modules = [read_variant(variant, root) for variant in plan.variants]
-
     aliases = [alias for alias in target.aliases if alias in original.names and alias != root]
     used = original.closure({root}.union(*(module.closure([root]) for module in modules)))
-    needed = used | original.closure(a for a in aliases if not _follows(original.defining([a]), target))
-    first_imports = {item.binds: s for s in reversed(original.statements) for item in s.imports}
-    importing = [statement for name, statement in first_imports.items() if name in needed]
-    after_line = max(statement.last for statement in [*original.defining(needed), *importing])
+    after_line = _last_line(
+        original, used | original.closure(a for a in aliases if not _follows(original.defining([a]), target))
+    )
     rebound = tuple(a for a in aliases if all(s.last <= after_line for s in original.defining([a])))
 
-    namespace = Namespace([original.source, searched.source, other_text, *(module.source for module in modules)])
     # An alias that the code itself calls must keep its meaning there, or a variant could call itself.
     renamed = {name: namespace.private(name, "original") for name in (root, *rebound) if name in used}
-    imports = frozenset(item.code() for s in original.statements if s.last <= after_line for item in s.imports)
+    imports = _imports_until(original, after_line)
+    merger = _merger(workload, workload.source, original, renamed, imports, namespace)
+    additions = tuple(merger.add(v, module, [root]) for v, module in zip(plan.variants, modules, strict=True))
+    entries = {ORIGINAL: renamed[root], **{item.variant.name: item.names[root] for item in additions}}
+    entries = {name: entry + dot + attribute for name, entry in entries.items()}
+    names = _names(root, plan, namespace)
+    return Assembly(target, original, root, renamed, rebound, after_line, imports, additions, entries, names)
+
+
+def _in_place(
+    workload: Workload, plan: Plan, original: Definitions, modules: Sequence[Definitions], namespace: Namespace
+) -> Assembly:
+    """The target asks the dispatcher, and goes on with its own code if that names no variant."""
+    target = workload.target
+    root, stem = target.name.partition(".")[0], target.name.rpartition(".")[2].strip("_")
+    # Names that end in more underscores than any version's are free, and a variant's names lose them again.
+    sources = [original.source, workload.source, *(module.source for module in modules)]
+    entry = stem + "_" + max((run for source in sources for run in re.findall("_+", source)), key=len, default="")
+    detached = [detach(module.source, workload, entry) for module in modules]
+    searched = detach_original(workload, entry)
+    parts = [Definitions(each.source, workload.file) for each in detached]
+    roots = [[entry, *filter(None, [searched.gradients and each.gradients])] for each in detached]
+    wanted = {root, as_global(target.operator), *(instance_classes(workload) if target.kind == "module" else ())}
+    for part, own in zip(parts, roots, strict=True):
+        wanted |= part.closure(own).union(*(statement.uses for statement in part.defining(part.closure(own))))
+    after_line = _last_line(original, original.closure(wanted))
+    imports = _imports_until(original, after_line)
+    merger = _merger(workload, searched.source, original, {}, imports, namespace)
+    additions = tuple(map(merger.add, plan.variants, parts, roots))
+    entries = {ORIGINAL: "None", **{item.variant.name: item.names[entry] for item in additions}}
+    pairs = {item.names[entry]: item.names.get(searched.gradients, searched.gradients) for item in additions}
+    opening = Opening(
+        local=namespace.fresh("variant"),
+        eager_only=any(each.needs_twin for each in detached),
+        gradients={variant: pair for variant, pair in pairs.items() if pair != searched.gradients},
+        gradient_names=GradientNames(
+            namespace.fresh(f"_{stem.upper()}_GRADIENTS"),
+            namespace.fresh(f"_set_up_chosen_{stem}"),
+            namespace.fresh(f"_chosen_{stem}_backward"),
+        ),
+    )
+    names = _names(root, plan, namespace)
+    return Assembly(target, original, root, {}, (), after_line, imports, additions, entries, names, opening)
+
+
+def _last_line(original: Definitions, needed: set[str]) -> int:
+    """After which all of these names are defined."""
+    first_imports = {item.binds: s for s in reversed(original.statements) for item in s.imports}
+    importing = [statement for name, statement in first_imports.items() if name in needed]
+    return max(statement.last for statement in [*original.defining(needed), *importing])
+
+
+def _imports_until(original: Definitions, line: int) -> frozenset[str]:
+    return frozenset(item.code() for s in original.statements if s.last <= line for item in s.imports)
+
+
+def _merger(
+    workload: Workload,
+    searched: str,
+    original: Definitions,
+    renamed: Mapping[str, str],
+    imports: frozenset[str],
+    namespace: Namespace,
+) -> Merger:
     file = Path(workload.file)
     borrowed = [replace(item, module=spelled_in(file, original.source, item.module)) for item in workload.borrowed]
-    merger = Merger(searched, renamed, imports, namespace, borrowed, original.names)
-    additions = tuple(merger.add(v, module, root) for v, module in zip(plan.variants, modules, strict=True))
-    entries = {ORIGINAL: renamed[root], **{item.variant.name: item.names[root] for item in additions}}
-    names = Names(
+    known = Definitions(with_newlines(searched), workload.file)
+    return Merger(known, renamed, imports, namespace, borrowed, original.names)
+
+
+def _names(root: str, plan: Plan, namespace: Namespace) -> Names:
+    return Names(
         choose=namespace.fresh(f"_choose_{root.strip('_').lower()}"),
         guards=_guard_names(plan, namespace),
         on_gpu=namespace.fresh("_on_tuned_gpu"),
@@ -81,8 +167,6 @@ def assemble(workload: Workload, plan: Plan, other_text: str = "") -> Assembly:
         layout=namespace.fresh("_layout"),
         aligned=namespace.fresh("_aligned"),
     )
-    entries = {name: entry + dot + attribute for name, entry in entries.items()}
-    return Assembly(target, original, root, renamed, rebound, after_line, imports, additions, entries, names)
 
 
 def _guard_names(plan: Plan, namespace: Namespace) -> dict[str, str]:

@@ -8,9 +8,9 @@ from typing import Literal
 from teco.records.calls import Argument, Call, TensorMeta
 
 Kind = Literal[
-    "tensor", "sequence", "dict", "record", "empty", "None", "bool", "int", "float", "str", "device", "object"
+    "tensor", "module", "sequence", "dict", "record", "empty", "None", "bool", "int", "float", "str", "device", "object"
 ]
-Aspect = Literal["given", "rank", "shape", "length", "keys", "dtype", "layout", "value", "repr"]
+Aspect = Literal["given", "rank", "shape", "length", "keys", "dtype", "layout", "value", "repr", "class"]
 Size = tuple[str, ...]  # a product of keys of Call.sizes(), or of "x.numel()"
 
 _PATH = re.compile(r"[^\W\d]\w*(\[(\d+|'\w+')\]|\.[^\W\d]\w*)*")
@@ -70,7 +70,8 @@ class Facts:
         for argument in call.arguments:
             if item := _ITEM.fullmatch(argument.path):
                 parent, key, field = item.groups()
-                self.kinds[parent] = "record" if field else "sequence" if key.isdigit() else "dict"
+                if self.kinds.get(parent) != "module":
+                    self.kinds[parent] = "record" if field else "sequence" if key.isdigit() else "dict"
                 self.items.setdefault(parent, []).append(key or field)
             self.kinds[argument.path] = _kind(argument)
 
@@ -106,6 +107,8 @@ class Term:
                 return repr(value) if kind else None
             case "repr":
                 return repr(value) if kind == "object" else None
+            case "class":
+                return repr(value) if kind == "module" else None
             case "rank" if tensor:
                 return repr(len(tensor.shape))
             case "shape" if tensor:

@@ -5,24 +5,43 @@ import hashlib
 import re
 import symtable
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from teco.records.errors import InputError
 from teco.records.syntax import by_line, first_line, is_main_block, parse
 from teco.records.syntax import with_newlines as with_newlines
+from teco.workload.registrations import as_global, operator_literals, operators_called
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _MUTATING = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 
 
-def operators_in(code: str) -> set[str]:
-    """The torch.library operators that the code defines, as "library::name"."""
-    return set(re.findall(r"""(?:custom|triton)_op\(\s*["'](\w+::\w+)["']""", code))
-
-
 def split_lines(text: str) -> list[str]:
     """Lines with their ends, counted as Python counts them: a form feed ends none."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+
+
+class Edit(NamedTuple):
+    """Replaces a stretch of text. As in ast, lines count from 1, and columns are in bytes."""
+
+    start: tuple[int, int]
+    end: tuple[int, int]
+    text: str
+
+
+def span_of(node: ast.expr | ast.stmt) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (node.lineno, node.col_offset), (node.end_lineno or node.lineno, node.end_col_offset or 0)
+
+
+def edited(lines: list[str], edits: Iterable[Edit]) -> list[str]:
+    """Each item keeps its line's index, though it may come to hold several lines, or none."""
+    data = [*(line.encode() for line in lines), b""]
+    for (first, start), (last, end), text in sorted(edits, reverse=True):
+        head, tail = data[first - 1][:start], data[last - 1][end:]
+        data[first - 1 : last] = [b""] * (last - first) + [tail]
+        data[first - 1] = head + text.encode() + data[first - 1]
+    return [line.decode() for line in data[:-1]]
 
 
 @dataclass(frozen=True)
@@ -63,22 +82,26 @@ class Statement:
     uses_on_import: frozenset[str] = frozenset()
     state: frozenset[str] = frozenset()  # globals that its functions write
     imports: tuple[Import, ...] = ()
+    # Operators go by their registered names instead of variables. These are spelled by `as_global`.
+    registers: frozenset[str] = frozenset()
+    calls: frozenset[str] = frozenset()
 
 
 class Definitions:
     def __init__(self, source: str, label: str) -> None:
         try:
             body = [node for node in parse(source).body if not is_main_block(node)]
-            self.statements = _linked_by_operator([_statement(nodes) for nodes in by_line(body)])
+            operators = operators_called(source)
+            self.statements = [_statement(nodes, operators) for nodes in by_line(body)]
         except (SyntaxError, ValueError, RecursionError) as error:
             raise InputError(f"{label} is not valid Python: {error}") from error
         self.source = source
         self.imports = [item for statement in self.statements for item in statement.imports]
         self.imported = {item.binds for item in self.imports}
-        self.names = self.imported.union(*(statement.binds for statement in self.statements))
+        self.names = self.imported.union(*(statement.binds | statement.registers for statement in self.statements))
         self._defining: dict[str, list[Statement]] = {}
         for statement in self.statements:
-            for name in statement.binds | (statement.alters & (self.names - self.imported)):
+            for name in statement.binds | statement.registers | (statement.alters & (self.names - self.imported)):
                 self._defining.setdefault(name, []).append(statement)
 
     def defining(self, names: Iterable[str]) -> list[Statement]:
@@ -97,7 +120,7 @@ class Definitions:
         pending = set(names) & self.names
         while pending:
             found |= pending
-            needs = (statement.uses | statement.binds for statement in self.defining(pending))
+            needs = (s.uses | s.calls | s.binds | s.registers for s in self.defining(pending))
             pending = (set().union(*needs) & self.names) - found
         return found
 
@@ -128,23 +151,7 @@ class Definitions:
         return None
 
 
-def _linked_by_operator(statements: list[Statement]) -> list[Statement]:
-    """An operator is called, and given its backward, through its registered name instead of a variable."""
-    for owner in statements:
-        for operator in operators_in(owner.code):
-            called = f"ops.{operator.replace('::', '.')}"
-            statements = [
-                replace(
-                    other,
-                    uses=other.uses | owner.binds if called in other.code else other.uses,
-                    alters=other.alters | owner.binds if repr(operator) in other.code else other.alters,
-                )
-                for other in statements
-            ]
-    return statements
-
-
-def _statement(nodes: list[ast.stmt]) -> Statement:
+def _statement(nodes: list[ast.stmt], operators: set[str]) -> Statement:
     first, last = first_line(nodes[0]), nodes[-1].end_lineno or nodes[-1].lineno
     code = "\n".join(map(ast.unparse, nodes))
     if all(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes):
@@ -157,7 +164,11 @@ def _statement(nodes: list[ast.stmt]) -> Statement:
     assigned = {symbol.get_name() for symbol, deferred in shared if deferred and symbol.is_assigned()}
     uses = {symbol.get_name() for symbol, _ in shared if symbol.is_referenced()} | assigned
     early = {symbol.get_name() for symbol, deferred in shared if symbol.is_referenced() and not deferred}
-    altered = {name for node in nodes for name in _altered_on_import(node)}
+    registers = {as_global(name) for node in nodes for name, _ in operator_literals(node, operators)}
+    # A library is shared by all versions of its operators, so `library.impl(...)` is no part of its definition.
+    altered = set() if registers else {name for node in nodes for name in _altered_on_import(node)}
+    if (registers or altered) and isinstance(nodes[0], Function):
+        binds.discard("_")  # the usual name of a fake, which ties it to no other
     written = assigned | ({name for node in nodes for name in _written(node)} & uses)
     return Statement(
         tuple(nodes),
@@ -169,6 +180,8 @@ def _statement(nodes: list[ast.stmt]) -> Statement:
         frozenset(uses),
         frozenset(early),
         frozenset(written),
+        registers=frozenset(registers),
+        calls=frozenset(map(as_global, operators_called(code))),
     )
 
 

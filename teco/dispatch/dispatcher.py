@@ -66,7 +66,7 @@ class DispatcherWriter:
     def write(self) -> tuple[str, list[str]]:
         """The code that follows the original, and the imports that it needs."""
         guards = dict.fromkeys(self._guard(variant) for variant in self._plan.variants)
-        dispatch = "\n\n\n".join([*guards, self._chooser(), public_definition(self._assembly)])
+        dispatch = "\n\n\n".join(filter(None, [*guards, self._chooser(), public_definition(self._assembly)]))
         names = vars(self._names)
         helpers = [_GPU_GUARD.format(value=tuple(map(int, self._capability)), **names)]
         helpers += [
@@ -170,9 +170,10 @@ def describe(plan: Plan, assembly: Assembly | None, gpu: str, capability: tuple[
         for regime in plan.regimes()
         if regime.name != ORIGINAL and regime.cases
     ]
+    fallback = f"the rest of {assembly.target.name}" if assembly.opening else assembly.entries[ORIGINAL]
     closing = (
         f"{assembly.names.choose} picks a variant only for the GPUs, dtypes, layouts, options and sizes "
-        f"that its guard lists. Every other call runs {assembly.entries[ORIGINAL]}, which is unchanged."
+        f"that its guard lists. Every other call runs {fallback}, which is unchanged."
     )
     return "\n".join([*lines, "#", comment(closing)])
 

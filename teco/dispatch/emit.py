@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterable
 
 from teco.dispatch.assembly import Assembly, assemble
-from teco.dispatch.definitions import Definitions, split_lines, with_newlines
+from teco.dispatch.definitions import Definitions, edited, split_lines, with_newlines
 from teco.dispatch.dispatcher import DispatcherWriter, describe
 from teco.dispatch.plan import Plan
+from teco.dispatch.public import in_place_edits
 from teco.dispatch.renaming import rename_globals
 from teco.records.timing import Timing
 from teco.records.workload import Workload
@@ -35,7 +36,9 @@ def with_dispatcher(
     lines = split_lines(text)
     assembly = assemble(workload, plan, text) if plan.variants else None
     if assembly:
-        lines = _hand_over(file, assembly)
+        lines = (
+            edited(lines, in_place_edits(text, workload, assembly)) if assembly.opening else _hand_over(file, assembly)
+        )
         section, imports = DispatcherWriter(assembly, plan, capability, timing).write()
         _insert_block(lines, assembly.after_line, section)
         _insert_imports(lines, file, imports, assembly.after_line)
@@ -62,7 +65,7 @@ def _hand_over(file: Definitions, assembly: Assembly) -> list[str]:
 def _insert_block(lines: list[str], after: int, block: str) -> None:
     while lines[after : after + 1] and re.match(r"[ \t]+#", lines[after]):  # the end of a function's body
         after += 1
-    if not lines[after - 1].endswith("\n"):
+    if not "".join(lines[:after]).endswith("\n"):
         lines[after - 1] += "\n"
     following = next((count for count, line in enumerate(lines[after:]) if line.strip()), 2)
     lines.insert(after, f"\n\n{block}" + "\n" * (2 - following))

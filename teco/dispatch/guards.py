@@ -88,7 +88,7 @@ def guard_finalist(
 
 
 def structure_of(target: Target, facts: Facts) -> tuple[Condition, ...]:
-    """Kinds, ranks and lengths, each container before its items."""
+    """Kinds, classes, ranks and lengths, each container before its items."""
     packed = {p.name: p.kind for p in target.parameters if p.kind in ("var_positional", "var_keyword")}
     structure: list[Condition] = [
         equals(Term(name, "keys" if kind == "var_keyword" else "length"), facts) for name, kind in packed.items()
@@ -101,6 +101,8 @@ def structure_of(target: Target, facts: Facts) -> tuple[Condition, ...]:
             structure.append(equals(Term(path, "rank" if kind == "tensor" else "length"), facts))
         elif kind == "dict":
             structure.append(equals(Term(path, "keys"), facts))
+        elif kind == "module":
+            structure.append(equals(Term(path, "class"), facts))
     return tuple(structure)
 
 

@@ -8,7 +8,6 @@ from teco.dispatch.definitions import (
     Function,
     Import,
     Statement,
-    operators_in,
     split_lines,
     with_newlines,
 )
@@ -61,10 +60,10 @@ class Merger:
         self._imports = set(imports)
         self._effects = {statement.code for statement in original.effects()}
 
-    def add(self, variant: Variant, module: Definitions, root: str) -> Addition:
+    def add(self, variant: Variant, module: Definitions, roots: Collection[str]) -> Addition:
         effects = [statement for statement in module.effects() if statement.code not in self._effects]
         self._effects.update(statement.code for statement in effects)
-        needed = module.closure({root}.union(*(statement.uses for statement in effects)))
+        needed = module.closure(set(roots).union(*(statement.uses for statement in effects)))
         fingerprints = {name: module.fingerprint(name) for name in sorted(needed)}
         own = _with_their_state(module, {name for name in needed if fingerprints[name] not in self._known})
 
@@ -86,19 +85,13 @@ class Merger:
                 names[name] = self._namespace.private(name, suffix)
 
         statements = sorted([*module.defining(own), *effects], key=lambda statement: statement.first)
-        used = {"*", root}.union(*(statement.uses for statement in statements))
+        used = {"*", *roots}.union(*(statement.uses for statement in statements))
         wanted = [item.code(names.get(item.binds)) for item in module.imports if item.binds in used]
         wanted += [item.code(names[name]) for name, item in kept.items() if name in used]
         imports = tuple(code for code in dict.fromkeys(wanted) if code not in self._imports)
         self._imports.update(imports)
-        changed = {name: new for name, new in names.items() if new != name}
-        operators = {
-            operator: operator + names[name]
-            for name in changed.keys() - kept.keys()
-            for statement in module.defining([name])
-            if name in statement.binds and names[name] not in self._replacements
-            for operator in operators_in(statement.code)
-        }
+        changed = {name: new for name, new in names.items() if new != name and name.isidentifier()}
+        operators = {name[2:]: new[2:] for name, new in names.items() if new != name and name.startswith("::")}
         lines = split_lines(rename_globals(module.source, changed, operators)) if statements else []
         return Addition(variant, module, _excerpt(lines, statements, module), imports, names)
 
@@ -107,7 +100,7 @@ def _with_their_state(module: Definitions, own: set[str]) -> set[str]:
     """A cache that changed code fills cannot be shared, nor can anything that reads it."""
     while True:
         statements = module.defining(own)
-        state = set().union(*(s.state | s.binds for s in statements)) & (module.names - module.imported)
+        state = set().union(*(s.state | s.binds | s.registers for s in statements)) & (module.names - module.imported)
         readers = {name for name in module.closure(own) if module.closure([name]) & state}
         if state | readers <= own:
             return own

@@ -1,21 +1,40 @@
-"""Writes the function, or the class, that takes over the target's name and signature."""
+"""Writes what callers reach: a function or class that takes over the target's name, or the target's new opening."""
 
 import ast
 from collections.abc import Iterator, Sequence
 
 from teco.dispatch.assembly import Assembly
-from teco.dispatch.definitions import Function
+from teco.dispatch.definitions import Edit, Function
 from teco.dispatch.formatting import bracketed, indent
-from teco.records.workload import Parameter
+from teco.dispatch.in_place import gradient_edits, instance_classes, opening_edits
+from teco.records.workload import Parameter, Workload
 
 _STARS = {"var_positional": "*", "var_keyword": "**"}
 _ANYTHING = ["*args", "**kwargs"]
 
 
 def public_definition(assembly: Assembly) -> str:
+    if opening := assembly.opening:
+        return "\n".join(
+            f"{opening.gradient_names.table}[{entry}] = {pair}" for entry, pair in opening.gradients.items()
+        )
     code = _function(assembly) if assembly.target.name == assembly.root else _subclass(assembly)
     aliases = "\n".join(f"{alias} = {assembly.target.name}" for alias in assembly.rebound)
     return f"{code}\n\n\n{aliases}" if aliases else code
+
+
+def in_place_edits(source: str, workload: Workload, assembly: Assembly) -> list[Edit]:
+    """For a target that keeps its place: the lines with which it asks the dispatcher."""
+    opening, parameters, choose = assembly.opening, workload.target.parameters, assembly.names.choose
+    assert opening is not None
+    passed, condition = list(map(_passed, parameters)), []
+    if workload.target.kind == "module":  # a subclass may override what a variant has inlined
+        classes = instance_classes(workload)
+        test = f"in ({', '.join(classes)})" if classes[1:] else f"is {classes[0]}"
+        condition.append(f"{parameters[0].name}.__class__ {test}")
+    condition += ["not torch.compiler.is_compiling()"] * opening.eager_only
+    edits = opening_edits(source, workload, condition, choose, passed, opening.local)
+    return edits + (gradient_edits(source, workload, opening.gradient_names, choose) if opening.gradients else [])
 
 
 def _function(assembly: Assembly) -> str:

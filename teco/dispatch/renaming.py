@@ -1,5 +1,6 @@
 """Renames a module's globals, and nothing that merely shares their spelling. Lines stay where they are."""
 
+import ast
 import keyword
 import re
 from collections.abc import Iterable, Mapping
@@ -7,7 +8,10 @@ from collections.abc import Iterable, Mapping
 import libcst as cst
 from libcst.metadata import Assignment, GlobalScope, MetadataWrapper, ScopeProvider
 
+from teco.dispatch.definitions import Edit, edited, span_of, split_lines
 from teco.records.errors import InputError
+from teco.records.syntax import parse
+from teco.workload.registrations import operator_literals, with_calls_renamed
 
 
 class Namespace:
@@ -26,6 +30,8 @@ class Namespace:
 
     def private(self, name: str, suffix: str) -> str:
         """`_kernel_tiled` for `kernel`, `_BLOCK_TILED` for `BLOCK` and `_NormTiled` for `Norm`."""
+        if name.startswith("::"):  # an operator
+            return f"::{self.fresh(f'{name[2:]}_{suffix}')}"
         stem = name.strip("_")
         if stem.isupper():
             return self.fresh(f"_{stem}_{suffix.upper()}")
@@ -42,6 +48,7 @@ def slug(text: str) -> str:
 
 def rename_globals(source: str, names: Mapping[str, str], operators: Mapping[str, str]) -> str:
     """`operators` renames torch.library operators, whose names are global to the process."""
+    source = _with_operators_renamed(source, operators) if operators else source
     try:
         wrapper = MetadataWrapper(cst.parse_module(source), unsafe_skip_copy=True)
     except cst.ParserSyntaxError as error:
@@ -56,13 +63,22 @@ def rename_globals(source: str, names: Mapping[str, str], operators: Mapping[str
                     nodes.update(access.node for access in assignment.references)
                 nodes.update(access.node for access in scope.accesses[name])
     nodes |= {node.name for node in nodes if isinstance(node, cst.FunctionDef | cst.ClassDef)}
-    return wrapper.module.visit(_Renamer(nodes, names, operators)).code
+    return wrapper.module.visit(_Renamer(nodes, names)).code
+
+
+def _with_operators_renamed(source: str, operators: Mapping[str, str]) -> str:
+    edits = []
+    for name, literal in operator_literals(parse(source), operators):
+        if name in operators:
+            text = ast.get_source_segment(source, literal) or ""
+            edits.append(Edit(*span_of(literal), re.sub(rf"\b{name}\b(?!::)", operators[name], text, count=1)))
+    return with_calls_renamed("".join(edited(split_lines(source), edits)), operators)
 
 
 class _Renamer(cst.CSTTransformer):
-    def __init__(self, nodes: set[cst.CSTNode], names: Mapping[str, str], operators: Mapping[str, str]) -> None:
+    def __init__(self, nodes: set[cst.CSTNode], names: Mapping[str, str]) -> None:
         super().__init__()
-        self._nodes, self._names, self._operators = nodes, names, operators
+        self._nodes, self._names = nodes, names
 
     def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.Name:
         return self._renamed(updated_node) if original_node in self._nodes else updated_node
@@ -81,18 +97,10 @@ class _Renamer(cst.CSTTransformer):
             return updated_node
         return original_node.with_changes(names=[self._aliased(alias) for alias in original_node.names])
 
-    def leave_SimpleString(self, original_node: cst.SimpleString, updated_node: cst.SimpleString) -> cst.SimpleString:
-        old = updated_node.raw_value
-        return updated_node.with_changes(value=updated_node.value.replace(old, self._operators.get(old, old)))
-
     def leave_Attribute(self, original_node: cst.Attribute, updated_node: cst.Attribute) -> cst.Attribute:
         # libcst counts `a.b` as one use of the name `a.b` after `import a.b`.
         if original_node in self._nodes and isinstance(original_node.value, cst.Name):
             return updated_node.with_changes(value=self._renamed(original_node.value))
-        match original_node.value:
-            case cst.Attribute(value=cst.Attribute(attr=cst.Name(value="ops")), attr=cst.Name(value=library)):
-                if new := self._operators.get(f"{library}::{original_node.attr.value}"):
-                    return updated_node.with_changes(attr=cst.Name(new.partition("::")[2]))
         return updated_node
 
     def _renamed(self, name: cst.Name) -> cst.Name:

@@ -36,6 +36,7 @@ _CLASSES = {
     "tensor": ["torch.Tensor"],
     "object": ["torch.Tensor"],
     "record": ["torch.Tensor"],
+    "module": ["torch.nn.Module"],
     "device": ["torch.device"],
     "sequence": ["tuple", "list"],
     "dict": ["dict"],
@@ -161,6 +162,7 @@ class Speller:
             "dtype": f"{path}.dtype",
             "layout": f"{self.layout}({path})",
             "value": path,
+            "class": f"{path}.__class__.__name__",
             "repr": f"{self._builtin('repr')}({path})",
         }[term.aspect]
 

@@ -32,6 +32,8 @@ def render_test(workload: Workload, plan: Plan, module_name: str, import_path: S
     """
     folder = resources.files(__package__)
     target = workload.target.name
+    operator = workload.target.operator.replace("::", ".")
+    called = f"torch.ops.{operator}" if workload.target.kind == "operator" else f"kernel.{target}"
     package = place_of(Path(workload.file), workload.host_source).package
     loading = {
         "file": repr(f"{module_name}.py"),
@@ -40,14 +42,16 @@ def render_test(workload: Workload, plan: Plan, module_name: str, import_path: S
     }
     if not plan.variants:
         template = (folder / "unchanged_test.py.txt").read_text(encoding="utf-8")
-        return Template(template).substitute(loading, target=target)
+        return Template(template).substitute(loading, target=called)
 
     assembly = assemble(workload, plan)
     rows = _Rows(workload, plan)
-    entries = [f"{name!r}: kernel.{entry}" for name, entry in assembly.entries.items()]
+    entries = [f"{name!r}: {'' if entry == 'None' else 'kernel.'}{entry}" for name, entry in assembly.entries.items()]
     return Template((folder / "dispatch_test.py.txt").read_text(encoding="utf-8")).substitute(
         loading,
         target=target,
+        called=called,
+        operator=repr(workload.target.operator if workload.target.kind == "operator" else None),
         choose=assembly.names.choose,
         capability=assembly.names.capability,
         original=repr(ORIGINAL),
@@ -82,7 +86,8 @@ class _Rows:
             yield self._from_call(label, self._plan.choose(call), call, with_values=False)
 
     def values(self) -> Iterator[str]:
-        has_spec = self._workload.origin == "spec" and {"inputs", "cases"} <= self._defined
+        in_file = self._workload.origin == "spec" and not self._workload.separate_spec
+        has_spec = in_file and {"inputs", "cases"} <= self._defined
         for timed in self._workload.cases:
             name = self._plan.choose(timed.call)
             if name != ORIGINAL:
@@ -133,12 +138,17 @@ def _value(path: str, facts: Facts, with_values: bool) -> str:
     if kind == "tensor":
         meta = facts.tensors[path]
         if with_values and "float" not in meta.dtype:
+            if not meta.shape and facts.kinds.get(parent_of(path) or "") == "module":  # a counter
+                return f"torch.zeros((), dtype=torch.{meta.dtype}, device=DEVICE)"
             raise _CannotRebuild(f"{path} holds {meta.dtype} values, which cannot be made up at random")
         return _tensor(meta)
     if kind == "sequence":
         return f"({''.join(f'{_value(item, facts, with_values)}, ' for item in items.values()).rstrip()})"
     if kind == "dict":
         return f"{{{', '.join(f'{key}: {_value(item, facts, with_values)}' for key, item in items.items())}}}"
+    if kind == "module":
+        members = [f"{key[1:]}={_value(path + key, facts, with_values)}" for key in items]
+        return f"module({', '.join([repr(facts.values[path]), *members])})"
     if kind in ("empty", "device"):
         return "()" if kind == "empty" else "torch.device(DEVICE)"
     if kind in (None, "record") or (kind == "object" and Term(path, "value") not in option_terms(facts)):

@@ -163,10 +163,7 @@ class CheckPlanner:
             yield _laid_out(inputs, "transposed" if len(call.tensors()[path].shape) > 1 else "sliced", path)
         if any(meta.requires_grad for meta in call.tensors().values()):
             yield from (_laid_out(inputs, layout, COTANGENT) for layout in ("transposed", "expanded"))
-        options = [
-            item.path for item in call.arguments if type(item.value) in (bool, float) and item.path.isidentifier()
-        ]
-        for name in options[:_MOST_ARGUMENTS]:
+        for name in call.options()[:_MOST_ARGUMENTS]:
             changed = dataclasses.replace(inputs, option=name)
             yield Check(Probe(changed), "ignored_option", f"another value of {name}")
             yield _after(inputs, History("same_address", changed), "stale_result", f"after a call with another {name}")

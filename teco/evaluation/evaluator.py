@@ -17,7 +17,7 @@ from teco.records.profile import CaseProfile
 from teco.records.protocol import Environment
 from teco.records.timing import Timing
 from teco.records.verdict import Fault, Tier, Verdict
-from teco.records.workload import Case, Workload
+from teco.records.workload import Case, Target, Workload
 from teco.workload.domain import read_domain
 from teco.workload.files import require_valid
 from teco.workload.outline import Outline
@@ -166,13 +166,18 @@ class Evaluator:
                 "invalid_source",
                 f"{DOMAIN_NAME} names {unknown[0]!r}; choose from {', '.join(sorted(known))}",
             )
+        if changed := _changed_constructors(self.workload, source):
+            message = (
+                f"it changes {changed[0]}.__init__, but a rewrite must work on the modules that the original builds"
+            )
+            return Fault("invalid_source", message)
         if self.workload.edit:
             before, after = Outline(self.workload.source).definitions(), Outline(source).definitions()
             host = Outline(self.workload.host_source).definitions()
             for name, definition in before.items():
                 if (
                     name not in self.workload.edit
-                    and name != self.workload.target.name
+                    and name != _editable_target(self.workload.target)
                     and after.get(name) not in (definition, host.get(name))
                 ):
                     return Fault("invalid_source", f"it changes {name}; the spec's `edit` allows {self.workload.edit}")
@@ -200,6 +205,21 @@ def profile_on(harness: Harness, source: str | None, cases: Sequence[Case], work
 def profile_key(source: str, case: Case) -> str:
     """Under which a journal holds the source's profile on the case."""
     return _key(source, case.group, case.index, sorted(case.sizes.items()))
+
+
+def _changed_constructors(workload: Workload, source: str) -> list[str]:
+    classes = {str(item.value) for case in workload.cases for item in case.call.arguments if item.kind == "module"}
+    if not classes:
+        return []
+    after, *before = map(Outline, (source, workload.source, workload.host_source))
+    classes.add(_editable_target(workload.target))
+    return sorted(
+        name for name in classes if after.constructor(name) not in [each.constructor(name) for each in before]
+    )
+
+
+def _editable_target(target: Target) -> str:
+    return target.name.partition(".")[0] if target.kind == "module" else target.name
 
 
 def _on_case(profile: CaseProfile) -> Fault | None:

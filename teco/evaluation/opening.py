@@ -178,6 +178,7 @@ def _describe(file: KernelFile, harness: Harness) -> Workload:
         tests=seen.tests,
         notes=seen.notes,
         entries=seen.entries,
+        separate_spec=file.spec is not None and file.spec.file != str(file.path),
     )
     if not file.outline.foreign_names():  # or else `edit` may name another file's code
         _require_editable(workload)

@@ -31,12 +31,12 @@ class TensorMeta:
 
 @dataclass(frozen=True)
 class Argument:
-    """One value of a call, defaults included. A sequence is followed by its items."""
+    """One value of a call, defaults included. A sequence is followed by its items, and an nn.Module by its members."""
 
     path: str  # a Python expression over the target's parameters: "x", "shape[0]", "kwargs['eps']"
-    kind: Literal["tensor", "scalar", "sequence", "object"]
+    kind: Literal["tensor", "scalar", "sequence", "object", "module"]
     tensor: TensorMeta | None = None
-    value: Scalar = None  # a scalar's value, a sequence's length, or an object's repr ("torch.float16")
+    value: Scalar = None  # a scalar's value, a sequence's length, an object's repr ("torch.float16"), a module's class
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,12 @@ class Call:
 
     def tensors(self) -> dict[str, TensorMeta]:
         return {argument.path: argument.tensor for argument in self.arguments if argument.tensor}
+
+    def options(self) -> list[str]:
+        """The flags and floats that a check may change: arguments, and the attributes of a module."""
+        owners = {"", *(argument.path for argument in self.arguments if argument.kind == "module")}
+        parts = {item.path: item.path.rpartition(".") for item in self.arguments if type(item.value) in (bool, float)}
+        return [path for path, (owner, _, name) in parts.items() if owner in owners and name.isidentifier()]
 
     def sizes(self) -> dict[str, int]:
         """Every integer of the call, under the expression that reads it: {"x.shape[1]": 128, "n": 5}."""

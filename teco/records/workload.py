@@ -76,6 +76,7 @@ class Workload:
     entries: tuple[str, ...] = ()  # every entry point that has a workload
     borrowed: tuple[Borrowed, ...] = ()
     host: str | None = None  # the text that gets the dispatcher, where that is not `source`
+    separate_spec: bool = False  # so that the file's own `cases` and `inputs`, if it has any, are something else
 
     @property
     def host_source(self) -> str:

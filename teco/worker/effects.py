@@ -82,11 +82,23 @@ class EffectLog:
         else:
             self._add_tensor(f"gradient of {path}", "gradient", gradient)
 
-    def add_mutations(self, snapshot: Snapshot, role: Literal["argument", "cotangent"]) -> None:
+    def add_attributes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+        """What has become of each module's plain attributes, such as a counter."""
+        for path, value in before.items():
+            owner = before.get(path.rpartition(".")[0])
+            if isinstance(owner, torch.nn.Module) and isinstance(value, bool | int | float | str):
+                self.effects.append(Effect(f"{path} after the call", "result", value=_in_words(after.get(path))))
+
+    def add_mutations(
+        self, snapshot: Snapshot, role: Literal["argument", "cotangent"], now: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        """`now` holds what the same paths lead to after the call: a module may put a new tensor in a buffer's place."""
         changed = snapshot.changed()
         for path, tensor in snapshot.tensors.items():
             name = f"{role} {path}"
-            if path in changed:
+            if now and now.get(path, tensor) is not tensor:
+                self._add_tensor(name, role, now[path], changed=True)
+            elif path in changed:
                 self._add_tensor(name, role, tensor, changed=True, changed_outside=snapshot.changed_outside(tensor))
             else:
                 self.effects.append(Effect(name, role, tensor_meta(tensor)))

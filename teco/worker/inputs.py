@@ -1,6 +1,6 @@
 """Builds the arguments of a call, and varies their values and layouts. Integer tensors are never varied."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ from teco.records.probe import COTANGENT, Inputs, Layout, Values
 from teco.records.protocol import InputSource
 from teco.worker.device import Device
 from teco.worker.loading import load_spec
-from teco.worker.operators import unwatched
+from teco.worker.operators import storage_bytes, unwatched
 from teco.worker.recipes import build_recipe
 from teco.worker.signatures import Arguments, bind, named_values, storage_key, tensors_in
 from teco.worker.spec import build_from_spec
+from teco.worker.targets import LoadedTarget
 
 _VALUE_CHANGES: dict[Values, Callable[[torch.Tensor], torch.Tensor]] = {
     "large": lambda x: x * 64,
@@ -35,13 +36,16 @@ class InputBuilder:
             with device.running(contents=True):
                 self.spec = load_spec(source)
 
-    def build(self, inputs: Inputs, function: Any) -> Arguments:
+    def build(self, inputs: Inputs, loaded: LoadedTarget) -> Arguments:
+        function = loaded.function
         torch.manual_seed(inputs.seed)
         with self._device.as_default():
             if self._source.recipes:
                 arguments = build_recipe(Path(self._source.recipes), inputs.case, fresh_values=inputs.seed != 0)
             else:
                 arguments = build_from_spec(self.spec, inputs.case, self._source.target)
+        arguments = loaded.adopt(arguments)
+        _vary_constant_state(named_values(function, arguments))
         if inputs.option:
             arguments = with_other_option(function, arguments, inputs.option)
         floats = float_tensors(function, arguments)
@@ -62,11 +66,23 @@ def float_tensors(function: Any, arguments: Arguments) -> dict[str, torch.Tensor
 
 
 def with_other_option(function: Any, arguments: Arguments, name: str) -> Arguments:
+    value = named_values(function, arguments)[name]
+    # A small constant, such as an epsilon, only shows once it is large.
+    other = (not value) if isinstance(value, bool) else value * 0.75 if abs(value) > 0.01 else 0.25
+    return with_option(function, arguments, name, other)
+
+
+def with_option(function: Any, arguments: Arguments, name: str, value: bool | float) -> Arguments:
+    """A module's attribute is set in place, so that whatever the module remembers of earlier calls stays."""
+    owner, _, attribute = name.rpartition(".")
+    if owner:
+        module = named_values(function, arguments)[owner]
+        for each in module.modules() if attribute == "training" else [module]:
+            setattr(each, attribute, value)
+        return arguments
     bound = bind(function, arguments)
     bound.apply_defaults()
-    value = bound.arguments[name]
-    # A small constant, such as an epsilon, only shows once it is large.
-    bound.arguments[name] = (not value) if isinstance(value, bool) else value * 0.75 if abs(value) > 0.01 else 0.25
+    bound.arguments[name] = value
     return Arguments(bound.args, bound.kwargs)
 
 
@@ -81,6 +97,23 @@ def cotangents_for(outputs: Sequence[torch.Tensor], inputs: Inputs) -> list[torc
         for tensor in drawn:
             _perturb(tensor, inputs.perturbation)
     return drawn
+
+
+def _vary_constant_state(values: Mapping[str, Any]) -> None:
+    """A new module's weights are often ones, zeros or uninitialised, and code that ignores them would be right."""
+    modules = [value for value in values.values() if isinstance(value, torch.nn.Module)]
+    state = {id(tensor): tensor for module in modules for tensor in (*module.parameters(), *module.buffers())}
+    with unwatched():
+        for tensor in state.values():
+            if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
+                elements = storage_bytes(tensor).view(-1, tensor.element_size())
+                if not bool((elements == elements[0]).all()):
+                    continue
+                # Zeros have no scale, and the poison of a fresh allocation differs between runs, also once converted.
+                if bool((elements[0] == elements[0, 0]).all()) or not abs(tensor[(0,) * tensor.dim()].item()) < 1e15:
+                    _change_storage(tensor, lambda x: torch.rand_like(x) - 0.5)
+                else:
+                    _change_storage(tensor, lambda x: x * (torch.rand_like(x) + 0.5))
 
 
 def _laid_out(tensor: torch.Tensor, inputs: Inputs) -> torch.Tensor:

@@ -18,10 +18,10 @@ from teco.worker.conduct import Surroundings, counting_threads, summarise
 from teco.worker.device import Device
 from teco.worker.effects import EffectLog, Snapshot, differentiable
 from teco.worker.faults import fault_from, is_sticky
-from teco.worker.inputs import InputBuilder, cotangents_for, float_tensors, with_other_option
+from teco.worker.inputs import InputBuilder, cotangents_for, float_tensors, with_option, with_other_option
 from teco.worker.operators import OperatorWatch, unwatched
 from teco.worker.signatures import Arguments, describe_call, named_values, signature_of, tensors_in
-from teco.worker.targets import load_target
+from teco.worker.targets import LoadedTarget, load_target
 
 # As many as a benchmark makes on a GPU. Each costs far more on the virtual one.
 _MANY_CALLS = {"measured": 2000, "estimated": 120}
@@ -52,7 +52,11 @@ class _ProbeRun:
         self._device = device
         self._builder = builder
         self._surroundings = surroundings
-        self._function: Any = None
+        self._loaded: LoadedTarget
+
+    @property
+    def _function(self) -> Any:
+        return self._loaded.function
 
     def observe(self, prefix: Path) -> Observation:
         probe, subject = self._probe, self._job.subject
@@ -65,9 +69,9 @@ class _ProbeRun:
             counting_threads() as threads,
             watch,
         ):
-            self._function = load_target(subject.code, subject.target).function
+            self._loaded = load_target(subject.code, subject.target)
             _require_signature(self._function, subject.target)
-            arguments = self._builder.build(probe.inputs, self._function)
+            arguments = self._builder.build(probe.inputs, self._loaded)
             self.call = describe_call(named_values(self._function, arguments))
             if not probe.launch:
                 return Observation(self.call)
@@ -96,13 +100,14 @@ class _ProbeRun:
         return Observation(self.call, effects=tuple(log.effects))
 
     def _call(self, function: Any, arguments: Arguments, recorded: trace.Trace | None, prefix: Path) -> EffectLog:
-        tensors, history = self._tensors(arguments), self._probe.history
+        values, history = named_values(self._function, arguments), self._probe.history
+        tensors = tensors_in(values)
         before, log = Snapshot(tensors), EffectLog(prefix, tensors)
         torch.manual_seed(self._probe.inputs.seed)  # for targets that draw their own random numbers
         with trace.recording(recorded):
             result = arguments.call(function)
         if history and history.kind == "later_call":
-            self._other_call(self._builder.build(history.inputs, function))
+            self._other_call(self._builder.build(history.inputs, self._loaded))
         self._device.synchronize()
         log.add_result(result)  # now, as the backward pass may overwrite it
         outputs = dict(differentiable(result))
@@ -113,18 +118,20 @@ class _ProbeRun:
             with trace.recording(recorded):
                 gradients = torch.autograd.grad([*outputs.values()], [*leaves.values()], cotangents, allow_unused=True)
             if history and history.kind == "later_call":
-                self._other_call(self._builder.build(history.inputs, function))
+                self._other_call(self._builder.build(history.inputs, self._loaded))
             self._device.synchronize()
             for path, gradient in zip(leaves, gradients, strict=True):
                 log.add_gradient(path, gradient)
             log.add_mutations(given, "cotangent")
-        log.add_mutations(before, "argument")
+        after = named_values(self._function, arguments)
+        log.add_mutations(before, "argument", tensors_in(after))
+        log.add_attributes(values, after)
         return log
 
     def _make_history(self, history: History, arguments: Arguments) -> None:
         if history.kind == "later_call":
             return
-        other = self._builder.build(history.inputs, self._function)
+        other = self._builder.build(history.inputs, self._loaded)
         if history.kind == "earlier_call":
             self._other_call(other)
         elif history.kind == "many_calls":
@@ -136,10 +143,18 @@ class _ProbeRun:
             tensors, floats = self._tensors(arguments), float_tensors(self._function, arguments)
             wanted = Snapshot(tensors)
             Snapshot(self._tensors(other)).restore({p: t for p, t in floats.items() if history.only in ("", p)})
-            if history.inputs.option:
-                arguments = with_other_option(self._function, arguments, history.inputs.option)
-            self._other_call(arguments)
+            if option := history.inputs.option:
+                value = named_values(self._function, arguments)[option]
+                self._other_call(with_other_option(self._function, arguments, option))
+                with_option(self._function, arguments, option, value)
+            else:
+                self._other_call(arguments)
             wanted.restore(tensors)
+            now = named_values(self._function, arguments)
+            for path, tensor in tensors.items():
+                owner, _, name = path.rpartition(".")
+                if now.get(path) is not tensor and isinstance(now.get(owner), torch.nn.Module):
+                    setattr(now[owner], name, tensor)  # the call put a new tensor in a buffer's place
 
     def _other_call(self, arguments: Arguments) -> None:
         outputs = [tensor for _, tensor in differentiable(arguments.call(self._function))]
@@ -148,7 +163,7 @@ class _ProbeRun:
             torch.autograd.grad(outputs, leaves, [torch.randn_like(out) for out in outputs], allow_unused=True)
 
     def _leaves_work_behind(self) -> bool:
-        arguments = self._builder.build(self._probe.inputs, self._function)
+        arguments = self._builder.build(self._probe.inputs, self._loaded)
         with self._device.values_unneeded():
             return self._device.leaves_work_behind(lambda: self._other_call(arguments))
 

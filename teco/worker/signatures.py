@@ -10,6 +10,7 @@ from torch._library.custom_ops import CustomOpDef
 
 from teco.records.calls import Argument, Call, TensorMeta
 from teco.records.errors import InputError
+from teco.worker.modules import copy_of, members
 from teco.worker.registry import decorated_function
 
 
@@ -71,7 +72,10 @@ def tensors_in(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 def walk(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     yield path, value
-    if isinstance(value, tuple | list):
+    if isinstance(value, torch.nn.Module):
+        for name, item in members(value, outermost="." not in path):
+            yield from walk(f"{path}.{name}", item)
+    elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from walk(f"{path}[{index}]", item)
     elif isinstance(value, dict):
@@ -82,11 +86,14 @@ def walk(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from walk(f"{path}.{field.name}", getattr(value, field.name))
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(value: Any, change: Callable[[Any], Any], class_for: Callable[[type], type] | None = None) -> Any:
+    """A module is copied, as an instance of the class that `class_for` gives for its own."""
+    if isinstance(value, torch.nn.Module):
+        return copy_of(value, lambda item: map_leaves(item, change, class_for), class_for and class_for(type(value)))
     if isinstance(value, dict):
-        return {key: map_leaves(item, change) for key, item in value.items()}
+        return {key: map_leaves(item, change, class_for) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        items = [map_leaves(item, change) for item in value]
+        items = [map_leaves(item, change, class_for) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return change(value)
 
@@ -115,6 +122,8 @@ def _describe(path: str, value: Any) -> Argument:
         return Argument(path, "tensor", tensor=tensor_meta(value))
     if isinstance(value, tuple | list | dict):
         return Argument(path, "sequence", value=len(value))
+    if isinstance(value, torch.nn.Module):
+        return Argument(path, "module", value=type(value).__name__)
     if value is None or type(value) in (bool, int, float, str):
         return Argument(path, "scalar", value=value)
     # A default repr holds an address, which differs between processes.

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import torch
 import triton
 
 from teco.records.errors import InputError
@@ -19,7 +20,7 @@ from teco.worker.device import Device
 from teco.worker.loading import load_module, load_spec, resolve
 from teco.worker.registry import operators_of
 from teco.worker.signatures import Arguments, dtype_name, same, walk
-from teco.worker.targets import describe_target
+from teco.worker.targets import body_name, describe_target
 
 MAX_CASES = 64
 
@@ -104,19 +105,25 @@ def _entries(job: SpecJob, kernel: types.ModuleType, target: Any) -> dict[str, s
     for each in listed:
         value = resolve(kernel, each) if isinstance(each, str) else each
         operator = operators_of(kernel).name_of(value)
-        entries[_body_name(kernel, operator) if operator else _target_name(known, each)] = operator
+        name = body_name(kernel, operator) if operator else _method_name(known, value) or _target_name(known, each)
+        entries[name] = operator
     return entries
 
 
-def _body_name(kernel: types.ModuleType, operator: str) -> str:
-    operators = operators_of(kernel)
-    body = operators.body_of(operator) if operator in operators.packets else None
-    if body is None:
-        raise InputError(f"`target` is the operator {operator}, which the kernel file does not define for CUDA")
-    name = getattr(body, "__name__", "")
-    if getattr(body, "__module__", None) != kernel.__name__ or name not in vars(kernel):
-        raise InputError(f"the function of the operator {operator} must be a top-level `def` of the kernel file")
-    return name
+def _method_name(known: Sequence[tuple[str, Any]], target: Any) -> str | None:
+    """For a method of an nn.Module, under the class that defines it. The class or an instance stands for `forward`."""
+    if isinstance(target, torch.nn.Module):
+        target = type(target)
+    if isinstance(target, type) and issubclass(target, torch.nn.Module):
+        if name := _method_name(known, inspect.getattr_static(target, "forward")):
+            return name
+        raise InputError(f"`target` is the module {target.__name__}, whose `forward` the kernel file does not define")
+    function = target.__func__ if inspect.ismethod(target) else target
+    for name, cls in known:
+        is_module = isinstance(cls, type) and issubclass(cls, torch.nn.Module) and name == cls.__name__
+        if is_module and (methods := [key for key, value in vars(cls).items() if value is function]):
+            return f"{name}.{methods[0]}"
+    return None
 
 
 def _target_name(known: Sequence[tuple[str, Any]], target: Any) -> str:

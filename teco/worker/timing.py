@@ -107,7 +107,7 @@ def _load(subject: Subject, device: Device) -> LoadedTarget:
 
 
 def _prepare(builder: InputBuilder, loaded: LoadedTarget, timed: Any, inputs: Inputs, mode: Mode) -> _TimedCall:
-    arguments = builder.build(inputs, loaded.function)
+    arguments = builder.build(inputs, loaded)
     return _TimedCall(loaded, timed, arguments, tensors_in(named_values(loaded.function, arguments)), inputs, mode)
 
 
@@ -115,9 +115,9 @@ def _sharing(builder: InputBuilder, versions: list[LoadedTarget], inputs: Inputs
     """Calls on one set of arguments and cotangents, as the GPU may have no room for more."""
     original = versions[0]
     original.activate()
-    arguments = builder.build(inputs, original.function)
+    arguments = builder.build(inputs, original)
     tensors = tensors_in(named_values(original.function, arguments))
-    calls = [_TimedCall(each, each.function, arguments, tensors, inputs, mode) for each in versions]
+    calls = [_TimedCall(each, each.function, each.adopt(arguments), tensors, inputs, mode) for each in versions]
     for call in calls:
         call.cotangents = calls[0].cotangents
     return calls

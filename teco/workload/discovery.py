@@ -107,7 +107,9 @@ def discover(file: KernelFile, run: Runner, device: DeviceChoice, recipes: Path)
 def _spec_part(file: KernelFile, names: set[str], found: Discovery) -> InputSource:
     assert file.spec is not None
     spec = Outline(file.spec.source).needed_for(names)
-    kernel = file.outline.needed_for(names | mentioned_names(spec))
+    # Each call gets the classes of the version that it runs, so the inputs need only their constructors.
+    outline = file.outline.with_hollow_methods() if found.target.kind == "module" else file.outline
+    kernel = outline.needed_for(names | mentioned_names(spec))
     return InputSource(Code(str(file.path), kernel), Code(file.spec.file, spec), target=found.target.name)
 
 

@@ -74,9 +74,29 @@ class Outline:
         library = [item for item in self._statements if item not in self._script]
         return self._only(_closure(library, set(names)))
 
+    def with_hollow_methods(self) -> "Outline":
+        """Its classes can still be built, but a method that would reach a kernel raises. Lines stay where they are."""
+        lines = self._lines.copy()
+        launching = self._find_launching(self.foreign_names())
+        for cls in (item.node for item in self._statements if isinstance(item.node, ast.ClassDef)):
+            for method in (node for node in cls.body if isinstance(node, ast.FunctionDef) and node.name != "__init__"):
+                uses = _analyse(method, self._operators).uses - {cls.name}
+                if uses & (launching | set(map(as_global, self._operators))):
+                    first, last = method.body[0], method.end_lineno or method.lineno
+                    start = first_line(first)
+                    head = lines[start - 1].encode()[: first.col_offset].decode()
+                    error = f"raise RuntimeError('`inputs` can build a {cls.name}, but not call its {method.name}')"
+                    lines[start - 1 : last] = [head + error] + [""] * (last - start)
+        return Outline("\n".join(lines))
+
     def definitions(self) -> dict[str, str]:
         """Each function and class, in a form that ignores comments and layout."""
         return {item.node.name: ast.dump(item.node) for item in self._statements if isinstance(item.node, _DEFINITIONS)}
+
+    def constructor(self, name: str) -> list[str]:
+        """The `__init__` of a class, in the same form."""
+        classes = (item.node for item in self._statements if isinstance(item.node, ast.ClassDef) and name in item.binds)
+        return [ast.dump(node) for cls in classes for node in cls.body if getattr(node, "name", "") == "__init__"]
 
     def entries(self) -> tuple[str, ...]:
         """The functions that a caller might use to launch a kernel."""

@@ -2,12 +2,12 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 _REGISTERS = re.compile(r"(custom|triton)_op$|(^|\.)(define|impl|_?register_(fake|autograd|kernel|vmap|autocast))$")
 _EXTENDS = re.compile(r"register_(fake|autograd|kernel|vmap|autocast|torch_dispatch)$")
 _NAME = re.compile(r"\s*(?:\w+::)?(\w+)(?:\.\w+)?(?:\(.*)?", re.DOTALL)  # alone, or at the start of a schema
-_CALL = re.compile(r"\bops\.(?!aten\.|prims\.|_C\.)\w+\.(\w+)")
+_CALL = re.compile(r"(\bops\.(?!aten\.|prims\.|_C\.)\w+\.)(\w+)")
 
 
 def as_global(operator: str) -> str:
@@ -17,7 +17,11 @@ def as_global(operator: str) -> str:
 
 def operators_called(code: str) -> set[str]:
     """The names in `torch.ops.library.name`. A helper may hide the library of a registration, so none is kept."""
-    return set(_CALL.findall(code))
+    return {name for _, name in _CALL.findall(code)}
+
+
+def with_calls_renamed(code: str, names: Mapping[str, str]) -> str:
+    return _CALL.sub(lambda call: call[1] + names.get(call[2], call[2]), code)
 
 
 def operator_literals(node: ast.AST, called: Collection[str] = ()) -> Iterator[tuple[str, ast.expr]]:

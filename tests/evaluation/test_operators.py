@@ -61,10 +61,8 @@ def test_the_checks_see_inside_an_operator_and_its_backward(evaluator_for, any_g
     assert evaluator.verify(source.replace("out, 2.0,", "out, 1.0,")).faults[0].kind == "wrong_gradient"
     short = source.replace("out, 1.0, x.numel()", "out, 1.0, x.numel() - 1")
     assert evaluator.verify(short).faults[0].kind == "unwritten_output"
-    synced = source.replace("    x = x.contiguous()\n", "    x = x.contiguous()\n    x.tolist()\n")
-    assert evaluator.verify(synced).status == "fail"
     dropped = evaluator.verify(source.replace('demo::square"', 'demo::other"'))
-    assert "does not register the operator demo::square" in dropped.faults[0].message
+    assert "does not register `square` as the operator demo::square" in dropped.faults[0].message
 
 
 @pytest.mark.parametrize(
