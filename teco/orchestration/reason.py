@@ -128,10 +128,11 @@ def _of_the_margin(state: RunState) -> Cause:
     advice = "raise --trials, --beam or --iterations" + f"; or {_WITH_A_MODEL}" * (not state.settings.model)
     if gain < 1.005:
         return Cause(f"nothing that passed the checks is faster than the original ({started.timing})", advice)
-    margin = f"the {'cost model' if started.timing == 'estimated' else 'noise'} margin of {started.margin:.2f}x"
+    margin = "the cost model's margin" if started.timing == "estimated" else "the noise margin"
     if started.timing == "estimated":
         advice = f"measure it on a GPU with `teco confirm {started.run_id}`; or {advice}"
-    return Cause(f"the best gain, {gain:.2f}x on {case} ({started.timing}), is inside {margin}", advice)
+    best = f"{gain:.2f}x on {case} ({started.timing})"
+    return Cause(f"the best gain, {best}, is inside {margin} of {started.margin:.2f}x", advice)
 
 
 def _best(state: RunState) -> tuple[float, str]:
