@@ -221,3 +221,4 @@ def test_a_run_that_a_limit_cut_short_goes_on_once_it_is_lifted(tmp_path, pool, 
     write(tmp_path, {"kernel.py.size": "17"})  # a change that only running the spec shows
     anew = run()
     assert (anew.status, anew.stopped) == ("unchanged", None) and anew.journal != cut.journal
+    assert "limit of 0 minutes" in cut.why_unchanged and cut.reason is None

@@ -130,6 +130,12 @@ def test_several_entry_points_share_a_module_and_a_patch_that_can_be_applied(tmp
     assert file.read_bytes() == original
 
 
+def test_entry_points_without_a_gain_each_give_their_reason(tmp_path, around, small):
+    file, settings = kernel_file(tmp_path, spec=SECOND_ENTRY), dataclasses.replace(small, iterations=0)
+    reason = optimize(file, settings, with_every_entry(around)).reason
+    assert reason.startswith("scale: This run has 0 iterations") and " scale_twice: This run has 0" in reason
+
+
 def test_an_unknown_entry_point_is_refused_with_the_known_ones(tmp_path, around, small):
     with pytest.raises(InputError, match="names only scale, scale_twice"):
         optimize(kernel_file(tmp_path, spec=SECOND_ENTRY), dataclasses.replace(small, targets=("other",)), around)
