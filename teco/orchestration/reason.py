@@ -56,7 +56,13 @@ def _lost_gains(state: RunState, *, explained: bool) -> Iterator[Cause]:
             "optimise for that case alone, or give it more weight in the spec's `weights`",
         )
     elif any(node.lost_its_gain for node in nodes):
-        yield Cause("a candidate's gain did not hold when it was timed again", "run it again on an idle GPU")
+        if state.started.timing == "measured":
+            yield Cause("a candidate's gain did not hold when it was timed again", "run it again on an idle GPU")
+        else:  # estimates have no noise
+            yield Cause(
+                "a candidate's gain did not hold in the module that was emitted for it",
+                "make the function that launches the kernel the target",
+            )
 
 
 def _of_the_search(state: RunState, gpu: Gpu, *, cut_short: bool) -> Iterator[Cause]:
