@@ -166,7 +166,7 @@ class _SiteReader:
         ]
         if origin.capped and any(aliases & names(test) for test in refusals):
             return True
-        if not isinstance(host, ast.FunctionDef) or host.name != self.target:
+        if not isinstance(host, ast.FunctionDef) or self.module.name_of(host) != self.target:
             return False
         results = [node.value for node in ast.walk(host) if isinstance(node, ast.Return) and node.value]
         variables = [

@@ -100,6 +100,11 @@ class Module:
         definitions = [item for item in self.tree.body if isinstance(item, ast.FunctionDef | ast.ClassDef)]
         return all(item.name in (*editable, target) or ast.dump(item) in kept for item in definitions)
 
+    def name_of(self, function: ast.FunctionDef) -> str:
+        """As a target is named: a method with its class."""
+        owner = self.parents[function]
+        return f"{owner.name}.{function.name}" if isinstance(owner, ast.ClassDef) else function.name
+
     def scope(self, node: ast.AST) -> ast.FunctionDef | ast.Module:
         return next((outer for outer in self.ancestors(node) if isinstance(outer, ast.FunctionDef)), self.tree)
 

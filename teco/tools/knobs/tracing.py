@@ -123,7 +123,7 @@ class Tracer:
 
     def _parameter(self, function: ast.FunctionDef, variable: str) -> bool:
         default = parameters(function)[variable]
-        if function.name == self.target:
+        if self.module.name_of(function) == self.target:
             # The signature is the callers' contract, so the value changes in the body.
             return bool(constant(default)) and self._set(Setting(_first(function), "assign_before", variable))
         values = [bind(function, call).get(variable, default) for call in self.module.callers(function, self.launches)]
@@ -197,7 +197,7 @@ class Tracer:
         return Entry.SHOWN if any(given) else Entry.FORCED
 
     def _dict_parameter(self, function: ast.FunctionDef, variable: str, key: str) -> Entry:
-        if function.name == self.target:
+        if self.module.name_of(function) == self.target:
             return Entry.FOREIGN
         callers = self.module.callers(function, self.launches)
         if not callers:  # a method, or an autograd function's forward
@@ -217,7 +217,8 @@ class Tracer:
         while isinstance(root, ast.Subscript | ast.Attribute):
             root = root.value
         host = self.module.scope(table)
-        arguments = parameters(host) if isinstance(host, ast.FunctionDef) and host.name == self.target else {}
+        is_target = isinstance(host, ast.FunctionDef) and self.module.name_of(host) == self.target
+        arguments = parameters(host) if is_target and isinstance(host, ast.FunctionDef) else {}
         if last_word(root) in arguments.keys() - {"self"}:
             return Entry.FOREIGN
         lookups = [(node, found) for node in ast.walk(scope) if (found := dicts.lookup(node)) and found[1] == key]

@@ -180,3 +180,9 @@ def run(x, rows, n):
     scale[(216,)](x, rows, n, ROWS=max(1, 4096 // block), BLOCK=block)
 """
     assert [knob.name for knob in find_knobs(source).knobs] == ["num_warps"]
+
+
+def test_a_method_that_is_the_target_keeps_its_default():
+    source = f"{SCALE_KERNEL}class Layer:\n    def forward(self, x, n, BLOCK=128):\n    {LAUNCH}"
+    knobs = find_knobs(source, None, "Layer.forward")
+    assert "def forward(self, x, n, BLOCK=128):\n        BLOCK = 512\n" in knobs.apply({"BLOCK": 512})
