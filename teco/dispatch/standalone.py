@@ -20,6 +20,21 @@ from teco.records.packages import place_of
 from teco.records.text import one_line
 from teco.records.workload import Case, Workload
 
+_LOAD = """\
+spec = importlib.util.spec_from_file_location({name!r}, MODULE)
+kernel = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(kernel)"""
+
+_LOAD_ONCE = """\
+class InPlaceOfTheOriginal:  # an operator can be registered only once, so every import must get this module
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        return importlib.util.spec_from_file_location(name, MODULE) if name == {name!r} else None
+
+
+sys.meta_path.insert(0, InPlaceOfTheOriginal)
+kernel = importlib.import_module({name!r})"""
+
 
 class _CannotRebuild(Exception):
     pass
@@ -34,15 +49,14 @@ def render_test(workload: Workload, plan: Plan, module_name: str, import_path: S
     target = workload.target.name
     operator = workload.target.operator.replace("::", ".")
     called = f"torch.ops.{operator}" if workload.target.kind == "operator" else f"kernel.{target}"
-    package = place_of(Path(workload.file), workload.host_source).package
+    load = _loading(workload, module_name)
     loading = {
         "file": repr(f"{module_name}.py"),
-        "name": repr(f"{package}.{module_name}" if package else module_name),
         "imports": "".join(f"\nsys.path.insert(0, str((MODULE.parent / {each!r}).resolve()))" for each in import_path),
     }
     if not plan.variants:
         template = (folder / "unchanged_test.py.txt").read_text(encoding="utf-8")
-        return Template(template).substitute(loading, target=called)
+        return Template(template).substitute(loading, load=indent(load), target=called)
 
     assembly = assemble(workload, plan)
     rows = _Rows(workload, plan)
@@ -50,6 +64,7 @@ def render_test(workload: Workload, plan: Plan, module_name: str, import_path: S
     return Template((folder / "dispatch_test.py.txt").read_text(encoding="utf-8")).substitute(
         loading,
         target=target,
+        load=load,
         called=called,
         operator=repr(workload.target.operator if workload.target.kind == "operator" else None),
         choose=assembly.names.choose,
@@ -60,6 +75,14 @@ def render_test(workload: Workload, plan: Plan, module_name: str, import_path: S
         routes=_table(rows.routes()),
         values=_table(rows.values()),
     )
+
+
+def _loading(workload: Workload, module_name: str) -> str:
+    place = place_of(Path(workload.file), workload.host_source)
+    statements = Definitions(with_newlines(workload.host_source), workload.file).statements
+    if workload.target.operator or any(statement.registers for statement in statements):
+        return _LOAD_ONCE.format(name=place.module if place.package else module_name)
+    return _LOAD.format(name=f"{place.package}.{module_name}" if place.package else module_name)
 
 
 class _Rows:

@@ -72,9 +72,9 @@ class Change:
 
     def _import_path(self, folder: Path) -> list[str]:
         source = self._parts[0][0].host_source
-        if install_folder(self._file) or not Outline(source).foreign_names():
-            return []
         place = place_of(self._file, source)
+        if install_folder(self._file) or not (place.package or Outline(source).foreign_names()):
+            return []
         roots = [place.root] if place.package else [project_root(self._file), place.root]
         return [os.path.relpath(root, folder) for root in dict.fromkeys(roots) if root]
 

@@ -19,7 +19,13 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "mv", "_scaled_mm"}
 _GUARD_BYTES = 256
 _TORCH_NAMESPACES = {"aten", "prim", "prims", "profiler"}
-_GPU_KEYS = ("CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_GPU_KEYS = (
+    "CUDA",
+    "",
+    "CompositeImplicitAutograd",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+)
 
 
 def operator_name(operator: Any) -> str:
@@ -101,7 +107,10 @@ class OpenOperators(TorchDispatchMode):  # type: ignore[misc]
         if _has_python_body(operator) and _is_for_gpu(tensors_among(args, kwargs)):
             with self:  # torch turns a mode off while the mode handles an operator
                 return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
-        return self.run(operator, args, kwargs)
+        if operator.namespace in _TORCH_NAMESPACES:
+            return self.run(operator, args, kwargs)
+        with torch._C.DisableTorchFunction():  # the virtual GPU's facade would send it here again
+            return self.run(operator, args, kwargs)
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return operator(*args, **kwargs)

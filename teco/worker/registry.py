@@ -118,6 +118,8 @@ def _hook(owner: type, name: str, hook: Callable[..., Any]) -> None:
     @functools.wraps(real)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         load = _registering_load()
+        if "_stacklevel" in kwargs:  # torch looks that far up for the module that registers a fake
+            kwargs["_stacklevel"] += 1
         if load is None or load.is_private(getattr(self, "ns", "")):
             return real(self, *args, **kwargs)
         return hook(real, load, self, *args, **kwargs)

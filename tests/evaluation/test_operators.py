@@ -43,14 +43,25 @@ def test_a_candidate_may_give_its_operator_another_schema(tmp_path, opened):
         assert confirm_gains(evaluator, source)[0].gain.clears(1.25)
 
 
-def test_an_operator_may_call_a_composite_one(tmp_path, opened):
+@pytest.mark.parametrize("key", ["CompositeImplicitAutograd", ""])
+def test_an_operator_may_call_one_that_has_no_function_for_cuda(key, tmp_path, opened):
     composite = """
 library.define("allocate(Tensor x) -> Tensor")
-library.impl("allocate", lambda x: x.new_empty(x.shape), "CompositeImplicitAutograd")
-"""
+library.impl("allocate", lambda x: x.new_empty(x.shape), KEY)
+""".replace("KEY", repr(key))
     edit = ("torch.empty_like(x)", "torch.ops.small.allocate(x)")
     with opened(kernel_file(tmp_path, edit, spec=IN_THE_FILE + composite + THROUGH_OPS)) as evaluator:
         assert len(evaluator.baseline[0].launches) == 1
+
+
+def test_an_operator_may_call_one_for_the_cpu(tmp_path, opened):
+    on_host = """
+library.define("block(Tensor sizes) -> int")
+library.impl("block", lambda sizes: int(sizes[0]), "CPU")
+"""
+    edit = ("BLOCK = 32", "BLOCK = torch.ops.small.block(torch.tensor([64]))")
+    with opened(kernel_file(tmp_path, edit, spec=IN_THE_FILE + on_host + THROUGH_OPS)) as evaluator:
+        assert evaluator.baseline[0].launches[0].constants["BLOCK"] == 64
 
 
 def test_the_checks_see_inside_an_operator_and_its_backward(evaluator_for, any_gpu):

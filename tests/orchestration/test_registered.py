@@ -13,13 +13,13 @@ from teco.evaluation.sizing import total_elements
 from teco.orchestration.change import Change, apply_result
 from teco.orchestration.optimize import optimize
 from teco.records.domain import Domain
+from teco.records.packages import place_of
 from tests.dispatch.child import Child
 from tests.rewrites import kernel_path
 
 # In a fork, since several files register the same name. The interpreter cannot trace a kernel that torch has wrapped.
 IN_USE = """
 import importlib, os, sys, pytest, torch._dynamo
-from pathlib import Path
 
 def forked(work):
     if not (pid := os.fork()):
@@ -31,9 +31,9 @@ def forked(work):
     return os.waitpid(pid, 0)[1]
 
 def opcheck():
-    sys.path.insert(0, os.path.dirname(file))
+    sys.path.insert(0, root)
     torch.library.wrap_triton = lambda kernel: kernel
-    names = vars(importlib.import_module(Path(file).stem))
+    names = vars(importlib.import_module(module))
     op, arguments = getattr(getattr(torch.ops, library), name).default, names["inputs"](2000)
     if not op.has_kernel_for_dispatch_key("CompositeExplicitAutograd"):
         cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
@@ -67,7 +67,8 @@ def kernels(tmp_path):
 def assert_works(child, file, test, operator, checks):
     """The emitted test passes, and so does `opcheck` on the patched file."""
     library, _, name = operator.partition("::")
-    given = {"file": str(file), "test": test, "library": library, "name": name, "checks": checks}
+    place = place_of(file)
+    given = dict(root=str(place.root), module=place.module, test=test, library=library, name=name, checks=checks)
     assert child.run("", f"globals().update({given!r}){IN_USE}") == [0, 0]
 
 
@@ -93,6 +94,9 @@ def test_a_file_with_a_variable_named_like_a_specs_is_optimised(kernels, around,
 )
 def test_a_gain_holds_as_emitted(kernel, block, checks, kernels, pool, virtual_gpu, child):
     file = kernels / f"{kernel}.py"
+    if file.stem == "add_scaled":  # in a package that imports it, so that its own copy registers the operator too
+        file.write_text(file.read_text().replace("from serving_library", "from .serving_library"))
+        file.with_name("__init__.py").write_text("from .add_scaled import accumulate\n")
     with open_evaluator(Setup(file, gpu=virtual_gpu), pool=pool) as evaluator:
         workload = evaluator.workload
         source = workload.source.replace(f", {block})", ", 1024)").replace(f"BLOCK={block}", "BLOCK=1024")
