@@ -77,16 +77,19 @@ class Outline:
     def with_hollow_methods(self) -> "Outline":
         """Its classes can still be built, but a method that would reach a kernel raises. Lines stay where they are."""
         lines = self._lines.copy()
-        launching = self._find_launching(self.foreign_names())
-        for cls in (item.node for item in self._statements if isinstance(item.node, ast.ClassDef)):
-            for method in (node for node in cls.body if isinstance(node, ast.FunctionDef) and node.name != "__init__"):
-                uses = _analyse(method, self._operators).uses - {cls.name}
-                if uses & (launching | set(map(as_global, self._operators))):
-                    first, last = method.body[0], method.end_lineno or method.lineno
-                    start = first_line(first)
-                    head = lines[start - 1].encode()[: first.col_offset].decode()
-                    error = f"raise RuntimeError('`inputs` can build a {cls.name}, but not call its {method.name}')"
-                    lines[start - 1 : last] = [head + error] + [""] * (last - start)
+        classes = [item.node for item in self._statements if isinstance(item.node, ast.ClassDef)]
+        methods = [(cls.name, node) for cls in classes for node in cls.body if isinstance(node, ast.FunctionDef)]
+        building = {"__init__"}
+        while (
+            more := {name for _, node in methods if node.name in building for name in _methods_called(node)} - building
+        ):
+            building |= more
+        for owner, method in methods:
+            if method.name not in building and (_analyse(method, self._operators).uses - {owner}) & self._launching:
+                start, end = first_line(method.body[0]), method.end_lineno or method.lineno
+                head = lines[start - 1].encode()[: method.body[0].col_offset].decode()
+                error = f"raise RuntimeError('`inputs` may not call {owner}.{method.name}, which launches a kernel')"
+                lines[start - 1 : end] = [head + error] + [""] * (end - start)
         return Outline("\n".join(lines))
 
     def definitions(self) -> dict[str, str]:
@@ -229,6 +232,10 @@ def _is_maker(node: ast.stmt) -> bool:
 
 def _calls(node: ast.AST) -> list[ast.Call]:
     return [item for item in ast.walk(node) if isinstance(item, ast.Call)]
+
+
+def _methods_called(node: ast.AST) -> set[str]:
+    return {call.func.attr for call in _calls(node) if isinstance(call.func, ast.Attribute)}
 
 
 def _root_name(node: ast.expr | None) -> str:

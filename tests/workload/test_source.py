@@ -89,3 +89,35 @@ def test_statements_that_share_a_line_go_their_own_ways(line):
     assert outline.script().strip() == "print(scale(WIDTH))"
     assert outline.library().endswith("\nWIDTH = 4\ndef wide(): return WIDTH\n")
     assert outline.library().count("\n") == source.count("\n")
+
+
+def test_registrations_are_part_of_the_library():
+    source = """
+@triton.jit
+def kernel(x): ...
+def body(x): kernel[(1,)](x)
+if platform.is_cuda():
+    add_op("scale", body, "cuda")
+op = torch.library.custom_op("demo::other", body, mutates_args=(), device_types="cuda")
+op.register_autograd(backward)
+def wrapper(x): return torch.ops.demo.scale(x)
+"""
+    assert Outline(source + "wrapper(x)").library() == source
+    assert "wrapper" in Outline(source).entries()
+
+
+def test_a_hollow_class_keeps_what_its_constructor_calls():
+    source = """
+@triton.jit
+def kernel(x): ...
+class Inner:
+    def forward(self, x): kernel[(1,)](x)
+class Outer:
+    def __init__(self): self.inner = self.build()
+    def build(self): return Inner()
+"""
+    names = {}
+    exec(Outline(source).with_hollow_methods().needed_for(["Outer"]), names)
+    assert "kernel" not in names
+    with pytest.raises(RuntimeError, match=r"may not call Inner\.forward"):
+        names["Outer"]().inner.forward(1)
