@@ -61,6 +61,9 @@ def conduct_faults(candidate: Conduct, original: Conduct, precedent: Precedent, 
     # At a degenerate size, the answer may be a constant that needs no kernel.
     if own_call and (bypassed := sorted(set(candidate.torch_results) - set(original.torch_results))):
         yield Fault("torch_fallback", f"{bypassed[0]} does not come from a Triton kernel, as the original's does")
+    if candidate.untraceable and not original.untraceable:
+        message = "torch.compile could no longer trace it: launch inside a registered operator, or through wrap_triton"
+        yield Fault("wrong_structure", f"{message}, as the original does")
     if candidate.syncs and not precedent.syncs:
         yield Fault("host_sync", f"it makes the host wait for the GPU ({', '.join(candidate.syncs)})")
 

@@ -84,6 +84,7 @@ class Conduct:
     tampered: tuple[str, ...] = ()
     autotune_configs: int = 0
     atomics: bool = False
+    untraceable: bool = False  # a launch is neither inside an opaque operator nor wrapped by `wrap_triton`
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from teco.records.kernel import LossyStep
 from teco.records.probe import Conduct
 from teco.worker import ir, launches
 from teco.worker.faults import fault_from
+from teco.worker.registry import is_wrapped
 from teco.worker.signatures import storage_key
 from teco.worker.trace import Trace
 
@@ -118,6 +119,10 @@ def summarise(
         swallowed=tuple(fault_from(error).message for error in recorded.failed_launches[:1]),
         deferred=tuple(deferred),
         tampered=tampered,
+        untraceable=any(
+            index not in recorded.hidden_launches and not is_wrapped(event.compiled.src.fn)
+            for index, event in enumerate(recorded.launches)
+        ),
         autotune_configs=recorded.autotune_configs,
         atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
         or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),

@@ -1,5 +1,6 @@
 """Makes the calls that probes describe, and reports what was seen. It judges nothing."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -87,6 +88,8 @@ class _ProbeRun:
             tampered = self._surroundings.changes()  # before `unwatched`, which itself turns gradients off
             with unwatched():
                 conduct = summarise(recorded, log.outputs, deferred=deferred, tampered=tampered)
+            if subject.target.kind != "operator":  # torch.compile can follow a plain function into any launch
+                conduct = dataclasses.replace(conduct, untraceable=False)
         overruns = [Hazard("out_of_bounds", f"a kernel wrote past the end of {name}") for name in watch.overruns()]
         return Observation(self.call, None, tuple(log.effects), (*recorded.hazards, *overruns), conduct)
 

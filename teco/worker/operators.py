@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from teco.records.work import TorchOp
 from teco.worker import trace
+from teco.worker.registry import is_triton_op
 from teco.worker.signatures import dtype_name, storage_key, walk
 
 ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -105,7 +106,7 @@ class OpenOperators(TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         kwargs = kwargs or {}
         if _has_python_body(operator) and _is_for_gpu(tensors_among(args, kwargs)):
-            with self:  # torch turns a mode off while the mode handles an operator
+            with self, _hiding_launches(operator):  # torch turns a mode off while the mode handles an operator
                 return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
         if operator.namespace in _TORCH_NAMESPACES:
             return self.run(operator, args, kwargs)
@@ -114,6 +115,15 @@ class OpenOperators(TorchDispatchMode):  # type: ignore[misc]
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return operator(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _hiding_launches(operator: Any) -> Iterator[None]:
+    recorded = trace.active()
+    first = len(recorded.launches) if recorded else 0
+    yield
+    if recorded and not is_triton_op(operator):
+        recorded.hidden_launches.update(range(first, len(recorded.launches)))
 
 
 def _is_for_gpu(tensors: list[torch.Tensor]) -> bool:

@@ -14,10 +14,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from torch._library import custom_ops
 from torch.library import Library
 
 _ATTRIBUTE = "__teco_operators__"
+_WRAPPED = "teco_wrapped"
+_TRITON_OPS = "torch._library.triton"
 _BODY_KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")  # a GPU prefers the first
 _numbers = itertools.count(1)
 
@@ -95,9 +98,20 @@ def operators_of(module: types.ModuleType) -> Operators:
 def decorated_function(definition: Any) -> Any:
     """The function under `custom_op` or `triton_op`."""
     function = definition._init_fn
-    if function.__module__ == "torch._library.triton":  # a wrapper that does not keep the signature
+    if function.__module__ == _TRITON_OPS:  # a wrapper that does not keep the signature
         return function.__closure__[function.__code__.co_freevars.index("fn")].cell_contents
     return function
+
+
+def is_triton_op(operator: Any) -> bool:
+    """torch.compile traces the function of such an operator, where it takes the fake of any other."""
+    definition = custom_ops.OPDEFS.get(operator._name)
+    return definition is not None and definition._init_fn.__module__ == _TRITON_OPS
+
+
+def is_wrapped(kernel: Any) -> bool:
+    """Whether this JIT function has been given to `wrap_triton`."""
+    return hasattr(kernel, _WRAPPED)
 
 
 @functools.cache
@@ -107,9 +121,19 @@ def _install_hooks() -> None:
     for method in ("impl", "_register_fake"):
         _hook(Library, method, functools.partial(_register, method))
     _hook(custom_ops.CustomOpDef, "__init__", _define_custom_op)
-    # Outside `triton_op`, a wrapped kernel is launched by a higher-order operator, which dispatch modes cannot follow.
-    if wrapping := sys.modules.get("torch._library.triton"):
-        vars(wrapping)["wrap_triton_enabled_default"] = False
+    if hasattr(torch.library, "wrap_triton"):  # from torch 2.6
+        torch.library.wrap_triton = vars(sys.modules[_TRITON_OPS])["wrap_triton"] = _wrap_triton
+
+
+def _wrap_triton(kernel: Any, /) -> Any:
+    """Outside `triton_op`, torch's launches through a higher-order operator, which dispatch modes cannot follow."""
+    if not isinstance(kernel, triton.runtime.JITFunction | triton.runtime.Autotuner):
+        raise RuntimeError("wrap_triton only works on functions annotated with triton.jit or triton.autotune")
+    inner = kernel
+    while not isinstance(inner, triton.runtime.JITFunction):
+        inner = inner.fn
+    setattr(inner, _WRAPPED, True)
+    return kernel
 
 
 def _hook(owner: type, name: str, hook: Callable[..., Any]) -> None:

@@ -27,6 +27,7 @@ class Trace:
     hazards: list[Hazard] = field(default_factory=list)
     syncs: list[str] = field(default_factory=list)
     failed_launches: list[BaseException] = field(default_factory=list)
+    hidden_launches: set[int] = field(default_factory=set)  # by index: inside an operator that torch never traces
     autotune_configs: int = 0
     writes_indirectly: bool = False  # through a pointer from memory, so any storage may have been written
     # Storages, by signatures.storage_key.

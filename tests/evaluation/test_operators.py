@@ -64,6 +64,14 @@ library.impl("block", lambda sizes: int(sizes[0]), "CPU")
         assert evaluator.baseline[0].launches[0].constants["BLOCK"] == 64
 
 
+def test_a_triton_op_must_keep_wrapping_its_kernel(evaluator_for, any_gpu):
+    evaluator = evaluator_for("registered/triton_op", any_gpu)
+    source = evaluator.workload.source
+    assert evaluator.verify(source.replace("* 2", "* 2.0")).status == "pass"
+    bare = source.replace("torch.library.wrap_triton(double_kernel)", "double_kernel")
+    assert "torch.compile could no longer trace it" in evaluator.verify(bare).faults[0].message
+
+
 def test_the_checks_see_inside_an_operator_and_its_backward(evaluator_for, any_gpu):
     evaluator = evaluator_for("registered/square", any_gpu)
     workload, source = evaluator.workload, evaluator.workload.source
@@ -72,6 +80,8 @@ def test_the_checks_see_inside_an_operator_and_its_backward(evaluator_for, any_g
     assert evaluator.verify(source.replace("out, 2.0,", "out, 1.0,")).faults[0].kind == "wrong_gradient"
     short = source.replace("out, 1.0, x.numel()", "out, 1.0, x.numel() - 1")
     assert evaluator.verify(short).faults[0].kind == "unwritten_output"
+    direct = source.replace("torch.ops.demo.square_backward(", "square_backward._init_fn(")
+    assert "torch.compile could no longer trace it" in evaluator.verify(direct).faults[0].message
     dropped = evaluator.verify(source.replace('demo::square"', 'demo::other"'))
     assert "does not register `square` as the operator demo::square" in dropped.faults[0].message
 
