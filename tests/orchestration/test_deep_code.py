@@ -1,14 +1,14 @@
 """Generated code has ladders of conditions that nest deeper than Python recurses by default."""
 
-import dataclasses
 import sys
 
 import pytest
 
 from teco.evaluation.opening import Setup
-from teco.orchestration.examine import check
-from teco.orchestration.optimize import optimize
+from teco.orchestration.examine import check, profile
 from teco.records.errors import InputError
+from teco.tools.knobs import find_knobs
+from tests.dispatch.builders import SOFTMAX, emit_winner
 from tests.small_kernel import kernel_file
 
 
@@ -24,12 +24,18 @@ def ladder(branches, action):
     return "".join(f"    {'el' * (n > 0)}if size == {-n - 1}:\n        {action}\n" for n in range(branches))
 
 
-def test_ladders_of_400_branches_in_the_host_and_in_a_helper_are_optimised(tmp_path, around, small):
+def test_ladders_of_400_branches_in_the_host_and_in_a_helper_are_profiled_and_tuned(tmp_path, pool, virtual_gpu):
     helper = f"def pick(size):\n{ladder(400, 'return 64')}    return 32\n\n\ndef scale(x):\n"
     host = f"    size = x.numel()\n{ladder(400, 'return out')}    BLOCK = pick(size)\n"
     file = kernel_file(tmp_path, ("def scale(x):\n", helper), ("    BLOCK = 32\n", host))
-    result = optimize(file, dataclasses.replace(small, trials=1), around)
-    assert result.speedup > 1 and result.patch
+    assert profile(Setup(file, gpu=virtual_gpu), pool=pool).cases[0].launches[0].constants == {"BLOCK": 32}
+    assert "    BLOCK = 512\n" in find_knobs(file.read_text()).apply({"BLOCK": 512})
+
+
+def test_a_variant_with_a_ladder_of_400_branches_is_emitted():
+    source = SOFTMAX.replace("    x = x.contiguous()\n", f"    size = len(x)\n{ladder(400, 'pass')}")
+    module = emit_winner(source, source.replace("num_warps=4", "num_warps=1"), name="softmax")
+    assert module.count("elif size == -400:") == 2 and "num_warps=1" in module
 
 
 @pytest.mark.parametrize("branches", [1100, 7000])
