@@ -1,0 +1,1 @@
+"""`teco optimize` on three of vLLM's kernels, with their files unedited."""
