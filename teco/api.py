@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -37,6 +38,7 @@ __all__ = [
 ]
 
 AnyPath = str | os.PathLike[str]
+Command = str | Sequence[AnyPath]  # what follows `--`; text is split as a shell would
 Status = Callable[[str], None]
 
 
@@ -56,6 +58,7 @@ def optimize(
     file: AnyPath,
     *,
     spec: AnyPath | None = None,
+    command: Command = (),
     target: str | Sequence[str] = (),
     gpu: str | None = None,
     python: AnyPath | None = None,
@@ -85,6 +88,7 @@ def optimize(
     _require_at_least(0, max_cost=max_cost, max_tokens=max_tokens, max_minutes=max_minutes)
     converted = dict(
         spec=str(Path(spec).resolve()) if spec else None,
+        command=_words(command, spec),
         targets=(target,) if isinstance(target, str) else tuple(target),
         python=os.fspath(python) if python else None,
     )
@@ -100,6 +104,7 @@ def check(
     candidate: AnyPath | None = None,
     *,
     spec: AnyPath | None = None,
+    command: Command = (),
     target: str | None = None,
     gpu: str | None = None,
     python: AnyPath | None = None,
@@ -107,7 +112,9 @@ def check(
     on_status: Status = _ignore,
 ) -> CheckResult:
     """Whether the file is sound, or whether the candidate may replace it. A failed check is a result, not an error."""
-    setup = dataclasses.replace(_setup(file, spec, target, gpu, python), allow_lower_precision=allow_lower_precision)
+    setup = dataclasses.replace(
+        _setup(file, spec, command, target, gpu, python), allow_lower_precision=allow_lower_precision
+    )
     return examine.check(setup, _path(candidate), on_status)
 
 
@@ -115,6 +122,7 @@ def profile(
     file: AnyPath,
     *,
     spec: AnyPath | None = None,
+    command: Command = (),
     target: str | None = None,
     gpu: str | None = None,
     python: AnyPath | None = None,
@@ -122,7 +130,7 @@ def profile(
     on_status: Status = _ignore,
 ) -> ProfileResult:
     """Times each case, and says why the kernel is slow."""
-    return examine.profile(_setup(file, spec, target, gpu, python), _path(keep_reports), on_status)
+    return examine.profile(_setup(file, spec, command, target, gpu, python), _path(keep_reports), on_status)
 
 
 def query(
@@ -140,8 +148,20 @@ def query(
     return _store(knowledge).query(gpu, wanted, triton_version=triton, all_gpus=all_gpus, limit=limit)
 
 
-def _setup(file: AnyPath, spec: AnyPath | None, target: str | None, gpu: str | None, python: AnyPath | None) -> Setup:
-    return Setup(Path(file), _path(spec), gpu, os.fspath(python) if python else None, target=target)
+def _setup(
+    file: AnyPath, spec: AnyPath | None, command: Command, target: str | None, gpu: str | None, python: AnyPath | None
+) -> Setup:
+    executable = os.fspath(python) if python else None
+    return Setup(Path(file), _path(spec), gpu, executable, target=target, command=_words(command, spec))
+
+
+def _words(command: Command, spec: AnyPath | None) -> tuple[str, ...]:
+    if command and spec:
+        raise InputError("give the workload either as `spec` or as `command`")
+    try:
+        return tuple(shlex.split(command) if isinstance(command, str) else map(str, command))
+    except ValueError as error:
+        raise InputError(f"`command` cannot be split into words: {error}") from None
 
 
 def _store(knowledge: AnyPath | None) -> KnowledgeStore:

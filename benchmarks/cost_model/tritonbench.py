@@ -9,15 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.cost_model.points import Half, Point, cached
-from teco.evaluation.harness import Harness, replies_of
+from teco.evaluation.opening import Machine
 from teco.evaluation.pool import WorkerPool
 from teco.hardware.gpus import DEFAULT_GPU
 from teco.records.errors import InputError, TecoError
 from teco.records.profile import CaseProfile
-from teco.records.protocol import CaptureJob, DeviceChoice, Discovery, SpecJob
 from teco.records.text import one_line
 from teco.records.verdict import Fault
-from teco.workload.discovery import discover, read_kernel_file
+from teco.workload.discovery import read_kernel_file
 
 
 def tritonbench_points(root: Path, half: Half, cache: Path) -> Iterator[Point]:
@@ -43,33 +42,20 @@ def _with_same_inputs(point: Point, recorded_inputs: object) -> Point:
 
 def _trace(kernel: Path, times: list[float], pool: WorkerPool) -> list[Point]:
     failure = "the performance script's call was not captured"
-    profiles: dict[int, CaseProfile] = {}
+    profiles: dict[int | None, CaseProfile] = {}
     try:
-        harness = _harness(kernel, pool)
-        cases = [case for case in harness.found.discovery.cases if case.index < len(times)]
+        specs = Machine(pool, DEFAULT_GPU.name).recorded_specs(read_kernel_file(kernel))
+        if len(specs.whole.functions()) > 1:
+            raise InputError("its recorded times cover several functions, and a workload has one")
+        opened = specs.with_calls()
+        points = [specs.whole.calls[key].point for key in opened.written.keys]
         # The scripts time the forward call alone, even where inputs ask for gradients.
-        found = harness.profile(None, cases, "forward", real=False)
-        profiles = {case.index: profile for case, profile in zip(cases, found, strict=True)}
+        found = opened.harness.profile(None, [item.case for item in opened.workload.cases], "forward", real=False)
+        profiles = dict(zip(reversed(points), reversed(found), strict=True))
     except TecoError as error:
         failure = str(error)
     missing = CaseProfile("", fault=Fault("unsupported", failure))
     return [_point(kernel.stem, ms, profiles.get(index, missing)) for index, ms in enumerate(times)]
-
-
-def _harness(kernel: Path, pool: WorkerPool) -> Harness:
-    def run(job: SpecJob | CaptureJob, failure: str) -> Discovery:
-        if isinstance(job, CaptureJob) and job.group == "checks":
-            raise InputError("timing needs no checks, and finding them is slow")
-        outcome = pool.run(job, patience=3)
-        if outcome.fault:
-            raise InputError(f"it {failure}: {outcome.fault.message}")
-        return replies_of(outcome, Discovery)[0]
-
-    file, device = read_kernel_file(kernel), DeviceChoice(DEFAULT_GPU.name)
-    found = discover(file, run, device, pool.new_folder())
-    if any("these are also called" in note for note in found.discovery.notes):
-        raise InputError("its recorded times cover several functions, and a workload has one")
-    return Harness(pool, file.library, found, device)
 
 
 def _point(name: str, recorded_ms: float, profile: CaseProfile) -> Point:

@@ -1,6 +1,7 @@
 """Registers the commands, and turns errors into one message and an exit code."""
 
 import inspect
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import typer
 
 from teco.cli import bench, capture, examine, knowledge, learning, notebook, optimize, report, service
 from teco.cli.config import project_defaults
+from teco.cli.options import TakesCommand
 from teco.records.errors import TecoError
 from teco.records.text import printable
 
@@ -32,7 +34,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "mcp": service.mcp,
     "doctor": service.doctor,
 }
-_NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "paths", "retry_failed"}
+_NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "paths", "retry_failed", "command"}
+_CLASSES = dict.fromkeys(["optimize", "check", "profile"], TakesCommand)
 # Where a flag has a setting's name but another meaning.
 _OTHER_MEANINGS = {"query": {"gpu"}, "capture": {"out"}, "inductor": {"out"}, "report": {"out"}}
 _HELP = ["-h", "--help"]
@@ -45,7 +48,7 @@ app = typer.Typer(
     context_settings={"help_option_names": _HELP},
 )
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_command)
+    app.command(_name, cls=_CLASSES.get(_name))(_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -87,12 +90,12 @@ def main() -> None:
 def _show_help(name: str) -> NoReturn:
     """Apart from the other commands, as typer would load pydantic for their shared options, and take twice as long."""
     alone = typer.Typer(add_completion=False, rich_markup_mode=None)
-    alone.command(context_settings={"help_option_names": _HELP})(_COMMANDS[name])
+    alone.command(cls=_CLASSES.get(name), context_settings={"help_option_names": _HELP})(_COMMANDS[name])
     sys.exit(alone(["--help"], prog_name=f"teco {name}"))
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:
     print(f"teco: {printable(message)}", file=sys.stderr)
-    if "--json" in sys.argv:
+    if "--json" in itertools.takewhile(lambda word: word != "--", sys.argv):
         print(json.dumps({"error": message, "exit_code": exit_code}))
     sys.exit(exit_code)

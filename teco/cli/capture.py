@@ -34,7 +34,7 @@ def capture(
 ) -> None:
     """Record a program's calls to a function as a spec.
 
-    Without a GPU, set TRITON_INTERPRET=1.
+    Without a GPU, the program runs on the virtual one.
 
     Exit codes: 0 the original passes with the spec, 1 it fails, 2 bad input, 3 it cannot be checked here.
 

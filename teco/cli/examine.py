@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from teco.cli.options import (
+    CommandOption,
     GpuOption,
     JsonOption,
     KnowledgeOption,
@@ -30,10 +31,12 @@ def check(
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
     target: TargetOption = None,
+    command: CommandOption = None,
 ) -> None:
     """Check a kernel, or a rewrite of it.
 
     Says what TECO sees in FILE and whether it is sound, or whether CANDIDATE may replace it.
+    After `--`, give a test or benchmark command whose calls into FILE are the workload.
 
     Exit codes: 0 pass, 1 fail, 2 bad input, 3 no values could be compared here.
 
@@ -44,7 +47,8 @@ def check(
     from teco.report.progress import Progress
     from teco.report.terminal import show_check
 
-    setup = Setup(file, spec, gpu, python, allow_lower_precision=bool(allow_lower_precision), target=target)
+    lower, spec = bool(allow_lower_precision), None if command else spec
+    setup = Setup(file, spec, gpu, python, allow_lower_precision=lower, target=target, command=tuple(command or ()))
     with Progress(console(stderr=True)) as progress:
         result = examine.check(setup, candidate, progress.status)
     print_json(result) if as_json else show_check(console(), result)
@@ -63,8 +67,11 @@ def profile(
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
     target: TargetOption = None,
+    command: CommandOption = None,
 ) -> None:
     """Time each case, and say why the kernel is slow.
+
+    After `--`, give a test or benchmark command whose calls into FILE are the workload.
 
     Example: teco profile examples/attention.py --gpu h100
     """
@@ -76,8 +83,9 @@ def profile(
     if ncu_report:
         result = examine.profile_from_report(ncu_report)
     elif file:
+        setup = Setup(file, None if command else spec, gpu, python, target=target, command=tuple(command or ()))
         with Progress(console(stderr=True)) as progress:
-            result = examine.profile(Setup(file, spec, gpu, python, target=target), keep_reports, progress.status)
+            result = examine.profile(setup, keep_reports, progress.status)
     else:
         raise InputError("name a kernel file, or a report with --ncu-report")
     print_json(result) if as_json else show_profile(console(), result)

@@ -52,10 +52,12 @@ def optimize(
     ] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Also apply the patch to the kernel file.")] = False,
     cluster: search_options.Cluster = None,
+    command: options.CommandOption = None,
 ) -> None:
     """Search for a faster kernel, with the evidence.
 
     Writes a drop-in module, its patch and its test.
+    After `--`, give a test or benchmark command whose calls into FILE are the workload.
 
     Example: teco optimize examples/softmax.py --model gpt-5 --max-cost 0.50
     """
@@ -64,9 +66,12 @@ def optimize(
     from teco.orchestration.entries import with_every_entry
     from teco.records.journal import RunSettings, given_settings
 
-    changes = given_settings(
-        locals() | dict(spec=str(spec.resolve()) if spec else None, targets=tuple(target) if target else None)
+    converted = dict(
+        spec=str(spec.resolve()) if spec and not command else None,
+        targets=tuple(target) if target else None,
+        command=tuple(command) if command else None,
     )
+    changes = given_settings(locals() | converted)
 
     def run(around: "Surroundings") -> "OptimizeResult":
         whole = around if replay else dataclasses.replace(with_every_entry(around), may_write_spec=True)

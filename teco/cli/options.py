@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from teco.records.errors import TecoError
+from teco.records.errors import InputError, TecoError
 
 
 def gpu_names(incomplete: str) -> list[str]:
@@ -25,6 +26,24 @@ def run_ids(incomplete: str) -> list[str]:
     return [name for name in names if name.startswith(incomplete)]
 
 
+class TakesCommand(TyperCommand):
+    """A command whose `FILE` may be followed by `-- COMMAND...`. Those words go to its hidden `--command` option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            own, words = args[: args.index("--")], args[args.index("--") + 1 :]
+            given = self.make_parser(ctx).parse_args(list(own))[0]
+            if isinstance(given.get("file"), str):  # or else `--` only ends the options
+                if not words or "spec" in given:
+                    raise InputError("give the workload either with --spec, or as a command after `--`")
+                args = [*own, *(f"--command={word}" for word in words)]
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+CommandOption = Annotated[list[str] | None, typer.Option("--command", hidden=True)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document; all else goes to stderr.")]
 KnowledgeOption = Annotated[
     Path | None,

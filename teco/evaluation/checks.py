@@ -136,7 +136,7 @@ class CheckPlanner:
         refits = model.refits_indices()
         small = sizes if refits and model.effort(sizes) <= whole_up_to else model.shrunk(sizes, budget)
         check = self._plain(small, own=True)
-        if not model.is_captured():
+        if not model.guessed:
             return check
         # A captured call has values and options of its own, which the group's base would replace.
         case = check.probe.inputs.case

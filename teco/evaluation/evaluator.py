@@ -21,6 +21,7 @@ from teco.records.workload import Case, Target, Workload
 from teco.workload.domain import read_domain
 from teco.workload.files import require_valid
 from teco.workload.outline import Outline
+from teco.workload.recorded.spec import RecordedWorkload
 
 _CANNOT_BUILD = ("compile_error", "out_of_resources")
 
@@ -43,7 +44,9 @@ class Evaluator:
         environment: Environment,
         verifier: Verifier,
         baseline: Sequence[CaseProfile],
+        recorded: RecordedWorkload | None = None,
     ) -> None:
+        self.recorded = recorded  # unless the workload comes from a spec
         self.harness = harness
         self.workload = workload
         self.gpu = gpu

@@ -29,16 +29,13 @@ class SizeModel:
     floors: Sizes  # the smallest value tried at which the original still runs
     followers: dict[str, tuple[str, ...]]  # size -> the keys of Call.sizes() that change with it
     origins: tuple[Case, ...] = ()  # of the members, in their order
+    guessed: bool = False  # the calls were recorded, so resizing them is a guess
 
     def describes(self, call: Call) -> bool:
         return _signature(call) == _signature(self.base.call)
 
-    def is_captured(self) -> bool:
-        """Whether resizing has to guess, where a spec would build its own inputs."""
-        return self.floors.keys() <= self.base.call.sizes().keys()
-
     def refits_indices(self) -> bool:
-        return self.is_captured() and any(m.dtype in ("int32", "int64") for m in self.base.call.tensors().values())
+        return self.guessed and any(m.dtype in ("int32", "int64") for m in self.base.call.tensors().values())
 
     def largest(self, name: str) -> int:
         return max(member[name] for member in self.members)
@@ -121,11 +118,11 @@ class SizeModel:
         return sizes if moved == sizes else self.shrunk(moved, budget, keep=pinned)
 
 
-def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun) -> list[SizeModel]:
+def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun, *, guessed: bool = False) -> list[SizeModel]:
     """One model per group of cases with the same dtypes, layouts and options, in order of appearance."""
     groups: dict[tuple[object, ...], list[TimedCase]] = {}
     for case in cases:
-        groups.setdefault(_signature(case.call), []).append(case)
+        groups.setdefault((*_signature(case.call), *(case.case.sizes if guessed else ())), []).append(case)
     bases = [max(group, key=_worth_as_base) for group in groups.values()]
     floors: list[Sizes] = [{} for _ in bases]
     followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
@@ -149,6 +146,7 @@ def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun) -> list[SizeModel]:
             {name: found.get(name, value) for name, value in base.case.sizes.items()},
             follow,
             tuple(member.case for member in group),
+            guessed,
         )
         for base, group, found, follow in zip(bases, groups.values(), floors, followers, strict=True)
     ]

@@ -24,7 +24,8 @@ _MOST_GROUPS = 8  # of cases that differ in dtype, layout or options, beyond whi
 _MOST_CONFIGS = 32
 _SANITIZED_CALLS = 4
 _DOUBT = (
-    "whether this is a fault of the original or of the guess by which its call was shrunk, which a spec would settle"
+    "whether this is a fault of the original or of the guess by which its call was shrunk, "
+    "which editing the spec would settle"
 )
 _VIRTUAL_LIMITS = (
     "nothing ran on a real GPU: values come from executing the compiler's IR, at reduced sizes",
@@ -47,7 +48,8 @@ class Verifier:
 
     @functools.cached_property
     def size_models(self) -> list[SizeModel]:
-        return learn_sizes([*self._workload.cases, *self._declared], self._virtual.observe)
+        cases = [*self._workload.cases, *self._declared]
+        return learn_sizes(cases, self._virtual.observe, guessed=self._workload.guessed_sizes)
 
     def soundness(self, tier: Tier = "full") -> Verdict:
         """The verdict on the original itself."""

@@ -1,7 +1,7 @@
 """`teco capture`: record a program's calls, write their spec, and try it on the original."""
 
+import dataclasses
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from typing import get_args
 
 from teco.evaluation.opening import Setup
 from teco.evaluation.pool import WorkerPool
+from teco.hardware.gpus import DEFAULT_GPU
 from teco.orchestration.spec_trial import first_sound, next_command
-from teco.records.errors import InputError, TecoError
+from teco.records.errors import InputError
 from teco.records.generated import GeneratedWorkload, RecordedCase
-from teco.records.recording import Watch
-from teco.workload.recorded.session import Recording, parse_watch, record
+from teco.workload.recorded.session import nothing_recorded, parse_watch, record
 from teco.workload.recorded.sizes import Freedom
 from teco.workload.recorded.spec import SIDE_SUFFIX, write_spec
 from teco.workload.saving import free_name, require_free, save, shown, spec_home
@@ -39,7 +39,7 @@ def capture(
     on_status: Callable[[str], None] = lambda text: None,
     pool: WorkerPool | None = None,
 ) -> GeneratedWorkload:
-    watch = parse_watch(function)
+    watch = dataclasses.replace(parse_watch(function), virtual_gpu=settings.gpu or DEFAULT_GPU.name)
     if settings.output:
         require_free(settings.output, lambda spec: spec.with_suffix(SIDE_SUFFIX), force=settings.force)
     if settings.python and not shutil.which(settings.python):
@@ -47,7 +47,7 @@ def capture(
     with tempfile.TemporaryDirectory(prefix="teco-capture-", ignore_cleanup_errors=True) as folder:
         recording = record(watch, command, Path(folder).resolve(), max_calls=settings.max_calls, quiet=settings.quiet)
         if recording.definition is None or not recording.counts:
-            raise _nothing_recorded(watch, recording)
+            raise nothing_recorded(watch, recording)
         file = Path(recording.definition.file)
         usual = spec_home(file, Path.cwd())
         path = (settings.output or (usual if settings.force else free_name(usual, SIDE_SUFFIX))).resolve()
@@ -62,15 +62,13 @@ def capture(
     if first.side_file:
         save(side, first.side_file)
     on_status(f"recorded {recording.counts.total():,} calls; trying {shown(path)} on the original")
-    python = settings.python or _other_python(recording.definition.python)
+    python = settings.python or recording.other_python()
     setup = Setup(file, path, settings.gpu, python)
     (source,), trial = first_sound(setup, [path], [(source,) for source in specs], pool)
     notes = list(specs[source].notes)
-    if recording.status and not recording.stopped:
-        notes.append(f"the command failed with status {recording.status}; the calls before that are recorded")
     if settings.output is None and path != usual.resolve():
         notes.append(f"{shown(usual)} exists and was left as it is; --force replaces it")
-    labels = [item.case.label for item in trial.workload.cases] if trial.workload else []
+    labels = {item.case.index: item.case.label for item in trial.workload.cases} if trial.workload else {}
     return GeneratedWorkload(
         file=str(file),
         spec=str(path),
@@ -79,27 +77,7 @@ def capture(
         reasons=trial.reasons,
         next_command=next_command(setup),
         notes=tuple(notes),
-        cases=tuple(RecordedCase(labels[i] if labels else f"case {i + 1}", n) for i, n in enumerate(first.counts)),
+        cases=tuple(RecordedCase(labels.get(i, f"case {i + 1}"), n) for i, n in enumerate(first.counts)),
         side_file=str(side) if first.side_file else None,
         unfilled=bool(unfilled_lines(source)),
-    )
-
-
-def _other_python(python: str) -> str | None:
-    """Compared by folder, as a virtual environment's python is a link to one that lacks its packages."""
-    return python if python and Path(python).parent != Path(sys.executable).parent else None
-
-
-def _nothing_recorded(watch: Watch, recording: Recording) -> TecoError:
-    ended = f" The command ended with status {recording.status}." if recording.status else ""
-    if recording.problems:
-        return InputError(f"cannot record {watch.name}: {recording.problems.most_common(1)[0][0]}.{ended}")
-    if recording.definition:
-        return TecoError(
-            f"no call of {watch.name} returned. Without a GPU, set TRITON_INTERPRET=1. Calls inside torch.compile are "
-            f"not seen; for those, set TORCH_COMPILE_DISABLE=1.{ended}"
-        )
-    return TecoError(
-        f"the command never loaded {watch.module or watch.file}. The recorder comes in through PYTHONPATH, so it does "
-        f"not reach `python -I`, `-E` or `-S`, a container, or a command that replaces that variable.{ended}"
     )

@@ -18,6 +18,7 @@ from teco.records.packages import install_folder, place_of, project_root
 from teco.records.results import OptimizeResult
 from teco.records.workload import Workload
 from teco.workload.files import normalised, read_as_saved, repository_root, saved_encoding
+from teco.workload.launchers import with_launchers
 from teco.workload.outline import Outline
 
 
@@ -47,6 +48,8 @@ class Change:
     def patched(self) -> str:
         """The file as it is saved, tests and all, with the change."""
         text = read_as_saved(self._file)
+        if not Outline(normalised(text)).binds(self._parts[0][0].target.name.partition(".")[0]):
+            text = with_launchers(text)
         for position, (workload, plan) in enumerate(self._parts):
             hosted = dataclasses.replace(workload, host=Outline(normalised(text)).library()) if position else workload
             text = patched_text(

@@ -44,7 +44,8 @@ def provide_spec(
         raise NoWorkloadError(
             f"{file.name} has no spec, and makes no calls of its own. A template is in {shown(home)}: replace "
             f"{FILL_IN} on lines {', '.join(map(str, unfilled_lines(template)))} with the sizes to time and the "
-            "arguments, and run this again. Or record real calls with `teco capture`, or let --model draft the spec"
+            "arguments, and run this again. Or add `-- COMMAND` with a test or benchmark that calls it, or let "
+            "--model draft the spec"
         )
     with contextlib.closing(link), contextlib.nullcontext(pool) if pool else WorkerPool(settings.python) as workers:
         spec = _drafted(file, settings, link, workers, home, on_status)
@@ -81,7 +82,7 @@ def _drafted(
     draft = draft_spec(link.live_model, outline.library(), entries, problem_with)
     if not draft.problem:
         return draft.source
-    advice = "Write one, or record real calls with `teco capture`"
+    advice = "Write one, or add `-- COMMAND` with a test or benchmark that calls it"
     if draft.source:
         save(kept := free_name(home.with_stem(f"{home.stem}_refused")), f"# Model-written.\n{draft.source}")
         advice = f"Its last draft is in {shown(kept)}: if the fault is the kernel's own, pass that with --spec"
@@ -94,6 +95,7 @@ def _weakness(workload: Workload, kernel: Outline) -> str | None:
     found = dict(
         compare=workload.has_compare, reference=workload.has_reference, scratch=workload.scratch, tests=workload.tests
     )
+    found |= dict(guessed_sizes=workload.guessed_sizes)
     if names := [name for name, value in found.items() if value and not kernel.binds(name)]:
         return f"a drafted spec may not define `{names[0]}`"
     if not all(item.case.sizes for item in workload.cases):

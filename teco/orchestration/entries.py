@@ -36,7 +36,8 @@ def _go_on(first: Completed, around: Surroundings) -> OptimizeResult:
         runs.append(completed)
         return completed.result
 
-    around = dataclasses.replace(around, pool=first.evaluator.harness.pool, afterwards=keep)
+    recording = first.evaluator.recorded.recording if first.evaluator.recorded else None
+    around = dataclasses.replace(around, pool=first.evaluator.harness.pool, afterwards=keep, recording=recording)
     for name in others:
         if runs[-1].result.interrupted:
             notes.append(f"{name} was not reached")

@@ -10,11 +10,11 @@ from teco.evaluation.opening import Setup, open_evaluator
 from teco.evaluation.pool import WorkerPool
 from teco.hardware.roofline import roofline
 from teco.orchestration.outputs import estimate_error
+from teco.orchestration.run import DEFAULT_OUT, make_folder, saved_note
 from teco.records.errors import InputError
 from teco.records.kernel import Location
 from teco.records.results import CheckResult, Explanation, ProfiledCase, ProfileResult
 from teco.records.verdict import Fault, Verdict
-from teco.records.workload import Workload
 from teco.tools.diagnosis import diagnose, diagnose_counters
 from teco.tools.ncu import Ncu, read_report
 from teco.workload.files import normalised, read_as_saved, require_valid
@@ -24,7 +24,8 @@ Status = Callable[[str], None]
 
 _ORIGINS = {
     "spec": "its spec",
-    "own_calls": "the calls that the file's own test makes",
+    "own_calls": "the calls that the file's own tests and benchmarks make",
+    "command": "the calls that the command made",
     "tritonbench": "TritonBench's performance script, with the file's own test as checks",
 }
 
@@ -36,7 +37,7 @@ def check(
     with open_evaluator(setup, on_status, pool) as evaluator:
         on_status("checking the original")
         verdict = soundness = evaluator.verifier.soundness("full" if text is None else "quick")
-        notes = _notes(evaluator.workload)
+        notes = _notes(evaluator)
         if text is not None:
             on_status("checking the candidate")
             notes += [f"the original is unsound: {fault}" for fault in soundness.faults]
@@ -74,7 +75,7 @@ def profile(
 ) -> ProfileResult:
     """ncu's reports are kept in `out`, if it is given."""
     with open_evaluator(setup, on_status, pool) as evaluator:
-        workload, notes = evaluator.workload, _notes(evaluator.workload)
+        workload, notes = evaluator.workload, _notes(evaluator)
         ncu = Ncu(evaluator.harness, workload.mode, out or evaluator.harness.pool.new_folder(), notes.append)
         counters = [ncu.profile(None, item.case, f"original-{index}") for index, item in enumerate(workload.cases)]
         cases = []
@@ -95,9 +96,14 @@ def profile_from_report(path: Path) -> ProfileResult:
     return ProfileResult("measured", cases, diagnose_counters(counters), counters.gpu, notes=(note, *counters.notes))
 
 
-def _notes(workload: Workload) -> list[str]:
+def _notes(evaluator: Evaluator) -> list[str]:
+    workload, saved = evaluator.workload, []
+    if evaluator.recorded and workload.origin == "command":
+        make_folder(DEFAULT_OUT.resolve())
+        saved.append(saved_note(evaluator.recorded.keep(Path(workload.file), DEFAULT_OUT.resolve())))
     others = ", ".join(name for name in workload.entries if name != workload.target.name)
     return [
+        *saved,
         *workload.notes,
         *[f"this is about {workload.target.name}; --target chooses another: {others}"] * bool(others),
     ]

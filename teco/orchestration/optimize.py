@@ -7,7 +7,7 @@ from pathlib import Path
 from teco.orchestration import memory
 from teco.orchestration.drafting import provide_spec
 from teco.orchestration.model_link import ModelLink
-from teco.orchestration.run import Run, Surroundings, new_run, reopened_run
+from teco.orchestration.run import Run, Surroundings, new_run, reopened_run, with_recorded_spec
 from teco.records.errors import Interrupted, NoWorkloadError
 from teco.records.journal import RunSettings, Step, read_journal
 from teco.records.results import OptimizeResult
@@ -61,7 +61,7 @@ def confirm(
     out: Path | None = None,
 ) -> OptimizeResult:
     """Measures an earlier run's shortlist, as a new run: a measurement never replaces an estimate in place."""
-    earlier = RunState(read_journal(memory.find_journal(run, around.store)))
+    earlier = RunState(read_journal(journal := memory.find_journal(run, around.store)))
     settings = RunSettings(
         spec=str(spec.resolve()) if spec else earlier.settings.spec,
         gpu=gpu,
@@ -71,7 +71,9 @@ def confirm(
         iterations=0,
         recall=False,
         targets=(earlier.started.workload.target.name,),
+        command=earlier.settings.command,
     )
+    settings = with_recorded_spec(settings, earlier.started, journal)
     file = file or Path(earlier.started.workload.file)
     with new_run(file, settings, around, out, ModelLink(settings), confirming=earlier) as opened:
         return _search_and_finish(opened, _shortlist(earlier), around)

@@ -1,5 +1,6 @@
 """A run while it is open: its journal, its evaluator and its search. Whoever holds it decides what is tried."""
 
+import ast
 import contextlib
 import dataclasses
 import re
@@ -31,11 +32,14 @@ from teco.records.journal import JOURNAL_SUFFIX, Finished, Profiled, Resumed, Ru
 from teco.records.profile import CaseProfile
 from teco.records.results import OptimizeResult
 from teco.records.run import RunState
+from teco.records.syntax import parse
 from teco.records.verdict import Verdict
 from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
 from teco.tools.gathering import gather
 from teco.tools.ncu import Ncu
+from teco.workload.recorded.session import Recording
+from teco.workload.saving import shown
 
 DEFAULT_OUT = Path("teco-out")
 WITHHELD = "(withheld)"
@@ -60,6 +64,7 @@ class Surroundings:
     pool: WorkerPool | None = None  # None: the run starts its own
     afterwards: Callable[[Completed], OptimizeResult] = lambda completed: completed.result
     may_write_spec: bool = False  # beside a file that has no workload
+    recording: Recording | None = None  # of the file's calls, from the run of another entry point
 
 
 @dataclasses.dataclass
@@ -126,11 +131,15 @@ def new_run(
     run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_]', '', file.stem)[:40]}-{secrets.token_hex(2)}"
     folder = (out or (under or DEFAULT_OUT) / run_id).resolve()
     with _opened(file, settings, around, link, confirming, needs_gpu=confirming is not None) as evaluator:
-        if confirming and confirming.started.workload.source != evaluator.workload.source:
+        if confirming and not _is_same_code(confirming.started.workload.source, evaluator.workload.source):
             raise InputError(f"{file} has changed since that run; optimise it again")
         around.observer.status("checking the original")
         notes = _require_checkable(evaluator.verifier.soundness("quick"))
-        _make_folder(folder)
+        make_folder(folder)
+        spec = evaluator.recorded.keep(Path(evaluator.workload.file), folder) if evaluator.recorded else None
+        notes += [saved_note(spec)] if spec else []
+        if evaluator.recorded and not settings.python:
+            settings = dataclasses.replace(settings, python=evaluator.recorded.recording.other_python())
         ncu = Ncu(evaluator.harness, evaluator.workload.mode, folder / "ncu", lambda text: note(text))
         note = notes.append  # until there is a journal
         counters = [ncu.profile(None, item.case, f"original-{i}") for i, item in enumerate(evaluator.workload.cases)]
@@ -150,6 +159,7 @@ def new_run(
             advice=replayed.started.advice if replayed else recalled.advice,
             hints=replayed.started.hints if replayed else recalled.configs,
             card=evaluator.environment.gpu if evaluator.timing == "measured" else None,
+            recorded_spec=str(spec.relative_to(folder)) if spec else None,
         )
         journal = folder / f"{run_id}{JOURNAL_SUFFIX}"
         with contextlib.closing(OptimizationContext(journal, around.observer, started)) as context:
@@ -174,8 +184,14 @@ def reopened_run(
             raise InputError("that run allowed lower precision, and its results may use it; start a new one")
         unchanged = settings == context.settings and context.finished and not context.finished.result.stopped
         link = ModelLink(settings, context, offline=bool(unchanged))
-        with _opened(file or Path(started.workload.file), settings, around, link, context) as evaluator:
+        opening = with_recorded_spec(settings, started, journal)
+        with _opened(file or Path(started.workload.file), opening, around, link, context) as evaluator:
             _require_same_work(started, evaluator)
+            then = started.workload
+            if then.origin != "spec":
+                evaluator.workload = dataclasses.replace(
+                    evaluator.workload, origin=then.origin, notes=then.notes, entries=then.entries
+                )
             evaluator.baseline = started.baseline
             context.record(Resumed(without_secrets(settings)))
             ncu = Ncu(evaluator.harness, evaluator.workload.mode, journal.parent / "ncu", context.note)
@@ -194,7 +210,13 @@ def _opened(
 ) -> Iterator[Evaluator]:
     spec = Path(settings.spec) if settings.spec else None
     setup = Setup(file, spec, settings.gpu, settings.python, settings.seed, settings.allow_lower_precision, needs_gpu)
-    setup = dataclasses.replace(setup, target=next(iter(settings.targets), None))
+    setup = dataclasses.replace(
+        setup,
+        target=next(iter(settings.targets), None),
+        command=settings.command,
+        recording=around.recording,
+        timed_calls=tuple(item.call for item in earlier.started.workload.cases) if earlier else (),
+    )
     # A run that had no working copy goes on without one.
     gathering = gather if earlier is None or earlier.started.workload.borrowed else None
     with (
@@ -202,6 +224,26 @@ def _opened(
         open_evaluator(setup, around.observer.status, around.pool, link.preflight, gathering) as evaluator,
     ):
         yield evaluator
+
+
+def with_recorded_spec(settings: RunSettings, started: Started, journal: Path) -> RunSettings:
+    """So that a run's calls are not recorded again, unless its spec is gone."""
+    if settings.spec or not started.recorded_spec or not (spec := journal.parent / started.recorded_spec).is_file():
+        return settings
+    return dataclasses.replace(settings, spec=str(spec.resolve()), targets=())
+
+
+def saved_note(spec: Path) -> str:
+    return f"the recorded calls are saved as a spec, which you can edit and give with --spec: {shown(spec)}"
+
+
+def _is_same_code(then: str, now: str) -> bool:
+    """Earlier versions of TECO kept the imports that only a file's tests use."""
+    before, after = then.split("\n"), now.split("\n")
+    imports = [node for node in parse(then).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    may_go = {line for node in imports for line in range(node.lineno - 1, node.end_lineno or node.lineno)}
+    pairs = enumerate(zip(before, after, strict=False))
+    return len(before) == len(after) and all(old == new or (not new and line in may_go) for line, (old, new) in pairs)
 
 
 def _require_checkable(soundness: Verdict) -> list[str]:
@@ -213,13 +255,14 @@ def _require_checkable(soundness: Verdict) -> list[str]:
 
 def _require_same_work(started: Started, evaluator: Evaluator) -> None:
     then, now = started.workload, evaluator.workload
-    if (then.source, then.target, then.cases) != (now.source, now.target, now.cases):
+    cases = [[item if then.origin == "spec" else item.call for item in each.cases] for each in (then, now)]
+    if not _is_same_code(then.source, now.source) or then.target != now.target or cases[0] != cases[1]:
         raise InputError(f"{started.workload.file} or its spec has changed since that run; start a new one")
     if (started.gpu, started.timing) != (evaluator.gpu.name, evaluator.timing):
         raise InputError(f"that run has {started.timing} times for {started.gpu}, and cannot go on with this GPU")
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         ignoring = DEFAULT_OUT.resolve() / ".gitignore"

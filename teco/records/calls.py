@@ -1,6 +1,7 @@
 """The metadata of one call: everything that a dispatcher may look at without reading the GPU."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,13 @@ class TensorMeta:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        """Of its distinct elements, so an expanded axis counts once."""
+        bits = re.search(r"\d+", self.dtype)
+        count = math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return count * max(1, int(bits[0]) // 8 if bits else 1)
 
     @property
     def contiguous(self) -> bool:

@@ -42,6 +42,7 @@ class RunSettings:
     max_minutes: float | None = None
     recall: bool = True
     targets: tuple[str, ...] = ()  # the entry points to optimise, this run's first; empty means all
+    command: tuple[str, ...] = ()  # whose calls are the workload
 
 
 def given_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,6 +66,7 @@ class Started:
     hints: tuple[Config, ...] = ()
     format_version: int = JOURNAL_VERSION
     card: DeviceProperties | None = None  # the installed GPU, if the times are measured on it
+    recorded_spec: str | None = None  # where the recorded workload is saved, from the journal's folder
 
 
 @dataclass(frozen=True)

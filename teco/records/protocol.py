@@ -1,7 +1,6 @@
 """Jobs for the worker, and its replies. A job yields one reply per item, so a crash loses only the rest."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from teco.records.probe import Comparison, Observation, Pairing, Probe
 from teco.records.profile import CaseProfile
@@ -28,11 +27,10 @@ class Code:
 
 @dataclass(frozen=True)
 class InputSource:
-    """Builds inputs: the part of a spec that does so, or a folder of captured calls."""
+    """The part of a spec that builds inputs."""
 
     kernel: Code | None = None  # just what the spec needs from the kernel file
     spec: Code | None = None
-    recipes: str = ""
     target: str = ""  # for a spec whose `inputs` serves several
 
 
@@ -66,15 +64,14 @@ class SpecJob:
 
 @dataclass(frozen=True)
 class CaptureJob:
-    """Runs a file's own test, or a TritonBench performance script, and yields a Discovery."""
+    """Records the calls of a file's own tests and benchmarks into a folder. It yields nothing."""
 
     kernel: Code
     script: Code
-    kind: Literal["own_calls", "tritonbench"]
     entries: tuple[str, ...]  # the functions that may be the target
-    group: Literal["cases", "checks"]
-    recipes: str
+    folder: str
     device: DeviceChoice
+    performance_script: Code | None = None  # TritonBench's
 
 
 @dataclass(frozen=True)
@@ -172,6 +169,7 @@ class Discovery:
     tests: str | None = None
     notes: tuple[str, ...] = ()
     entries: tuple[str, ...] = ()  # every entry point that has a workload, the target among them
+    guessed_sizes: bool = False
 
 
 @dataclass(frozen=True)

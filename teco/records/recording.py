@@ -10,11 +10,15 @@ PLAN_FILE, LOG_FILE = "plan.json", "calls.jsonl"
 
 @dataclass(frozen=True)
 class Watch:
-    """The function to record. One of `module` and `file` is set."""
+    """What to record: one function, or the entry points of a file. One of `module` and `file` is set."""
 
-    name: str  # "softmax" or "Softmax.apply"
+    name: str  # "softmax" or "Softmax.apply"; empty with `entries`
     module: str = ""
     file: str = ""
+    entries: tuple[str, ...] = ()  # the functions that may launch a kernel
+    virtual_gpu: str = ""  # stands in where the command finds no real one
+    skips_timing: bool = False  # benchmarks make each call once
+    boot_file: str = ""  # the worker's, from which the virtual GPU is imported
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,21 @@ class SeenTensor:
     mean: float = 0.0
     deviation: float = 1.0
     contents: str = ""  # a file of native int64: an integer tensor's values, or the first of them
+    computed: bool = True  # false if the virtual GPU skipped the work that gives these integers
+    minus_infinity_share: float = 0.0
+    nan_share: float = 0.0
 
 
 @dataclass(frozen=True)
 class SeenValue:
-    kind: Literal["tensor", "same", "scalar", "torch", "tuple", "list", "dict", "record", "member", "opaque"]
+    kind: Literal[
+        "tensor", "same", "scalar", "torch", "tuple", "list", "dict", "record", "object", "module", "member", "opaque"
+    ]
     key: Scalar = None  # in its container
     # A scalar itself, a name in torch, a "module:Class", or for "same" which of the call's tensors it repeats.
     value: Scalar = None
     tensor: SeenTensor | None = None
-    items: tuple["SeenValue", ...] = ()
+    items: tuple["SeenValue", ...] = ()  # of a tensor: those whose addresses it holds
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,13 @@ class SeenCall:
     by_keyword: bool = False
     family: str = ""  # equal for calls that differ only in integer arguments
     autocast: bool = False
+    function: str = ""
+    point: int | None = None  # which point of a benchmark made it, if one did
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A line of the log: a call, the definition of the function, or a problem."""
+    """A line of the log: a call, the definition of a function, or something that went wrong."""
 
     key: str = ""  # equal for equal calls
     call: SeenCall | None = None  # only the first time in a process
@@ -62,4 +73,6 @@ class Entry:
     module: str = ""
     name: str = ""
     python: str = ""
-    problem: str = ""
+    problem: str = ""  # why a call was left out
+    failure: str = ""  # of a test or a benchmark
+    namesake: str = ""  # another version of the file, which was loaded and is not watched

@@ -6,6 +6,7 @@ from typing import Literal
 from teco.records.calls import Call
 
 Mode = Literal["forward", "forward_backward"]
+WorkloadOrigin = Literal["spec", "own_calls", "tritonbench", "command"]
 # An operator is called through `torch.ops`. Its body is called directly, though it is also registered.
 TargetKind = Literal["function", "operator", "operator_body", "module"]
 SPEC_NAMES = frozenset(
@@ -63,7 +64,7 @@ class Workload:
     file: str
     source: str  # what the search edits: the file without the statements that run its tests, or a working copy
     target: Target
-    origin: Literal["spec", "own_calls", "tritonbench"]
+    origin: WorkloadOrigin
     cases: tuple[TimedCase, ...]
     checks: tuple[Case, ...] = ()
     mode: Mode = "forward"  # what is timed; gradients are checked wherever an input asks for them
@@ -77,6 +78,7 @@ class Workload:
     borrowed: tuple[Borrowed, ...] = ()
     host: str | None = None  # the text that gets the dispatcher, where that is not `source`
     separate_spec: bool = False  # so that the file's own `cases` and `inputs`, if it has any, are something else
+    guessed_sizes: bool = False  # the spec was recorded, so how a call is resized is a guess
 
     @property
     def host_source(self) -> str:

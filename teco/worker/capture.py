@@ -1,37 +1,34 @@
-"""Finds the workload of a file without a spec, by running the code that calls it."""
+"""Records the calls that a kernel file's own tests and benchmarks make, or those of a TritonBench script."""
 
+import ast
 import contextlib
-import functools
 import inspect
+import itertools
+import random
 import sys
-import time
 import types
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction
 
-from teco.records.calls import Call
-from teco.records.errors import InputError
-from teco.records.protocol import CaptureJob, Discovery
-from teco.records.workload import Case
-from teco.worker import ir, launches
+from teco.records.protocol import CaptureJob, Code
+from teco.worker import launches
 from teco.worker.device import Device
 from teco.worker.faults import fault_from
-from teco.worker.loading import execute, load_module, resolve
-from teco.worker.recipes import save_recipe, size_variables
-from teco.worker.signatures import Arguments, describe_call, named_values, same
-from teco.worker.targets import describe_target
-from teco.worker.virtual.sketch import SampleKeeper
+from teco.worker.loading import load_module, scratch_copy, shown_file
+from teco.worker.recorder.hooking import watch_entries
+from teco.worker.recorder.logbook import Logbook
+from teco.worker.recorder.triton_hooks import install_triton_hooks
+from teco.worker.virtual.device import VirtualDevice
+from teco.worker.virtual.recording import recording_on
 
-_MAX_CALLS = 64
 _MOST_OPERATORS = 120_000  # about a minute of tracing
-_TEST_SECONDS = 15.0  # after this, the file's own test goes on without computing values
+_MOST_PARAMETER_SETS = 32  # of one test
+_SURVIVING = "__teco_surviving__"
 
 
 class _TooManyOperators(Exception):
@@ -54,129 +51,99 @@ class _OperatorLimit(TorchDispatchMode):  # type: ignore[misc]
         return operator(*args, **kwargs or {})
 
 
-class _Recorder:
-    """Saves each distinct outermost call of an entry, if it launches a kernel."""
-
-    def __init__(self, job: CaptureJob, module: types.ModuleType) -> None:
-        self.cases: dict[str, dict[Call, Case]] = {name: {} for name in job.entries}
-        self.notes: list[str] = []
-        self.launches = 0
-        self.samples = SampleKeeper()
-        self.index = 0
-        self._job = job
-        self._namespace = dict(vars(module))
-        self._depth = 0
-        for name in job.entries:
-            self._intercept(module, name)
-
-    def _intercept(self, module: types.ModuleType, name: str) -> None:
-        function = resolve(module, name)
-
-        @functools.wraps(function)
-        def recorded(*args: Any, **kwargs: Any) -> Any:
-            if self._depth:
-                return function(*args, **kwargs)
-            return self._record(name, function, Arguments(args, kwargs))
-
-        owner, _, attribute = name.rpartition(".")
-        if owner:
-            setattr(resolve(module, owner), attribute, staticmethod(recorded))
-        for alias, value in self._namespace.items():
-            if same(value, function) and (alias == name or alias not in self._job.entries):
-                setattr(module, alias, recorded)
-
-    def _record(self, name: str, function: Callable[..., Any], arguments: Arguments) -> Any:
-        call, known = describe_call(named_values(function, arguments)), self.cases[name]
-        case = None
-        if call not in known and len(known) < _MAX_CALLS:
-            case = Case(_label(call), self._job.group, self.index, size_variables(call))
-            try:
-                save_recipe(Path(self._job.recipes), case, arguments, self._namespace, self.samples.sample_of)
-            except Exception as error:
-                self.notes.append(f"a call of {name} is left out, as its arguments cannot be saved: {error}")
-                case = None
-            self.index += 1
-        before = self.launches
-        self._depth += 1
-        try:
-            return arguments.call(function)
-        finally:
-            self._depth -= 1
-            if case is not None and self.launches > before:
-                known[call] = case
-
-
-def discover(job: CaptureJob, device: Device) -> Discovery:
-    own_calls = job.kind == "own_calls"
-    with device.running(contents=own_calls, deadline=time.monotonic() + _TEST_SECONDS):
+def record_calls(job: CaptureJob, device: Device) -> None:
+    log = Logbook(Path(job.folder))
+    log.explain = lambda error: fault_from(error).of_original
+    install_triton_hooks(log, skips_timing=True)
+    watch_entries(lambda path: shown_file(path) == job.kernel.file, job.entries, log)
+    with recording_on(device, log) if isinstance(device, VirtualDevice) else _on_a_real_gpu(device):
         module = load_module(job.kernel)
-        targets = {name: describe_target(module, name) for name in job.entries}
-        recorder = _Recorder(job, module)
+        if job.performance_script:
+            torch.manual_seed(0)
+            with log.surviving("the performance script"):
+                _run_performance_script(job.performance_script, module, log)
+            log.only = log.timed
         torch.manual_seed(0)
-        (_run_own_calls if own_calls else _run_performance_script)(job, module, recorder)
-    counts = Counter({name: len(cases) for name, cases in recorder.cases.items() if cases})
-    if not counts:
-        raise InputError("; ".join(["no call in it launches a Triton kernel", *recorder.notes[:1]]))
-    entries = tuple(name for name, _ in counts.most_common())
-    cases = tuple(recorder.cases[entries[0]].values())
-    return Discovery(targets[entries[0]], cases, notes=tuple(recorder.notes), entries=entries)
+        _run_script(job.script, module, log)
+        _run_what_was_not_called(job.script, module, log)
 
 
-def _run_own_calls(job: CaptureJob, module: types.ModuleType, recorder: _Recorder) -> None:
-    skipped = False
-
-    def run_if_possible(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal skipped
-        recorder.launches += 1
-        try:
-            return run(kernel, *args, **kwargs)
-        except (ir.TooSlow, ir.UnsupportedKernel):
-            skipped = True
-            return None
-
-    sys.argv, module.__name__ = [job.kernel.file], "__main__"
-    try:
-        with (
-            launches.patched(JITFunction, "run", run_if_possible),
-            launches.forced_autotuning(0, trial_runs=False),
-        ):
-            with contextlib.suppress(SystemExit):
-                execute(job.script, module)
-            if not recorder.launches:
-                for test in _uncalled_tests(module):
-                    test()
-    except Exception as error:
-        if not any(recorder.cases.values()) or (isinstance(error, AssertionError) and not skipped):
-            raise
-        recorder.notes.append(f"the file's own test stopped early: {fault_from(error).of_original}")
+@contextlib.contextmanager
+def _on_a_real_gpu(device: Device) -> Iterator[None]:
+    with device.running(contents=True), launches.forced_autotuning(0, trial_runs=False):
+        yield
 
 
-def _uncalled_tests(module: types.ModuleType) -> list[Callable[[], Any]]:
-    tests = [value for name, value in vars(module).items() if name.startswith("test") and inspect.isfunction(value)]
-    return [test for test in tests if not inspect.signature(test).parameters]
+def _run_script(script: Code, module: types.ModuleType, log: Logbook) -> None:
+    """As `__main__`, but a statement that fails does not keep the next from running."""
+
+    def surviving(node: ast.stmt) -> ast.stmt:
+        if isinstance(node, ast.If):
+            node.body = list(map(surviving, node.body))
+        guard = ast.Call(ast.Name(_SURVIVING, ast.Load()), [ast.Constant("the file's own test")], [])
+        return ast.copy_location(ast.With([ast.withitem(guard)], [node]), node)
+
+    tree = ast.parse(script.source)
+    tree.body = list(map(surviving, tree.body))
+    sys.argv, module.__name__ = [script.file], "__main__"
+    vars(module)[_SURVIVING] = log.surviving
+    with contextlib.suppress(SystemExit):
+        exec(compile(ast.fix_missing_locations(tree), scratch_copy(script), "exec"), vars(module))
 
 
-def _run_performance_script(job: CaptureJob, module: types.ModuleType, recorder: _Recorder) -> None:
-    def count(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> None:
-        recorder.launches += 1
+def _run_what_was_not_called(script: Code, module: types.ModuleType, log: Logbook) -> None:
+    called = {node.id for node in ast.walk(ast.parse(script.source)) if isinstance(node, ast.Name)}
+    for name, value in list(vars(module).items()):
+        if isinstance(value, triton.testing.Mark) and not getattr(value, "has_run", False):
+            value.run()
+        elif name.startswith("test") and inspect.isfunction(value) and name not in called:
+            _run_test(value, [], log)
+        elif name.startswith("Test") and isinstance(value, type) and name not in called:
+            with log.surviving(name):
+                for method, test in inspect.getmembers(value(), inspect.ismethod):
+                    if method.startswith("test"):
+                        _run_test(test, getattr(value, "pytestmark", []), log)
 
+
+def _run_test(test: Any, outer_marks: list[Any], log: Logbook) -> None:
+    """As pytest would, without fixtures."""
+    marks = [*getattr(test, "pytestmark", []), *outer_marks]
+    if any(mark.name == "skip" or (mark.name == "skipif" and mark.args[:1] == (True,)) for mark in marks):
+        return
+    axes = [_parameter_sets(*mark.args, **mark.kwargs) for mark in marks if mark.name == "parametrize"]
+    every = list(itertools.islice(itertools.product(*axes), 2**16))
+    chosen = random.Random(0).sample(range(len(every)), min(len(every), _MOST_PARAMETER_SETS))
+    required = {name for name, item in inspect.signature(test).parameters.items() if item.default is item.empty}
+    for index in sorted(chosen):
+        keywords = {name: value for part in every[index] for name, value in part.items()}
+        if missing := sorted(required - keywords.keys()):
+            advice = "to run it with its fixtures, add `-- pytest FILE` to the command"
+            log.write(failure=f"{test.__name__} was not run, as it needs `{missing[0]}`; {advice}")
+            return
+        with log.surviving(test.__name__):
+            test(**keywords)
+
+
+def _parameter_sets(argnames: Any, argvalues: Any, **_: Any) -> list[dict[str, Any]]:
+    is_text = isinstance(argnames, str)
+    names = argnames.replace(",", " ").split() if is_text else list(argnames)
+
+    def values(row: Any) -> Any:
+        return row.values if type(row).__name__ == "ParameterSet" else [row] if is_text and len(names) == 1 else row
+
+    return [dict(zip(names, values(row), strict=False)) for row in argvalues]
+
+
+def _run_performance_script(code: Code, module: types.ModuleType, log: Logbook) -> None:
     sys.modules["TritonBench_v1"] = types.ModuleType("TritonBench_v1")
-    sys.modules[f"TritonBench_v1.{Path(job.kernel.file).stem}"] = module
-    sys.path.append(str(Path(job.script.file).parent.parent))
-    with (
-        recorder.samples,
-        launches.patched(JITFunction, "run", count),
-        launches.patched(Autotuner, "run", count),
-    ):
-        script = load_module(job.script, name="teco_performance_script").performance_metrics()
-        recorder.notes += build_inputs(script)
-        for position, inputs in enumerate(script.input_tensors):
-            # Indices then match the script's recorded results, when it makes one call per input.
-            recorder.index = max(recorder.index, position)
-            try:
-                script.call_op(script.to_cuda(inputs))
-            except Exception as error:
-                recorder.notes.append(f"input {position} of the performance script: {fault_from(error).of_original}")
+    sys.modules[f"TritonBench_v1.{Path(str(module.__file__)).stem}"] = module
+    sys.path.append(str(Path(code.file).parent.parent))
+    script = load_module(code, name="teco_performance_script").performance_metrics()
+    for note in build_inputs(script):
+        log.write(failure=note)
+    for position, inputs in enumerate(script.input_tensors):
+        with log.benchmark_point(), log.surviving(f"input {position} of the performance script"):
+            script.call_op(script.to_cuda(inputs))
 
 
 def build_inputs(script: Any, most_operators: int = _MOST_OPERATORS) -> list[str]:
@@ -188,10 +155,3 @@ def build_inputs(script: Any, most_operators: int = _MOST_OPERATORS) -> list[str
         cause = f"building more would take over {most_operators:,} torch operators"
         return [f"only the performance script's first {len(script.input_tensors)} inputs are used, as {cause}"]
     return []
-
-
-def _label(call: Call) -> str:
-    shapes: dict[str, str] = {}
-    for path, meta in call.tensors().items():
-        shapes.setdefault("x".join(map(str, meta.shape)) + f" {meta.dtype}", path)
-    return ", ".join([f"{path} {shape}" for shape, path in shapes.items()][:3]) or str(call.sizes())

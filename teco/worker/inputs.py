@@ -1,7 +1,6 @@
 """Builds the arguments of a call, and varies their values and layouts. Integer tensors are never varied."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from teco.records.protocol import InputSource
 from teco.worker.device import Device
 from teco.worker.loading import load_spec
 from teco.worker.operators import storage_bytes, unwatched
-from teco.worker.recipes import build_recipe
 from teco.worker.signatures import Arguments, bind, named_values, storage_key, tensors_in
 from teco.worker.spec import build_from_spec
 from teco.worker.targets import LoadedTarget
@@ -31,19 +29,14 @@ class InputBuilder:
     def __init__(self, source: InputSource, device: Device) -> None:
         self._source = source
         self._device = device
-        self.spec: dict[str, Any] = {}
-        if not source.recipes:
-            with device.running(contents=True):
-                self.spec = load_spec(source)
+        with device.running(contents=True):
+            self.spec = load_spec(source)
 
     def build(self, inputs: Inputs, loaded: LoadedTarget) -> Arguments:
         function = loaded.function
         torch.manual_seed(inputs.seed)
         with self._device.as_default():
-            if self._source.recipes:
-                arguments = build_recipe(Path(self._source.recipes), inputs.case, fresh_values=inputs.seed != 0)
-            else:
-                arguments = build_from_spec(self.spec, inputs.case, self._source.target)
+            arguments = build_from_spec(self.spec, inputs.case, self._source.target)
         arguments = loaded.adopt(arguments)
         _vary_constant_state(named_values(function, arguments))
         if inputs.option:

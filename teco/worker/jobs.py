@@ -37,7 +37,7 @@ def _replies(job: protocol.Job, directory: Path) -> Iterator[protocol.Reply]:
         case protocol.SpecJob():
             yield spec.discover(job, _open(job.device, binaries=False))
         case protocol.CaptureJob():
-            yield capture.discover(job, _open(job.device, binaries=False))
+            capture.record_calls(job, _open(job.device, binaries=False))
         case protocol.ObserveJob():
             yield from observe.observe(job, _open(job.subject.device, binaries=False), directory)
         case protocol.CompareJob():

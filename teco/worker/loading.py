@@ -66,12 +66,16 @@ def is_user_file(filename: str) -> bool:
 
 @functools.cache
 def _compiled(code: Code) -> types.CodeType:
+    return compile(code.source, scratch_copy(code), "exec", dont_inherit=True)
+
+
+def scratch_copy(code: Code) -> str:
     """Triton reads a kernel's text back from its file, so the text gets one in the job's folder."""
     digest = hashlib.sha256(f"{code.file}\n{code.source}".encode()).hexdigest()[:12]
     copy = Path.cwd() / f"source_{digest}.py"
     copy.write_text(code.source, encoding="utf-8")
     _SHOWN[str(copy)] = code.file
-    return compile(code.source, str(copy), "exec", dont_inherit=True)
+    return str(copy)
 
 
 def _make_importable(file: Path, source: str) -> str:

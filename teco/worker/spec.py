@@ -57,6 +57,7 @@ def discover(job: SpecJob, device: Device) -> Discovery:
         scratch=_strings(names, "scratch"),
         edit=_strings(names, "edit"),
         tests=names.get("tests"),
+        guessed_sizes=names.get("guessed_sizes") is True,
         entries=tuple(entries),
     )
 

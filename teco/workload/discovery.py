@@ -1,23 +1,21 @@
-"""Finds a kernel file's workload: in a spec, in TritonBench's scripts, or in the file's own calls."""
+"""Reads a kernel file with its spec, or says how to record the calls of one that has none."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from teco.records.errors import InputError, NoWorkloadError
+from teco.records.errors import InputError
 from teco.records.protocol import CaptureJob, Code, DeviceChoice, Discovery, InputSource, SpecJob
+from teco.records.workload import WorkloadOrigin
 from teco.workload.files import read_source
+from teco.workload.launchers import with_launchers
 from teco.workload.outline import Outline, mentioned_names
 from teco.workload.unfilled import require_filled
 
 _REQUIRED = ("target", "cases", "inputs")
-_HOW_TO = "Define `target`, `cases` and `inputs` in it, or in a file given with --spec, which `teco capture` can write"
-_NO_CALL = "no call in it launches"
 
 # Runs a job in the worker. The text says what is being run, for the message if it fails.
-Runner = Callable[[SpecJob | CaptureJob, str], Discovery]
+Runner = Callable[[SpecJob, str], Discovery]
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class KernelFile:
 
 @dataclass(frozen=True)
 class Found:
-    origin: Literal["spec", "own_calls", "tritonbench"]
+    origin: WorkloadOrigin
     discovery: Discovery
     inputs: InputSource  # safe beside a candidate: it holds neither the original nor the reference
     trusted_inputs: InputSource  # also the spec's `reference` and `compare`
@@ -48,7 +46,8 @@ def spec_beside(file: Path) -> Path:
 
 
 def read_kernel_file(file: Path, spec: Path | None = None, target: str | None = None) -> KernelFile:
-    outline = Outline(read_source(file))
+    source = read_source(file)
+    outline = Outline(source)
     kernel = file.with_name(file.name.removesuffix("_spec.py") + ".py")
     if spec is None and spec_beside(kernel) == file and kernel.is_file() and not outline.entries():
         raise InputError(f"{file} is a spec. Name its kernel file, {kernel}")
@@ -62,46 +61,51 @@ def read_kernel_file(file: Path, spec: Path | None = None, target: str | None = 
         raise InputError(f"{spec or file}: the spec lacks {' and '.join(f'`{name}`' for name in missing)}")
     if not missing:
         code = Code(str(spec.resolve()), spec_outline.library()) if spec else Code(str(file.resolve()), "")
+        if spec and not outline.entries():  # a recorded spec may name a launcher that the file itself lacks
+            added = Outline(with_launchers(source))
+            outline = added if mentioned_names(code.source).intersection(added.entries()) else outline
         return KernelFile(file.resolve(), outline, code, target)
+    return _without_spec(file, Outline(with_launchers(source)), target)
+
+
+def read_called_file(file: Path, target: str | None = None) -> KernelFile:
+    """For a workload that a command gives, whatever spec the file has."""
+    source = read_source(file)
+    if with_launchers(source) != source:
+        raise InputError(
+            f"{file} launches its kernels outside of any function that a command could call; name no command"
+        )
+    return _without_spec(file, Outline(source), target)
+
+
+def _without_spec(file: Path, outline: Outline, target: str | None) -> KernelFile:
     if not outline.entries():
         raise InputError(
-            f"{file} has no function that launches a Triton kernel, outside of classes. For a method such as an "
-            "nn.Module's forward, add a function that calls it, and a spec with that as `target`"
+            f"{file} has no function that launches a Triton kernel, and no autograd function or nn.Module that does. "
+            "For any other method, add a function that calls it"
         )
     if target not in (None, *outline.entries()):
         raise InputError(f"--target {target}: the entry points of {file.name} are {', '.join(outline.entries())}")
     return KernelFile(file.resolve(), outline, None, target)
 
 
-def discover(file: KernelFile, run: Runner, device: DeviceChoice, recipes: Path) -> Found:
-    virtual = dataclasses.replace(device, real=False)
-    if file.spec:
-        found = run(SpecJob(file.library, file.spec, virtual, file.target), "cannot be loaded")
-        builders, trusted = {"cases", "checks", "inputs"}, {"reference", "compare"}
-        if len(found.entries) > 1 and found.has_reference:
-            raise InputError("a `reference` is for one function; give each entry point a spec of its own")
-        return Found("spec", found, _spec_part(file, builders, found), _spec_part(file, builders | trusted, found))
-    inputs = InputSource(recipes=str(recipes))
-    script = Code(str(file.path), file.outline.script())
+def discover(file: KernelFile, run: Runner, device: DeviceChoice) -> Found:
+    """Reads the file's spec."""
+    assert file.spec is not None
+    virtual = DeviceChoice(device.gpu, properties=device.properties)
+    found = run(SpecJob(file.library, file.spec, virtual, file.target), "cannot be loaded")
+    builders, trusted = {"cases", "checks", "inputs"}, {"reference", "compare"}
+    if len(found.entries) > 1 and found.has_reference:
+        raise InputError("a `reference` is for one function; give each entry point a spec of its own")
+    return Found("spec", found, _spec_part(file, builders, found), _spec_part(file, builders | trusted, found))
+
+
+def capture_job(file: KernelFile, device: DeviceChoice, folder: Path) -> CaptureJob:
+    """Records the file's own calls. A performance script's sizes may not fit any GPU, so it gets the virtual one."""
+    script, timing_script = Code(str(file.path), file.outline.script()), _tritonbench_script(file.path)
+    device = DeviceChoice(device.gpu, device.real and timing_script is None, device.properties)
     entries = (file.target,) if file.target else file.outline.entries()
-    own = CaptureJob(file.library, script, "own_calls", entries, "cases", str(recipes), device)
-    timing_script = _tritonbench_script(file.path)
-    if timing_script is None:
-        try:
-            found = run(own, f"gives no workload. {_HOW_TO}. Running its own calls")
-        except InputError as error:
-            raise NoWorkloadError(str(error)) if _NO_CALL in str(error) else error from None
-        return Found("own_calls", found, inputs, inputs)
-    timed = run(
-        dataclasses.replace(own, script=timing_script, kind="tritonbench", device=virtual),
-        "fails under its performance script",
-    )
-    try:
-        checks = run(dataclasses.replace(own, entries=(timed.target.name,), group="checks"), "has no usable test")
-        timed = dataclasses.replace(timed, checks=checks.cases, notes=timed.notes + checks.notes)
-    except InputError as error:
-        timed = dataclasses.replace(timed, notes=(*timed.notes, str(error)))
-    return Found("tritonbench", timed, inputs, inputs)
+    return CaptureJob(file.library, script, entries, str(folder), device, timing_script)
 
 
 def _spec_part(file: KernelFile, names: set[str], found: Discovery) -> InputSource:

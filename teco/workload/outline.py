@@ -29,7 +29,24 @@ class _Statement:
 
     @property
     def is_test(self) -> bool:
-        return isinstance(self.node, ast.FunctionDef) and bool(_TEST_NAME.match(self.node.name))
+        return self.is_surely_test or (
+            isinstance(self.node, ast.FunctionDef) and bool(_TEST_NAME.match(self.node.name))
+        )
+
+    @property
+    def is_surely_test(self) -> bool:
+        if not isinstance(self.node, ast.FunctionDef | ast.ClassDef):
+            return False
+        is_benchmark = any("perf_report" in ast.unparse(item) for item in self.node.decorator_list)
+        return is_benchmark or bool(re.match(r"test_|Test[A-Z]|bench|main$", self.node.name))
+
+    @property
+    def uses_on_load(self) -> frozenset[str]:
+        """What must exist whether or not the file's tests are run."""
+        if not (self.is_test and isinstance(self.node, ast.FunctionDef)):
+            return self.uses
+        header = [*self.node.decorator_list, self.node.args, *filter(None, [self.node.returns])]
+        return self.uses & {node.id for part in header for node in ast.walk(part) if isinstance(node, ast.Name)}
 
 
 class Outline:
@@ -51,13 +68,7 @@ class Outline:
         """What it imports from anywhere but the frameworks and the standard library, where kernels may be."""
         names: set[str] = set()
         for item in self._statements:
-            if isinstance(item.node, ast.Import):
-                modules = [alias.name for alias in item.node.names]
-            elif isinstance(item.node, ast.ImportFrom):
-                modules = ["." * item.node.level + (item.node.module or "")]
-            else:
-                continue
-            if any(module.partition(".")[0] not in _WELL_KNOWN for module in modules):
+            if _is_foreign_import(item.node) and item not in self._script:
                 names |= item.binds or {"*"}
         return names
 
@@ -101,6 +112,9 @@ class Outline:
         classes = (item.node for item in self._statements if isinstance(item.node, ast.ClassDef) and name in item.binds)
         return [ast.dump(node) for cls in classes for node in cls.body if getattr(node, "name", "") == "__init__"]
 
+    def kernels(self) -> set[str]:
+        return self._kernels
+
     def entries(self) -> tuple[str, ...]:
         """The functions that a caller might use to launch a kernel."""
         # Only running it can tell whether a function of another file launches a kernel.
@@ -113,6 +127,8 @@ class Outline:
                 names.append(item.node.name)
             elif isinstance(item.node, ast.ClassDef) and "Function" in "".join(map(ast.unparse, item.node.bases)):
                 names += [f"{item.node.name}.apply", f"{item.node.name}.forward"]  # some callers skip autograd
+            elif isinstance(item.node, ast.ClassDef) and _defines_forward(item.node):
+                names.append(f"{item.node.name}.forward")
             elif isinstance(item.node, ast.Assign) and isinstance(item.node.value, ast.Attribute | ast.Name):
                 names += sorted(item.binds) if item.uses & launching else []
         return tuple(dict.fromkeys(names))
@@ -128,7 +144,8 @@ class Outline:
         return names
 
     def _find_script(self) -> list[_Statement]:
-        roots = {name for item in self._statements if _is_definition(item) for name in item.uses}
+        definitions = [item for item in self._statements if isinstance(item.node, _DEFINITIONS)]
+        roots = {name for item in definitions for name in item.uses_on_load}
         # In a script, `inputs`, `target` and `weights` are as likely to be tensors.
         if any("cases" in item.binds for item in self._statements):
             roots |= SPEC_NAMES
@@ -148,7 +165,17 @@ class Outline:
             is_script = (runs or follows or sets_up) and not defines and not item.binds & needed
             if is_script or is_main_block(item.node):
                 script.append(item)
-        return script
+        # A plotting library, or a rival that a benchmark compares with, need not be installed.
+        in_library = {
+            name
+            for item in self._statements
+            if item not in script
+            for name in (item.uses_on_load if item.is_surely_test and not item.binds & needed else item.uses)
+        }
+        only_in_tests = {name for item in self._statements for name in item.uses} - in_library - SPEC_NAMES
+        extras = [s for s in self._statements if _is_foreign_import(s.node) and s.binds and s.binds <= only_in_tests]
+        extras = [item for item in extras if not getattr(item.node, "level", 0)]  # a package may pass those on
+        return [item for item in self._statements if item in script or item in extras]
 
     def _registers(self, item: _Statement) -> bool:
         return not is_main_block(item.node) and is_registration(item.node, self._operators)
@@ -215,8 +242,14 @@ def _may_change(item: _Statement, names: set[str]) -> bool:
     return not plain and bool(item.uses & names or "sys" in item.uses)
 
 
-def _is_definition(item: _Statement) -> bool:
-    return isinstance(item.node, _DEFINITIONS) and not item.is_test
+def _is_foreign_import(node: ast.stmt) -> bool:
+    modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+    modules += ["." * node.level + (node.module or "")] if isinstance(node, ast.ImportFrom) else []
+    return any(module.partition(".")[0] not in _WELL_KNOWN for module in modules)
+
+
+def _defines_forward(node: ast.ClassDef) -> bool:
+    return bool(node.bases) and any(isinstance(item, ast.FunctionDef) and item.name == "forward" for item in node.body)
 
 
 def is_kernel(node: ast.stmt) -> bool:

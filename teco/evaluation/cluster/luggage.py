@@ -9,7 +9,7 @@ from teco.evaluation.cluster.parcels import digest, pack, paths_in
 from teco.records.errors import InputError
 from teco.records.packages import project_root
 from teco.records.probe import Effect
-from teco.records.protocol import Code, InputSource, Job
+from teco.records.protocol import Code, Job
 from teco.workload.neighbours import needed_files
 
 MOST_BYTES = 2**30
@@ -24,23 +24,18 @@ class Luggage:
         self._bundles: dict[object, dict[str, Any]] = {}
 
     def bundles(self, job: Job) -> dict[str, Any]:
-        """References to the archives that many jobs need, by digest: the user's code, and captured calls."""
-        found: dict[str, Any] = {}
-        for file in paths_in(job, Code):
-            found |= self._bundle(file, _code_around)
-        for folder in paths_in(job, InputSource):
-            found |= self._bundle(folder, lambda folder: _contents(sorted(folder.iterdir())))
-        return found
+        """References to the archives of the user's code, which many jobs need, by digest."""
+        return {name: reference for file in paths_in(job, Code) for name, reference in self._bundle(file).items()}
 
     def tensors(self, job: Job) -> bytes:
         files = [path for path in paths_in(job, Effect) if path.resolve().is_relative_to(self._scratch)]
         return pack(_contents(path for path in files if path.is_file()))
 
-    def _bundle(self, path: Path, read: Callable[[Path], dict[str, bytes]]) -> dict[str, Any]:
+    def _bundle(self, path: Path) -> dict[str, Any]:
         key = path, path.stat().st_mtime_ns if path.exists() else 0
         with self._lock:
             if key not in self._bundles:
-                data = pack(read(path))
+                data = pack(_code_around(path))
                 self._bundles[key] = {digest(data): self._put(data)}
             return self._bundles[key]
 

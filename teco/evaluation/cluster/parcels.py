@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from teco.records.probe import Effect
-from teco.records.protocol import CaptureJob, Card, Code, InputSource, Job, Reply
+from teco.records.protocol import CaptureJob, Card, Code, Job, Reply
 from teco.records.verdict import Fault
 
 T = TypeVar("T")
 
 ANSWER_FILE = "answer.json"
-_PATH_FIELDS: dict[type, str] = {Code: "file", Effect: "file", InputSource: "recipes", CaptureJob: "recipes"}
+_PATH_FIELDS: dict[type, str] = {Code: "file", Effect: "file", CaptureJob: "folder"}
 
 
 @dataclass(frozen=True)

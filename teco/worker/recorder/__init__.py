@@ -1,7 +1,7 @@
-"""Records calls inside the user's own program.
+"""Records the calls into a kernel file: inside the user's own program, or in the worker for the file's own tests.
 
-`teco capture` copies this package to a folder on PYTHONPATH, under the name `sitecustomize`, so that every Python that
-the command starts imports it. It therefore imports nothing of TECO, and torch only once the program has.
+For a command this package is copied to a folder on PYTHONPATH, under the name `sitecustomize`, so that every Python
+that the command starts imports it. It therefore imports nothing of TECO, and torch only once the program has.
 """
 
 import importlib
@@ -26,8 +26,8 @@ if __name__ == "sitecustomize":
     _folder = Path(__file__).resolve().parent.parent
     try:
         if sys.version_info >= (3, 10):  # noqa: UP036 - a launcher may run in any Python
-            from .hooking import watch
+            from .startup import start
 
-            watch(_folder)
+            start(_folder)
     finally:
         _run_the_hidden_sitecustomize(_folder)

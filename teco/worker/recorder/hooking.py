@@ -1,105 +1,179 @@
-"""Wraps the function as soon as its file has defined it, before anyone can import or call it.
+"""Wraps a function as soon as its file has defined it, before anyone can import, register or call it.
 
 An import hook would miss scripts, `python -m` and pytest's own loader. All of them raise the audit event "exec", upon
-which that one file's top level is traced as far as the definition.
+which that one file's top level is traced as far as the definitions.
 """
 
+import contextlib
 import dis
 import functools
 import inspect
-import json
 import os
 import sys
 import types
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .logbook import Logbook
+from .logbook import Function, Logbook
+from .values import CONSTRUCTED
+
+Namespace = dict[str, Any]
 
 
-def watch(folder: Path) -> None:
-    plan = json.loads((folder / "plan.json").read_text(encoding="utf-8"))
-    name, module, file = plan["name"], plan["module"], plan["file"]
-    stem = module.replace(".", os.sep)
-    endings = (f"{os.sep}{stem}.py", f"{os.sep}{stem}{os.sep}__init__.py")
-    last_parts = (Path(file).name,) if file else (f"{module.rpartition('.')[2]}.py", "__init__.py")
-    log = Logbook(folder)
+def watch_function(is_the_file: Callable[[str], bool], name: str, module: str, log: Logbook) -> None:
+    """Records every call of one function. `module` is the name of its module, if it was named by that."""
 
-    def on_definition(namespace: dict[str, Any]) -> None:
+    def wrap(namespace: Namespace, first: str) -> None:
         names = (namespace.get("__name__"), getattr(namespace.get("__spec__"), "name", None))
         # The path alone does not settle it, as many packages have an `ops.py`.
-        if file or module in names or names[0] in ("__main__", "__mp_main__"):
-            _wrap(namespace, name, log)
+        if module and module not in names and names[0] not in ("__main__", "__mp_main__"):
+            return
+        try:
+            if first not in namespace:
+                raise LookupError(f"{namespace.get('__file__')} defines no {first}")
+            home, own_name = _home_of(namespace, first)
+            own_target = own_name + name.removeprefix(first)
+            _wrap(home, own_target, log, must_launch=False)
+            namespace[first] = home[own_name]
+            _log_definition(home, own_target, log)
+        except Exception as error:
+            log.write(problem=str(error))
 
+    _on_exec(is_the_file, lambda code: _after_definitions(code, _last_stores(code, [name], -1), wrap))
+
+
+def watch_entries(is_the_file: Callable[[str], bool], entries: Sequence[str], log: Logbook) -> None:
+    """Records the outermost calls of these functions that launch a kernel."""
+
+    def wrap(namespace: Namespace, first: str) -> None:
+        _log_definition(namespace, "", log)
+        for name in (name for name in entries if name.partition(".")[0] == first and first in namespace):
+            with contextlib.suppress(TypeError):  # the source can only suggest what is a function
+                _wrap(namespace, name, log, must_launch=True)
+
+    _on_exec(is_the_file, lambda code: _after_definitions(code, _last_stores(code, entries), wrap))
+
+
+def _on_exec(is_the_file: Callable[[str], bool], act: Callable[[types.CodeType], None]) -> None:
     def on_event(event: str, details: tuple[Any, ...]) -> None:
-        if event == "exec" and getattr(details[0], "co_filename", "").endswith(last_parts):
-            path = details[0].co_filename
-            if os.path.realpath(path) == file if file else (os.sep + path).endswith(endings):
-                _after_definition(details[0], name.split(".")[0], on_definition)
+        if event == "exec" and (path := getattr(details[0], "co_filename", "<"))[:1] != "<" and is_the_file(path):
+            act(details[0])
 
     sys.addaudithook(on_event)
 
 
-def _after_definition(code: types.CodeType, name: str, act: Callable[[dict[str, Any]], None]) -> None:
-    stores = [op.offset for op in dis.get_instructions(code) if op.opname.startswith("STORE_") and op.argval == name]
+def _last_stores(code: types.CodeType, targets: Sequence[str], default: int | None = None) -> dict[str, int]:
+    """Where the code last binds each target's first name. One that it never binds gets `default`, or is left out."""
+    wanted = {target.partition(".")[0] for target in targets}
+    stores = {op.argval: op.offset for op in dis.get_instructions(code) if op.opname.startswith("STORE_")}
+    found = {name: offset for name, offset in stores.items() if name in wanted}
+    return found if default is None else dict.fromkeys(wanted, default) | found
+
+
+def _after_definitions(code: types.CodeType, stores: dict[str, int], act: Callable[[Namespace, str], None]) -> None:
     previous = sys.gettrace()
 
     def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
         return on_line if frame.f_code is code else None
 
     def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
-        if event != "return" and (frame.f_lasti <= max(stores, default=0) or name not in frame.f_globals):
+        for name, offset in list(stores.items()):
+            if event == "return" or (frame.f_lasti > offset and name in frame.f_globals):
+                del stores[name]
+                act(frame.f_globals, name)
+        if stores:
             return on_line
         frame.f_trace = None
         if sys.gettrace() is on_call:
             sys.settrace(previous)
-        act(frame.f_globals)
         return None
 
-    sys.settrace(on_call)
+    if stores:
+        sys.settrace(on_call)
 
 
-def _wrap(namespace: dict[str, Any], name: str, log: Logbook) -> None:
-    try:
-        first, _, attribute = name.partition(".")
-        if first not in namespace:
-            raise LookupError(f"{namespace.get('__file__')} defines no {first}")
-        found = namespace[first]
-        home, own_name = _home_of(found, namespace, first)
-        if attribute:
-            _wrap_method(found, attribute, log)
-        elif inspect.isfunction(found) or inspect.ismethod(found) or isinstance(found, functools.partial):
-            namespace[first] = home[own_name] = _recording(found, _signature(found), log)
-        elif isinstance(found, type):
-            raise TypeError(f"{name} is a class; name a function, such as {name}.apply")
-        else:
-            raise TypeError(f"{name} is a {type(found).__name__}; name the Python function that launches the kernel")
-        where = dict(file=os.path.realpath(home["__file__"]), module=home["__name__"], python=sys.executable)
-        log.write(name=".".join(filter(None, [own_name, attribute])), **where)
-    except Exception as error:
-        log.write(problem=str(error))
+def _log_definition(namespace: Namespace, name: str, log: Logbook) -> None:
+    file = os.path.realpath(namespace["__file__"])
+    log.write(name=name, file=file, module=namespace["__name__"], python=sys.executable)
 
 
-def _home_of(found: Any, namespace: dict[str, Any], name: str) -> tuple[dict[str, Any], str]:
+def _home_of(namespace: Namespace, name: str) -> tuple[Namespace, str]:
     """The namespace that defines it and its name there, for a function that a package only passes on."""
+    found = namespace[name]
     home = getattr(sys.modules.get(getattr(found, "__module__", "")), "__dict__", {})
     own_name = getattr(found, "__name__", "")
     return (home, own_name) if home.get(own_name) is found else (namespace, name)
 
 
-def _wrap_method(owner: Any, attribute: str, log: Logbook) -> None:
+def _wrap(namespace: Namespace, name: str, log: Logbook, *, must_launch: bool) -> None:
+    first, _, attribute = name.partition(".")
+    found = namespace[first]
+
+    def recording(function: Any, signature: inspect.Signature | None = None, **details: Any) -> Callable[..., Any]:
+        watched = Function(name, must_launch, **details)
+        return _recording(function, signature or _signature(function), watched, log)
+
+    if attribute:
+        _wrap_method(found, attribute, recording)
+    elif hasattr(found, "_backend_fns"):
+        _wrap_operator(found, recording)
+    elif isinstance(found, type):
+        raise TypeError(f"{name} is a class; name a function, such as {name}.apply or {name}.forward")
+    elif inspect.isfunction(found) or inspect.ismethod(found) or isinstance(found, functools.partial):
+        namespace[first] = recording(found)
+    else:
+        raise TypeError(f"{name} is a {type(found).__name__}; name the Python function that launches the kernel")
+
+
+def _wrap_operator(operator: Any, recording: Callable[..., Any]) -> None:
+    """A `custom_op` is wrapped on the inside, where calls through `torch.ops` arrive too."""
+    kinds = {False: inspect.Parameter.POSITIONAL_OR_KEYWORD, True: inspect.Parameter.KEYWORD_ONLY}
+    parameters = [
+        inspect.Parameter(
+            item.name,
+            kinds[item.kwarg_only],
+            default=item.default_value if item.has_default_value() else inspect.Parameter.empty,
+        )
+        for item in operator._opoverload._schema.arguments
+    ]
+    for device, function in operator._backend_fns.items():
+        operator._backend_fns[device] = recording(
+            function, inspect.Signature(parameters), is_differentiated=lambda: operator._backward_fn is not None
+        )
+
+
+def _wrap_method(owner: Any, attribute: str, recording: Callable[..., Any]) -> None:
     method = inspect.getattr_static(owner, attribute, None)
+    if attribute == "forward" and inspect.isfunction(method) and _is_module(owner):
+        _remember_construction(owner)
+        owner.forward = recording(method)
+        return
     if not isinstance(owner, type) or not isinstance(method, (staticmethod, classmethod)):
-        raise TypeError(f"{attribute} is no static or class method, and a spec cannot call any other kind")
-    bound = getattr(owner, attribute)
-    recording = _recording(bound, _signature(bound), log)
+        raise TypeError(
+            f"{attribute} is no static or class method, nor a module's forward, and a spec cannot call any other kind"
+        )
+    recorded = recording(getattr(owner, attribute))
 
     @functools.wraps(method.__func__)
     def on_class(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return recording(*args, **kwargs) if cls is owner else method.__func__(cls, *args, **kwargs)
+        return recorded(*args, **kwargs) if cls is owner else method.__func__(cls, *args, **kwargs)
 
-    setattr(owner, attribute, staticmethod(recording) if isinstance(method, staticmethod) else classmethod(on_class))
+    setattr(owner, attribute, staticmethod(recorded) if isinstance(method, staticmethod) else classmethod(on_class))
+
+
+def _is_module(owner: Any) -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].nn.Module in getattr(owner, "__mro__", ())
+
+
+def _remember_construction(owner: Any) -> None:
+    construct = owner.__init__
+
+    @functools.wraps(construct)
+    def remembered(module: Any, /, *args: Any, **kwargs: Any) -> None:
+        construct(module, *args, **kwargs)
+        CONSTRUCTED[module] = owner, inspect.signature(construct).bind(module, *args, **kwargs)
+
+    owner.__init__ = remembered
 
 
 def _signature(function: Any) -> inspect.Signature:
@@ -113,14 +187,14 @@ def _signature(function: Any) -> inspect.Signature:
     return signature.replace(parameters=list(signature.parameters.values())[takes_context:])
 
 
-def _recording(function: Any, signature: inspect.Signature, log: Logbook) -> Callable[..., Any]:
+def _recording(function: Any, signature: inspect.Signature, watched: Function, log: Logbook) -> Callable[..., Any]:
     import torch
 
     @functools.wraps(function)
     def recorded(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the graph must be the one that the program has without us
             return function(*args, **kwargs)
-        with log.call(signature, args, kwargs):
+        with log.call(signature, args, kwargs, watched):
             return function(*args, **kwargs)
 
     return recorded

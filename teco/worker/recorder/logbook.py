@@ -4,23 +4,49 @@ import contextlib
 import hashlib
 import inspect
 import json
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .values import Describer, Unrecordable
+from .values import Describer, Unrecordable, VirtualGpu
 
 _MOST_DISTINCT_CALLS = 4096  # in one process
 _MOST_IN_A_FAMILY = 8  # an integer with more values than this is a seed or a step count
 
 
+@dataclass(frozen=True)
+class Function:
+    """A function that is watched."""
+
+    name: str = ""
+    must_launch: bool = False  # it is one of a file's possible entry points, and other calls do not count
+    is_differentiated: Callable[[], bool] | None = None  # for an operator, whose body runs with gradients off
+
+
+class _ThreadState(threading.local):
+    is_inside = False
+    point: int | None = None
+
+
 class Logbook:
     def __init__(self, folder: Path) -> None:
+        self.launches = 0
+        self.points = 0  # of benchmarks, so far
+        self.timed: set[str] = set()  # the functions that benchmarks have called
+        self.only: Collection[str] = ()  # if there are any, other functions are not recorded
+        self.virtual_gpu: VirtualGpu | None = None
+        self.explain: Callable[[BaseException], str] = lambda error: f"{type(error).__name__}: {error}"
         self._folder = folder
         self._families: dict[str, list[str]] = {}
-        self._distinct = 0
-        self._thread = threading.local()
+        self._distinct = self._calls = 0
+        self._thread = _ThreadState()
+
+    @property
+    def in_benchmark(self) -> bool:
+        return self._thread.point is not None
 
     def write(self, **entry: Any) -> None:
         # Opened each time, since the program may close descriptors that it does not know.
@@ -28,31 +54,67 @@ class Logbook:
             log.write(json.dumps(entry).encode() + b"\n")
 
     @contextlib.contextmanager
-    def call(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        """Looks before the call, which may change its arguments, and writes only if it returns."""
-        if getattr(self._thread, "is_inside", False):
-            yield
-            return
-        try:
-            family, entry = self._entry(signature, args, kwargs)
-        except Exception as error:
-            family, entry = "", {"problem": str(error) if isinstance(error, Unrecordable) else repr(error)}
-        self._thread.is_inside = True
+    def benchmark_point(self) -> Iterator[None]:
+        outer = self._thread.point
+        if outer is None:
+            self._thread.point, self.points = self.points, self.points + 1
         try:
             yield
         finally:
-            self._thread.is_inside = False
+            self._thread.point = outer
+
+    @contextlib.contextmanager
+    def surviving(self, what: str) -> Iterator[None]:
+        """A failure inside is logged, and whatever follows may still make calls."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            if type(error).__name__ not in ("Skipped", "SkipTest", "XFailed"):  # pytest's and unittest's
+                self.write(failure=f"{what} stopped early: {self.explain(error)}")
+
+    @contextlib.contextmanager
+    def call(
+        self,
+        signature: inspect.Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        function: Function = Function(),
+    ) -> Iterator[None]:
+        """Looks before the call, which may change its arguments, and writes only if it returns."""
+        if self._thread.is_inside or (self.only and function.name not in self.only):
+            yield
+            return
+        with_gradients = (function.is_differentiated or sys.modules["torch"].is_grad_enabled)()
+        describer = Describer(self.virtual_gpu, with_gradients=with_gradients)
+        try:
+            family, entry = self._entry(function.name, describer.call(signature, args, kwargs), describer)
+        except Exception as error:
+            family, entry = "", {"problem": str(error) if isinstance(error, Unrecordable) else repr(error)}
+        # A module, a driver that makes its own tensors, or a call that no spec can make gives way to those inside it.
+        is_plain = family and "tensor" in describer.kinds and describer.kinds.isdisjoint(("module", "opaque"))
+        self._thread.is_inside = bool(is_plain) or not function.must_launch
+        launches, calls = self.launches, self._calls
+        try:
+            yield
+        except Exception as error:
+            if self._calls == calls or self._thread.is_inside:
+                self.write(problem=f"{function.name} raised {self.explain(error)}")
+            raise
+        finally:
+            gave_way, self._thread.is_inside = not self._thread.is_inside and self._calls > calls, False
+        if function.must_launch and (gave_way or self.launches == launches):
+            return
         self.write(**entry)
+        self._calls += "key" in entry
         if "call" in entry:
             self._families.setdefault(family, []).append(entry["key"])
             self._distinct += 1
+            self.timed.update([function.name] * self.in_benchmark)
 
-    def _entry(
-        self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[str, dict[str, Any]]:
-        describer = Describer()
-        call = describer.call(signature, args, kwargs)
-        family = _digest(describer.form)
+    def _entry(self, name: str, call: dict[str, Any], describer: Describer) -> tuple[str, dict[str, Any]]:
+        family = _digest((name, self.in_benchmark, describer.form))
         key, known = _digest((family, describer.integers)), self._families.get(family, [])
         if key in known:
             return family, {"key": key}
@@ -61,7 +123,7 @@ class Logbook:
         if self._distinct >= _MOST_DISTINCT_CALLS:
             raise Unrecordable(f"a process made more than {_MOST_DISTINCT_CALLS} distinct calls")
         describer.read_contents(self._folder)
-        return family, {"key": key, "call": {**call, "family": family}}
+        return family, {"key": key, "call": {**call, "family": family, "function": name, "point": self._thread.point}}
 
 
 def _digest(value: object) -> str:

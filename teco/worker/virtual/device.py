@@ -21,7 +21,7 @@ from teco.worker.describe import resources_of, work_of
 from teco.worker.shortcuts import take_shortcuts
 from teco.worker.trace import LaunchEvent
 from teco.worker.virtual.driver import VirtualDriver, stop_compiling_at_ttir
-from teco.worker.virtual.facade import CudaFacade, install_cuda_module
+from teco.worker.virtual.facade import CudaFacade, install_cuda_module, install_default_device
 from teco.worker.virtual.generator import install_generator
 from teco.worker.virtual.sketch import Sketch
 from teco.worker.virtual.streams import Streams
@@ -33,14 +33,15 @@ class VirtualDevice:
     def __init__(self, choice: DeviceChoice, *, binaries: bool) -> None:
         self._gpu = installed_gpu(choice.properties) if choice.properties else find_gpu(choice.gpu)
         self._binaries = binaries
-        self._streams = Streams(call_overhead_ms(self._gpu))
-        self._facade = CudaFacade()
+        self.streams = Streams(call_overhead_ms(self._gpu))
+        self.facade = CudaFacade()
         self._handle: Callable[[LaunchEvent], None] = self._skip
         self._estimates: dict[tuple[Any, ...], float] = {}
         take_shortcuts()
-        install_cuda_module(self._gpu, self._streams)
+        install_cuda_module(self._gpu, self.streams)
         install_generator()
-        triton.runtime.driver.set_active(VirtualDriver(self._gpu, self._streams, self._launch))
+        install_default_device(self.facade)
+        triton.runtime.driver.set_active(VirtualDriver(self._gpu, self.streams, self._launch))
         launches.install_hooks()
         if not binaries:
             stop_compiling_at_ttir()
@@ -58,21 +59,21 @@ class VirtualDevice:
                 event.grid,
                 arguments,
                 masked_fill=masked_fill,
-                find_buffer=_find_buffer,
+                find_buffer=find_buffer,
                 deadline=deadline and deadline + _idle_seconds() - idle_before,
             )
             if (recorded := trace.active()) is not None:
                 recorded.hazards += hazards
 
         def in_backward(apply: Callable[..., Any], node: Any, *gradients: Any) -> Any:
-            with self._facade:  # torch leaves function modes behind when it enters autograd
+            with self.facade:  # torch leaves function modes behind when it enters autograd
                 return apply(node, *gradients)
 
         self._estimates.clear()
         self._handle = execute if contents else self._estimate if self._binaries else self._check_addresses
-        sketch = Sketch(lambda op: self._streams.add_work(estimate_torch_op(self._gpu, op)))
+        sketch = Sketch(lambda op: self.streams.add_work(estimate_torch_op(self._gpu, op)))
         with (
-            self._facade,
+            self.facade,
             launches.patched(BackwardCFunction, "apply", in_backward),
             contextlib.nullcontext() if contents else sketch,
         ):
@@ -80,15 +81,18 @@ class VirtualDevice:
 
     @contextlib.contextmanager
     def as_default(self) -> Iterator[None]:
-        outer, self._facade.is_default_device = self._facade.is_default_device, True
+        outer, self.facade.is_default_device = self.facade.is_default_device, True
         try:
             yield
         finally:
-            self._facade.is_default_device = outer
+            self.facade.is_default_device = outer
+
+    def values_unneeded(self) -> contextlib.AbstractContextManager[None]:
+        return self.launching_with(self._skip)
 
     @contextlib.contextmanager
-    def values_unneeded(self) -> Iterator[None]:
-        outer, self._handle = self._handle, self._skip
+    def launching_with(self, handle: Callable[[LaunchEvent], None]) -> Iterator[None]:
+        outer, self._handle = self._handle, handle
         try:
             yield
         finally:
@@ -98,26 +102,26 @@ class VirtualDevice:
         pass
 
     def leaves_work_behind(self, call: Callable[[], Any]) -> bool:
-        self._streams.unjoined.clear()
+        self.streams.unjoined.clear()
         call()
-        return bool(self._streams.unjoined)
+        return bool(self.streams.unjoined)
 
     def _launch(self, event: LaunchEvent) -> None:
         for name, value in event.passed:
-            if isinstance(value, torch.Tensor) and self._facade.is_on_host(value):
+            if isinstance(value, torch.Tensor) and self.facade.is_on_host(value):
                 raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
-        self._streams.add_work(0.0)
+        self.streams.add_work(0.0)
         self._handle(event)
 
     def _skip(self, event: LaunchEvent) -> None:
-        self._streams.add_work(1e-3)  # a benchmark in the user's test divides by its time
+        self.streams.add_work(1e-3)  # a benchmark in the user's test divides by its time
 
     def _estimate(self, event: LaunchEvent) -> None:
         scalars = tuple(value for _, value in event.passed if isinstance(value, int | float))
         key = (event.compiled.hash, event.grid, scalars)
         if key not in self._estimates:
             self._estimates[key] = estimate_launch(self._gpu, resources_of(event.compiled), work_of(event)).ms
-        self._streams.add_work(self._estimates[key])
+        self.streams.add_work(self._estimates[key])
 
     def _check_addresses(self, event: LaunchEvent) -> None:
         if (recorded := trace.active()) is not None:
@@ -130,7 +134,7 @@ def _idle_seconds() -> float:
     return time.monotonic() - time.process_time()
 
 
-def _find_buffer(address: int) -> ir.Buffer | None:
+def find_buffer(address: int) -> ir.Buffer | None:
     """For pointers that a kernel loads from memory. Rare, so a search of all live tensors will do."""
     with torch._C.DisableTorchFunction():
         for value in gc.get_objects():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
+from torch.utils._device import DeviceContext, _device_constructors
 
 from teco.hardware.gpus import Gpu
 from teco.worker import trace
@@ -31,6 +31,7 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.is_default_device = False
+        self.separates_host = False  # as a whole program needs: a move copies, and results of host tensors stay there
         self._on_host: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def is_on_host(self, tensor: torch.Tensor) -> bool:
@@ -49,22 +50,37 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
             return self._call_registered(operator, args, kwargs)
         if function in _HOST_READS and not self.is_on_host(args[0]):
             _note_sync(f"Tensor.{function.__name__}")
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        kwargs.pop("pin_memory", None)
         asked = kwargs.get("device")
         if asked is not None:
             kwargs["device"] = _CPU
         if function is torch.Tensor.cuda:
             function, args, kwargs, asked = torch.Tensor.to, (args[0], _CPU), {}, _CUDA
+        elif function is torch.Tensor.cpu and self.separates_host:
+            function, args, kwargs, asked = torch.Tensor.to, (args[0], _CPU), {}, _CPU
         elif function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | int | torch.device):
             args, asked = (args[0], _CPU, *args[2:]), args[1]
+        named_gpu = asked is not None and not str(asked).startswith("cpu")
         if function is torch.Tensor.to and asked is not None:
-            self._on_host.pop(id(args[0]), None)
+            if not self.separates_host:
+                self._on_host.pop(id(args[0]), None)
+            elif named_gpu == self.is_on_host(args[0]):
+                args = (args[0].clone(), *args[1:])
             args, kwargs = _staying_in_place(args, kwargs)
         result = function(*args, **kwargs)
-        named_gpu = asked is not None and not str(asked).startswith("cpu")
-        is_new = function in _device_constructors() and not any(result is given for given in args)
-        if is_new and not named_gpu and not self.is_default_device:
+        if not named_gpu and isinstance(result, torch.Tensor) and self._is_host_result(function, args, asked, result):
             self._on_host[id(result)] = result
         return result
+
+    def _is_host_result(self, function: Any, args: tuple[Any, ...], asked: Any, result: torch.Tensor) -> bool:
+        if self.separates_host and asked is not None:
+            return True
+        tensors = [value for value in args if isinstance(value, torch.Tensor)]
+        if function in _device_constructors():
+            return not self.is_default_device and not any(result is given for given in tensors)
+        return self.separates_host and bool(tensors) and all(map(self.is_on_host, tensors))
 
     def _call_registered(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Its functions are the user's code, so the facade stays on. A boxed call does not come back here."""
@@ -94,6 +110,21 @@ class _DeviceGuard(contextlib.AbstractContextManager[None]):
         pass
 
 
+def install_default_device(facade: CudaFacade) -> None:
+    """For `torch.set_default_device` and `with torch.device(...)`, whose own mode would bypass the facade."""
+    enter, leave = DeviceContext.__enter__, DeviceContext.__exit__
+
+    def entered(context: Any) -> Any:
+        context.was_default, facade.is_default_device = facade.is_default_device, context.device.type == "cuda"
+        return None if context.device.type in ("cuda", "cpu") else enter(context)
+
+    def left(context: Any, *error: Any) -> Any:
+        facade.is_default_device = context.was_default
+        return None if context.device.type in ("cuda", "cpu") else leave(context, *error)
+
+    DeviceContext.__enter__, DeviceContext.__exit__ = entered, left
+
+
 def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
     properties = types.SimpleNamespace(
         name=gpu.display_name,
@@ -119,6 +150,8 @@ def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
         "mem_get_info": (gpu.memory_bytes, gpu.memory_bytes),
         "default_stream": streams.default,
         **dict.fromkeys(["set_device", "empty_cache", "manual_seed", "manual_seed_all", "init"]),
+        **dict.fromkeys(["reset_peak_memory_stats", "reset_max_memory_allocated", "ipc_collect"]),
+        **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"], 0),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
@@ -132,6 +165,7 @@ def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
     torch.cuda.default_generators = (torch.default_generator,)
     torch.cuda.current_stream = lambda device=None: streams.current
     torch.cuda.stream = streams.using
+    torch.cuda.set_stream = lambda stream: setattr(streams, "current", stream)
     torch.cuda.Stream = lambda *_, **__: Stream(streams)
     torch.cuda.Event = lambda *_, **__: Event(streams)
     torch.cuda.cudart = lambda: types.SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0)

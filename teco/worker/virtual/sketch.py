@@ -1,19 +1,16 @@
 """Tensors of any size, without contents. Small integer ones stay real, as they may steer the work."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from teco.records.work import TorchOp
 from teco.worker import ir
-from teco.worker.operators import ALLOCATORS, OpenOperators, device_work, operator_name, read_operands, tensors_among
+from teco.worker.operators import ALLOCATORS, OpenOperators, device_work, operator_name, tensors_among
 from teco.worker.signatures import map_leaves
 
 _MAX_REAL_INTEGERS = 2**20
-_SAMPLE_SIZE = 4096
 _META = torch.device("meta")
 
 
@@ -29,60 +26,14 @@ class Sketch(OpenOperators):
         return result
 
 
-class SampleKeeper(TorchDispatchMode):  # type: ignore[misc]
-    """Keeps a few values like those that each tensor without contents would hold, to build it later."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._samples: weakref.WeakKeyDictionary[Any, torch.Tensor] = weakref.WeakKeyDictionary()
-
-    def sample_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.device != _META:
-            values = tensor.detach().reshape(-1)
-            return values[torch.randint(len(values), (_SAMPLE_SIZE,))] if len(values) else values
-        known = self._samples.get(tensor.untyped_storage())
-        return (torch.randn(_SAMPLE_SIZE) if known is None else known).to(tensor.dtype)
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = operator(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.device == _META and not operator.is_view:
-            with torch.utils._python_dispatch._disable_current_modes():
-                if (sample := self._sample(operator, args, kwargs)) is not None:
-                    self._samples[result.untyped_storage()] = sample
-        return result
-
-    def _sample(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
-        name, operands = operator_name(operator), read_operands(operator, args, kwargs)
-        if name in ALLOCATORS:
-            return None
-        if operands and torch.Tag.pointwise not in operator.tags:
-            return self.sample_of(operands[0])
-
-        def shrink(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return self.sample_of(value).clone()
-            return [_SAMPLE_SIZE] if isinstance(value, list) else value
-
-        if name == "arange":
-            bounds = (0, args[0]) if len(args) == 1 else args[:2]
-            return torch.linspace(bounds[0], bounds[1] - 1, _SAMPLE_SIZE, dtype=torch.float64)
-        try:
-            return operator(*map(shrink, args), **{k: v for k, v in kwargs.items() if k != "device"}).reshape(-1)
-        except (RuntimeError, TypeError):
-            return None
-
-
 def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, operands = operator_name(operator), tensors_among(args, kwargs)
     if any(tensor.device == _META for tensor in operands):
-        return _run_on_meta(operator, args, kwargs)
+        return run_on_meta(operator, args, kwargs)
     if operator.is_view or operator._schema.is_mutable or name == "_local_scalar_dense":
         return operator(*args, **kwargs)
     try:
-        outline = _run_on_meta(operator, args, kwargs)
+        outline = run_on_meta(operator, args, kwargs)
     except (RuntimeError, ir.UnsupportedKernel):  # its shape depends on values
         return operator(*args, **kwargs)
     if not all(map(_stays_real, tensors_among(outline))):
@@ -91,7 +42,7 @@ def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return result.zero_() if name in ALLOCATORS else result
 
 
-def _run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if operator_name(operator) == "_local_scalar_dense":
         if args[0].is_floating_point():
             return 1.0

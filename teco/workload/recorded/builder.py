@@ -16,7 +16,7 @@ from teco.workload.recorded.tensors import Integers, as_tuple
 from teco.workload.unfilled import FILL_IN
 
 _TAKEN = (*keyword.kwlist, "torch", "math", "min", "int", "float", "dict", "recorded", "distinct", "offsets", "call")
-_TAKEN += ("fixed", "form")
+_TAKEN += ("fixed", "form", "entry", "types", "contents", "addresses", "sprinkled", "instance")
 _NO_SIZE = re.compile(r"axis|axes|seed|warps|stages|ignore", re.IGNORECASE)
 _HIGHEST_AXIS = 4
 
@@ -43,7 +43,8 @@ def form_of(call: SeenCall, freedom: Freedom) -> tuple[object, ...]:
                 layout_of(seen),
                 len(seen.shape),
                 shape,
-                (bool(seen.contents)),
+                bool(seen.contents),
+                tuple(map(form, value.items)),
             )
         constant = type(value.value) if value.kind == "scalar" else value.value
         return value.key, value.kind, constant, tuple(map(form, value.items))
@@ -67,13 +68,17 @@ class Builder:
         arguments = list(zip(*(item.call.arguments for item in group), strict=True))
         leaves = [leaf for alike in arguments for leaf in _leaves(str(alike[0].key), alike)]
         self._tensors = {path: seen for path, alike in leaves if (seen := [v.tensor for v in alike if v.tensor])}
+        self._tables = {path: _items(path, alike) for path, alike in leaves if alike[0].tensor and alike[0].items}
+        pointees = [path for items in self._tables.values() for path, alike in items if alike[0].tensor]
+        self._in_order_seen = [path for path in self._tensors if path not in pointees] + pointees
         self._names: dict[str, str] = {}
         for path in self._tensors:
             self._names[path] = identifier(path, [*_TAKEN, *self._names.values()])
-        self._sizes = Sizes(list(self._named_sizes(leaves)), freedom, [*_TAKEN, *self._names.values()])
+        factors = {column[0] for leaf in leaves if (column := _possible_size(*leaf)) and len(set(column)) == 1}
+        self._sizes = Sizes(list(self._named_sizes(leaves)), freedom, [*_TAKEN, *self._names.values()], factors)
         self.keywords = {name: list(map(str, column)) for name, column in self._sizes.parameters.items()}
-        for path, seen in self._tensors.items():
-            self._add_tensor(path, seen)
+        for path in sorted(self._tensors, key=lambda path: path in self._tables):
+            self._add_tensor(path, self._tensors[path])
         values = [self._spell(str(alike[0].key), alike) for alike in arguments]
         names = [repr(alike[0].key) for alike in arguments]
         as_dict = "{" + ", ".join(f"{name}: {value}" for name, value in zip(names, values, strict=True)) + "}"
@@ -89,6 +94,7 @@ class Builder:
         dimensions = [
             (f"{path}_len" if len(seen[0].shape) == 1 else f"{path}_dim{axis}", column)
             for path, seen in self._tensors.items()
+            if path not in self._tables
             for axis, column in enumerate(zip(*(item.shape for item in seen), strict=True))
         ]
         # An argument's own name, such as n_cols, says more than one made up.
@@ -98,6 +104,10 @@ class Builder:
     def _add_tensor(self, path: str, seen: Sequence[SeenTensor]) -> None:
         first, name = seen[0], self._names[path]
         shape = [self._sizes.spell(column) for column in zip(*(item.shape for item in seen), strict=True)]
+        if path in self._tables:
+            pointees = ", ".join(self._spell(*item) for item in self._tables[path])
+            self._lines.append(f"{name} = addresses([{pointees}], {first.shape}, torch.{first.dtype})")
+            return
         layout, plain = layout_of(first), contiguous(len(shape))
         if layout is None:
             self.notes.append(f"{path} had the strides {first.strides}, and is contiguous in the spec")
@@ -127,7 +137,9 @@ class Builder:
                 self.notes.append(f"{name} could not be read while a CUDA graph was captured, and is 0 in the spec")
             return f"torch.zeros({as_tuple(shape)}, dtype=torch.{seen[0].dtype})"
         contents = [self._read(item.contents) for item in seen]
-        if any(len(values) < math.prod(item.shape) for values, item in zip(contents, seen, strict=True)):
+        if not all(item.computed for item in seen):
+            self.notes.append(f"{name} was too costly to compute on the virtual GPU, so its integers are made up")
+        elif any(len(values) < math.prod(item.shape) for values, item in zip(contents, seen, strict=True)):
             self.notes.append(f"{name} is too large to keep whole, so the spec repeats its first values")
         self.contents |= {f"{name}_{item.number}": values for item, values in zip(self._group, contents, strict=True)}
         key = f'"{name}_{self._group[0].number}"'
@@ -147,7 +159,7 @@ class Builder:
             case "tensor":
                 return self._names[path]
             case "same":
-                return list(self._names.values())[int(str(first.value))]
+                return self._names[self._in_order_seen[int(str(first.value))]]
             case "scalar":
                 return self._scalar(path, alike)
             case "torch":
@@ -159,13 +171,21 @@ class Builder:
             case "dict":
                 return "{" + ", ".join(f"{key!r}: {item}" for key, item in pairs) + "}"
         module, _, name = str(first.value).partition(":")
+        keywords = ", ".join(f"{key}={item}" for key, item in pairs)
+        is_named = all(map(str.isidentifier, name.split(".")))
+        if first.kind == "object":
+            is_own = module == self._module and is_named
+            return f"instance({name}, {keywords})" if is_own else f"types.SimpleNamespace({keywords})"
         reachable = module == self._module or module not in ("__main__", "__mp_main__")
-        if first.kind == "opaque" or not reachable or not all(map(str.isidentifier, name.split("."))):
+        if first.kind == "opaque" or not reachable or not is_named:
             self.notes.append(f"{path} is a {name}, which cannot be recorded")
             return FILL_IN
         if module != self._module:
             self.imports.add(f"from {module} import {name.partition('.')[0]}")
-        return name if first.kind == "member" else f"{name}({', '.join(f'{key}={item}' for key, item in pairs)})"
+        if first.kind == "module":
+            arguments, dtype, training, requires_grad = items
+            return f"{name}(**{arguments}).to(dtype={dtype}).train({training}).requires_grad_({requires_grad})"
+        return name if first.kind == "member" else f"{name}({keywords})"
 
     def _scalar(self, path: str, alike: Alike) -> str:
         spelt = [_literal(item.value) for item in alike]

@@ -1,6 +1,7 @@
 """Runs the user's command with the recorder inside, and reads what it wrote."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import signal
@@ -13,16 +14,20 @@ from pathlib import Path
 from typing import BinaryIO
 
 from teco.records import codec
-from teco.records.errors import InputError
+from teco.records.errors import InputError, TecoError
 from teco.records.recording import LOG_FILE, PLAN_FILE, Entry, SeenCall, Watch
+from teco.records.text import gist, one_line
 
-_RECORDER = Path(__file__).resolve().parents[2] / "worker" / "recorder"
+_WORKER = Path(__file__).resolve().parents[2] / "worker"
+_OUTPUT_FILE = "output.log"
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 10.0
 
 
 @dataclass
 class Recording:
+    """The calls that the recorder has logged."""
+
     folder: Path  # holds the tensors' contents
     definition: Entry | None = None
     calls: dict[str, SeenCall] = field(default_factory=dict)
@@ -31,6 +36,27 @@ class Recording:
     problems: Counter[str] = field(default_factory=Counter)
     status: int = 0  # the command's
     stopped: bool = False  # by --max-calls or Ctrl-C
+    failures: Counter[str] = field(default_factory=Counter)
+    namesake: str = ""
+    last_output: str = ""  # of a command whose output was hidden
+
+    def functions(self) -> list[str]:
+        """Those that were called: benchmarked ones first, and then by their number of distinct calls."""
+        counts = Counter(call.function for call in self.calls.values())
+        timed = {call.function for call in self.calls.values() if call.point is not None}
+        return sorted(counts, key=lambda name: (name not in timed, -counts[name]))
+
+    def of(self, function: str) -> "Recording":
+        assert self.definition is not None
+        calls = {key: call for key, call in self.calls.items() if call.function == function}
+        counts = Counter({key: self.counts[key] for key in calls})
+        definition = dataclasses.replace(self.definition, name=function)
+        return dataclasses.replace(self, definition=definition, calls=calls, counts=counts)
+
+    def other_python(self) -> str | None:
+        """Compared by folder, as a virtual environment's python is a link to one that lacks its packages."""
+        python = self.definition.python if self.definition else ""
+        return python if python and Path(python).parent != Path(sys.executable).parent else None
 
     def read_on(self, log: BinaryIO) -> None:
         while (line := log.readline()).endswith(b"\n"):
@@ -46,6 +72,10 @@ class Recording:
             self.crowded |= entry.crowded
         elif entry.problem:
             self.problems[entry.problem] += 1
+        elif entry.failure:
+            self.failures[entry.failure] += 1
+        elif entry.namesake:
+            self.namesake = entry.namesake
         elif entry.file:
             self.definition = self.definition or entry
 
@@ -63,16 +93,30 @@ def parse_watch(text: str) -> Watch:
     return Watch(name, file=str(Path(place).resolve()))
 
 
+def read_recording(folder: Path) -> Recording:
+    recording = Recording(folder)
+    with (folder / LOG_FILE).open("a+b") as log:
+        log.seek(0)
+        recording.read_on(log)
+    return recording
+
+
 def record(watch: Watch, command: Sequence[str], folder: Path, *, max_calls: int | None, quiet: bool) -> Recording:
-    """The command keeps the terminal. If `quiet`, what it prints goes to stderr."""
-    shutil.copytree(_RECORDER, folder / "sitecustomize", ignore=shutil.ignore_patterns("__pycache__"))
-    (folder / PLAN_FILE).write_text(codec.dumps(watch))
+    """The command keeps the terminal, unless its timing is skipped. If `quiet`, what it prints goes to stderr."""
+    shutil.copytree(_WORKER / "recorder", folder / "sitecustomize", ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / PLAN_FILE).write_text(codec.dumps(dataclasses.replace(watch, boot_file=str(_WORKER / "boot.py"))))
     search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path}
     recording = Recording(folder)
     try:
-        process = subprocess.Popen(
-            command, env=os.environ | {"PYTHONPATH": search_path}, stdout=sys.stderr.fileno() if quiet else None
-        )
+        if watch.skips_timing:
+            with (folder / _OUTPUT_FILE).open("wb") as output:
+                environment |= {"TORCH_COMPILE_DISABLE": "1"}  # calls inside a graph would not be seen
+                process = subprocess.Popen(
+                    command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                )
+        else:
+            process = subprocess.Popen(command, env=environment, stdout=sys.stderr.fileno() if quiet else None)
     except OSError as error:
         raise InputError(f"cannot run {command[0]}: {(error.strerror or '').lower()}") from None
     with (folder / LOG_FILE).open("a+b") as log:
@@ -93,7 +137,41 @@ def record(watch: Watch, command: Sequence[str], folder: Path, *, max_calls: int
             _stop(process)
         recording.read_on(log)
     recording.status = process.returncode
+    if watch.skips_timing:
+        recording.last_output = _last_lines(folder / _OUTPUT_FILE)
     return recording
+
+
+def nothing_recorded(watch: Watch, recording: Recording) -> TecoError:
+    """Why a command gave no call."""
+    place = watch.module or watch.file
+    what = watch.name or f"a function of {Path(place).name}"
+    ended = f" The command ended with status {recording.status}" if recording.status else ""
+    ended += f"{', after printing: ' + recording.last_output if recording.last_output else '.'}" if ended else ""
+    if causes := recording.problems or recording.failures:
+        return InputError(f"cannot record a call of {what}: {gist(causes.most_common(1)[0][0], 600)}.{ended}")
+    if recording.definition and watch.entries:
+        entries = one_line(", ".join(watch.entries))
+        return InputError(f"the command loads {place}, but no call of {entries} launched a Triton kernel.{ended}")
+    if recording.definition:
+        return TecoError(
+            f"{what} was never called. Calls inside torch.compile are not seen; for those, set "
+            f"TORCH_COMPILE_DISABLE=1.{ended}"
+        )
+    if recording.namesake:
+        return InputError(f"the command loads {recording.namesake}, which differs from {place}. Name that one.{ended}")
+    reach = (
+        " The recorder comes in through PYTHONPATH, so it does not reach `python -I`, `-E` or `-S`, a container, or a "
+        "command that replaces that variable."
+    )
+    return TecoError(f"the command never loaded {place}.{ended or reach}")
+
+
+def _last_lines(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 4096))
+        lines = file.read().decode(errors="replace").strip().splitlines()
+    return one_line(" | ".join(line for line in lines[-3:] if line.strip()), 400)
 
 
 def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:

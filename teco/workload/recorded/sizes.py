@@ -1,7 +1,8 @@
 """Names the sizes of calls that are alike, so that a spec can build them at other sizes too."""
 
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 Column = tuple[int, ...]  # one integer, in each of the calls
@@ -21,7 +22,11 @@ def identifier(path: str, taken: Iterable[str]) -> str:
 class Sizes:
     """Dimensions that are equal in every call are one size."""
 
-    def __init__(self, named: Sequence[tuple[str, Column]], freedom: Freedom, taken: Iterable[str]) -> None:
+    def __init__(
+        self, named: Sequence[tuple[str, Column]], freedom: Freedom, taken: Iterable[str], factors: Collection[int] = ()
+    ) -> None:
+        """`factors` are the call's own integers, such as the size of a quantisation block."""
+        self._factors = factors
         self.parameters: dict[str, Column] = {}
         self._spelt: dict[Column, str] = {}
         names: dict[Column, str] = {}
@@ -50,11 +55,21 @@ class Sizes:
     def _derived(self, column: Column, freedom: Freedom) -> str | None:
         if before := self.find(tuple(size - 1 for size in column)):  # offsets have one more entry than their batch
             return f"{before} + 1"
-        for smaller, spelling in reversed(self._spelt.items()) if freedom == "tied" else ():
+        if freedom != "tied":
+            return None
+        multiples: dict[int, str] = {}
+        for smaller, spelling in reversed(self._spelt.items()):
             factor = column[0] // max(smaller[0], 1)
-            if factor <= _LARGEST_FACTOR and column == tuple(size * factor for size in smaller):
+            if column == tuple(size * factor for size in smaller):
+                multiples[factor] = spelling
+        for factor, spelling in multiples.items():
+            # Sizes that move together from call to call are no coincidence.
+            if factor in self._factors or len(set(column)) > 1:
                 return times(factor, spelling)
-        return None
+        for (one, first), (other, second) in itertools.combinations(self._spelt.items(), 2):
+            if len(set(column)) > 1 and column == tuple(a * b for a, b in zip(one, other, strict=True)):
+                return " * ".join(f"({each})" if "+" in each else each for each in (first, second))
+        return next((times(*item) for item in multiples.items() if item[0] <= _LARGEST_FACTOR), None)
 
 
 def times(factor: int, spelling: str) -> str:

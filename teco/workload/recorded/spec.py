@@ -1,19 +1,24 @@
 """Puts the spec together from a recording."""
 
+import hashlib
 import io
 import re
 import textwrap
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
 
 import numpy as np
 
 from teco.records.text import one_line
+from teco.workload.discovery import spec_beside
 from teco.workload.recorded.builder import Builder, NumberedCall, form_of
+from teco.workload.recorded.choosing import choose_calls
 from teco.workload.recorded.session import Recording
 from teco.workload.recorded.sizes import Freedom
 from teco.workload.recorded.tensors import Integers
+from teco.workload.saving import free_name, save
 
 SIDE_SUFFIX = ".npz"
 
@@ -36,13 +41,46 @@ class WrittenSpec:
     side_file: bytes  # empty if none is needed
     counts: tuple[int, ...]  # of each case
     notes: tuple[str, ...]
+    keys: tuple[str, ...] = ()  # of each case's call in the recording
+
+    @property
+    def code(self) -> str:
+        """Without the remarks at its top."""
+        return re.sub(r"\A(#.*\n)*", "", self.source)
 
 
-def write_spec(recording: Recording, most_cases: int, freedom: Freedom, side_name: str) -> WrittenSpec:
+@dataclass(frozen=True)
+class RecordedWorkload:
+    """A recording, and the spec that was written from it for one entry point."""
+
+    recording: Recording
+    spec: WrittenSpec
+
+    def keep(self, file: Path, under: Path) -> Path:
+        """Saves the spec in a folder of its own, named by its contents. An earlier one is never replaced."""
+        digest = hashlib.sha256(self.spec.source.encode()).hexdigest()[:8]
+        path = under / f"recorded-{digest}" / spec_beside(file).name
+        if path.is_file() and path.read_bytes() != self.spec.source.encode():
+            path = free_name(path.parent) / path.name
+        return save_spec(self.spec, path)
+
+
+def save_spec(written: WrittenSpec, path: Path) -> Path:
+    if written.side_file:
+        save(path.with_suffix(SIDE_SUFFIX), written.side_file)
+    save(path, written.source)
+    return path
+
+
+def write_spec(
+    recording: Recording, most_cases: int, freedom: Freedom, side_name: str, excluded: Collection[str] = ()
+) -> WrittenSpec:
+    """`excluded` are the keys of calls that must not be timed."""
     assert recording.definition is not None
-    counts, notes = _chosen(recording, most_cases)
+    chosen = choose_calls(recording, most_cases, excluded)
+    counts, notes = chosen.timed, list(chosen.notes)
     groups: dict[object, list[NumberedCall]] = {}
-    for number, key in enumerate(counts, 1):
+    for number, key in enumerate([*counts, *chosen.checked], 1):
         groups.setdefault(form_of(recording.calls[key], freedom), []).append(NumberedCall(number, recording.calls[key]))
 
     def read(name: str) -> Integers:
@@ -62,45 +100,23 @@ def write_spec(recording: Recording, most_cases: int, freedom: Freedom, side_nam
         table = ", ".join(f'"{place}": form_{place}' for place in range(1, len(builders) + 1))
         functions.insert(0, f"def inputs(form, **case):\n    return {{{table}}}[form](**case)\n")
     notes += [_RESIZING[freedom]] * (freedom == "fixed")
-    settings = f"target = {recording.definition.name}\ncases = [\n"
-    settings += "".join(f"    dict({cases[number]}),\n" for number in sorted(cases))
-    settings += f"]\nweights = {list(counts.values())}  # how often each was called\n"
-    if len(builders) > 1 or any("fixed" in builder.keywords for builder in builders):
-        settings += "checks = cases  # they differ in more than their sizes\n"
+    rows = [f"    dict({cases[number]}),\n" for number in sorted(cases)]
+    settings = f"target = {recording.definition.name}\ncases = [\n{''.join(rows[: len(counts)])}]\n"
+    checks = [] if chosen.from_benchmark else ["cases"]
+    checks += [f"[\n{''.join(rows[len(counts) :])}]"] * bool(chosen.checked)
+    settings += f"checks = {' + '.join(checks)}\n" * bool(checks)
+    settings += f"weights = {list(counts.values())}  # how often each was called\n" * (not chosen.from_benchmark)
+    settings += "guessed_sizes = True  # so a fault that only a resized call shows is reported as a doubt\n"
     contents = {name: values for builder in builders for name, values in builder.contents.items()}
     storage, side_file = _storage(contents, side_name)
     body = "\n\n".join([settings, *functions, *_helpers("".join(functions)), *storage])
-    modules = [name for name in ("math", "pathlib", "numpy", "torch") if f"{name}." in body]
+    modules = [name for name in ("math", "pathlib", "types", "numpy", "torch") if re.search(rf"\b{name}\.", body)]
     imports = [f"import {name}" for name in modules] + sorted({line for each in builders for line in each.imports})
-    remarks = ["Recorded by `teco capture`. Floats are random, with the sign and scale that were seen.", *notes]
+    remarks = ["Recorded by TECO. Floats are random, with the sign and scale that were seen.", *notes]
     remarks[1:1] = [_RESIZING[freedom]]
     lines = [line for text in dict.fromkeys(remarks) for line in textwrap.wrap(one_line(text, 500), 118)]
     source = "".join(f"# {line}\n" for line in lines) + "\n".join(imports) + "\n\n" + body
-    return WrittenSpec(source, side_file, tuple(counts.values()), tuple(dict.fromkeys(notes)))
-
-
-def _chosen(recording: Recording, most: int) -> tuple[dict[str, int], list[str]]:
-    """The most frequent calls with their counts. Equally frequent ones are spread over the recording."""
-    counts: Counter[str] = Counter()
-    firsts: dict[str, str] = {}
-    for key, count in recording.counts.items():
-        family = recording.calls[key].family
-        counts[firsts.setdefault(family, key) if recording.crowded else key] += count
-    ranked = counts.most_common()
-    least = ranked[:most][-1][1]
-    kept, tied = [key for key, count in ranked if count > least], [key for key, count in ranked if count == least]
-    room = min(most - len(kept), len(tied))
-    kept += [tied[round(step * (len(tied) - 1) / max(room - 1, 1))] for step in range(room)]
-    notes = []
-    if len(kept) < len(counts):
-        share = sum(counts[key] for key in kept) / counts.total()
-        notes.append(f"{len(kept)} of {len(counts)} distinct calls are kept (--max-cases), {share:.0%} of all calls")
-    if recording.crowded:
-        notes.append("an integer argument kept changing, as a seed or a step does; the spec has its first value")
-    if any(recording.calls[key].autocast for key in kept):
-        notes.append("calls were made under autocast, and the spec's are not")
-    notes += [f"{count:,} calls were left out: {problem}" for problem, count in recording.problems.most_common(3)]
-    return {key: counts[key] for key in kept}, notes
+    return WrittenSpec(source, side_file, tuple(counts.values()), tuple(dict.fromkeys(notes)), tuple(counts))
 
 
 def _helpers(code: str) -> list[str]:

@@ -37,6 +37,8 @@ def floats(seen: Sequence[SeenTensor], extents: Sequence[str]) -> str:
     else:
         usual = 0.5 < first.deviation < 2 or first.deviation < 1e-20
         text = _scaled(normal, 1 if usual else first.deviation, first.mean * (abs(first.mean) > first.deviation))
+    for value, share in (("-inf", max(i.minus_infinity_share for i in seen)), ("nan", max(i.nan_share for i in seen))):
+        text = f'sprinkled({text}, "{value}", {share:.2g})' if share else text
     return text if direct else f"{grouped(text)}.to({dtype})"
 
 

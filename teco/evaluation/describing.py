@@ -1,0 +1,104 @@
+"""Turns what the worker found in a spec into a workload, by building each case's inputs without their values."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from teco.evaluation.harness import Harness
+from teco.records.calls import Call
+from teco.records.errors import InputError, TecoError, UncheckableError
+from teco.records.probe import Inputs, Probe
+from teco.records.verdict import Fault
+from teco.records.workload import Case, TimedCase, Workload
+from teco.workload.discovery import KernelFile
+from teco.workload.outline import Outline
+
+
+def describe_workload(file: KernelFile, harness: Harness) -> Workload:
+    """With every call as a case. Nothing has been timed yet."""
+    found, seen, cases = harness.found, harness.found.discovery, _describe_cases(file, harness)
+    checks = seen.checks
+    if seen.guessed_sizes:
+        cases, checks = _labelled(cases), _labelled_checks(harness, checks)
+    wants_gradients = any(meta.requires_grad for item in cases for meta in item.call.tensors().values())
+    workload = Workload(
+        file=str(file.path),
+        source=file.library.source,
+        target=seen.target,
+        origin=found.origin,
+        cases=tuple(cases),
+        checks=checks,
+        mode=seen.mode or ("forward_backward" if wants_gradients else "forward"),
+        has_reference=seen.has_reference,
+        has_compare=seen.has_compare,
+        scratch=seen.scratch,
+        edit=seen.edit,
+        tests=seen.tests,
+        notes=seen.notes,
+        entries=seen.entries,
+        separate_spec=file.spec is not None and file.spec.file != str(file.path),
+        guessed_sizes=seen.guessed_sizes,
+    )
+    if not file.outline.foreign_names():  # or else `edit` may name another file's code
+        require_editable(workload)
+    return workload
+
+
+def require_editable(workload: Workload) -> None:
+    if unknown := sorted(set(workload.edit) - Outline(workload.source).definitions().keys()):
+        name = Path(workload.file).name
+        raise InputError(f"`edit` names {unknown[0]!r}, which is not a function or class of {name}")
+
+
+def _describe_cases(file: KernelFile, harness: Harness) -> list[TimedCase]:
+    discovery = harness.found.discovery
+    seen = harness.observe(None, [Probe(Inputs(case), dry=True, launch=False) for case in discovery.cases])
+    cases = []
+    for case, item, weight in zip(discovery.cases, seen, discovery.weights or [1.0] * len(seen), strict=True):
+        if item.fault and item.fault.kind == "unsupported" and harness.device.real:  # building them takes contents
+            [item] = harness.observe(None, [Probe(Inputs(case), launch=False)], real=True)
+        if item.call is None:
+            raise refusal(
+                f"{file.path.name}: the inputs of {case.label} cannot be built",
+                item.fault or Fault("crash", ""),
+            )
+        cases.append(TimedCase(case, item.call, weight))
+    for name in discovery.scratch:
+        if not any(name in item.call.tensors() for item in cases):
+            raise InputError(f"`scratch` names {name!r}, which is not a tensor argument of {discovery.target.name}")
+    return cases
+
+
+def refusal(context: str, fault: Fault) -> TecoError:
+    if fault.missing_api:
+        return InputError(f"the original cannot run here: {fault.of_original}")
+    if fault.kind == "unsupported":
+        return UncheckableError(f"{context} on the virtual GPU, and needs a real one: {fault.message}")
+    return InputError(f"{context}: {fault.message}")
+
+
+def _labelled_checks(harness: Harness, checks: Sequence[Case]) -> tuple[Case, ...]:
+    seen = harness.observe(None, [Probe(Inputs(case), dry=True, launch=False) for case in checks])
+    built = [TimedCase(case, item.call) for case, item in zip(checks, seen, strict=True) if item.call]
+    return tuple(item.case for item in _labelled(built))
+
+
+def _labelled(cases: Sequence[TimedCase]) -> list[TimedCase]:
+    """A recorded case's keywords have made-up names, so its shapes say more. Options tell equal shapes apart."""
+    shapes = [_shapes(item.call) or item.case.label for item in cases]
+    labels: list[str] = []
+    for item, shown in zip(cases, shapes, strict=True):
+        alike = [other.call.arguments for other, same in zip(cases, shapes, strict=True) if same == shown]
+        own = [each for each in item.call.arguments if any(each not in arguments for arguments in alike)]
+        label = ", ".join([shown, *[f"{each.path}={each.value!r}" for each in own if each.kind == "scalar"][:3]])
+        labels.append(f"{label} ({len(labels) + 1})" if label in labels else label)
+    return [
+        dataclasses.replace(i, case=dataclasses.replace(i.case, label=n)) for i, n in zip(cases, labels, strict=True)
+    ]
+
+
+def _shapes(call: Call) -> str:
+    shapes: dict[str, str] = {}
+    for path, meta in call.tensors().items():
+        shapes.setdefault("x".join(map(str, meta.shape)) + f" {meta.dtype}", path)
+    return ", ".join([f"{path} {shape}" for shape, path in shapes.items()][:3])

@@ -1,0 +1,169 @@
+"""Lets a whole program run on the virtual GPU: small tensors are computed, and the others are placeholders.
+
+A placeholder is a CPU tensor whose memory nobody writes, so it costs nothing. A tensor on the meta device would not do,
+as it cannot meet a computed one in autograd, be printed, or give its address.
+"""
+
+import math
+import mmap
+import weakref
+from typing import Any
+
+import torch
+
+from teco.worker import ir
+from teco.worker.operators import (
+    ALLOCATORS,
+    OpenOperators,
+    device_work,
+    distinct_bytes,
+    operator_name,
+    read_operands,
+    tensors_among,
+)
+from teco.worker.signatures import map_leaves
+from teco.worker.virtual.sketch import run_on_meta
+
+_MOST_FLOATS = 2**21  # in a tensor that is computed
+_MOST_INTEGERS = 2**23
+_MOST_FLOPS = 2e8
+_MOST_DRAWN = 2**25  # elements that are made up, to choose indices from
+_SAMPLE_SIZE = 4096
+_TINY = 1e-9
+_MAP_NORESERVE = 0x4000
+
+
+class Placeholders(OpenOperators):
+    def __init__(self) -> None:
+        super().__init__()
+        # By storage: values like those that it would hold. Empty if they depend on a launch that was skipped.
+        self._samples: weakref.WeakKeyDictionary[Any, torch.Tensor] = weakref.WeakKeyDictionary()
+
+    def sample_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """None for a tensor that was computed."""
+        return self._samples.get(tensor.untyped_storage()) if _is_plain(tensor) else None
+
+    def mark_unknown(self, tensor: torch.Tensor) -> None:
+        self._samples[tensor.untyped_storage()] = torch.empty(0)
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors, name = tensors_among(args, kwargs), operator_name(operator)
+        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+        if is_view or name == "_local_scalar_dense" or not all(map(_is_plain, tensors)):
+            return operator(*args, **kwargs)
+        needed = tensors if operator._schema.is_mutable else read_operands(operator, args, kwargs)
+        is_known = all(self.sample_of(tensor) is None for tensor in needed)
+        if name in ("equal", "allclose"):
+            return not is_known or operator(*args, **kwargs)  # a test goes on to its next call
+        if is_known and _is_surely_small(tensors, args):
+            return _computed(operator, args, kwargs)
+        try:
+            outline = run_on_meta(operator, args, kwargs)
+        except (RuntimeError, ir.UnsupportedKernel):  # its shape depends on values, or the real call fails too
+            return self._marked(operator(*args, **kwargs), None if is_known else torch.empty(0))
+        outputs = tensors_among(outline)
+        if is_known and all(map(_is_small, outputs)) and _flops(operator, args, kwargs, outline) <= _MOST_FLOPS:
+            return _computed(operator, args, kwargs)
+        if self._picks_indices(needed, outputs) and not operator._schema.is_mutable:
+            drawn_args, drawn_kwargs = map_leaves((args, kwargs), self._drawn)
+            return operator(*drawn_args, **drawn_kwargs)
+        sample = self._next_sample(operator, args, kwargs)
+        if operator._schema.is_mutable:
+            written = kwargs.get("out", args[0])
+            self._marked(written, sample)
+            return written if outputs else None
+        if len(outputs) == 1 and outline is outputs[0] and outline.numel() == 1:
+            return torch.full(outline.shape, _likely_value(name, outline, sample), dtype=outline.dtype)
+        return self._marked(map_leaves(outline, _untouched), sample)
+
+    def _marked(self, result: Any, sample: torch.Tensor | None) -> Any:
+        for tensor in tensors_among(result) if sample is not None else ():
+            storage, old = tensor.untyped_storage(), self.sample_of(tensor)
+            is_partial = distinct_bytes(tensor) < storage.nbytes()
+            if not (is_partial and old is not None and len(old.float().unique()) > 1):
+                self._samples[storage] = sample
+        return result
+
+    def _picks_indices(self, operands: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
+        """As top-k routing does. Indices steer later calls, so they must be valid."""
+        samples = [sample for tensor in operands if (sample := self.sample_of(tensor)) is not None]
+        gives_indices = any(output.dtype in (torch.int32, torch.int64) for output in outputs)
+        fits = all(map(_is_small, outputs)) and all(tensor.numel() <= _MOST_DRAWN for tensor in operands)
+        return gives_indices and fits and all(map(len, samples))
+
+    def _drawn(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or (sample := self.sample_of(value)) is None:
+            return value
+        return sample.to(value.dtype)[torch.randint(len(sample), value.shape)]
+
+    def _next_sample(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+        """The operator's own effect on its operands' samples, where it works element by element."""
+        name, operands = operator_name(operator), read_operands(operator, args, kwargs)
+        samples = [self._some_values(tensor) for tensor in operands]
+        if name in ALLOCATORS or not all(map(len, samples)):
+            return torch.empty(0)
+        if operands and torch.Tag.pointwise not in operator.tags and name != "_to_copy":
+            return samples[0]
+        if name == "arange":
+            bounds = (0, args[0]) if len(args) == 1 else args[:2]
+            return torch.linspace(bounds[0], bounds[1] - 1, _SAMPLE_SIZE, dtype=torch.float64)
+
+        def shrink(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                values = self._some_values(value)
+                return values.clone() if len(values) else value.new_zeros(_SAMPLE_SIZE)
+            return [_SAMPLE_SIZE] if isinstance(value, list) else value
+
+        try:
+            options = {key: value for key, value in kwargs.items() if key not in ("device", "memory_format")}
+            return operator(*map(shrink, args), **{key: shrink(value) for key, value in options.items()}).reshape(-1)
+        except (RuntimeError, TypeError, AttributeError):
+            return torch.empty(0)
+
+    def _some_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        values = self.sample_of(tensor)
+        values = tensor.detach().reshape(-1) if values is None else values.to(tensor.dtype)
+        return values[torch.randint(len(values), (_SAMPLE_SIZE,))] if len(values) else values
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not own_dispatch and tensor.device.type == "cpu" and tensor.layout == torch.strided
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS))
+
+
+def _is_surely_small(tensors: list[torch.Tensor], args: tuple[Any, ...]) -> bool:
+    """Spares the many tiny operators of a reference written with loops a slow run on the meta device."""
+    takes_shape = any(isinstance(value, list) and value and isinstance(value[0], int) for value in args)
+    return bool(tensors) and not takes_shape and math.prod(tensor.numel() for tensor in tensors) <= _MOST_FLOATS
+
+
+def _flops(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outline: Any) -> float:
+    work = device_work(operator, args, kwargs, outline)
+    return work.flops if work else 0.0
+
+
+def _computed(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = operator(*args, **kwargs)
+    return result.zero_() if operator_name(operator) in ALLOCATORS and not result.is_meta else result
+
+
+def _likely_value(name: str, like: torch.Tensor, sample: torch.Tensor) -> float:
+    """For a reduction to one number. What rests on a skipped launch is taken for a test's error, and passes."""
+    if like.dtype == torch.bool:
+        return name != "any"
+    return float(sample.double().abs().max()) if len(sample) else _TINY * like.is_floating_point()
+
+
+def _untouched(outline: Any) -> Any:
+    if not isinstance(outline, torch.Tensor):
+        return outline
+    if _is_small(outline):
+        return torch.empty_strided(outline.shape, outline.stride(), dtype=outline.dtype).zero_()
+    # The kernel would refuse to promise more memory than the machine has.
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    memory = torch.frombuffer(mmap.mmap(-1, outline.untyped_storage().nbytes(), flags), dtype=torch.uint8)
+    return torch.empty(0, dtype=outline.dtype).set_(memory.untyped_storage(), 0, outline.shape, outline.stride())

@@ -1,0 +1,117 @@
+"""The virtual GPU under a program whose calls are being recorded. It computes only what is cheap, and times nothing."""
+
+import atexit
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from teco.records.protocol import DeviceChoice
+from teco.worker import ir, launches
+from teco.worker.buffers import ir_arguments
+from teco.worker.faults import fault_from
+from teco.worker.operators import unwatched
+from teco.worker.recorder.logbook import Logbook
+from teco.worker.trace import LaunchEvent
+from teco.worker.virtual.device import VirtualDevice, find_buffer
+from teco.worker.virtual.placeholders import Placeholders
+
+_LAUNCH_SECONDS = 4.0
+# Of all launches together. Integers may be the indices of a later call, while floats only feed a test's assertions.
+_SECONDS_FOR_FLOATS, _SECONDS_FOR_INTEGERS = 8.0, 40.0
+
+
+class _RecordingGpu:
+    def __init__(self, device: VirtualDevice, log: Logbook) -> None:
+        self.placeholders = Placeholders()
+        self.is_on_host = device.facade.is_on_host
+        self.sample_of = self.placeholders.sample_of
+        self._log = log
+        self._seconds = 0.0
+
+    def launch(self, event: LaunchEvent) -> None:
+        with unwatched():
+            values = [launches.tensor_of(value) for _, value in event.passed]
+            written = tensors = [tensor for tensor in values if tensor is not None]
+            began = time.monotonic()
+            try:
+                kernel = ir.load_kernel(event.compiled.asm["ttir"])
+                written = [t for index in kernel.written_arguments if (t := values[index]) is not None]
+                if self._is_worth_running(tensors, written):
+                    deadline = began + _LAUNCH_SECONDS
+                    ir.run_kernel(kernel, event.grid, ir_arguments(event), find_buffer=find_buffer, deadline=deadline)
+                    return
+            except (ir.TooSlow, ir.UnsupportedKernel):
+                pass
+            finally:
+                self._seconds += time.monotonic() - began
+            for tensor in written:
+                self.placeholders.mark_unknown(tensor)
+
+    def _is_worth_running(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
+        if any(self.sample_of(tensor) is not None for tensor in tensors):
+            return False
+        if any(tensor.dtype in (torch.int32, torch.int64) for tensor in written):
+            return self._seconds < _SECONDS_FOR_INTEGERS
+        return self._seconds < _SECONDS_FOR_FLOATS and not self._log.in_benchmark
+
+
+@contextlib.contextmanager
+def recording_on(device: VirtualDevice, log: Logbook) -> Iterator[None]:
+    log.virtual_gpu = gpu = _RecordingGpu(device, log)
+    device.facade.separates_host = True
+    device.streams.event_overhead_ms = math.nan  # the program must not show a made-up time
+    _install_stand_ins()
+    with (
+        device.running(contents=True),
+        device.launching_with(gpu.launch),
+        launches.forced_autotuning(0, trial_runs=False),
+        gpu.placeholders,
+    ):
+        yield
+
+
+def enter_for_good(gpu_name: str, log: Logbook) -> None:
+    """In a command's own process, for as long as it runs."""
+    log.explain = lambda error: fault_from(error).of_original
+    stack = contextlib.ExitStack()
+    stack.enter_context(recording_on(VirtualDevice(DeviceChoice(gpu_name), binaries=False), log))
+    atexit.register(stack.close)
+
+
+def _install_stand_ins() -> None:
+    """What tests and benchmarks use of CUDA, but a kernel's launcher must not."""
+    construct = torch.autocast.__init__
+
+    def autocast_on_the_cpu(context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        construct(context, "cpu", dtype or (torch.float16 if device_type == "cuda" else None), *args, **kwargs)
+
+    torch.autocast.__init__ = autocast_on_the_cpu
+    torch.Generator = _AnyGenerator("Generator", (), {"real": torch.Generator, "__module__": "torch"})
+    torch.cuda.graph = lambda *_, **__: contextlib.nullcontext()
+    torch.cuda.CUDAGraph = _Graph
+
+
+class _AnyGenerator(type):
+    """Stands for `torch.Generator`, and makes every one on the CPU."""
+
+    real: Any
+
+    def __call__(cls, device: Any = None) -> Any:
+        return cls.real()
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.real)
+
+
+class _Graph:
+    """Capturing has made the calls, so a replay adds nothing."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_, **__: None

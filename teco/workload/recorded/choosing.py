@@ -1,0 +1,104 @@
+"""Chooses which recorded calls are timed, and which are only checked."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from teco.records.recording import SeenCall, SeenValue
+from teco.records.text import gist
+from teco.workload.recorded.session import Recording
+
+T = TypeVar("T")
+
+_MOST_CHECKS = 16
+_CASES_PER_OPTION_SET = 3  # each set of dtypes and options is compiled apart, and needs a small and a large size
+
+
+@dataclass(frozen=True)
+class ChosenCalls:
+    timed: dict[str, int]  # by key, with how often each was made
+    checked: tuple[str, ...]
+    from_benchmark: bool
+    notes: tuple[str, ...]
+
+
+def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()) -> ChosenCalls:
+    """A benchmark's calls are timed if there is one, and else the most frequent. A test's other calls are checked."""
+    counts: Counter[str] = Counter()
+    firsts: dict[str, str] = {}
+    for key, count in recording.counts.items():
+        counts[firsts.setdefault(recording.calls[key].family, key) if recording.crowded else key] += count
+    benchmarked = [key for key in counts if recording.calls[key].point is not None]
+    usable = Counter({key: counts[key] for key in benchmarked or counts if key not in excluded})
+    timed = _across_options(usable, recording, most) if benchmarked else _most_frequent(usable, most)
+    others = [key for key in counts if key not in (*benchmarked, *timed, *excluded)]
+    others.sort(key=lambda key: _elements(recording.calls[key]))
+    checked = tuple(itertools.islice(_in_turn(_by_options(others, recording)), _MOST_CHECKS))
+    notes = []
+    if len(timed) < len(usable) and benchmarked:
+        notes.append(f"{len(timed)} of the benchmark's {len(usable)} distinct calls are timed, evenly spread")
+    elif len(timed) < len(usable):
+        share = sum(counts[key] for key in timed) / counts.total()
+        notes.append(f"{len(timed)} of {len(usable)} distinct calls are timed, which make up {share:.0%} of all calls")
+    if recording.crowded:
+        notes.append("an integer argument kept changing, as a seed or a step does; the spec has its first value")
+    if any(recording.calls[key].autocast for key in timed):
+        notes.append("calls were made under autocast, and the spec's are not")
+    notes += [f"{count:,} calls were left out: {gist(text)}" for text, count in recording.problems.most_common(3)]
+    notes += [gist(text, 300) for text in list(recording.failures)[:2]]
+    if recording.status and not recording.stopped:
+        printed = f" ({recording.last_output})" if recording.last_output else ""
+        notes.append(f"the command failed with status {recording.status}{printed}; the calls that it made are used")
+    return ChosenCalls({key: counts[key] for key in timed}, checked, bool(benchmarked), tuple(notes))
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """With the first and the last."""
+    if len(items) <= count:
+        return list(items)
+    return [items[round(step * (len(items) - 1) / max(count - 1, 1))] for step in range(count)]
+
+
+def _most_frequent(counts: Counter[str], most: int) -> list[str]:
+    """Equally frequent ones are spread over the recording."""
+    ranked = counts.most_common()
+    least = ranked[:most][-1][1]
+    kept, tied = [key for key, count in ranked if count > least], [key for key, count in ranked if count == least]
+    return kept + spread(tied, most - len(kept))
+
+
+def _across_options(counts: Counter[str], recording: Recording, most: int) -> list[str]:
+    groups = sorted(_by_options(counts, recording), key=lambda group: -sum(counts[key] for key in group))
+    kept = groups[: max(1, most // _CASES_PER_OPTION_SET)]
+    kept = kept if sum(map(len, kept)) >= most else groups
+    turns = set(itertools.islice(_in_turn(kept), most))
+    return [key for group in kept for key in spread(group, len(turns.intersection(group)))]
+
+
+def _by_options(keys: Iterable[str], recording: Recording) -> list[list[str]]:
+    groups: dict[object, list[str]] = {}
+    for key in keys:
+        options = tuple(
+            (value.tensor.dtype, value.tensor.requires_grad) if value.tensor else value.value
+            for value in _values(recording.calls[key].arguments)
+            if type(value.value) not in (int, float)
+        )
+        groups.setdefault(options, []).append(key)
+    return list(groups.values())
+
+
+def _in_turn(groups: Sequence[Sequence[str]]) -> Iterator[str]:
+    return (key for row in itertools.zip_longest(*groups) for key in row if key)
+
+
+def _elements(call: SeenCall) -> int:
+    return sum(math.prod(value.tensor.shape) for value in _values(call.arguments) if value.tensor)
+
+
+def _values(items: Iterable[SeenValue]) -> Iterator[SeenValue]:
+    for item in items:
+        yield item
+        yield from _values(item.items)
