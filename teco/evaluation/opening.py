@@ -63,12 +63,13 @@ def open_evaluator(
     path, has_command = locate(setup.file, setup.python), bool(setup.command and not setup.spec)
     file = read_called_file(path, setup.target) if has_command else read_kernel_file(path, setup.spec, setup.target)
     with contextlib.ExitStack() as stack:
-        recording = setup.recording
+        workers, recording = pool or stack.enter_context(WorkerPool(setup.python)), setup.recording
         if has_command and recording is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="teco-calls-", ignore_cleanup_errors=True))
             recording = _record_command(file, setup, Path(folder).resolve(), on_status)
-        python = setup.python or (recording.other_python() if recording else None)
-        workers = pool or stack.enter_context(WorkerPool(python))
+            if not (pool or setup.python) and recording.other_python():  # where the kernel's packages are
+                workers.close()
+                workers = stack.enter_context(WorkerPool(recording.other_python()))
         on_status("starting the worker")
         while_starting()
         machine = Machine(workers, setup.gpu)

@@ -24,8 +24,8 @@ Status = Callable[[str], None]
 
 _ORIGINS = {
     "spec": "its spec",
-    "own_calls": "the calls that the file's own tests and benchmarks make",
-    "command": "the calls that the command made",
+    "own_calls": "the file's own tests and benchmarks",
+    "command": "the command",
     "tritonbench": "TritonBench's performance script, with the file's own test as checks",
 }
 
