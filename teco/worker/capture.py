@@ -80,7 +80,7 @@ def _run_script(script: Code, module: types.ModuleType, log: Logbook) -> None:
     def surviving(node: ast.stmt) -> ast.stmt:
         if isinstance(node, ast.If):
             node.body = list(map(surviving, node.body))
-        guard = ast.Call(ast.Name(_SURVIVING, ast.Load()), [ast.Constant("the file's own test")], [])
+        guard = ast.Call(ast.Name(_SURVIVING, ast.Load()), [ast.Constant("a statement of the file's script")], [])
         return ast.copy_location(ast.With([ast.withitem(guard)], [node]), node)
 
     tree = ast.parse(script.source)

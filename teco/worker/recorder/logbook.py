@@ -72,7 +72,7 @@ class Logbook:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
             if type(error).__name__ not in ("Skipped", "SkipTest", "XFailed"):  # pytest's and unittest's
-                self.write(failure=f"{what} stopped early: {self.explain(error)}")
+                self.write(failure=f"{what} failed: {self.explain(error)}")
 
     @contextlib.contextmanager
     def call(

@@ -10,6 +10,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from teco.worker import ir
 from teco.worker.operators import (
@@ -31,6 +32,9 @@ _MOST_DRAWN = 2**25  # elements that are made up, to choose indices from
 _SAMPLE_SIZE = 4096
 _TINY = 1e-9
 _MAP_NORESERVE = 0x4000
+_INDEXING = {"__getitem__", "__setitem__"}
+_ON_SCALARS = {"item", "bool", "int", "float", "index", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "rshift"}
+_ON_SCALARS |= {"add", "sub", "mul", "div", "floordiv", "remainder", "neg", "abs", "exp"}
 
 
 class Placeholders(OpenOperators):
@@ -124,6 +128,42 @@ class Placeholders(OpenOperators):
         values = self.sample_of(tensor)
         values = tensor.detach().reshape(-1) if values is None else values.to(tensor.dtype)
         return values[torch.randint(len(values), (_SAMPLE_SIZE,))] if len(values) else values
+
+
+class ScalarShortcut(TorchFunctionMode):  # type: ignore[misc]
+    """Takes indexing and arithmetic on single elements past the other modes, which cost ten times the work itself.
+
+    A test's reference is often written with a loop over every element.
+    """
+
+    def __init__(self, placeholders: Placeholders) -> None:
+        super().__init__()
+        self._sample_of = placeholders.sample_of
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if not kwargs and (name in _INDEXING or name.strip("_") in _ON_SCALARS):
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                if self._is_trivial(name, args):
+                    return function(*args)
+        return function(*args, **kwargs or {})
+
+    def _is_trivial(self, name: str, args: tuple[Any, ...]) -> bool:
+        if name == "item":
+            return True
+        if name not in _INDEXING:
+            return all(map(self._is_scalar, args))
+        index = args[1] if type(args[1]) is tuple else args[1:2]
+        if not all(type(item) is slice or self._is_scalar(item) for item in index):
+            return False
+        return name == "__getitem__" or (self._is_scalar(args[2]) and self._sample_of(args[0]) is None)
+
+    def _is_scalar(self, value: Any) -> bool:
+        if type(value) is torch.Tensor:
+            return value.dim() == 0 and self._sample_of(value) is None
+        return type(value) in (int, float, bool)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -17,7 +17,7 @@ from teco.worker.operators import unwatched
 from teco.worker.recorder.logbook import Logbook
 from teco.worker.trace import LaunchEvent
 from teco.worker.virtual.device import VirtualDevice, find_buffer
-from teco.worker.virtual.placeholders import Placeholders
+from teco.worker.virtual.placeholders import Placeholders, ScalarShortcut
 
 _LAUNCH_SECONDS = 4.0
 # Of all launches together. Integers may be the indices of a later call, while floats only feed a test's assertions.
@@ -70,6 +70,7 @@ def recording_on(device: VirtualDevice, log: Logbook) -> Iterator[None]:
         device.launching_with(gpu.launch),
         launches.forced_autotuning(0, trial_runs=False),
         gpu.placeholders,
+        ScalarShortcut(gpu.placeholders),
     ):
         yield
 

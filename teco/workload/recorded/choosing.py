@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from teco.records.recording import SeenCall, SeenValue
 from teco.records.text import gist
-from teco.workload.recorded.session import Recording
+from teco.workload.recorded.session import QUIET_SECONDS, Recording
 
 T = TypeVar("T")
 
@@ -48,7 +48,11 @@ def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()
     if any(recording.calls[key].autocast for key in timed):
         notes.append("calls were made under autocast, and the spec's are not")
     notes += [f"{count:,} calls were left out: {gist(text)}" for text, count in recording.problems.most_common(3)]
-    notes += [gist(text, 300) for text in list(recording.failures)[:2]]
+    failures = list(recording.failures)  # the later ones often follow from the first
+    more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
+    notes += [f"the recording went on after this{more}: {gist(text, 300)}" for text in failures[:1]]
+    if recording.fell_quiet:
+        notes.append(f"the command was ended, as it had made no new kind of call for {QUIET_SECONDS} s")
     if recording.status and not recording.stopped:
         printed = f" ({recording.last_output})" if recording.last_output else ""
         notes.append(f"the command failed with status {recording.status}{printed}; the calls that it made are used")

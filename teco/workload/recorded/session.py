@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ _WORKER = Path(__file__).resolve().parents[2] / "worker"
 _OUTPUT_FILE = "output.log"
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 10.0
+QUIET_SECONDS = 120  # after so long without a new kind of call, a command that runs only to be recorded is ended
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Recording:
     problems: Counter[str] = field(default_factory=Counter)
     status: int = 0  # the command's
     stopped: bool = False  # by --max-calls or Ctrl-C
+    fell_quiet: bool = False  # and was stopped for that
     failures: Counter[str] = field(default_factory=Counter)
     namesake: str = ""
     last_output: str = ""  # of a command whose output was hidden
@@ -121,10 +124,14 @@ def record(watch: Watch, command: Sequence[str], folder: Path, *, max_calls: int
         raise InputError(f"cannot run {command[0]}: {(error.strerror or '').lower()}") from None
     with (folder / LOG_FILE).open("a+b") as log:
         log.seek(0)
+        last_news = time.monotonic()
         try:
             while not _ends_within(process, _POLL_SECONDS):
+                known = len(recording.calls)
                 recording.read_on(log)
-                if max_calls and recording.counts.total() >= max_calls:
+                last_news = time.monotonic() if len(recording.calls) > known or not known else last_news
+                recording.fell_quiet = watch.skips_timing and time.monotonic() - last_news > QUIET_SECONDS
+                if recording.fell_quiet or (max_calls and recording.counts.total() >= max_calls):
                     recording.stopped = True
                     break
         except KeyboardInterrupt:  # the terminal has told the command too, which may want to save its work
