@@ -135,10 +135,12 @@ def _entries(file: KernelFile, recording: Recording, origin: WorkloadOrigin) -> 
 
 def _faults_of(opened: OpenedSpec, gpu: Gpu) -> Iterator[tuple[str, Fault]]:
     """By a run without values, which is quick. What only the virtual GPU cannot do may still be timed on a real one."""
-    cases = [item.case for item in opened.workload.cases]
-    observations = opened.harness.observe(None, [Probe(Inputs(case), dry=True) for case in cases])
-    for key, case, seen in zip(opened.written.keys, cases, observations, strict=True):
-        size = sum(effect.tensor.bytes for effect in seen.effects if effect.tensor and not effect.aliases)
+    cases = opened.workload.cases
+    observations = opened.harness.observe(None, [Probe(Inputs(item.case), dry=True) for item in cases])
+    for key, item, seen in zip(opened.written.keys, cases, observations, strict=True):
+        case = item.case
+        results = [each.tensor for each in seen.effects if each.tensor and each.role == "result" and not each.aliases]
+        size = sum(tensor.bytes for tensor in [*item.call.tensors().values(), *results])
         if seen.fault and not (seen.fault.kind == "unsupported" and opened.harness.device.real):
             yield key, dataclasses.replace(seen.fault, input=case.label)
         elif size > gpu.memory_bytes:

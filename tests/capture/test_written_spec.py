@@ -2,9 +2,11 @@
 
 import inspect
 import itertools
+import types
 
 import pytest
 import torch
+import triton.language as tl
 
 from teco.records.recording import Entry
 from teco.worker.recorder.logbook import Logbook
@@ -128,3 +130,23 @@ def test_calls_of_different_forms_share_one_spec(spec_of):
 def test_what_cannot_be_recorded_is_left_to_the_user(spec_of):
     written = spec_of(lambda x, layer: None, (torch.ones(4), torch.nn.ReLU()), execute=False)
     assert len(unfilled_lines(written.source)) == 1 and "layer is a ReLU" in written.notes[0]
+
+
+def test_masks_and_missing_values_keep_their_share(spec_of):
+    logits = torch.randn(4000).masked_fill(torch.arange(4000) % 4 == 0, -torch.inf)
+    spec = spec_of(lambda *tensors: None, (logits, logits.nan_to_num(neginf=torch.nan)))
+    masked, missing = spec["inputs"](**spec["cases"][0])
+    assert 900 < (masked == -torch.inf).sum() < 1100 and 900 < missing.isnan().sum() < 1100
+
+
+def test_functions_triton_dtypes_and_plain_objects_come_back(spec_of):
+    batch = types.SimpleNamespace(lengths=torch.tensor([1, 0]), causal=True)
+    spec = spec_of(lambda x, act, dtype, batch: None, (torch.ones(4), torch.nn.functional.silu, tl.bfloat16, batch))
+    _, act, dtype, built = spec["inputs"](**spec["cases"][0])
+    assert (act, dtype, built.lengths.tolist(), built.causal) == (torch.nn.functional.silu, tl.bfloat16, [1, 0], True)
+
+
+def test_tied_sizes_follow_a_block_size_among_the_arguments(spec_of):
+    call = (torch.randn(3, 7168), torch.randn(3, 56), [128, 128])
+    spec = spec_of(lambda x, scales, block: None, call, freedom="tied")
+    assert all(x.shape[1] == 128 * scales.shape[1] for x, scales, _ in resized(spec, 2, 5))

@@ -190,7 +190,7 @@ def test_a_tritonbench_file_works_as_it_is(opened):
         ([("target = scale", "target = scale\nweights = [1, 2]")], "one positive number for each"),
         ([("target = scale", "target = scale\nscratch = 'y'")], "not a tensor argument"),
         ([(SPEC, "")], "gives no workload"),
-        ([(SPEC, "\nassert (scale(torch.ones(8).cuda()) == 4).all()\n")], "AssertionError"),
+        ([(SPEC, "\nscale(None)\n")], "scale raised TypeError"),
     ],
 )
 def test_a_broken_file_gets_one_clear_message(edits, message, tmp_path, opened):

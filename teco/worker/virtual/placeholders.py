@@ -32,6 +32,7 @@ _MOST_DRAWN = 2**25  # elements that are made up, to choose indices from
 _SAMPLE_SIZE = 4096
 _TINY = 1e-9
 _MAP_NORESERVE = 0x4000
+_PICKING = {"topk", "argmax", "argmin", "multinomial"}  # their indices steer later calls, so they must be valid
 _INDEXING = {"__getitem__", "__setitem__"}
 _ON_SCALARS = {"item", "bool", "int", "float", "index", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "rshift"}
 _ON_SCALARS |= {"add", "sub", "mul", "div", "floordiv", "remainder", "neg", "abs", "exp"}
@@ -68,7 +69,7 @@ class Placeholders(OpenOperators):
         outputs = tensors_among(outline)
         if is_known and all(map(_is_small, outputs)) and _flops(operator, args, kwargs, outline) <= _MOST_FLOPS:
             return _computed(operator, args, kwargs)
-        if self._picks_indices(needed, outputs) and not operator._schema.is_mutable:
+        if name in _PICKING and self._can_draw(needed, outputs) and not operator._schema.is_mutable:
             drawn_args, drawn_kwargs = map_leaves((args, kwargs), self._drawn)
             return operator(*drawn_args, **drawn_kwargs)
         sample = self._next_sample(operator, args, kwargs)
@@ -88,12 +89,10 @@ class Placeholders(OpenOperators):
                 self._samples[storage] = sample
         return result
 
-    def _picks_indices(self, operands: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
-        """As top-k routing does. Indices steer later calls, so they must be valid."""
+    def _can_draw(self, operands: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
         samples = [sample for tensor in operands if (sample := self.sample_of(tensor)) is not None]
-        gives_indices = any(output.dtype in (torch.int32, torch.int64) for output in outputs)
         fits = all(map(_is_small, outputs)) and all(tensor.numel() <= _MOST_DRAWN for tensor in operands)
-        return gives_indices and fits and all(map(len, samples))
+        return fits and all(map(len, samples))
 
     def _drawn(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or (sample := self.sample_of(value)) is None:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -81,6 +82,7 @@ def enter_for_good(gpu_name: str, log: Logbook) -> None:
     stack = contextlib.ExitStack()
     stack.enter_context(recording_on(VirtualDevice(DeviceChoice(gpu_name), binaries=False), log))
     atexit.register(stack.close)
+    gc.freeze()  # a search for the tensor at an address would otherwise go through all of torch's own objects
 
 
 def _install_stand_ins() -> None:

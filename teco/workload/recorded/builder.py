@@ -32,9 +32,9 @@ class NumberedCall:
 def form_of(call: SeenCall, freedom: Freedom) -> tuple[object, ...]:
     """Equal for calls that one function can build."""
 
-    def form(value: SeenValue) -> object:
+    def form(value: SeenValue, is_fixed: bool = freedom == "fixed") -> object:
         if seen := value.tensor:
-            shape = seen.shape if freedom == "fixed" or 0 in seen.shape else None
+            shape = seen.shape if is_fixed or 0 in seen.shape else None
             return (
                 value.key,
                 seen.dtype,
@@ -44,7 +44,7 @@ def form_of(call: SeenCall, freedom: Freedom) -> tuple[object, ...]:
                 len(seen.shape),
                 shape,
                 bool(seen.contents),
-                tuple(map(form, value.items)),
+                tuple(form(item, True) for item in value.items),
             )
         constant = type(value.value) if value.kind == "scalar" else value.value
         return value.key, value.kind, constant, tuple(map(form, value.items))
@@ -69,7 +69,9 @@ class Builder:
         leaves = [leaf for alike in arguments for leaf in _leaves(str(alike[0].key), alike)]
         self._tensors = {path: seen for path, alike in leaves if (seen := [v.tensor for v in alike if v.tensor])}
         self._tables = {path: _items(path, alike) for path, alike in leaves if alike[0].tensor and alike[0].items}
-        pointees = [path for items in self._tables.values() for path, alike in items if alike[0].tensor]
+        self._pointees = pointees = [
+            path for items in self._tables.values() for path, alike in items if alike[0].tensor
+        ]
         self._in_order_seen = [path for path in self._tensors if path not in pointees] + pointees
         self._names: dict[str, str] = {}
         for path in self._tensors:
@@ -94,7 +96,7 @@ class Builder:
         dimensions = [
             (f"{path}_len" if len(seen[0].shape) == 1 else f"{path}_dim{axis}", column)
             for path, seen in self._tensors.items()
-            if path not in self._tables
+            if path not in self._tables and path not in self._pointees
             for axis, column in enumerate(zip(*(item.shape for item in seen), strict=True))
         ]
         # An argument's own name, such as n_cols, says more than one made up.
@@ -108,6 +110,7 @@ class Builder:
             pointees = ", ".join(self._spell(*item) for item in self._tables[path])
             self._lines.append(f"{name} = addresses([{pointees}], {first.shape}, torch.{first.dtype})")
             return
+        shape = list(map(str, first.shape)) if path in self._pointees else shape
         layout, plain = layout_of(first), contiguous(len(shape))
         if layout is None:
             self.notes.append(f"{path} had the strides {first.strides}, and is contiguous in the spec")
