@@ -1,6 +1,8 @@
 """A launch's arguments, as the IR executor and the analysis take them."""
 
 import ctypes
+import functools
+import gc
 from collections.abc import Container
 from typing import Any
 
@@ -31,6 +33,23 @@ def ir_arguments(event: LaunchEvent, unknown: Container[int] = ()) -> list[Any]:
             offset = value.data_ptr() - storage.data_ptr() if tensor.numel() else 0
             arguments.append(ir.Pointer(buffers[key], offset))
     return arguments
+
+
+class LiveBuffers:
+    """For the pointers that one launch loads from memory. Those are rare, so a search of all live tensors will do."""
+
+    def find(self, address: int) -> ir.Buffer | None:
+        with torch._C.DisableTorchFunction():
+            for tensor in self._tensors:
+                storage = tensor.untyped_storage()
+                if storage.data_ptr() <= address < storage.data_ptr() + storage.nbytes():
+                    return buffer_of("a tensor reached through a loaded pointer", tensor)
+        return None
+
+    @functools.cached_property
+    def _tensors(self) -> list[torch.Tensor]:
+        kinds = (torch.Tensor, torch.nn.Parameter)
+        return [value for value in gc.get_objects() if type(value) in kinds and value.device.type == "cpu"]
 
 
 def buffer_of(name: str, tensor: torch.Tensor) -> ir.Buffer:

@@ -1,7 +1,6 @@
 """The virtual GPU as a Device: with contents a launch runs its IR, and without it advances the clock."""
 
 import contextlib
-import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from teco.records.probe import MaskedFill
 from teco.records.protocol import DeviceChoice
 from teco.records.timing import Timing
 from teco.worker import ir, launches, trace
-from teco.worker.buffers import buffer_of, ir_arguments
+from teco.worker.buffers import LiveBuffers, ir_arguments
 from teco.worker.describe import resources_of, work_of
 from teco.worker.shortcuts import take_shortcuts
 from teco.worker.trace import LaunchEvent
@@ -59,7 +58,7 @@ class VirtualDevice:
                 event.grid,
                 arguments,
                 masked_fill=masked_fill,
-                find_buffer=find_buffer,
+                find_buffer=LiveBuffers().find,
                 deadline=deadline and deadline + _idle_seconds() - idle_before,
             )
             if (recorded := trace.active()) is not None:
@@ -132,17 +131,6 @@ class VirtualDevice:
 def _idle_seconds() -> float:
     """Grows while this process waits, for a core or for the compiler. A kernel is not charged for that."""
     return time.monotonic() - time.process_time()
-
-
-def find_buffer(address: int) -> ir.Buffer | None:
-    """For pointers that a kernel loads from memory. Rare, so a search of all live tensors will do."""
-    with torch._C.DisableTorchFunction():
-        for value in gc.get_objects():
-            if type(value) in (torch.Tensor, torch.nn.Parameter) and value.device.type == "cpu":
-                storage = value.untyped_storage()
-                if storage.data_ptr() <= address < storage.data_ptr() + storage.nbytes():
-                    return buffer_of("a tensor reached through a loaded pointer", value)
-    return None
 
 
 def warm_virtual_gpu() -> None:

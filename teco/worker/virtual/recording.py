@@ -12,12 +12,12 @@ import torch
 
 from teco.records.protocol import DeviceChoice
 from teco.worker import ir, launches
-from teco.worker.buffers import ir_arguments
+from teco.worker.buffers import LiveBuffers, ir_arguments
 from teco.worker.faults import fault_from
 from teco.worker.operators import unwatched
 from teco.worker.recorder.logbook import Logbook
 from teco.worker.trace import LaunchEvent
-from teco.worker.virtual.device import VirtualDevice, find_buffer
+from teco.worker.virtual.device import VirtualDevice
 from teco.worker.virtual.placeholders import Placeholders, ScalarShortcut
 
 _LAUNCH_SECONDS = 4.0
@@ -42,8 +42,8 @@ class _RecordingGpu:
                 kernel = ir.load_kernel(event.compiled.asm["ttir"])
                 written = [t for index in kernel.written_arguments if (t := values[index]) is not None]
                 if self._is_worth_running(tensors, written):
-                    deadline = began + _LAUNCH_SECONDS
-                    ir.run_kernel(kernel, event.grid, ir_arguments(event), find_buffer=find_buffer, deadline=deadline)
+                    deadline, find = began + _LAUNCH_SECONDS, LiveBuffers().find
+                    ir.run_kernel(kernel, event.grid, ir_arguments(event), find_buffer=find, deadline=deadline)
                     return
             except (ir.TooSlow, ir.UnsupportedKernel):
                 pass
