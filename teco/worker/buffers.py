@@ -39,17 +39,16 @@ class LiveBuffers:
     """For the pointers that one launch loads from memory. Those are rare, so a search of all live tensors will do."""
 
     def find(self, address: int) -> ir.Buffer | None:
-        with torch._C.DisableTorchFunction():
-            for tensor in self._tensors:
-                storage = tensor.untyped_storage()
-                if storage.data_ptr() <= address < storage.data_ptr() + storage.nbytes():
-                    return buffer_of("a tensor reached through a loaded pointer", tensor)
-        return None
+        buffers = (buffer for buffer in self._buffers if 0 <= address - buffer.address < buffer.nbytes)
+        return next(buffers, None)
 
     @functools.cached_property
-    def _tensors(self) -> list[torch.Tensor]:
-        kinds = (torch.Tensor, torch.nn.Parameter)
-        return [value for value in gc.get_objects() if type(value) in kinds and value.device.type == "cpu"]
+    def _buffers(self) -> list[ir.Buffer]:
+        with torch._C.DisableTorchFunction():
+            live = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
+            # Held, since a collection during the launch would free memory that a buffer still covers.
+            self._held = {storage_key(t): t for t in live if t.device.type == "cpu" and t.layout == torch.strided}
+            return [buffer_of("a tensor reached through a loaded pointer", t) for t in self._held.values()]
 
 
 def buffer_of(name: str, tensor: torch.Tensor) -> ir.Buffer:

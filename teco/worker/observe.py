@@ -171,10 +171,7 @@ class _ProbeRun:
             return self._device.leaves_work_behind(lambda: self._other_call(arguments))
 
     def _tensors(self, arguments: Arguments) -> dict[str, torch.Tensor]:
-        tensors = tensors_in(named_values(self._function, arguments))
-        # A spec's table of addresses names the tensors that a kernel reaches through it.
-        tables = ((path, getattr(table, "pointees", ())) for path, table in tensors.items())
-        return tensors | {f"*{path}[{index}]": item for path, items in tables for index, item in enumerate(items)}
+        return tensors_in(named_values(self._function, arguments))
 
 
 def _require_signature(function: Any, target: Target) -> None:

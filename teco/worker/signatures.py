@@ -67,7 +67,10 @@ def describe_call(values: Mapping[str, Any]) -> Call:
 
 
 def tensors_in(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
+    """With those that a kernel reaches through a table of addresses, which a spec lists in its `pointees`."""
+    tensors = {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
+    tables = ((path, getattr(table, "pointees", ())) for path, table in tensors.items())
+    return tensors | {f"*{path}[{index}]": item for path, items in tables for index, item in enumerate(items)}
 
 
 def walk(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -84,6 +87,12 @@ def walk(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from walk(f"{path}.{field.name}", getattr(value, field.name))
+    elif not isinstance(value, torch.Tensor) and not callable(value):  # a plain holder, such as a batch's metadata
+        attributes = getattr(value, "__dict__", {})
+        if any(isinstance(item, torch.Tensor) for item in attributes.values()):
+            for name, item in attributes.items():
+                if item is None or isinstance(item, torch.Tensor | bool | int | float | str):
+                    yield f"{path}.{name}", item
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any], class_for: Callable[[type], type] | None = None) -> Any:

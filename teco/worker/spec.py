@@ -138,10 +138,11 @@ def _target_name(known: Sequence[tuple[str, Any]], target: Any) -> str:
     own = getattr(target, "__name__", None)
     if public := [name for name in names if name != "target"]:
         return own if own in public else public[0]
-    if inspect.ismethod(target):
-        for name, value in known:
-            if value is target.__self__ and isinstance(value, type):
-                return f"{name}.{own}"
+    for name, value in known:  # a class method, or a static one
+        method = vars(value).get(str(own)) if isinstance(value, type) else None
+        is_static = isinstance(method, staticmethod) and method.__func__ is target
+        if is_static or (isinstance(value, type) and inspect.ismethod(target) and target.__self__ is value):
+            return f"{name}.{own}"
     if names:
         return "target"
     raise InputError("`target` must be a function that the kernel file defines, not one that wraps it")

@@ -158,6 +158,52 @@ def test_results_behind_a_table_of_addresses_are_checked(opened):
         assert "*sinks[0]" in evaluator.verify(source.replace("+ 1,", "+ 2,")).faults[0].message
 
 
+def test_a_tensor_inside_a_plain_object_is_checked(opened):
+    script = """
+        class Batch:
+            def __init__(self, x):
+                self.x, self.out = x, torch.empty_like(x)
+
+        def step(batch):
+            batch.out.copy_(scale(batch.x))
+            return scale(batch.x)
+
+        step(Batch(torch.randn(100, device="cuda")))
+    """
+    with opened(script) as evaluator:
+        source = evaluator.workload.source.replace("copy_(scale(batch.x))", "copy_(batch.x)")
+        assert "batch.out" in evaluator.verify(source).faults[0].message
+
+
+def test_a_module_is_rebuilt_from_its_constructors_arguments_and_an_operator_is_seen_through_torch_ops(opened):
+    script = """
+        class Gain(torch.nn.Module):
+            def __init__(self, width, bias=0.0):
+                super().__init__()
+                self.weight, self.bias = torch.nn.Parameter(torch.ones(width)), bias
+
+            def forward(self, x):
+                out = torch.empty_like(x)
+                scale_kernel[(triton.cdiv(x.numel(), 64),)](x * self.weight + self.bias, out, x.numel(), BLOCK=64)
+                return out
+
+        @torch.library.custom_op("recorded::scale", mutates_args=(), device_types="cuda")
+        def scale_op(x: torch.Tensor, times: int = 1) -> torch.Tensor:
+            return scale(x)
+
+        with torch.no_grad():
+            for width in (48, 80):
+                Gain(width, bias=0.5).cuda().half()(torch.randn(5, width, dtype=torch.float16, device="cuda"))
+        torch.ops.recorded.scale(torch.randn(64, device="cuda"))
+    """
+    with opened(script) as evaluator:
+        workload = evaluator.workload
+        assert workload.entries == ("Gain.forward", "scale_op") and workload.target.kind == "module"
+        weights = [item.call.tensors()["self.weight"] for item in workload.cases]
+        assert [(each.shape, each.dtype) for each in weights] == [((48,), "float16"), ((80,), "float16")]
+        assert evaluator.verify(workload.source.replace("x * self.weight", "x")).status == "fail"
+
+
 def test_a_launch_at_the_top_level_gets_a_function_in_the_patch(around, small):
     script = """
 x = torch.randn(1 << 24, device="cuda")

@@ -129,7 +129,8 @@ def test_a_command_that_gives_no_call_is_explained(code, message, pool, virtual_
 )
 def test_the_words_after_two_dashes_are_the_command(words, candidate, command):
     given = typer.main.get_command(app).commands["check"].make_context("check", words.split()).params
-    assert (given["file"], given["candidate"], list(given["command"] or ())) == ("a.py", candidate, command)
+    assert (given["file"], given["candidate"]) == (Path("a.py"), candidate and Path(candidate))
+    assert list(given["command"] or ()) == command
     assert not given["as_json"]
 
 

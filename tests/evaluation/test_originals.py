@@ -256,7 +256,7 @@ def test_a_fault_that_only_a_shrunk_call_has_is_a_doubt_and_excuses_nothing(tmp_
     # The indices count blocks of 16, which no size shows, so shrinking leaves them too large.
     body = "tl.store(out_ptr + row * 16 + tl.arange(0, 16), tl.load(x_ptr + start * 16 + tl.arange(0, 16)))"
     (tmp_path / "kernel.py").write_text(
-        INDEXED.format(body=body, programs="len(x) // 16", size=2**19, at="((torch.arange(2**15) % 4 == 1) * 30_000)")
+        INDEXED.format(body=body, programs="len(x) // 16", size=2**19, at="((torch.arange(33_001) % 4 == 1) * 30_000)")
     )
     with opened(tmp_path / "kernel.py") as evaluator:
         soundness = evaluator.verifier.soundness("quick")
