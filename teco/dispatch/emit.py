@@ -14,6 +14,7 @@ from teco.dispatch.public import in_place_edits
 from teco.dispatch.renaming import rename_globals
 from teco.records.timing import Timing
 from teco.records.workload import Workload
+from teco.workload.registrations import calls_on_import
 
 _CODING = re.compile(r"[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
 
@@ -52,7 +53,9 @@ def with_dispatcher(
 def _hand_over(file: Definitions, assembly: Assembly) -> list[str]:
     """Frees the target's name. Code that runs only later, such as a wrapping nn.Module, keeps using it."""
     earlier = [statement for statement in file.statements if statement.last <= assembly.after_line]
-    on_import = set().union(*(statement.uses_on_import for statement in earlier))
+    # What may run before the dispatcher exists. A table or an operator's registration only holds on to a function.
+    running = [s for s in earlier if not s.registers and any(map(_may_run_code, s.nodes))]
+    on_import = set().union(*(statement.uses_on_import for statement in running))
     internal = {statement.first for statement in file.defining(file.closure({*assembly.renamed, *on_import}))}
     lines = split_lines(file.source)
     renamed = split_lines(rename_globals(file.source, assembly.renamed, {}))
@@ -60,6 +63,11 @@ def _hand_over(file: Definitions, assembly: Assembly) -> list[str]:
         if statement.first in internal or statement.uses_on_import & assembly.renamed.keys():
             lines[statement.first - 1 : statement.last] = renamed[statement.first - 1 : statement.last]
     return lines
+
+
+def _may_run_code(node: ast.stmt) -> bool:
+    """A bare decorator and a default value are no Call of the statement's own, but may run as well."""
+    return isinstance(node, ast.FunctionDef | ast.ClassDef) or any(calls_on_import(node))
 
 
 def _insert_block(lines: list[str], after: int, block: str) -> None:

@@ -29,7 +29,7 @@ def operator_literals(node: ast.AST, called: Collection[str] = ()) -> Iterator[t
 
     A project's own helper may be called anything, and is recognised by being given the name of a `called` operator.
     """
-    for call in _calls_on_import(node):
+    for call in calls_on_import(node):
         given = [*call.args[:2], *(item.value for item in call.keywords if re.search("name|schema", item.arg or ""))]
         literal = next(filter(_leading_text, given), None)
         name = _NAME.fullmatch(_leading_text(literal)) if literal else None
@@ -38,16 +38,16 @@ def operator_literals(node: ast.AST, called: Collection[str] = ()) -> Iterator[t
 
 
 def is_registration(node: ast.AST, called: Collection[str] = ()) -> bool:
-    functions = (ast.unparse(call.func) for call in _calls_on_import(node))
+    functions = (ast.unparse(call.func) for call in calls_on_import(node))
     return any(map(_EXTENDS.search, functions)) or any(operator_literals(node, called))
 
 
-def _calls_on_import(node: ast.AST) -> Iterator[ast.Call]:
+def calls_on_import(node: ast.AST) -> Iterator[ast.Call]:
     if isinstance(node, ast.Call):
         yield node
     deferred = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
     for child in getattr(node, "decorator_list", ()) if deferred else ast.iter_child_nodes(node):
-        yield from _calls_on_import(child)
+        yield from calls_on_import(child)
 
 
 def _leading_text(node: ast.expr) -> str:

@@ -161,6 +161,16 @@ late = f
     assert child.run(module, "result = [g(x).mean().item() for g in (m.before, m.early, m.late)]") == [3] * 3
 
 
+def test_a_caller_that_is_registered_before_the_target_reaches_the_dispatcher():
+    source = """def layer(x): return f(x)
+LAYERS = {"linear": layer}
+direct_register_custom_op(op_name="layer", op_func=layer)
+def f(x): return x * 2
+"""
+    module = emit_winner(source, source.replace("x * 2", "x + x"))
+    assert "def layer(x): return f(x)" in module and "def _f_original(x)" in module
+
+
 def test_a_variant_that_wraps_an_alias_of_the_original_does_not_call_itself(child):
     source = "def double(x): return x * 2\nf = double\n"
     variant = "def double(x): return x * 2\ndef f(x): return double(x) + 1\n"

@@ -24,12 +24,13 @@ from teco.tools.knobs.syntax import (
 
 @dataclass(frozen=True)
 class LaunchSite:
-    """One `kernel[grid](...)`."""
+    """One `kernel[grid](...)`, or a `kernel.warmup(...)` whose result is launched."""
 
     kernel: ast.FunctionDef
     call: ast.Call
     grid: ast.expr
     host: ast.FunctionDef | ast.Module
+    compiled_launch: ast.Call | None = None  # where `call` is the warmup, which settles the constants and options
 
     @property
     def arguments(self) -> dict[str, ast.expr]:
@@ -37,12 +38,12 @@ class LaunchSite:
 
     @property
     def spelt_out(self) -> bool:
-        """False when `*` or `**` hides some of the arguments."""
+        """False when `*` or `**` hides some of the arguments, or another call repeats them."""
         starred = any(isinstance(value, ast.Starred) for value in self.call.args)
-        return not starred and all(item.arg for item in self.call.keywords)
+        return not starred and not self.compiled_launch and all(item.arg for item in self.call.keywords)
 
     def made(self, launch: Launch) -> bool:
-        return leads_to(self.call, launch) and launch.kernel.function == self.kernel.name
+        return leads_to(self.compiled_launch or self.call, launch) and launch.kernel.function == self.kernel.name
 
 
 class Module:
@@ -78,6 +79,10 @@ class Module:
                     named = named.args[0]
                 if kernel := self.kernels.get(last_word(named)):
                     yield LaunchSite(kernel, call, launcher.slice, self.scope(call))
+                    continue
+                match self.sole_value(self.scope(call), named.id) if isinstance(named, ast.Name) else None:
+                    case ast.Call(ast.Attribute(ast.Name(name), "warmup")) as warmup if name in self.kernels:
+                        yield LaunchSite(self.kernels[name], warmup, launcher.slice, self.scope(call), call)
 
     def launched(self, profiles: Sequence[CaseProfile] | None) -> dict[LaunchSite, list[Launch]]:
         """The sites that the profiles show at work, with their launches. Without profiles, all sites."""

@@ -186,3 +186,9 @@ def test_a_method_that_is_the_target_keeps_its_default():
     source = f"{SCALE_KERNEL}class Layer:\n    def forward(self, x, n, BLOCK=128):\n    {LAUNCH}"
     knobs = find_knobs(source, None, "Layer.forward")
     assert "def forward(self, x, n, BLOCK=128):\n        BLOCK = 512\n" in knobs.apply({"BLOCK": 512})
+
+
+def test_a_kernel_that_is_compiled_first_is_tuned_in_its_warmup():
+    host = "    compiled = scale.warmup(x, n, 128, num_warps=8, grid=(1,))\n    compiled[(n, 1, 1)](x, n, 128)\n"
+    knobs = find_knobs(SCALE_KERNEL + RUN + host, target="run")
+    assert knobs.apply({"num_warps": 2}) == SCALE_KERNEL + RUN + host.replace("=8", "=2")
