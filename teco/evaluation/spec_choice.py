@@ -50,9 +50,9 @@ def best_version(versions: Sequence[T], attempt: Callable[[T], SpecTrial], fixed
     """
     best, trial = versions[0], attempt(versions[0])
     for version in [*versions[1:], *filter(None, [fixed])]:
-        is_good = trial.verdict == "pass" and (version is fixed or not (trial.stuck_sizes or trial.doubts))
         # If the calls fail at their own sizes, resizing is not the cause.
-        if is_good or trial.workload is None or (trial.fails_as_recorded and version is fixed):
+        is_settled = trial.verdict == "pass" or trial.fails_as_recorded
+        if trial.workload is None or (is_settled and (version is fixed or not (trial.stuck_sizes or trial.doubts))):
             break
         other = attempt(version)
         is_freer = other.free_sizes and (other.doubts, other.stuck_sizes) < (trial.doubts, trial.stuck_sizes)

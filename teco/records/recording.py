@@ -75,4 +75,5 @@ class Entry:
     python: str = ""
     problem: str = ""  # why a call was left out
     failure: str = ""  # of a test or a benchmark
+    is_underway: bool = False  # a new kind of call has begun, and may autotune for minutes
     namesake: str = ""  # another version of the file, which was loaded and is not watched

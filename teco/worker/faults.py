@@ -26,6 +26,10 @@ _KINDS: dict[str, FaultKind] = {
     "MemoryError": "out_of_memory",
     "SyntaxError": "invalid_source",
 }
+_FLOAT8 = {
+    "fp8e4nv": "float8_e4m3fn needs an Ada, Hopper or later GPU, such as --gpu h100",
+    "fp8e4b8": "float8_e4m3fnuz is AMD's format, and no NVIDIA GPU has it",
+}
 
 
 def fault_from(error: BaseException) -> Fault:
@@ -39,12 +43,14 @@ def fault_from(error: BaseException) -> Fault:
         kind = "compile_error"
     if kind is None and is_sticky(error):
         kind = "crash"
+    text = _describe(error)
     own = [frame for frame in frames if is_user_file(frame.filename) and frame.filename != ast.__file__]
     place = own[-1] if own else None
     where = f" ({Path(shown_file(place.filename)).name}:{place.lineno}: {place.line})" if place else ""
+    where += "".join(f". {hint}" for dtype, hint in _FLOAT8.items() if f"type {dtype} not supported" in text)
     name = missing_api(error)
     missing = name and f"`{name}`, which Triton {triton.__version__} does not have"
-    return Fault(kind or "exception", _shortened(_describe(error)) + where, missing_api=missing)
+    return Fault(kind or "exception", _shortened(text) + where, missing_api=missing)
 
 
 def is_sticky(error: BaseException) -> bool:

@@ -14,7 +14,7 @@ from teco.worker.registry import give_operators
 
 _SHOWN: dict[str, str] = {}  # scratch copy -> the user's file
 _WORKER = str(Path(__file__).parent)
-_LIBRARIES = ("/torch/", "/triton/", "/contextlib.py", "/functools.py")
+_LIBRARIES = ("/torch/", "/triton/", "/contextlib.py", "/functools.py", "/sitecustomize/")
 
 
 def load_module(code: Code, *, name: str | None = None) -> types.ModuleType:

@@ -189,6 +189,7 @@ def test_a_tritonbench_file_works_as_it_is(opened):
         ([("1 << 20", "1 << 35")], "more than the GPU has"),
         ([("target = scale", "target = scale\nweights = [1, 2]")], "one positive number for each"),
         ([("target = scale", "target = scale\nscratch = 'y'")], "not a tensor argument"),
+        ([("randn(size)", "randn(size).to(torch.float8_e4m3fn)")], "such as --gpu h100"),
         ([(SPEC, "")], "gives no workload"),
         ([(SPEC, "\nscale(None)\n")], "scale raised TypeError"),
     ],

@@ -41,6 +41,7 @@ class Logbook:
         self.explain: Callable[[BaseException], str] = lambda error: f"{type(error).__name__}: {error}"
         self._folder = folder
         self._families: dict[str, list[str]] = {}
+        self._uncounted: set[str] = set()  # calls that gave way or launched nothing, whose contents are read once
         self._distinct = self._calls = 0
         self._thread = _ThreadState()
 
@@ -96,6 +97,8 @@ class Logbook:
         is_plain = family and "tensor" in describer.kinds and describer.kinds.isdisjoint(("module", "opaque"))
         self._thread.is_inside = bool(is_plain) or not function.must_launch
         launches, calls = self.launches, self._calls
+        if "call" in entry and is_plain:
+            self.write(is_underway=True)
         try:
             yield
         except Exception as error:
@@ -105,6 +108,9 @@ class Logbook:
         finally:
             gave_way, self._thread.is_inside = not self._thread.is_inside and self._calls > calls, False
         if function.must_launch and (gave_way or self.launches == launches):
+            if "call" in entry:
+                self._uncounted.add(entry["key"])
+                self.write(is_underway=False)
             return
         self.write(**entry)
         self._calls += "key" in entry
@@ -116,7 +122,7 @@ class Logbook:
     def _entry(self, name: str, call: dict[str, Any], describer: Describer) -> tuple[str, dict[str, Any]]:
         family = _digest((name, self.in_benchmark, describer.form))
         key, known = _digest((family, describer.integers)), self._families.get(family, [])
-        if key in known:
+        if key in known or key in self._uncounted:
             return family, {"key": key}
         if len(known) >= _MOST_IN_A_FAMILY:
             return family, {"key": known[0], "crowded": True}

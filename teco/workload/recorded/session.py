@@ -23,7 +23,7 @@ _WORKER = Path(__file__).resolve().parents[2] / "worker"
 _OUTPUT_FILE = "output.log"
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 10.0
-QUIET_SECONDS = 120  # after so long without a new kind of call, a command that runs only to be recorded is ended
+QUIET_SECONDS = 60  # after so long without a new kind of call, a command that runs only to be recorded is ended
 
 
 @dataclass
@@ -38,6 +38,7 @@ class Recording:
     problems: Counter[str] = field(default_factory=Counter)
     status: int = 0  # the command's
     stopped: bool = False  # by --max-calls or Ctrl-C
+    is_underway: bool = False  # the latest line says that a call has begun
     fell_quiet: bool = False  # and was stopped for that
     failures: Counter[str] = field(default_factory=Counter)
     namesake: str = ""
@@ -68,6 +69,7 @@ class Recording:
         log.seek(-len(line), os.SEEK_CUR)
 
     def _add(self, entry: Entry) -> None:
+        self.is_underway = entry.is_underway
         if entry.call:
             self.calls.setdefault(entry.key, entry.call)
         if entry.key in self.calls:
@@ -129,7 +131,8 @@ def record(watch: Watch, command: Sequence[str], folder: Path, *, max_calls: int
             while not _ends_within(process, _POLL_SECONDS):
                 known = len(recording.calls)
                 recording.read_on(log)
-                last_news = time.monotonic() if len(recording.calls) > known or not known else last_news
+                if len(recording.calls) > known or not known or recording.is_underway:
+                    last_news = time.monotonic()
                 recording.fell_quiet = watch.skips_timing and time.monotonic() - last_news > QUIET_SECONDS
                 if recording.fell_quiet or (max_calls and recording.counts.total() >= max_calls):
                     recording.stopped = True
