@@ -6,6 +6,9 @@ import pytest
 
 from teco.evaluation.opening import Setup, choose_device, open_evaluator, read_environment
 from teco.evaluation.pool import WorkerPool
+from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.optimize import Surroundings
+from teco.records.journal import RunSettings
 from tests.rewrites import kernel_path
 
 
@@ -61,3 +64,14 @@ def evaluator_for(pool):
             return stack.enter_context(open_evaluator(Setup(kernel_path(kernel), gpu=gpu, **options), pool=pool))
 
         yield opened
+
+
+@pytest.fixture
+def around(tmp_path, pool, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Surroundings(KnowledgeStore(tmp_path / "store"), pool=pool)
+
+
+@pytest.fixture
+def small(virtual_gpu):
+    return RunSettings(gpu=virtual_gpu, iterations=1, beam=1, trials=3)

@@ -193,7 +193,8 @@ def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], habi
         if found.elements and not found.compared
     }
     for pairing, found in results:
-        changes = not found.identical or pairing.corruption == "zeros"
+        # All zeros mostly mean that the inputs miss the work, unless there is no input to miss.
+        changes = not found.identical or (pairing.corruption == "zeros" and not item.seen.conduct.reads_nothing)
         if pairing.corruption and changes and item.tolerance(pairing.expected).violation(found) is None:
             blind.setdefault(pairing.expected.name, f"a planted corruption ({pairing.corruption}) passes")
     dropped = None

@@ -26,7 +26,7 @@ from teco.workload.recorded.spec import SIDE_SUFFIX, WrittenSpec, save_spec, wri
 from teco.workload.unfilled import unfilled_lines
 
 MOST_CASES = 6
-_EVERY_CALL = 48
+_EVERY_CALL = 64
 _MOST_REPLACEMENTS = 8  # rounds in which calls that the original fails on give way to their neighbours
 _HOW_TO = (
     "Add `-- COMMAND` with a test or benchmark that calls it, or define `target`, `cases` and `inputs` in it or in a "

@@ -11,7 +11,7 @@ from teco.evaluation.pool import WorkerPool
 from teco.hardware.roofline import roofline
 from teco.orchestration.outputs import estimate_error
 from teco.orchestration.run import DEFAULT_OUT, make_folder, saved_note
-from teco.records.errors import InputError
+from teco.records.errors import InputError, UncheckableError
 from teco.records.kernel import Location
 from teco.records.results import CheckResult, Explanation, ProfiledCase, ProfileResult
 from teco.records.verdict import Fault, Verdict
@@ -37,11 +37,15 @@ def check(
     with open_evaluator(setup, on_status, pool) as evaluator:
         on_status("checking the original")
         verdict = soundness = evaluator.verifier.soundness("full" if text is None else "quick")
-        notes = _notes(evaluator)
+        notes = _notes(evaluator, names_others=text is None or bool(setup.target))
         if text is not None:
             on_status("checking the candidate")
             notes += [f"the original is unsound: {fault}" for fault in soundness.faults]
             verdict = verdict_on(evaluator, text, str(candidate))
+            for name in _other_entries(evaluator) if not setup.target else ():
+                on_status(f"checking the candidate's {name}")
+                verdict = _joined(verdict, _verdict_on_entry(name, setup, evaluator, text), name)
+                notes.append(f"the verdict also covers {name}")
         unchecked = [text for text in verdict.not_checked if verdict.status == "unchecked" and "real GPU" not in text]
         return CheckResult(
             verdict=verdict.status,
@@ -70,6 +74,30 @@ def verdict_on(evaluator: Evaluator, text: str, name: str = "the candidate") -> 
     return verdict
 
 
+def _verdict_on_entry(name: str, setup: Setup, first: Evaluator, text: str) -> Verdict:
+    recording = first.recorded.recording if first.recorded else None
+    try:
+        with open_evaluator(
+            dataclasses.replace(setup, target=name, recording=recording), pool=first.harness.pool
+        ) as other:
+            return verdict_on(other, text)
+    except (InputError, UncheckableError) as error:
+        return Verdict("unchecked", not_checked=(str(error),))
+
+
+def _joined(first: Verdict, other: Verdict, name: str) -> Verdict:
+    """A file passes only if each of its entry points does."""
+    status = max(first.status, other.status, key=("pass", "unchecked", "fail").index)
+    faults = tuple(dataclasses.replace(fault, message=f"in {name}: {fault.message}") for fault in other.faults)
+    unchecked = tuple(f"in {name}: {text}" for text in other.not_checked if text not in first.not_checked)
+    verified = first.verified + other.verified if status == "pass" else ()
+    return Verdict(status, first.faults + faults, first.not_checked + unchecked, verified)
+
+
+def _other_entries(evaluator: Evaluator) -> list[str]:
+    return [name for name in evaluator.workload.entries if name != evaluator.workload.target.name]
+
+
 def profile(
     setup: Setup, out: Path | None = None, on_status: Status = lambda text: None, pool: WorkerPool | None = None
 ) -> ProfileResult:
@@ -96,12 +124,12 @@ def profile_from_report(path: Path) -> ProfileResult:
     return ProfileResult("measured", cases, diagnose_counters(counters), counters.gpu, notes=(note, *counters.notes))
 
 
-def _notes(evaluator: Evaluator) -> list[str]:
+def _notes(evaluator: Evaluator, *, names_others: bool = True) -> list[str]:
     workload, saved = evaluator.workload, []
     if evaluator.recorded and workload.origin == "command":
         make_folder(DEFAULT_OUT.resolve())
         saved.append(saved_note(evaluator.recorded.keep(Path(workload.file), DEFAULT_OUT.resolve())))
-    others = ", ".join(name for name in workload.entries if name != workload.target.name)
+    others = ", ".join(_other_entries(evaluator)) * names_others
     return [
         *saved,
         *workload.notes,

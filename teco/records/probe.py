@@ -85,6 +85,7 @@ class Conduct:
     autotune_configs: int = 0
     atomics: bool = False
     untraceable: bool = False  # a launch is neither inside an opaque operator nor wrapped by `wrap_triton`
+    reads_nothing: bool = False  # no tensor's values reach its results, as in a fill
 
 
 @dataclass(frozen=True)

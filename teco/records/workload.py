@@ -5,6 +5,7 @@ from typing import Literal
 
 from teco.records.calls import Call
 
+MAX_CASES = 64  # and as many checks
 Mode = Literal["forward", "forward_backward"]
 WorkloadOrigin = Literal["spec", "own_calls", "tritonbench", "command"]
 # An operator is called through `torch.ops`. Its body is called directly, though it is also registered.

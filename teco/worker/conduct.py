@@ -123,6 +123,7 @@ def summarise(
             index not in recorded.hidden_launches and not is_wrapped(event.compiled.src.fn)
             for index, event in enumerate(recorded.launches)
         ),
+        reads_nothing=not (recorded.read or recorded.writes_indirectly),
         autotune_configs=recorded.autotune_configs,
         atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
         or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),

@@ -15,14 +15,12 @@ import triton
 from teco.records.errors import InputError
 from teco.records.packages import place_of
 from teco.records.protocol import Discovery, InputSource, SpecJob
-from teco.records.workload import Case, Mode
+from teco.records.workload import MAX_CASES, Case, Mode
 from teco.worker.device import Device
 from teco.worker.loading import load_module, load_spec, resolve
 from teco.worker.registry import operators_of
 from teco.worker.signatures import Arguments, dtype_name, same, walk
 from teco.worker.targets import body_name, describe_target
-
-MAX_CASES = 64
 
 
 def discover(job: SpecJob, device: Device) -> Discovery:

@@ -7,7 +7,7 @@ import ast
 import re
 import symtable
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from teco.records.syntax import by_line, first_line, is_main_block, parse
@@ -29,9 +29,12 @@ class _Statement:
 
     @property
     def is_test(self) -> bool:
-        return self.is_surely_test or (
-            isinstance(self.node, ast.FunctionDef) and bool(_TEST_NAME.match(self.node.name))
-        )
+        """A function named like `verify_draft_tokens` is none if it takes arguments and launches a kernel itself."""
+        if self.is_surely_test or not isinstance(self.node, ast.FunctionDef):
+            return self.is_surely_test
+        launches = any(isinstance(call.func, ast.Subscript) for call in _calls(self.node))
+        takes_arguments = len(self.node.args.args) > len(self.node.args.defaults)
+        return bool(_TEST_NAME.match(self.node.name)) and not (launches and takes_arguments)
 
     @property
     def is_surely_test(self) -> bool:
@@ -54,7 +57,9 @@ class Outline:
         self._lines = source.split("\n")
         self._operators = operators_called(source)
         self._statements = [_analyse(node, self._operators) for node in parse(source).body]
-        self._kernels = {name for item in self._statements if is_kernel(item.node) for name in item.binds}
+        # The same, with the parts of a block such as `if HAS_TRITON:` in its place.
+        self._parts = [part for item in self._statements for part in _parts_of(item, self._operators)]
+        self._kernels = {name for item in self._parts if is_kernel(item.node) for name in item.binds}
         self._launching = self._find_launching(set())
         self._script = self._find_script()
 
@@ -120,7 +125,7 @@ class Outline:
         # Only running it can tell whether a function of another file launches a kernel.
         launching = self._find_launching(self.foreign_names()) - self._kernels
         names = []
-        for item in self._statements:
+        for item in self._parts:
             if item in self._script or item.is_test or not item.binds & launching:
                 continue
             if isinstance(item.node, ast.FunctionDef):
@@ -135,11 +140,11 @@ class Outline:
 
     def _find_launching(self, foreign: set[str]) -> set[str]:
         names = set(self._kernels)
-        for item in self._statements:
+        for item in self._parts:
             called = [call.func for call in _calls(item.node)] if isinstance(item.node, _DEFINITIONS) else []
             if any(isinstance(f, ast.Subscript) or {_root_name(f), "*"} & foreign for f in called):
                 names |= item.binds
-        while more := {n for item in self._statements if item.uses & names for n in item.binds} - names:
+        while more := {n for item in self._parts if item.uses & names for n in item.binds} - names:
             names |= more
         return names
 
@@ -240,6 +245,14 @@ def _may_change(item: _Statement, names: set[str]) -> bool:
         return item.node.module == "__future__" or item.node.names[0].name == "*"
     plain = isinstance(item.node, _DEFINITIONS) or (isinstance(item.node, ast.Assign | ast.AnnAssign) and item.binds)
     return not plain and bool(item.uses & names or "sys" in item.uses)
+
+
+def _parts_of(item: _Statement, operators: Collection[str]) -> list[_Statement]:
+    node = item.node
+    defines = isinstance(node, ast.If | ast.Try) and any(isinstance(inner, _DEFINITIONS) for inner in ast.walk(node))
+    if not isinstance(node, ast.If | ast.Try) or not defines or is_main_block(node):
+        return [item]
+    return [part for inner in [*node.body, *node.orelse] for part in _parts_of(_analyse(inner, operators), operators)]
 
 
 def _is_foreign_import(node: ast.stmt) -> bool:

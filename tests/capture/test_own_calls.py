@@ -4,15 +4,15 @@ import dataclasses
 import json
 import shutil
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
 
 from teco.evaluation.opening import Setup, open_evaluator
-from teco.knowledge.store import KnowledgeStore
-from teco.orchestration.optimize import Surroundings, optimize, resume
+from teco.orchestration.examine import check
+from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import InputError
-from teco.records.journal import RunSettings
 from tests.rewrites import ROOT
 from tests.small_kernel import KERNEL, kernel_file
 
@@ -27,14 +27,8 @@ def opened(tmp_path, pool, virtual_gpu):
 
 
 @pytest.fixture
-def around(tmp_path, pool, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Surroundings(KnowledgeStore(tmp_path / "store"), pool=pool)
-
-
-@pytest.fixture
-def small(virtual_gpu):
-    return RunSettings(gpu=virtual_gpu, iterations=1, beam=1, trials=1)
+def small(small):
+    return dataclasses.replace(small, trials=1)
 
 
 def timed_sizes(workload):
@@ -180,11 +174,12 @@ def test_a_module_is_rebuilt_from_its_constructors_arguments_and_an_operator_is_
         class Gain(torch.nn.Module):
             def __init__(self, width, bias=0.0):
                 super().__init__()
+                self.register_buffer("shift", torch.ones(width))
                 self.weight, self.bias = torch.nn.Parameter(torch.ones(width)), bias
 
             def forward(self, x):
                 out = torch.empty_like(x)
-                scale_kernel[(triton.cdiv(x.numel(), 64),)](x * self.weight + self.bias, out, x.numel(), BLOCK=64)
+                scale_kernel[(triton.cdiv(x.numel(), 64),)](x * self.weight + self.shift, out, x.numel(), BLOCK=64)
                 return out
 
         @torch.library.custom_op("recorded::scale", mutates_args=(), device_types="cuda")
@@ -199,9 +194,74 @@ def test_a_module_is_rebuilt_from_its_constructors_arguments_and_an_operator_is_
     with opened(script) as evaluator:
         workload = evaluator.workload
         assert workload.entries == ("Gain.forward", "scale_op") and workload.target.kind == "module"
-        weights = [item.call.tensors()["self.weight"] for item in workload.cases]
+        weights = [item.call.tensors()["self.shift"] for item in workload.cases]
         assert [(each.shape, each.dtype) for each in weights] == [((48,), "float16"), ((80,), "float16")]
         assert evaluator.verify(workload.source.replace("x * self.weight", "x")).status == "fail"
+
+
+def test_an_option_that_only_an_untimed_benchmark_call_has_is_checked(opened):
+    script = """
+        def activate(x, kind):
+            return scale(x if kind != "third" else x * 2)
+
+        for kind in ("first", "second", "third"):
+            for size in (2**10, 2**11, 2**12):
+                triton.testing.do_bench(lambda: activate(torch.randn(size, device="cuda"), kind))
+    """
+    with opened(script) as evaluator:
+        assert not any("third" in item.case.label for item in evaluator.workload.cases)
+        fault = evaluator.verify(evaluator.workload.source.replace("x * 2", "x * 4")).faults[0]
+    assert (fault.kind, "third" in fault.input) == ("wrong_values", True)
+
+
+def test_a_rewrite_must_pass_for_every_entry_point(tmp_path, pool, virtual_gpu):
+    script = """
+        def shifted(x):
+            return scale(x + 1)
+
+        scale(torch.randn(8).cuda()), scale(torch.randn(9).cuda()), shifted(torch.randn(8).cuda())
+    """
+    file = kernel_file(tmp_path, spec="", then=script)
+    wrong = kernel_file(tmp_path, ("x + 1", "x + 2"), spec="", then=script, name="wrong.py")
+    result = check(Setup(file, gpu=virtual_gpu), wrong, pool=pool)
+    assert result.verdict == "fail" and "in shifted" in result.reasons[0]
+
+
+def test_a_backward_launcher_belongs_to_its_forward_call_also_under_checkpointing(opened):
+    script = """
+        class Scale(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return scale(x)
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return scale(gradient.contiguous()) + 0 * ctx.saved_tensors[0]
+
+        def test_scale():
+            x = torch.randn(64, device="cuda", requires_grad=True)
+            torch.utils.checkpoint.checkpoint(Scale.apply, x, use_reentrant=False).sum().backward()
+    """
+    with opened(script) as evaluator:
+        workload = evaluator.workload
+    assert (workload.entries, workload.mode, workload.notes) == (("Scale.apply",), "forward_backward", ())
+
+
+def test_a_launcher_named_like_a_test_and_defined_under_a_guard_is_optimised(around, small):
+    imports, _, code = KERNEL.replace("def scale(", "def verify_tokens(").partition("\n\n\n")
+    call = 'verify_tokens(torch.randn(1 << 24, device="cuda"))\n'
+    (file := Path("guarded.py")).write_text(f"{imports}\nif triton:\n{textwrap.indent(code, '    ')}{call}")
+    result = optimize(file, small, around)
+    assert (result.target, result.speedup > 1) == ("verify_tokens", True)
+
+
+def test_a_kernel_that_only_writes_zeros_is_checked(opened):
+    edits = [("torch.empty_like(x)", "x"), ("x = tl.load(x_ptr + at, mask=at < size)", "x = 0.0")]
+    with opened("scale(torch.randn(100).cuda())", *edits) as evaluator:
+        source = evaluator.workload.source
+        assert evaluator.verify(source.replace("BLOCK = 32", "BLOCK = 64")).status == "pass"
+        assert evaluator.verify(source.replace("at < size", "at < size - 1")).status == "fail"
 
 
 def test_a_launch_at_the_top_level_gets_a_function_in_the_patch(around, small):

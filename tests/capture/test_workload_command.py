@@ -57,10 +57,13 @@ BENCH = """
     spec = importlib.util.spec_from_file_location("loaded_by_path", "ops/kernel.py")
     kernel = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(kernel)
-    kernel.scale(torch.randn(10, device="cuda"))
+    stream: torch.cuda.Stream | None = torch.cuda.current_stream()
+    assert isinstance(stream, torch.cuda.Stream)
+    with torch.random.fork_rng():
+        kernel.scale(torch.randn(10, device="cuda"))
     for power in (20, 28):
         x = torch.randn(2**power, device="cuda")
-        open("times", "a").write(f"{do_bench(lambda: kernel.scale(x))} ")
+        open("times", "a").write(f"{round(do_bench(lambda: kernel.scale(x)))} ")
     raise SystemExit("the plot failed")
 """
 
@@ -88,7 +91,7 @@ def test_a_benchmark_is_recorded_without_being_timed_and_its_spec_can_be_edited(
     setup = Setup(Path("ops/kernel.py"), gpu=any_gpu, command=(sys.executable, "bench.py"))
     result = profile(setup, pool=pool)
     assert [case.case for case in result.cases] == ["x 1048576 float32", "x 268435456 float32"]
-    assert Path("times").read_text() == "nan nan " and any("the plot failed" in note for note in result.notes)
+    assert Path("times").read_text() == "1 1 " and any("the plot failed" in note for note in result.notes)
     spec = Path(result.notes[0].rpartition(": ")[2])
     spec.write_text(spec.read_text().replace("268435456", "4096"))
     with open_evaluator(dataclasses.replace(setup, spec=spec, command=()), pool=pool) as evaluator:
@@ -106,7 +109,7 @@ def test_a_program_that_makes_no_new_call_is_ended(pool, virtual_gpu, monkeypatc
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("pass", "never loaded .*kernel.py.*PYTHONPATH"),
+        ("print('1 skipped')", "never loaded .*kernel.py. The command ended with status 0, after printing: 1 skipped"),
         ("import not_installed", "never loaded .*status 1.*No module named 'not_installed'"),
         ("import runpy; runpy.run_path('elsewhere/ops/kernel.py')", "loads .*elsewhere.*which differs"),
         ("import torch, ops.kernel as k; k.scale(torch.ones(4))", "scale raised ValueError.*cpu tensor"),
@@ -117,6 +120,15 @@ def test_a_command_that_gives_no_call_is_explained(code, message, pool, virtual_
     write(Path.cwd(), {"elsewhere/ops/kernel.py": "older = True"})
     with pytest.raises(TecoError, match=message):
         check(Setup(Path("ops/kernel.py"), gpu=virtual_gpu, command=(sys.executable, "-c", code)), pool=pool)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [((sys.executable, "-I", "-c", "pass"), "does not reach `python -I`"), (("pytest test_ops.py",), "without quotes")],
+)
+def test_a_command_that_the_recorder_cannot_enter_is_explained(command, message, pool):
+    with pytest.raises(TecoError, match=message):
+        check(Setup(Path("ops/kernel.py"), command=command), pool=pool)
 
 
 @pytest.mark.parametrize(

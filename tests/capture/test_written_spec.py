@@ -117,7 +117,7 @@ def test_calls_are_weighted_and_the_rare_ones_are_left_out(spec_of):
     built = [spec["inputs"](**case) for case in spec["cases"]]
     assert [(len(each["x"]), each["rate"], each["seed"]) for each in built] == [(4, 2.1, 2), (3, 0.1, 0)]
     assert spec["weights"] == [5, 2] and built[0]["mode"] == "a\"\n'"
-    assert [note[:12] for note in spec["written"].notes] == ["2 of 3 disti", "1 calls were"]
+    assert [note[:12] for note in spec["written"].notes] == ["2 of 3 disti", "1 call was l"]
 
 
 def test_calls_of_different_forms_share_one_spec(spec_of):

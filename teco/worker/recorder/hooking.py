@@ -110,7 +110,7 @@ def _wrap(namespace: Namespace, name: str, log: Logbook, *, must_launch: bool) -
     found = namespace[first]
 
     def recording(function: Any, signature: inspect.Signature | None = None, **details: Any) -> Callable[..., Any]:
-        watched = Function(name, must_launch, **details)
+        watched = Function(name, must_launch, namespace=namespace, **details)
         return _recording(function, signature or _signature(function), watched, log)
 
     if attribute:

@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import inspect
 import json
+import math
 import sys
 import threading
+import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,7 @@ class Function:
     name: str = ""
     must_launch: bool = False  # it is one of a file's possible entry points, and other calls do not count
     is_differentiated: Callable[[], bool] | None = None  # for an operator, whose body runs with gradients off
+    namespace: object = None  # the globals of its file
 
 
 class _ThreadState(threading.local):
@@ -32,7 +35,9 @@ class _ThreadState(threading.local):
 
 
 class Logbook:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, is_output_hidden: bool = True) -> None:
+        # What an untimed benchmark gets. NaN cannot be taken for a result, but stops a script that rounds it.
+        self.dummy_ms = 1.0 if is_output_hidden else math.nan
         self.launches = 0
         self.points = 0  # of benchmarks, so far
         self.timed: set[str] = set()  # the functions that benchmarks have called
@@ -43,6 +48,7 @@ class Logbook:
         self._families: dict[str, list[str]] = {}
         self._uncounted: set[str] = set()  # calls that gave way or launched nothing, whose contents are read once
         self._distinct = self._calls = 0
+        self._has_gradients = False
         self._thread = _ThreadState()
 
     @property
@@ -84,7 +90,7 @@ class Logbook:
         function: Function = Function(),
     ) -> Iterator[None]:
         """Looks before the call, which may change its arguments, and writes only if it returns."""
-        if self._thread.is_inside or (self.only and function.name not in self.only):
+        if self._thread.is_inside or (self.only and function.name not in self.only) or self._is_own_backward(function):
             yield
             return
         with_gradients = (function.is_differentiated or sys.modules["torch"].is_grad_enabled)()
@@ -102,7 +108,8 @@ class Logbook:
         try:
             yield
         except Exception as error:
-            if self._calls == calls or self._thread.is_inside:
+            is_checkpointing = type(error).__name__ == "_StopRecomputationError"
+            if not is_checkpointing and (self._calls == calls or self._thread.is_inside):
                 self.write(problem=f"{function.name} raised {self.explain(error)}")
             raise
         finally:
@@ -114,10 +121,22 @@ class Logbook:
             return
         self.write(**entry)
         self._calls += "key" in entry
+        self._has_gradients |= describer.has_gradients
         if "call" in entry:
             self._families.setdefault(family, []).append(entry["key"])
             self._distinct += 1
             self.timed.update([function.name] * self.in_benchmark)
+
+    def _is_own_backward(self, function: Function) -> bool:
+        """Whether the file's own backward pass makes the call, which is then part of the forward call's workload."""
+        if not (function.must_launch and self._has_gradients) or sys.modules["torch"]._C._current_graph_task_id() < 0:
+            return False
+        frame: types.FrameType | None = sys._getframe()
+        while frame and (package := str(frame.f_globals.get("__name__"))).partition(".")[0] != "torch":
+            if frame.f_globals is not function.namespace and not package.startswith((__package__, "contextlib")):
+                return False
+            frame = frame.f_back
+        return True
 
     def _entry(self, name: str, call: dict[str, Any], describer: Describer) -> tuple[str, dict[str, Any]]:
         family = _digest((name, self.in_benchmark, describer.form))

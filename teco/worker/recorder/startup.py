@@ -18,7 +18,8 @@ from .triton_hooks import install_triton_hooks
 
 def start(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text(encoding="utf-8"))
-    log, file = Logbook(folder), plan["file"]
+    log, file = Logbook(folder, is_output_hidden=plan["skips_timing"]), plan["file"]
+    log.write()  # shows that the recorder has arrived
     if plan["entries"]:
         watch_entries(lambda path: _is_the_file(path, file, log), plan["entries"], log)
     else:

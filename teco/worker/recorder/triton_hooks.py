@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from .logbook import Logbook
 
 
 def install_triton_hooks(log: Logbook, *, skips_timing: bool) -> None:
-    """With `skips_timing`, and always on the virtual GPU, a benchmark makes each call once and gets NaN as its time."""
+    """With `skips_timing`, and always on the virtual GPU, a benchmark makes each call once and is not timed."""
     import triton
 
     def skips() -> bool:
@@ -60,7 +59,7 @@ def _timer(real: Any, log: Logbook, skips: Callable[[], bool]) -> Callable[..., 
             fn()
         given = inspect.signature(real).bind(fn, *args, **kwargs).arguments
         count = len(given.get("quantiles") or ())
-        return [math.nan] * max(count, 1) if count > 1 or given.get("return_mode") == "all" else math.nan
+        return [log.dummy_ms] * max(count, 1) if count > 1 or given.get("return_mode") == "all" else log.dummy_ms
 
     return timer
 

@@ -47,6 +47,7 @@ class Describer:
     def __init__(self, virtual_gpu: VirtualGpu | None, *, with_gradients: bool) -> None:
         self.form: list[object] = []  # all that tells calls apart, but for their integers
         self.integers: list[int] = []
+        self.has_gradients = False
         self.kinds: set[str] = set()
         self._torch: Any = sys.modules["torch"]
         self._virtual_gpu = virtual_gpu
@@ -150,13 +151,13 @@ class Describer:
         names = list(bound.signature.parameters)[1 : len(bound.args)]
         if any(bound.signature.parameters[name].kind != inspect.Parameter.POSITIONAL_OR_KEYWORD for name in names):
             return None
-        weights = [weight for weight in module.parameters() if weight.is_floating_point()]
-        settings = {
-            "arguments": dict(zip(names, bound.args[1:], strict=True)) | bound.kwargs,
-            "dtype": weights[0].dtype if len({weight.dtype for weight in weights}) == 1 else None,
-            "training": module.training,
-            "requires_grad": self._with_gradients and any(weight.requires_grad for weight in weights),
+        state = {
+            name: (tensor.dtype, tensor.requires_grad and self._with_gradients)
+            for name, tensor in [*module.named_parameters(), *module.named_buffers()]
         }
+        self.has_gradients |= any(requires_grad for _, requires_grad in state.values())
+        arguments = dict(zip(names, bound.args[1:], strict=True)) | bound.kwargs
+        settings = {"arguments": arguments, "training": module.training, "state": state}
         items = [self._value(*item) for item in settings.items()]
         return {"kind": "module", "value": f"{owner.__module__}:{owner.__qualname__}", "items": items}
 
@@ -175,6 +176,7 @@ class Describer:
             "on_cpu": self._virtual_gpu.is_on_host(tensor) if self._virtual_gpu else tensor.device.type == "cpu",
             "aligned": tensor.storage_offset() * tensor.element_size() % 16 == 0,
         }
+        self.has_gradients |= bool(seen["requires_grad"])
         self._tensors.append((tensor, {"kind": "tensor", "tensor": seen}))
         return self._tensors[-1][1]
 

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from teco.hardware.gpus import Gpu
+from teco.hardware.gpus import RESERVED_SHARED_BYTES, Gpu
 from teco.worker import trace
 from teco.worker.operators import OpenOperators, registered_overload
 from teco.worker.signatures import map_leaves
@@ -125,6 +125,19 @@ def install_default_device(facade: CudaFacade) -> None:
     DeviceContext.__enter__, DeviceContext.__exit__ = entered, left
 
 
+def _bound_class(kind: type, streams: Streams) -> type:
+    """It takes torch's arguments, and works in annotations and in `isinstance`."""
+
+    class Bound(type):
+        def __call__(cls, *_: Any, **__: Any) -> Any:
+            return kind(streams)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, kind)
+
+    return Bound(kind.__name__, (), {})
+
+
 def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
     properties = types.SimpleNamespace(
         name=gpu.display_name,
@@ -136,6 +149,8 @@ def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
         max_threads_per_multi_processor=gpu.max_threads_per_sm,
         regs_per_multiprocessor=65536,
         shared_memory_per_block_optin=gpu.max_shared_per_block,
+        shared_memory_per_multiprocessor=gpu.max_shared_per_block + RESERVED_SHARED_BYTES,
+        shared_memory_per_block=48 * 1024,
         warp_size=32,
     )
     answers = {
@@ -166,8 +181,7 @@ def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
     torch.cuda.current_stream = lambda device=None: streams.current
     torch.cuda.stream = streams.using
     torch.cuda.set_stream = lambda stream: setattr(streams, "current", stream)
-    torch.cuda.Stream = lambda *_, **__: Stream(streams)
-    torch.cuda.Event = lambda *_, **__: Event(streams)
+    torch.cuda.Stream, torch.cuda.Event = _bound_class(Stream, streams), _bound_class(Event, streams)
     torch.cuda.cudart = lambda: types.SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0)
     # What Inductor's generated code calls in place of the public functions.
     torch._C._cuda_getCurrentRawStream = lambda device: 0

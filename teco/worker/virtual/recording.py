@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import gc
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from teco.worker.operators import unwatched
 from teco.worker.recorder.logbook import Logbook
 from teco.worker.trace import LaunchEvent
 from teco.worker.virtual.device import VirtualDevice
+from teco.worker.virtual.facade import CudaFacade
 from teco.worker.virtual.placeholders import Placeholders, ScalarShortcut
 
 _LAUNCH_SECONDS = 4.0
@@ -64,8 +64,8 @@ class _RecordingGpu:
 def recording_on(device: VirtualDevice, log: Logbook) -> Iterator[None]:
     log.virtual_gpu = gpu = _RecordingGpu(device, log)
     device.facade.separates_host = True
-    device.streams.event_overhead_ms = math.nan  # the program must not show a made-up time
-    _install_stand_ins()
+    device.streams.event_overhead_ms = log.dummy_ms
+    _install_stand_ins(device.facade)
     with (
         device.running(contents=True),
         device.launching_with(gpu.launch),
@@ -85,7 +85,7 @@ def enter_for_good(gpu_name: str, log: Logbook) -> None:
     gc.freeze()  # a search for the tensor at an address would otherwise go through all of torch's own objects
 
 
-def _install_stand_ins() -> None:
+def _install_stand_ins(facade: CudaFacade) -> None:
     """What tests and benchmarks use of CUDA, but a kernel's launcher must not."""
     construct = torch.autocast.__init__
 
@@ -94,6 +94,17 @@ def _install_stand_ins() -> None:
 
     torch.autocast.__init__ = autocast_on_the_cpu
     torch.Generator = _AnyGenerator("Generator", (), {"real": torch.Generator, "__module__": "torch"})
+    run_backward = torch.autograd._engine_run_backward
+
+    def backward_on_the_gpu(*args: Any, **kwargs: Any) -> Any:
+        with facade:  # checkpointing runs the forward pass again in there
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = backward_on_the_gpu
+    torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
+    torch.cuda.set_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    if hasattr(torch, "accelerator"):  # from torch 2.6
+        torch.accelerator.synchronize = torch.cuda.synchronize
     torch.cuda.graph = lambda *_, **__: contextlib.nullcontext()
     torch.cuda.CUDAGraph = _Graph
 

@@ -16,7 +16,7 @@ from teco.workload.recorded.tensors import Integers, as_tuple
 from teco.workload.unfilled import FILL_IN
 
 _TAKEN = (*keyword.kwlist, "torch", "math", "min", "int", "float", "dict", "recorded", "distinct", "offsets", "call")
-_TAKEN += ("fixed", "form", "entry", "types", "contents", "addresses", "sprinkled", "instance")
+_TAKEN += ("fixed", "form", "entry", "types", "contents", "addresses", "sprinkled", "instance", "with_state")
 _NO_SIZE = re.compile(r"axis|axes|seed|warps|stages|ignore", re.IGNORECASE)
 _HIGHEST_AXIS = 4
 
@@ -186,8 +186,8 @@ class Builder:
         if module != self._module:
             self.imports.add(f"from {module} import {name.partition('.')[0]}")
         if first.kind == "module":
-            arguments, dtype, training, requires_grad = items
-            return f"{name}(**{arguments}).to(dtype={dtype}).train({training}).requires_grad_({requires_grad})"
+            arguments, training, state = items
+            return f"with_state({name}(**{arguments}).train({training}), {state})"
         return name if first.kind == "member" else f"{name}({keywords})"
 
     def _scalar(self, path: str, alike: Alike) -> str:

@@ -13,7 +13,8 @@ from teco.workload.recorded.session import QUIET_SECONDS, Recording
 
 T = TypeVar("T")
 
-_MOST_CHECKS = 16
+_MOST_CHECKS = 16  # unless more are needed for one call with each set of options
+_MOST_OPTION_SETS = 48
 _CASES_PER_OPTION_SET = 3  # each set of dtypes and options is compiled apart, and needs a small and a large size
 
 
@@ -34,10 +35,10 @@ def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()
     benchmarked = [key for key in counts if recording.calls[key].point is not None]
     usable = Counter({key: counts[key] for key in benchmarked or counts if key not in excluded})
     timed = _across_options(usable, recording, most) if benchmarked else _most_frequent(usable, most)
-    others = [key for key in counts if key not in (*benchmarked, *timed, *excluded)]
-    others.sort(key=lambda key: _elements(recording.calls[key]))
-    checked = tuple(itertools.islice(_in_turn(_by_options(others, recording)), _MOST_CHECKS))
-    notes = []
+    others = sorted(
+        (key for key in counts if key not in (*timed, *excluded)), key=lambda k: _elements(recording.calls[k])
+    )
+    checked, notes = _to_check(others, timed, recording)
     if len(timed) < len(usable) and benchmarked:
         notes.append(f"{len(timed)} of the benchmark's {len(usable)} distinct calls are timed, evenly spread")
     elif len(timed) < len(usable):
@@ -47,7 +48,10 @@ def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()
         notes.append("an integer argument kept changing, as a seed or a step does; the spec has its first value")
     if any(recording.calls[key].autocast for key in timed):
         notes.append("calls were made under autocast, and the spec's are not")
-    notes += [f"{count:,} calls were left out: {gist(text)}" for text, count in recording.problems.most_common(3)]
+    notes += [
+        f"{count:,} {'call was' if count == 1 else 'calls were'} left out: {gist(text)}"
+        for text, count in recording.problems.most_common(3)
+    ]
     failures = list(recording.failures)  # the later ones often follow from the first
     more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
     notes += [f"the recording went on after this{more}: {gist(text, 300)}" for text in failures[:1]]
@@ -64,6 +68,21 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     if len(items) <= count:
         return list(items)
     return [items[round(step * (len(items) - 1) / max(count - 1, 1))] for step in range(count)]
+
+
+def _to_check(others: Sequence[str], timed: Sequence[str], recording: Recording) -> tuple[tuple[str, ...], list[str]]:
+    """The smallest call with each set of options that is not timed, and then more of the tests' small calls."""
+    covered = {_options(recording.calls[key], with_numbers=True) for key in timed}
+    firsts: dict[object, str] = {}
+    for key in others:
+        firsts.setdefault(_options(recording.calls[key], with_numbers=True), key)
+    needed = [key for options, key in firsts.items() if options not in covered]
+    kept = list(itertools.islice(_in_turn(_by_options(needed, recording)), _MOST_OPTION_SETS))
+    tested = [key for key in others if recording.calls[key].point is None and key not in kept]
+    kept += itertools.islice(_in_turn(_by_options(tested, recording)), max(0, _MOST_CHECKS - len(kept)))
+    missed = len(set(needed) - set(kept))
+    note = f"{missed} sets of dtypes and options are neither timed nor checked, as the limit is {_MOST_OPTION_SETS}"
+    return tuple(kept), [note] * bool(missed)
 
 
 def _most_frequent(counts: Counter[str], most: int) -> list[str]:
@@ -85,13 +104,24 @@ def _across_options(counts: Counter[str], recording: Recording, most: int) -> li
 def _by_options(keys: Iterable[str], recording: Recording) -> list[list[str]]:
     groups: dict[object, list[str]] = {}
     for key in keys:
-        options = tuple(
-            (value.tensor.dtype, value.tensor.requires_grad) if value.tensor else value.value
-            for value in _values(recording.calls[key].arguments)
-            if type(value.value) not in (int, float)
-        )
-        groups.setdefault(options, []).append(key)
+        groups.setdefault(_options(recording.calls[key]), []).append(key)
     return list(groups.values())
+
+
+def _options(call: SeenCall, *, with_numbers: bool = False) -> object:
+    """Its dtypes, ranks and flags. `with_numbers` adds the numbers that are no size or stride, and the layouts."""
+    values = list(_values(call.arguments))
+    tensors = [value.tensor for value in values if value.tensor]
+    sizes = {size for each in tensors for size in (*each.shape, *each.strides, math.prod(each.shape)) if size > 1}
+    return (
+        tuple((each.dtype, each.requires_grad, len(each.shape)) for each in tensors),
+        tuple(each.strides[-1:] == (1,) for each in tensors if with_numbers),
+        tuple(
+            (value.key, value.value)
+            for value in values
+            if type(value.value) not in (int, float) or (with_numbers and value.value not in sizes)
+        ),
+    )
 
 
 def _in_turn(groups: Sequence[Sequence[str]]) -> Iterator[str]:

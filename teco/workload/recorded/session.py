@@ -38,6 +38,7 @@ class Recording:
     problems: Counter[str] = field(default_factory=Counter)
     status: int = 0  # the command's
     stopped: bool = False  # by --max-calls or Ctrl-C
+    was_reached: bool = False  # some process of the command has started the recorder
     is_underway: bool = False  # the latest line says that a call has begun
     fell_quiet: bool = False  # and was stopped for that
     failures: Counter[str] = field(default_factory=Counter)
@@ -69,7 +70,7 @@ class Recording:
         log.seek(-len(line), os.SEEK_CUR)
 
     def _add(self, entry: Entry) -> None:
-        self.is_underway = entry.is_underway
+        self.was_reached, self.is_underway = True, entry.is_underway
         if entry.call:
             self.calls.setdefault(entry.key, entry.call)
         if entry.key in self.calls:
@@ -123,7 +124,10 @@ def record(watch: Watch, command: Sequence[str], folder: Path, *, max_calls: int
         else:
             process = subprocess.Popen(command, env=environment, stdout=sys.stderr.fileno() if quiet else None)
     except OSError as error:
-        raise InputError(f"cannot run {command[0]}: {(error.strerror or '').lower()}") from None
+        advice = ". Give the command as separate words, without quotes around it" * (
+            " " in command[0] and not command[1:]
+        )
+        raise InputError(f"cannot run {command[0]}: {(error.strerror or '').lower()}{advice}") from None
     with (folder / LOG_FILE).open("a+b") as log:
         log.seek(0)
         last_news = time.monotonic()
@@ -156,8 +160,10 @@ def nothing_recorded(watch: Watch, recording: Recording) -> TecoError:
     """Why a command gave no call."""
     place = watch.module or watch.file
     what = watch.name or f"a function of {Path(place).name}"
-    ended = f" The command ended with status {recording.status}" if recording.status else ""
-    ended += f"{', after printing: ' + recording.last_output if recording.last_output else '.'}" if ended else ""
+    printed = f", after printing: {recording.last_output}" if recording.last_output else "."
+    ended = f" The command ended with status {recording.status}{printed}" * bool(
+        recording.status or recording.last_output
+    )
     if causes := recording.problems or recording.failures:
         return InputError(f"cannot record a call of {what}: {gist(causes.most_common(1)[0][0], 600)}.{ended}")
     if recording.definition and watch.entries:
@@ -174,7 +180,8 @@ def nothing_recorded(watch: Watch, recording: Recording) -> TecoError:
         " The recorder comes in through PYTHONPATH, so it does not reach `python -I`, `-E` or `-S`, a container, or a "
         "command that replaces that variable."
     )
-    return TecoError(f"the command never loaded {place}.{ended or reach}")
+    is_unreached = not (recording.status or recording.was_reached)
+    return TecoError(f"the command never loaded {place}.{reach * is_unreached}{ended}")
 
 
 def _last_lines(path: Path) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from teco.records.text import one_line
+from teco.records.workload import MAX_CASES
 from teco.workload.discovery import spec_beside
 from teco.workload.recorded.builder import Builder, NumberedCall, form_of
 from teco.workload.recorded.choosing import choose_calls
@@ -102,7 +103,7 @@ def write_spec(
     notes += [_RESIZING[freedom]] * (freedom == "fixed")
     rows = [f"    dict({cases[number]}),\n" for number in sorted(cases)]
     settings = f"target = {recording.definition.name}\ncases = [\n{''.join(rows[: len(counts)])}]\n"
-    checks = [] if chosen.from_benchmark else ["cases"]
+    checks = [] if chosen.from_benchmark or len(rows) > MAX_CASES else ["cases"]
     checks += [f"[\n{''.join(rows[len(counts) :])}]"] * bool(chosen.checked)
     settings += f"checks = {' + '.join(checks)}\n" * bool(checks)
     settings += f"weights = {list(counts.values())}  # how often each was called\n" * (not chosen.from_benchmark)
