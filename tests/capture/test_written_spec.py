@@ -150,3 +150,8 @@ def test_tied_sizes_follow_a_block_size_among_the_arguments(spec_of):
     call = (torch.randn(3, 7168), torch.randn(3, 56), [128, 128])
     spec = spec_of(lambda x, scales, block: None, call, freedom="tied")
     assert all(x.shape[1] == 128 * scales.shape[1] for x, scales, _ in resized(spec, 2, 5))
+
+
+def test_small_sizes_are_not_tied_by_chance(spec_of):
+    spec = spec_of(lambda q, k: None, (torch.randn(2, 8, 100), torch.randn(3, 4)), freedom="tied")
+    assert sorted(spec["cases"][0].values()) == [2, 3, 4, 8, 100]

@@ -77,7 +77,11 @@ class Builder:
         for path in self._tensors:
             self._names[path] = identifier(path, [*_TAKEN, *self._names.values()])
         factors = {column[0] for leaf in leaves if (column := _possible_size(*leaf)) and len(set(column)) == 1}
-        self._sizes = Sizes(list(self._named_sizes(leaves)), freedom, [*_TAKEN, *self._names.values()], factors)
+        dimensions = {False: set[Column](), True: set[Column]()}
+        for seen in self._tensors.values():
+            dimensions[tensors.is_integer(seen[0])].update(zip(*(item.shape for item in seen), strict=True))
+        tables, taken = dimensions[True] - dimensions[False], [*_TAKEN, *self._names.values()]
+        self._sizes = Sizes(list(self._named_sizes(leaves)), freedom, taken, factors, tables)
         self.keywords = {name: list(map(str, column)) for name, column in self._sizes.parameters.items()}
         for path in sorted(self._tensors, key=lambda path: path in self._tables):
             self._add_tensor(path, self._tensors[path])

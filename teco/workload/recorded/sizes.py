@@ -10,6 +10,7 @@ Column = tuple[int, ...]  # one integer, in each of the calls
 Freedom = Literal["free", "tied", "fixed"]
 
 _LARGEST_FACTOR = 16
+_WIDE = 16  # smaller sizes count batches or heads, and divide others by chance
 
 
 def identifier(path: str, taken: Iterable[str]) -> str:
@@ -23,9 +24,16 @@ class Sizes:
     """Dimensions that are equal in every call are one size."""
 
     def __init__(
-        self, named: Sequence[tuple[str, Column]], freedom: Freedom, taken: Iterable[str], factors: Collection[int] = ()
+        self,
+        named: Sequence[tuple[str, Column]],
+        freedom: Freedom,
+        taken: Iterable[str],
+        factors: Collection[int] = (),
+        table_lengths: Collection[Column] = (),
     ) -> None:
-        """`factors` are the call's own integers, such as the size of a quantisation block."""
+        """`factors` are the call's own integers, such as the size of a quantisation block. `table_lengths` are the
+        dimensions that only integer tensors have."""
+        self._table_lengths = table_lengths
         self._factors = factors
         self.parameters: dict[str, Column] = {}
         self._spelt: dict[Column, str] = {}
@@ -53,7 +61,8 @@ class Sizes:
         return list(dict.fromkeys(limits))
 
     def _derived(self, column: Column, freedom: Freedom) -> str | None:
-        if before := self.find(tuple(size - 1 for size in column)):  # offsets have one more entry than their batch
+        before = self.find(tuple(size - 1 for size in column))
+        if before and (column in self._table_lengths or len(set(column)) > 1):  # as offsets are, after their batch
             return f"{before} + 1"
         if freedom != "tied":
             return None
@@ -64,12 +73,13 @@ class Sizes:
                 multiples[factor] = spelling
         for factor, spelling in multiples.items():
             # Sizes that move together from call to call are no coincidence.
-            if factor in self._factors or len(set(column)) > 1:
+            if (factor in self._factors and factor >= _WIDE) or len(set(column)) > 1:
                 return times(factor, spelling)
         for (one, first), (other, second) in itertools.combinations(self._spelt.items(), 2):
             if len(set(column)) > 1 and column == tuple(a * b for a, b in zip(one, other, strict=True)):
                 return " * ".join(f"({each})" if "+" in each else each for each in (first, second))
-        return next((times(*item) for item in multiples.items() if item[0] <= _LARGEST_FACTOR), None)
+        likely = (item for item in multiples.items() if item[0] <= min(_LARGEST_FACTOR, column[0] // _WIDE))
+        return next((times(*item) for item in likely), None)
 
 
 def times(factor: int, spelling: str) -> str:
