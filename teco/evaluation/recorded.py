@@ -61,19 +61,24 @@ class RecordedSpecs:
     def choose(self, gpu: Gpu, verifier_for: Callable[[Harness, Workload], Verifier]) -> tuple[OpenedSpec, Verifier]:
         free = self._runnable(gpu)
         tied, fixed = self._write("tied"), self._write("fixed")
-        tried: dict[str, tuple[OpenedSpec, Verifier]] = {}
+        tried = {free.written.code: (free, verifier_for(free.harness, free.workload))}
 
         def attempt(written: WrittenSpec) -> SpecTrial:
             try:
-                opened = free if written is free.written else self._open(written)
+                if written.code not in tried:
+                    opened = self._open(written)
+                    tried[written.code] = opened, verifier_for(opened.harness, opened.workload)
             except InputError as error:
                 return SpecTrial("fail", (str(error),))
-            tried[written.code] = opened, verifier_for(opened.harness, opened.workload)
-            return trial_of(tried[written.code][1], opened.workload)
+            return trial_of(tried[written.code][1], tried[written.code][0].workload)
 
         is_checkable_whole = all(total_elements(item.call) <= LARGEST for item in free.workload.cases)
         versions = [free.written, tied] if tied.code != free.written.code else [free.written]
-        return tried[best_version(versions, attempt, fixed if is_checkable_whole else None)[0].code]
+        # Checking calls that stay large takes minutes, and tied sizes may let them shrink.
+        if any(model.elements(model.minimal()) > LARGEST for model in tried[free.written.code][1].size_models):
+            versions.reverse()
+        best = best_version(versions, attempt, fixed if is_checkable_whole else None)[0]
+        return tried.get(best.code, tried[free.written.code])
 
     def with_calls(self, calls: Sequence[Call] = ()) -> OpenedSpec:
         """Times these calls, as an earlier run did, or else all."""
