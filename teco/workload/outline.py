@@ -7,7 +7,7 @@ import ast
 import re
 import symtable
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from teco.records.syntax import by_line, first_line, is_main_block, parse
@@ -247,7 +247,7 @@ def _may_change(item: _Statement, names: set[str]) -> bool:
     return not plain and bool(item.uses & names or "sys" in item.uses)
 
 
-def _parts_of(item: _Statement, operators: Collection[str]) -> list[_Statement]:
+def _parts_of(item: _Statement, operators: set[str]) -> list[_Statement]:
     node = item.node
     defines = isinstance(node, ast.If | ast.Try) and any(isinstance(inner, _DEFINITIONS) for inner in ast.walk(node))
     if not isinstance(node, ast.If | ast.Try) or not defines or is_main_block(node):
