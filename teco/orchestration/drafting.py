@@ -42,9 +42,9 @@ def provide_spec(
     if not settings.model:
         save(home, template)
         raise NoWorkloadError(
-            f"{file.name} has no spec, and makes no calls of its own. A template is in {shown(home)}: replace "
-            f"{FILL_IN} on lines {', '.join(map(str, unfilled_lines(template)))} with the sizes to time and the "
-            "arguments, and run this again. Or add `-- COMMAND` with a test or benchmark that calls it, or let "
+            f"{file.name} has no spec, and makes no calls of its own on this GPU. A template is in {shown(home)}: "
+            f"replace {FILL_IN} on lines {', '.join(map(str, unfilled_lines(template)))} with the sizes to time and "
+            "the arguments, and run this again. Or add `-- COMMAND` with a test or benchmark that calls it, or let "
             "--model draft the spec"
         )
     with contextlib.closing(link), contextlib.nullcontext(pool) if pool else WorkerPool(settings.python) as workers:
