@@ -177,6 +177,7 @@ def test_a_stopped_bench_goes_on_without_paying_twice(tmp_path, pool, virtual_gp
 
     def until_it_waits(*arguments):
         pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
         process = subprocess.Popen(command("bench", "--json", *arguments), cwd=tmp_path, **pipes)
         while not waiting.acquire(timeout=0.1):
             assert process.poll() is None, process.communicate()
