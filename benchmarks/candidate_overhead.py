@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.evaluation.pool import WorkerPool
-from teco.records.probe import Inputs, Pairing, Probe
-from teco.records.protocol import ProfileJob
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.pool import WorkerPool
+from teco.records.jobs.probe import Inputs, Pairing, Probe
+from teco.records.jobs.protocol import ProfileJob
 from tests.small_kernel import kernel_file
 
 
@@ -29,7 +29,7 @@ def median_seconds(action: Callable[[str], object], source: str, repeats: int) -
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, WorkerPool() as pool:
         file = kernel_file(Path(folder), ("1 << 20", "64"))
-        with open_evaluator(Setup(file), pool=pool) as evaluator:
+        with open_evaluator(EvaluatorSetup(file), pool=pool) as evaluator:
             harness, source, case = evaluator.harness, evaluator.workload.source, evaluator.workload.cases[0].case
             probe = Probe(Inputs(case))
             expected = harness.observe(None, [probe])[0].effects[0]

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from teco.dispatch.conditions import Facts
+from teco.dispatch.conditions import CallProperties
+from teco.dispatch.decision_tree import Cut, Floats, fit_tree
 from teco.dispatch.features import features_of, read
-from teco.dispatch.tree import Cut, Floats, fit_tree
 from teco.records.calls import Argument, Call, TensorMeta
 
 CONFIG = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_stages", "num_warps")
@@ -27,7 +27,7 @@ MARGIN = 1.03
 
 @dataclass(frozen=True)
 class Problems:
-    calls: list[Facts]
+    calls: list[CallProperties]
     times: Floats  # problems x configurations, infinite where the table has none
 
     def take(self, rows: np.ndarray) -> "Problems":
@@ -47,7 +47,7 @@ def load(path: Path) -> tuple[Problems, Problems]:
             table[tuple(row[key] for key in PROBLEM)][tuple(row[key] for key in CONFIG)] = float(row["time_ms"])
     configs = sorted({config for times in table.values() for config in times})
     problems = Problems(
-        [Facts(matmul_call(key[2], *map(int, key[3:]))) for key in table],
+        [CallProperties(matmul_call(key[2], *map(int, key[3:]))) for key in table],
         np.array([[times.get(config, np.inf) for config in configs] for times in table.values()]),
     )
     train = np.array([split == "train" for _, split, *_ in table])

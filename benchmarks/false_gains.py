@@ -4,8 +4,8 @@ import argparse
 
 import numpy as np
 
-from teco.evaluation.statistics import BLOCKS, SMALLEST_GAIN, assess_gain, run_off
-from teco.records.protocol import PairedTimes
+from teco.evaluation.timing.statistics import BLOCKS, SMALLEST_GAIN, assess_gain, run_off
+from teco.records.jobs.protocol import PairedTimes
 
 NOISE = 0.03  # of a block's median, which is harsher than of one call
 DRIFT = 0.05  # over one confirmation

@@ -26,10 +26,10 @@ import numpy as np
 
 from teco.hardware.gpus import find_gpu
 from teco.knowledge.characterize import characterize, fingerprint
-from teco.knowledge.schema import Attempt, CaseResult, RunRecord, Shape, Trial
+from teco.knowledge.schema import Attempt, CaseResult, RunRecord, Shape, StoredTrial
 from teco.knowledge.store import KnowledgeStore
 from teco.records.calls import Argument, Call, TensorMeta
-from teco.records.strategy import Config, Strategy
+from teco.records.run.strategy import Config, Strategy
 from teco.records.timing import Duration, geometric_mean
 from teco.tools.tuner import tune
 from tests.tools.fake_judge import FakeJudge
@@ -87,7 +87,7 @@ def read_table(folder: Path, gpu: str) -> tuple[list[Problem], list[Problem]]:
 def learn(store: KnowledgeStore, problem: Problem, number: int) -> None:
     times = {config: Duration(ms, "measured") for config, ms in problem.ms.items()}
     baseline, best = times[START], min(times.values(), key=lambda each: each.ms)
-    trials = tuple(Trial(dict(zip(KNOBS, config, strict=True)), (each,)) for config, each in times.items())
+    trials = tuple(StoredTrial(dict(zip(KNOBS, config, strict=True)), (each,)) for config, each in times.items())
     strategy = Strategy("tune", "tile_sizes", "try every config", 0.5, origin="built_in")
     store.record_run(
         RunRecord(

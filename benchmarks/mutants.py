@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.evaluation.pool import Limits, WorkerPool
-from teco.orchestration.examine import verdict_on
+from teco.commands.check_and_profile import verdict_on
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.pool import JobLimits, WorkerPool
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 # Survivors that do not change behaviour, each with its model-written reason. Any other survivor is a miss.
@@ -74,9 +74,9 @@ def main() -> None:
     parser.add_argument("examples", nargs="*", default=sorted(path.stem for path in EXAMPLES.glob("*.py")))
     equivalent = json.loads(EQUIVALENT.read_text())
     counts: Counter[str] = Counter()
-    with WorkerPool(limits=Limits(item_seconds=30)) as pool:
+    with WorkerPool(limits=JobLimits(item_seconds=30)) as pool:
         for name in parser.parse_args().examples:
-            with open_evaluator(Setup(EXAMPLES / f"{name}.py"), pool=pool) as evaluator:
+            with open_evaluator(EvaluatorSetup(EXAMPLES / f"{name}.py"), pool=pool) as evaluator:
                 for kind, description, source in mutants(evaluator.workload.source):
                     verdict = evaluator.verify(source, "quick")
                     verdict = verdict if verdict.status == "fail" else verdict_on(evaluator, source)

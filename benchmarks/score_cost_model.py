@@ -10,7 +10,7 @@ from benchmarks.cost_model.metrics import Accuracy, Times, accuracy, groups, ran
 from benchmarks.cost_model.options import parse_options
 from benchmarks.cost_model.points import Point, estimate_ms
 from benchmarks.cost_model.tritonbench import tritonbench_points
-from teco.hardware.calibration import ERRORS_FILE, ModelError, constants_for
+from teco.hardware.calibration import ERRORS_FILE, CostModelError, constants_for
 from teco.hardware.gpus import DEFAULT_GPU, Gpu
 from teco.hardware.roofline import floor_ms
 from teco.records import codec
@@ -75,7 +75,7 @@ def main() -> None:
         if gpu is H100:  # matmuls alone would flatter it
             basis += f" (on the H100 only matmuls are scored: {own.median:.2f}x)"
         margin = round(max(gain, general.median), 2)
-        errors[gpu.name] = ModelError(round(general.median, 2), round(general.within_2x, 2), margin, basis)
+        errors[gpu.name] = CostModelError(round(general.median, 2), round(general.within_2x, 2), margin, basis)
     if options.write:
         ERRORS_FILE.write_text(json.dumps(codec.encode(errors), indent=2) + "\n")
 

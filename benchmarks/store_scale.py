@@ -20,8 +20,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from teco.knowledge.claims import Conditions, Evidence, Lesson
-from teco.knowledge.formats import run_bytes
-from teco.knowledge.index import pattern_path
 from teco.knowledge.schema import (
     AdviceUse,
     Attempt,
@@ -29,12 +27,14 @@ from teco.knowledge.schema import (
     KernelCharacteristics,
     RunRecord,
     Shape,
-    Trial,
+    StoredTrial,
     Winner,
 )
+from teco.knowledge.storage.formats import run_bytes
+from teco.knowledge.storage.index import pattern_path
 from teco.knowledge.store import KnowledgeStore
 from teco.knowledge.vocabulary import OPERATION_WORDS, TAGS
-from teco.records.strategy import FAMILIES, Strategy
+from teco.records.run.strategy import FAMILIES, Strategy
 from teco.records.timing import Duration
 from tests.knowledge.samples import A100, call
 
@@ -56,7 +56,7 @@ def made_up_run(number: int) -> RunRecord:
             Strategy(family, family, FAMILIES[family], 0.5),
             dice.choice(("won", "no_gain", "failed")),
             tuple(dice.uniform(0.7, 2) for _ in range(6)),
-            trials=tuple(Trial(config, tuple(duration() for _ in range(6))) for config in configs),
+            trials=tuple(StoredTrial(config, tuple(duration() for _ in range(6))) for config in configs),
         )
 
     families = ["tile_sizes", "warps_and_stages", *dice.sample(list(FAMILIES)[2:], 2)]

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.evaluation.pool import WorkerPool
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.pool import WorkerPool
 from teco.records import codec
 from teco.records.errors import TecoError
 from teco.records.text import gist, one_line
@@ -34,7 +34,7 @@ class Reach:
 def reach_of(file: Path, pool: WorkerPool) -> Reach:
     reach, began = Reach(file.stem), time.monotonic()
     try:
-        with open_evaluator(Setup(file, gpu="a100-sxm4-80gb"), pool=pool) as evaluator:
+        with open_evaluator(EvaluatorSetup(file, gpu="a100-sxm4-80gb"), pool=pool) as evaluator:
             reach.profiled, reach.notes = evaluator.workload.origin == "tritonbench", evaluator.workload.notes
             verdict = evaluator.verifier.soundness("quick")
             reach.checked = bool(verdict.verified)

@@ -29,7 +29,7 @@ from teco.records.verdict import Fault, Tier, Verdict
 from teco.records.work import KernelWork, Resources
 from teco.records.workload import Case, Target, TimedCase, Workload
 from teco.tools.knobs import find_knobs
-from teco.tools.tuner.search import Search
+from teco.tools.tuner.search import ConfigSearch
 
 AXES = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M", "num_stages", "num_warps")
 BUDGETS = (10, 20, 50)
@@ -129,7 +129,9 @@ def teco(table: Table, size: int, seed: int) -> list[float]:
             break
     knobs, listed = find_knobs(source, start, "matmul"), axis_values(table)
     narrowed = [replace(knob, values=tuple(v for v in knob.values if v in listed[knob.name])) for knob in knobs.knobs]
-    Search(replace(knobs, knobs=tuple(narrowed)), start, judge, GPU, seed=seed).run(max(BUDGETS) - len(judge.looked_up))
+    ConfigSearch(replace(knobs, knobs=tuple(narrowed)), start, judge, GPU, seed=seed).run(
+        max(BUDGETS) - len(judge.looked_up)
+    )
     return judge.looked_up
 
 

@@ -4,7 +4,10 @@
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from teco.moves import OldPathFinder
 
 if TYPE_CHECKING:
     from teco.api import (
@@ -36,6 +39,8 @@ __all__ = [
     "query",
     "to_json",
 ]
+
+sys.meta_path.insert(0, OldPathFinder())
 
 
 def __getattr__(name: str) -> Any:

@@ -7,20 +7,20 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from teco.evaluation.cluster import open_pool
-from teco.evaluation.opening import Setup
+from teco.commands import check_and_profile
+from teco.evaluation.opening import EvaluatorSetup
+from teco.evaluation.runner.cluster import open_pool
 from teco.knowledge.location import locate_store
-from teco.knowledge.query import Answer
+from teco.knowledge.retrieval.query import Answer
 from teco.knowledge.store import KnowledgeStore
-from teco.orchestration import examine
 from teco.orchestration import optimize as runs
-from teco.orchestration.change import apply_result
-from teco.orchestration.context import Silent
-from teco.orchestration.entries import with_every_entry
+from teco.orchestration.context import SilentObserver
+from teco.orchestration.entry_points import with_every_entry
+from teco.orchestration.finishing.file_change import apply_result
 from teco.records.errors import InputError, TecoError, UncheckableError
-from teco.records.journal import RunSettings, given_settings
 from teco.records.results import CheckResult, OptimizeResult, ProfileResult
 from teco.records.results import strict_json as to_json
+from teco.records.run.journal import RunSettings, given_settings
 
 __all__ = [
     "Answer",
@@ -47,7 +47,7 @@ def _ignore(text: str) -> None:
 
 
 @dataclasses.dataclass
-class _StatusOnly(Silent):
+class _StatusOnly(SilentObserver):
     on_status: Status
 
     def status(self, text: str) -> None:
@@ -94,7 +94,7 @@ def optimize(
     )
     settings = RunSettings(**given_settings(locals() | converted))
     with open_pool(settings.python, cluster) if cluster else contextlib.nullcontext() as pool:
-        around = with_every_entry(runs.Surroundings(_store(knowledge), _StatusOnly(on_status), pool))
+        around = with_every_entry(runs.Services(_store(knowledge), _StatusOnly(on_status), pool))
         result = runs.optimize(Path(file), settings, around, out=_path(out))
     return apply_result(result) if apply else result
 
@@ -115,7 +115,7 @@ def check(
     setup = dataclasses.replace(
         _setup(file, spec, command, target, gpu, python), allow_lower_precision=allow_lower_precision
     )
-    return examine.check(setup, _path(candidate), on_status)
+    return check_and_profile.check(setup, _path(candidate), on_status)
 
 
 def profile(
@@ -130,7 +130,7 @@ def profile(
     on_status: Status = _ignore,
 ) -> ProfileResult:
     """Times each case, and says why the kernel is slow."""
-    return examine.profile(_setup(file, spec, command, target, gpu, python), _path(keep_reports), on_status)
+    return check_and_profile.profile(_setup(file, spec, command, target, gpu, python), _path(keep_reports), on_status)
 
 
 def query(
@@ -150,9 +150,9 @@ def query(
 
 def _setup(
     file: AnyPath, spec: AnyPath | None, command: Command, target: str | None, gpu: str | None, python: AnyPath | None
-) -> Setup:
+) -> EvaluatorSetup:
     executable = os.fspath(python) if python else None
-    return Setup(Path(file), _path(spec), gpu, executable, target=target, command=_words(command, spec))
+    return EvaluatorSetup(Path(file), _path(spec), gpu, executable, target=target, command=_words(command, spec))
 
 
 def _words(command: Command, spec: AnyPath | None) -> tuple[str, ...]:

@@ -4,11 +4,11 @@ import os
 
 import pytest
 
-from teco.evaluation.opening import Setup, choose_device, open_evaluator, read_environment
-from teco.evaluation.pool import WorkerPool
+from teco.evaluation.opening import EvaluatorSetup, choose_device, open_evaluator, read_environment
+from teco.evaluation.runner.pool import WorkerPool
 from teco.knowledge.store import KnowledgeStore
-from teco.orchestration.optimize import Surroundings
-from teco.records.journal import RunSettings
+from teco.orchestration.optimize import Services
+from teco.records.run.journal import RunSettings
 from tests.rewrites import kernel_path
 
 
@@ -61,7 +61,9 @@ def evaluator_for(pool):
 
         @functools.cache
         def opened(kernel, gpu, **options):
-            return stack.enter_context(open_evaluator(Setup(kernel_path(kernel), gpu=gpu, **options), pool=pool))
+            return stack.enter_context(
+                open_evaluator(EvaluatorSetup(kernel_path(kernel), gpu=gpu, **options), pool=pool)
+            )
 
         yield opened
 
@@ -69,7 +71,7 @@ def evaluator_for(pool):
 @pytest.fixture
 def around(tmp_path, pool, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Surroundings(KnowledgeStore(tmp_path / "store"), pool=pool)
+    return Services(KnowledgeStore(tmp_path / "store"), pool=pool)
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_the_commands_that_need_nothing_more_run(tmp_path, pool, virtual_gpu, mo
         kernel_file(tmp_path, name=name)
     shutil.copytree(tmp_path / "examples", tmp_path / "kernels")
     monkeypatch.chdir(tmp_path)
-    for module in ("evaluation.opening", "evaluation.cluster", "orchestration.doctor"):
+    for module in ("evaluation.opening", "evaluation.runner.cluster", "commands.doctor"):
         monkeypatch.setattr(f"teco.{module}.WorkerPool", lambda python: pool.lend())
     for name, value in dict(KNOWLEDGE="store", GPU=virtual_gpu, ITERATIONS="1", BEAM="1", TRIALS="1").items():
         monkeypatch.setenv(f"TECO_{name}", value)

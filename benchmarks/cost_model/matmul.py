@@ -23,7 +23,7 @@ from benchmarks.cost_model.points import Half, Point, cached
 from teco.hardware.gpus import GPUS, Gpu
 from teco.records.work import Resources
 from teco.worker.analysis import analyse_launch
-from teco.worker.ir.memory import Buffer, Pointer
+from teco.worker.interpreter.memory import Buffer, Pointer
 
 # The tables do not say which variant of a card they ran on. Their training halves stream at most 1,359 and
 # 2,197 GB/s, which is nine tenths of the variants with slower memory.

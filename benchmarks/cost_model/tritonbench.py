@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.cost_model.points import Half, Point, cached
 from teco.evaluation.opening import Machine
-from teco.evaluation.pool import WorkerPool
+from teco.evaluation.runner.pool import WorkerPool
 from teco.hardware.gpus import DEFAULT_GPU
 from teco.records.errors import InputError, TecoError
 from teco.records.profile import CaseProfile

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Literal
 
-from teco.records.protocol import DeviceChoice, Environment
+from teco.records.jobs.protocol import DeviceChoice, Environment
 from teco.records.results import OptimizeResult, ProfileResult
 from teco.records.timing import Timing, geometric_mean
 

@@ -19,9 +19,9 @@ import triton
 
 from benchmarks.gpu_run.kernels import BY_NAME, Kernel
 from benchmarks.gpu_run.record import Rival, RivalJob
-from teco.evaluation.cards import turn_on_gpu
+from teco.evaluation.runner.gpus import turn_on_gpu
 from teco.records import codec
-from teco.records.protocol import InputSource
+from teco.records.jobs.protocol import InputSource
 from teco.worker.device import CudaDevice, Device
 from teco.worker.loading import load_module, load_spec
 from teco.worker.virtual.device import VirtualDevice

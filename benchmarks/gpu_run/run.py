@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.gpu_run.kernels import ROOT, Kernel
 from benchmarks.gpu_run.record import Report, summarise
 from teco.records import codec
-from teco.records.protocol import DeviceChoice
+from teco.records.jobs.protocol import DeviceChoice
 
 REPORT_FILE = "gpu_run.json"
 _MOST_TEXT = 2000

@@ -1,19 +1,20 @@
-"""Turns records into prompts. The wording is in prompts/."""
+"""Turns records into prompts. The wording is in each agent's prompts/ folder."""
 
 import difflib
 import re
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from teco.agents.model import Prompt
-from teco.agents.strategist import Brief
+from teco.agents.optimizer.strategist import Brief
+from teco.llm.client import Prompt
 from teco.records.calls import Argument, Call
 from teco.records.profile import CaseProfile
-from teco.records.strategy import FAMILIES
+from teco.records.run.strategy import FAMILIES
 from teco.records.text import one_line, printable
 from teco.records.workload import Workload
-from teco.tools.editing import Excerpt, statements
+from teco.source.editing import Excerpt, statements
 
 # The tuner covers these on every candidate, so a model's call would be wasted on them.
 _TUNER_FAMILIES = ("tile_sizes", "warps_and_stages", "fixed_config")
@@ -112,7 +113,7 @@ def _speedups(speedups: tuple[float | None, ...]) -> str:
 
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("teco.agents", "prompts"),
+    loader=jinja2.FileSystemLoader(sorted(Path(__file__).parent.glob("**/prompts"))),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from teco.cli import bench, capture, examine, knowledge, learning, notebook, optimize, report, service
+from teco.cli import bench, capture, check_and_profile, knowledge, learning, mcp_and_doctor, notebook, optimize, report
 from teco.cli.config import project_defaults
 from teco.cli.options import TakesCommand
 from teco.records.errors import TecoError
@@ -17,8 +17,8 @@ from teco.records.text import printable
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "optimize": optimize.optimize,
-    "check": examine.check,
-    "profile": examine.profile,
+    "check": check_and_profile.check,
+    "profile": check_and_profile.profile,
     "confirm": optimize.confirm,
     "report": report.report,
     "runs": report.runs,
@@ -31,8 +31,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "learn": learning.learn,
     "experiment": learning.experiment,
     "notebook": notebook.notebook,
-    "mcp": service.mcp,
-    "doctor": service.doctor,
+    "mcp": mcp_and_doctor.mcp,
+    "doctor": mcp_and_doctor.doctor,
 }
 _NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "paths", "retry_failed", "command"}
 _CLASSES = dict.fromkeys(["optimize", "check", "profile"], TakesCommand)

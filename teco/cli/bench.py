@@ -63,13 +63,13 @@ def bench(
 
     Example: teco bench examples --trials 4 --out teco-out/examples
     """
-    from teco.evaluation.cluster import open_pool
+    from teco.commands.bench.suite import Bench
+    from teco.evaluation.runner.cluster import open_pool
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
-    from teco.orchestration.bench import Bench
     from teco.orchestration.run import DEFAULT_OUT, WITHHELD
-    from teco.records.bench import read_bench
-    from teco.records.journal import RunSettings, given_settings
+    from teco.records.results.bench import read_bench
+    from teco.records.run.journal import RunSettings, given_settings
     from teco.report.bench import show_bench
     from teco.report.bench_progress import BenchProgress
 

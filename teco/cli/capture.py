@@ -9,7 +9,7 @@ from teco.cli.options import GpuOption, JsonOption, PythonOption
 from teco.cli.output import console, print_json
 
 if TYPE_CHECKING:
-    from teco.records.generated import GeneratedWorkload
+    from teco.records.results.capture import GeneratedWorkload
 
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
@@ -40,7 +40,7 @@ def capture(
 
     Example: teco capture mymodel.ops:rms_norm --max-calls 500 -- python train.py
     """
-    from teco.orchestration import capture as capturing
+    from teco.commands import capture as capturing
 
     settings = capturing.CaptureSettings(output, force, max_calls, max_cases, gpu, python, quiet=as_json)
     _show(capturing.capture(function, command, settings, _status), as_json)
@@ -64,7 +64,7 @@ def inductor(
 
     Example: teco inductor output_code.py 3
     """
-    from teco.orchestration import inductor as compiled
+    from teco.commands import inductor as compiled
     from teco.report.generated import show_kernels
 
     if kernel is None:

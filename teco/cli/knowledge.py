@@ -12,8 +12,8 @@ from teco.records.errors import InputError
 from teco.records.text import one_line
 
 if TYPE_CHECKING:
-    from teco.knowledge.index import Problem
-    from teco.knowledge.query import Answer
+    from teco.knowledge.retrieval.query import Answer
+    from teco.knowledge.storage.index import SkippedFile
 
 
 def query(
@@ -77,7 +77,7 @@ def rebuild_index(knowledge: KnowledgeOption = None, as_json: JsonOption = False
     )
 
 
-def _warn(problems: Sequence["Problem"]) -> None:
+def _warn(problems: Sequence["SkippedFile"]) -> None:
     for problem in problems:
         print(f"Skipped {problem}", file=sys.stderr)
 

@@ -24,7 +24,7 @@ from teco.cli.options import (
 from teco.cli.output import console, print_json
 
 if TYPE_CHECKING:
-    from teco.orchestration.learning import Learning
+    from teco.commands.learning.reflect_and_learn import LearningServices
 
 
 def reflect(
@@ -42,11 +42,11 @@ def reflect(
 
     Example: teco reflect --model gpt-5
     """
-    from teco.orchestration import learning
+    from teco.commands.learning import reflect_and_learn
     from teco.report.learning import show_reflection
 
     with _learning(knowledge, model, base_url, price, timeout, reply_tokens) as around:
-        result = learning.reflect(around)
+        result = reflect_and_learn.reflect(around)
     print_json(result) if as_json else show_reflection(console(), result)
 
 
@@ -70,11 +70,11 @@ def learn(
 
     Example: teco learn triton/python/tutorials
     """
-    from teco.orchestration import learning
+    from teco.commands.learning import reflect_and_learn
     from teco.report.learning import show_study
 
     with _learning(knowledge, model, base_url, price, timeout, reply_tokens) as around:
-        result = learning.learn(around, paths or (), python)
+        result = reflect_and_learn.learn(around, paths or (), python)
     print_json(result) if as_json else show_study(console(), result)
 
 
@@ -101,11 +101,11 @@ def experiment(
 
     Example: teco experiment examples/softmax.py
     """
-    from teco.orchestration import learning_experiment
+    from teco.commands.learning import experiment
     from teco.report.learning import show_experiment
 
     with _learning(knowledge, model, base_url, price, timeout, reply_tokens) as around:
-        result = learning_experiment.experiment(
+        result = experiment.experiment(
             around, file, spec=spec, gpu=gpu, python=python, hypothesis=hypothesis, target=target
         )
     print_json(result) if as_json else show_experiment(console(), result)
@@ -119,12 +119,12 @@ def _learning(
     price: str | None,
     timeout: float | None,
     reply_tokens: int | None,
-) -> Iterator["Learning"]:
+) -> Iterator["LearningServices"]:
+    from teco.commands.learning.reflect_and_learn import LearningServices
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
-    from teco.orchestration.learning import Learning
-    from teco.orchestration.model_link import model_settings
-    from teco.records.journal import RunSettings
+    from teco.orchestration.model_connection import model_settings
+    from teco.records.run.journal import RunSettings
     from teco.report.progress import Progress
 
     store, own = KnowledgeStore(locate_store(knowledge)), RunSettings(model=model, base_url=base_url, price=price)
@@ -132,4 +132,4 @@ def _learning(
         dataclasses.replace(own, timeout=timeout or own.timeout, reply_tokens=reply_tokens or own.reply_tokens)
     )
     with Progress(console(stderr=True)) as progress:
-        yield Learning(store, chosen, progress.status)
+        yield LearningServices(store, chosen, progress.status)

@@ -13,7 +13,7 @@ from teco.cli.output import console, print_json
 from teco.records.errors import InputError
 
 if TYPE_CHECKING:
-    from teco.orchestration.optimize import Surroundings
+    from teco.orchestration.optimize import Services
     from teco.records.results import OptimizeResult
 
 
@@ -62,9 +62,9 @@ def optimize(
     Example: teco optimize examples/softmax.py --model gpt-5 --max-cost 0.50
     """
     from teco.orchestration import optimize as runs
-    from teco.orchestration.change import apply_result
-    from teco.orchestration.entries import with_every_entry
-    from teco.records.journal import RunSettings, given_settings
+    from teco.orchestration.entry_points import with_every_entry
+    from teco.orchestration.finishing.file_change import apply_result
+    from teco.records.run.journal import RunSettings, given_settings
 
     converted = dict(
         spec=str(spec.resolve()) if spec and not command else None,
@@ -73,7 +73,7 @@ def optimize(
     )
     changes = given_settings(locals() | converted)
 
-    def run(around: "Surroundings") -> "OptimizeResult":
+    def run(around: "Services") -> "OptimizeResult":
         whole = around if replay else dataclasses.replace(with_every_entry(around), may_write_spec=True)
         if resume:
             result = runs.resume(resume, lambda settings: dataclasses.replace(settings, **changes), whole, file=file)
@@ -119,7 +119,7 @@ def confirm(
 
 
 def _run_and_show(
-    run: Callable[["Surroundings"], "OptimizeResult"],
+    run: Callable[["Services"], "OptimizeResult"],
     knowledge: Path | None,
     python: str | None,
     cluster: str | None,
@@ -127,10 +127,10 @@ def _run_and_show(
     verbose: bool,
     as_json: bool,
 ) -> None:
-    from teco.evaluation.cluster import open_pool
+    from teco.evaluation.runner.cluster import open_pool
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
-    from teco.orchestration.optimize import Surroundings
+    from teco.orchestration.optimize import Services
     from teco.report.progress import Progress
     from teco.report.terminal import show_optimization
 
@@ -139,5 +139,5 @@ def _run_and_show(
         open_pool(python, cluster) if cluster else contextlib.nullcontext() as pool,
         Progress(console(stderr=True), verbose=verbose) as progress,
     ):
-        result = run(Surroundings(store, progress, pool))
+        result = run(Services(store, progress, pool))
     print_json(result) if as_json else show_optimization(console(), result)

@@ -33,9 +33,9 @@ def report(
       teco report latest --out report.html
       teco report latest --markdown | gh pr comment --body-file -
     """
+    from teco.commands.report import write_report
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
-    from teco.orchestration.reporting import write_report
 
     result = write_report(run, KnowledgeStore(locate_store(knowledge)), out, markdown=markdown)
     if as_json:
@@ -59,9 +59,9 @@ def runs(
     Example:
       teco runs --limit 5
     """
+    from teco.commands.report import list_runs
     from teco.knowledge.location import locate_store
     from teco.knowledge.store import KnowledgeStore
-    from teco.orchestration.reporting import list_runs
     from teco.report.runs import show_runs
 
     store = KnowledgeStore(locate_store(knowledge))

@@ -1,19 +1,19 @@
 """Chooses which variant serves which calls, and writes the module, the patch and the test that do so."""
 
-from teco.dispatch.emit import emit_module
-from teco.dispatch.patch import render_patch
-from teco.dispatch.plan import ORIGINAL, Boundary, Finalist, Plan, Probe, Regime, Sample, Variant
+from teco.dispatch.codegen.emit import emit_module
+from teco.dispatch.codegen.emitted_tests import render_test
+from teco.dispatch.codegen.patch import render_patch
+from teco.dispatch.plan import ORIGINAL, Boundary, BoundarySample, DispatchPlan, Finalist, Probe, Regime, Variant
 from teco.dispatch.regimes import plan_dispatch
-from teco.dispatch.standalone import render_test
 
 __all__ = [
     "ORIGINAL",
     "Boundary",
+    "BoundarySample",
+    "DispatchPlan",
     "Finalist",
-    "Plan",
     "Probe",
     "Regime",
-    "Sample",
     "Variant",
     "emit_module",
     "plan_dispatch",

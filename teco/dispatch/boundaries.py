@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from teco.dispatch.conditions import Facts, Size, Within
-from teco.dispatch.plan import ORIGINAL, Leaf, Probe, Sample, Split, leaf_for
-from teco.dispatch.tree import round_between
+from teco.dispatch.conditions import CallProperties, Size, Within
+from teco.dispatch.decision_tree import round_between
+from teco.dispatch.plan import ORIGINAL, BoundarySample, Leaf, Probe, Split, leaf_for
 from teco.records.domain import Domain
 
 PROBES_PER_BOUNDARY = 3
@@ -17,10 +17,10 @@ class BoundaryProber:
     """Bisects between the two cases beside each threshold, and keeps what it timed."""
 
     probe: Probe
-    cases: Sequence[Facts]
+    cases: Sequence[CallProperties]
     domains: Mapping[str, Domain]
     margin: float
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[BoundarySample] = field(default_factory=list)
 
     def place(self, node: Leaf | Split) -> Leaf | Split:
         if isinstance(node, Leaf):
@@ -42,7 +42,7 @@ class BoundaryProber:
             if sample is None or sample.times.get(ORIGINAL) is None:
                 break
             self.samples.append(sample)
-            value = Facts(sample.call).size(size)
+            value = CallProperties(sample.call).size(size)
             if value is None or not low < value < high:
                 break
             cost_below, cost_above = self._cost(below, sample), self._cost(above, sample)
@@ -56,7 +56,7 @@ class BoundaryProber:
                 high, stop = value, fraction
         return replace(split, question=Within(size, max=round_between(low, high)))
 
-    def _cost(self, name: str, sample: Sample) -> float:
+    def _cost(self, name: str, sample: BoundarySample) -> float:
         """Time relative to the original's, which is also what runs outside a variant's domain."""
         if name == ORIGINAL or not self.domains[name].admits(sample.call):
             return 1.0

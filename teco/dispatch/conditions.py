@@ -58,7 +58,7 @@ def _kind(argument: Argument) -> Kind:
     return argument.kind
 
 
-class Facts:
+class CallProperties:
     """One call, indexed for the questions that conditions ask."""
 
     def __init__(self, call: Call) -> None:
@@ -88,7 +88,7 @@ class Term:
     path: str
     aspect: Aspect
 
-    def read(self, facts: Facts) -> str | None:
+    def read(self, facts: CallProperties) -> str | None:
         """The property as Python source, or None if the call has no such property."""
         kind, value = facts.kinds.get(self.path), facts.values.get(self.path)
         items, tensor = facts.items.get(self.path, []), facts.tensors.get(self.path)
@@ -125,7 +125,7 @@ class IsA:
     path: str
     kind: Kind
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         return facts.kinds.get(self.path) == self.kind
 
 
@@ -136,7 +136,7 @@ class OneOf:
     terms: tuple[Term, ...]
     rows: tuple[tuple[str, ...], ...]
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         return tuple(term.read(facts) for term in self.terms) in self.rows
 
 
@@ -145,7 +145,7 @@ class Same:
     term: Term
     other: Term
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         return self.term.read(facts) == self.other.read(facts)
 
 
@@ -154,7 +154,7 @@ class Sign:
     path: str
     signs: tuple[int, ...]  # one or two of -1, 0 and 1, in that order
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         value = facts.values.get(self.path)
         return isinstance(value, float) and not math.isnan(value) and (value > 0) - (value < 0) in self.signs
 
@@ -165,7 +165,7 @@ class NoGradient:
 
     paths: tuple[str, ...]
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         return not any(meta.requires_grad for path, meta in facts.tensors.items() if path in self.paths)
 
 
@@ -177,7 +177,7 @@ class Aligned:
     paths: tuple[str, ...]
     declared: bool
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         return all(meta.aligned for path, meta in facts.tensors.items() if path in self.paths)
 
 
@@ -187,7 +187,7 @@ class Within:
     min: int | None = None
     max: int | None = None
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         value = facts.size(self.size)
         if value is None:
             return False
@@ -199,7 +199,7 @@ class MultipleOf:
     size: str
     divisor: int
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         return self.size in facts.sizes and facts.sizes[self.size] % self.divisor == 0
 
 
@@ -207,7 +207,7 @@ class MultipleOf:
 class PowerOfTwo:
     size: str
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         value = facts.sizes.get(self.size)
         return value is not None and value & (value - 1) == 0
 
@@ -220,7 +220,7 @@ class Equal:
     other: str
     factor: int = 1
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         other = facts.sizes.get(self.other)
         return other is not None and facts.sizes.get(self.size) == self.factor * other
 
@@ -229,7 +229,7 @@ class Equal:
 class AnyOf:
     options: tuple[Within | OneOf, ...]
 
-    def holds(self, facts: Facts) -> bool:
+    def holds(self, facts: CallProperties) -> bool:
         return any(option.holds(facts) for option in self.options)
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from teco.dispatch.conditions import Facts, MultipleOf, OneOf, Size, Term, argument_of, is_path, parent_of
+from teco.dispatch.conditions import CallProperties, MultipleOf, OneOf, Size, Term, argument_of, is_path, parent_of
+from teco.dispatch.decision_tree import Floats
 from teco.dispatch.guards import equals, option_terms
-from teco.dispatch.tree import Floats
 from teco.records.domain import Domain
 
 Feature = Size | OneOf | MultipleOf
@@ -22,7 +22,7 @@ class Features:
     values: Floats  # calls x features; a yes is 0 and a no is 1, so that both kinds say yes when low
 
 
-def features_of(calls: Sequence[Facts], domains: Sequence[Domain] = ()) -> Features:
+def features_of(calls: Sequence[CallProperties], domains: Sequence[Domain] = ()) -> Features:
     """Simplest first. Each can be read from every call, and orders the calls in a way of its own."""
     divisors = [MultipleOf(rule.size, rule.multiple_of) for domain in domains for rule in domain.sizes]
     readable = [rule for rule in divisors if all(rule.size in facts.sizes for facts in calls)]
@@ -39,7 +39,7 @@ def features_of(calls: Sequence[Facts], domains: Sequence[Domain] = ()) -> Featu
     return Features(tuple(feature for feature, _ in columns.values()), values)
 
 
-def read(feature: Feature, calls: Sequence[Facts]) -> Floats:
+def read(feature: Feature, calls: Sequence[CallProperties]) -> Floats:
     if isinstance(feature, tuple):
         return np.array([facts.size(feature) for facts in calls], dtype=np.float64)
     return np.array([not feature.holds(facts) for facts in calls], dtype=np.float64)
@@ -50,7 +50,7 @@ def _spread(column: Floats) -> float:
     return float(column.max() / column.min()) if column.min() > 0 else math.inf
 
 
-def _choices(calls: Sequence[Facts]) -> Iterator[OneOf]:
+def _choices(calls: Sequence[CallProperties]) -> Iterator[OneOf]:
     first = calls[0]
     terms = [
         *(Term(path, "given") for path in first.kinds if parent_of(path) is None),
@@ -64,7 +64,7 @@ def _choices(calls: Sequence[Facts]) -> Iterator[OneOf]:
             yield from questions[:1] if len(questions) == 2 else questions
 
 
-def _sizes(calls: Sequence[Facts]) -> Iterator[Size]:
+def _sizes(calls: Sequence[CallProperties]) -> Iterator[Size]:
     distinct: dict[tuple[int, ...], str] = {}
     for key in calls[0].sizes:
         if is_path(argument_of(key)) and all(key in facts.sizes for facts in calls):

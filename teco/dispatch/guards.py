@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from teco.dispatch.conditions import (
     Aligned,
     AnyOf,
+    CallProperties,
     Condition,
     Equal,
-    Facts,
     IsA,
     MultipleOf,
     NoGradient,
@@ -23,7 +23,7 @@ from teco.dispatch.conditions import (
     argument_of,
     is_path,
 )
-from teco.dispatch.plan import Finalist, Form, Variant
+from teco.dispatch.plan import CallStructure, Finalist, Variant
 from teco.records.calls import Call
 from teco.records.domain import Domain
 from teco.records.workload import Target
@@ -44,10 +44,10 @@ _OPAQUE = re.compile(r"^<.*[^>]$|.{200}| at 0x|tensor\(|array\(", re.DOTALL)
 class _Evidence:
     """The calls of one structure."""
 
-    verified: list[Facts]
-    timed: list[Facts]  # on which it ran
-    probed: list[Facts]  # on which it ran; they widen ranges and nothing else
-    faulted: list[Facts]
+    verified: list[CallProperties]
+    timed: list[CallProperties]  # on which it ran
+    probed: list[CallProperties]  # on which it ran; they widen ranges and nothing else
+    faulted: list[CallProperties]
 
     def values(self, size: str) -> list[int]:
         return [facts.sizes[size] for facts in (*self.verified, *self.timed)]
@@ -63,13 +63,13 @@ def guard_finalist(
     """`probes` are further calls that were timed, each with whether the finalist ran."""
     outcomes = [(call, time is not None) for call, time in zip(cases, finalist.times, strict=True)]
 
-    def matching(structure: Sequence[Condition], calls: Sequence[Call]) -> list[Facts]:
-        inside = (Facts(call) for call in calls if finalist.domain.admits(call))
+    def matching(structure: Sequence[Condition], calls: Sequence[Call]) -> list[CallProperties]:
+        inside = (CallProperties(call) for call in calls if finalist.domain.admits(call))
         return [facts for facts in inside if all(condition.holds(facts) for condition in structure)]
 
     ran = [call for call, fine in outcomes if fine]
     forms = []
-    for structure in dict.fromkeys(structure_of(target, Facts(call)) for call in ran):
+    for structure in dict.fromkeys(structure_of(target, CallProperties(call)) for call in ran):
         timed = matching(structure, ran)
         verified = [
             facts
@@ -82,12 +82,12 @@ def guard_finalist(
             probed = matching(structure, [call for call, fine in probes if fine])
             faulted = matching(structure, [call for call, fine in (*outcomes, *probes) if not fine])
             forms.append(_form(structure, _Evidence(verified, timed, probed, faulted), finalist.domain))
-    admitted = [c for c in dict.fromkeys(finalist.verified) if any(form.admits(Facts(c)) for form in forms)]
+    admitted = [c for c in dict.fromkeys(finalist.verified) if any(form.admits(CallProperties(c)) for form in forms)]
     examples = admitted[:: math.ceil(len(admitted) / _EXAMPLES) or 1]
     return Variant(finalist.name, finalist.source, tuple(forms), finalist.description, tuple(examples))
 
 
-def structure_of(target: Target, facts: Facts) -> tuple[Condition, ...]:
+def structure_of(target: Target, facts: CallProperties) -> tuple[Condition, ...]:
     """Kinds, classes, ranks and lengths, each container before its items."""
     packed = {p.name: p.kind for p in target.parameters if p.kind in ("var_positional", "var_keyword")}
     structure: list[Condition] = [
@@ -106,11 +106,11 @@ def structure_of(target: Target, facts: Facts) -> tuple[Condition, ...]:
     return tuple(structure)
 
 
-def equals(term: Term, facts: Facts) -> OneOf:
+def equals(term: Term, facts: CallProperties) -> OneOf:
     return OneOf((term,), ((str(term.read(facts)),),))
 
 
-def option_terms(facts: Facts) -> list[Term]:
+def option_terms(facts: CallProperties) -> list[Term]:
     """The dtypes and options of a call."""
     terms = []
     for path, kind in facts.kinds.items():
@@ -123,7 +123,7 @@ def option_terms(facts: Facts) -> list[Term]:
     return terms
 
 
-def _guardable(facts: Facts) -> bool:
+def _guardable(facts: CallProperties) -> bool:
     objects = [str(facts.values[path]) for path, kind in facts.kinds.items() if kind == "object"]
     return (
         all(is_path(path) for path in facts.kinds)
@@ -132,11 +132,11 @@ def _guardable(facts: Facts) -> bool:
     )
 
 
-def _empty(facts: Facts) -> set[str]:
+def _empty(facts: CallProperties) -> set[str]:
     return {path for path, tensor in facts.tensors.items() if tensor.numel == 0}
 
 
-def _form(structure: tuple[Condition, ...], evidence: _Evidence, domain: Domain) -> Form:
+def _form(structure: tuple[Condition, ...], evidence: _Evidence, domain: Domain) -> CallStructure:
     typical = evidence.timed[0]
     verified = evidence.verified
     conditions = [
@@ -151,10 +151,10 @@ def _form(structure: tuple[Condition, ...], evidence: _Evidence, domain: Domain)
         if all(condition.holds(fault) for condition in conditions):
             conditions += _away_from(fault, [*evidence.timed, *evidence.probed])
     largest = max(typical.tensors, key=lambda path: typical.tensors[path].numel, default=None)
-    return Form(structure, tuple(conditions), largest)
+    return CallStructure(structure, tuple(conditions), largest)
 
 
-def _combinations(terms: Sequence[Term], calls: Sequence[Facts]) -> Iterator[Condition]:
+def _combinations(terms: Sequence[Term], calls: Sequence[CallProperties]) -> Iterator[Condition]:
     """Exactly the combinations seen, with the columns that are independent or repeated taken out."""
     columns = {term: tuple(str(term.read(facts)) for facts in calls) for term in terms}
 
@@ -180,13 +180,13 @@ def _combinations(terms: Sequence[Term], calls: Sequence[Facts]) -> Iterator[Con
     yield from repeats
 
 
-def _alignment(verified: Sequence[Facts], domain: Domain) -> Iterator[Condition]:
+def _alignment(verified: Sequence[CallProperties], domain: Domain) -> Iterator[Condition]:
     always = tuple(path for path in verified[0].tensors if all(f.tensors[path].aligned for f in verified))
     if always:
         yield Aligned(always, declared=bool(domain.aligned))
 
 
-def _gradients(verified: Sequence[Facts]) -> Iterator[Condition]:
+def _gradients(verified: Sequence[CallProperties]) -> Iterator[Condition]:
     never = tuple(
         path
         for path in verified[0].tensors
@@ -298,7 +298,7 @@ def _element_counts(evidence: _Evidence) -> Iterator[Condition]:
             yield Within((size,), max=limit)
 
 
-def _away_from(fault: Facts, ran: Sequence[Facts]) -> list[Condition]:
+def _away_from(fault: CallProperties, ran: Sequence[CallProperties]) -> list[Condition]:
     """Keeps each call that ran, and gives up everything between it and the fault."""
     at_most: dict[str, int] = {}
     at_least: dict[str, int] = {}

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from teco.dispatch.conditions import Condition, Facts, Question, Size, Within
-from teco.dispatch.spelling import in_words
+from teco.dispatch.condition_code import in_words
+from teco.dispatch.conditions import CallProperties, Condition, Question, Size, Within
 from teco.records.calls import Call
 from teco.records.domain import Domain
 from teco.records.timing import Duration
@@ -25,7 +25,7 @@ class Finalist:
 
 
 @dataclass(frozen=True)
-class Sample:
+class BoundarySample:
     """Times on one call between two timed cases, by finalist's name or ORIGINAL; None where it faulted."""
 
     call: Call
@@ -33,18 +33,18 @@ class Sample:
 
 
 # probe(low, high, fraction, names) times `names` at `fraction` of the geometric way from case low to high.
-Probe = Callable[[int, int, float, Sequence[str]], Sample | None]
+Probe = Callable[[int, int, float, Sequence[str]], BoundarySample | None]
 
 
 @dataclass(frozen=True)
-class Form:
+class CallStructure:
     """The calls of one structure (kinds of argument, ranks, lengths) that a variant may take."""
 
     structure: tuple[Condition, ...]  # once these hold, the others are safe to evaluate
     conditions: tuple[Condition, ...]
     device_of: str | None  # the tensor that says which GPU the call is on
 
-    def admits(self, facts: Facts) -> bool:
+    def admits(self, facts: CallProperties) -> bool:
         return all(condition.holds(facts) for condition in (*self.structure, *self.conditions))
 
 
@@ -54,11 +54,11 @@ class Variant:
 
     name: str
     source: str
-    forms: tuple[Form, ...]
+    forms: tuple[CallStructure, ...]
     description: str = ""
     examples: tuple[Call, ...] = ()  # a few verified calls, for the standalone test
 
-    def admits(self, facts: Facts) -> bool:
+    def admits(self, facts: CallProperties) -> bool:
         return any(form.admits(facts) for form in self.forms)
 
 
@@ -101,7 +101,7 @@ class Regime:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DispatchPlan:
     """The default plan sends every call to the original."""
 
     tree: Leaf | Split = Leaf()
@@ -111,7 +111,7 @@ class Plan:
 
     def choose(self, call: Call) -> str:
         """What the emitted module runs for this call on the GPU that it was made for."""
-        facts = Facts(call)
+        facts = CallProperties(call)
         if not all(condition.holds(facts) for condition in self.gate):
             return ORIGINAL
         name = leaf_for(self.tree, facts).name
@@ -130,7 +130,7 @@ class Plan:
         )
 
 
-def leaf_for(node: Leaf | Split, facts: Facts) -> Leaf:
+def leaf_for(node: Leaf | Split, facts: CallProperties) -> Leaf:
     while isinstance(node, Split):
         node = node.yes if node.question.holds(facts) else node.no
     return node

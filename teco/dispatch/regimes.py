@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from teco.dispatch.boundaries import BoundaryProber
+from teco.dispatch.condition_code import ConditionWriter
 from teco.dispatch.conditions import (
+    CallProperties,
     Condition,
-    Facts,
     IsA,
     MultipleOf,
     OneOf,
@@ -18,11 +19,10 @@ from teco.dispatch.conditions import (
     argument_of,
     parent_of,
 )
+from teco.dispatch.decision_tree import Cut, Floats, fit_tree
 from teco.dispatch.features import Features, features_of
 from teco.dispatch.guards import guard_finalist, structure_of
-from teco.dispatch.plan import ORIGINAL, Finalist, Leaf, Plan, Probe, Split, Variant, leaves, splits
-from teco.dispatch.spelling import Speller
-from teco.dispatch.tree import Cut, Floats, fit_tree
+from teco.dispatch.plan import ORIGINAL, DispatchPlan, Finalist, Leaf, Probe, Split, Variant, leaves, splits
 from teco.records.text import one_line
 from teco.records.timing import Duration, common_timing, geometric_mean
 from teco.records.workload import Target, Workload
@@ -36,13 +36,13 @@ def plan_dispatch(
     margin: float,
     max_variants: int = 4,
     probe: Probe | None = None,
-) -> Plan:
+) -> DispatchPlan:
     """The smallest tree that the times justify. Differences under the ratio `margin` count as noise."""
     _validate(workload, baseline, finalists, margin)
     if not finalists or not workload.cases:
-        return Plan()
+        return DispatchPlan()
     calls = [case.call for case in workload.cases]
-    cases = [Facts(call) for call in calls]
+    cases = [CallProperties(call) for call in calls]
     weights = np.array([case.weight for case in workload.cases], dtype=np.float64)
     variants = [guard_finalist(workload.target, finalist, calls) for finalist in finalists]
     notes = tuple(_refusals(workload, baseline, finalists, variants, margin))
@@ -77,7 +77,7 @@ def plan_dispatch(
         return Leaf(node.name, tuple(gains), geometric_mean(list(gains.values()), shares))
 
     tree = score(tree, list(range(len(cases))))
-    return Plan(tree, tuple(winners), _gate(workload.target, tree, cases), notes)
+    return DispatchPlan(tree, tuple(winners), _gate(workload.target, tree, cases), notes)
 
 
 def _validate(workload: Workload, baseline: Sequence[Duration], finalists: Sequence[Finalist], margin: float) -> None:
@@ -93,7 +93,7 @@ def _validate(workload: Workload, baseline: Sequence[Duration], finalists: Seque
 
 
 def _costs(
-    cases: Sequence[Facts],
+    cases: Sequence[CallProperties],
     baseline: Sequence[Duration],
     finalists: Sequence[Finalist],
     variants: Sequence[Variant],
@@ -129,7 +129,7 @@ def _name_tree(node: Cut | int, rows: list[int], features: Features, names: Sequ
     return Split(question, below, above, low, high)
 
 
-def _gate(target: Target, tree: Leaf | Split, cases: Sequence[Facts]) -> tuple[Condition, ...]:
+def _gate(target: Target, tree: Leaf | Split, cases: Sequence[CallProperties]) -> tuple[Condition, ...]:
     """The structure that the timed cases have in the arguments that the tree reads."""
     paths: set[str] = set()
     for question in (split.question for split in splits(tree)):
@@ -160,12 +160,12 @@ def _refusals(
 ) -> Iterator[str]:
     for finalist, variant in zip(finalists, variants, strict=True):
         for case, original, time in zip(workload.cases, baseline, finalist.times, strict=True):
-            facts = Facts(case.call)
+            facts = CallProperties(case.call)
             faster = time is not None and original.ms > time.ms * margin
             if not faster or not finalist.domain.admits(case.call) or variant.admits(facts):
                 continue
             failed = (
-                f"it was verified only where {Speller()(condition)}"
+                f"it was verified only where {ConditionWriter()(condition)}"
                 for form in variant.forms
                 if all(condition.holds(facts) for condition in form.structure)
                 for condition in form.conditions

@@ -7,11 +7,11 @@ from pathlib import Path
 from teco.evaluation.harness import Harness
 from teco.records.calls import Call
 from teco.records.errors import InputError, TecoError, UncheckableError
-from teco.records.probe import Inputs, Probe
+from teco.records.jobs.probe import Inputs, Probe
 from teco.records.verdict import Fault
 from teco.records.workload import Case, TimedCase, Workload
+from teco.source.outline import Outline
 from teco.workload.discovery import KernelFile
-from teco.workload.outline import Outline
 
 
 def describe_workload(file: KernelFile, harness: Harness) -> Workload:

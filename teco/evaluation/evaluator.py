@@ -7,27 +7,27 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from teco.evaluation.harness import Harness
-from teco.evaluation.verifier import Verifier
+from teco.evaluation.verification.verifier import Verifier
 from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import floor_ms
 from teco.records.calls import Call
 from teco.records.domain import DOMAIN_NAME, Domain
 from teco.records.errors import InputError
+from teco.records.jobs.protocol import Environment
 from teco.records.profile import CaseProfile
-from teco.records.protocol import Environment
 from teco.records.timing import Timing
 from teco.records.verdict import Fault, Tier, Verdict
 from teco.records.workload import Case, Target, Workload
+from teco.source.files import require_valid
+from teco.source.outline import Outline
 from teco.workload.domain import read_domain
-from teco.workload.files import require_valid
-from teco.workload.outline import Outline
 from teco.workload.recorded.spec import RecordedWorkload
 
 _CANNOT_BUILD = ("compile_error", "out_of_resources")
 
 
 @dataclass
-class Answers:
+class EvaluationCache:
     """What has been found out, by key. A run fills it from its journal, and journals what is added."""
 
     profiles: dict[str, CaseProfile] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Evaluator:
         self.environment = environment
         self.verifier = verifier
         self._baseline = tuple(baseline)
-        self.answers = Answers()
+        self.answers = EvaluationCache()
 
     @property
     def baseline(self) -> tuple[CaseProfile, ...]:

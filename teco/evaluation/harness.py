@@ -8,17 +8,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from teco.evaluation.cards import Cards
-from teco.evaluation.cards import turn_on_gpu as turn_on_gpu
-from teco.evaluation.pool import Outcome, WorkerPool
-from teco.evaluation.yardstick import Yardstick
+from teco.evaluation.runner.gpus import GpuScheduler
+from teco.evaluation.runner.gpus import turn_on_gpu as turn_on_gpu
+from teco.evaluation.runner.pool import JobOutcome, WorkerPool
+from teco.evaluation.timing.normalisation import TimeNormaliser
 from teco.records.errors import TecoError
-from teco.records.probe import Comparison, Observation, Pairing, Probe
+from teco.records.jobs.probe import Comparison, Observation, Pairing, Probe
+from teco.records.jobs.protocol import (
+    Code,
+    CompareJob,
+    DeviceChoice,
+    InstalledGpu,
+    Job,
+    ObserveJob,
+    ProfileJob,
+    Subject,
+)
 from teco.records.profile import CaseProfile
-from teco.records.protocol import Card, Code, CompareJob, DeviceChoice, Job, ObserveJob, ProfileJob, Subject
 from teco.records.verdict import Fault
 from teco.records.workload import Case, Mode
-from teco.workload.discovery import Found
+from teco.workload.discovery import DiscoveredWorkload
 
 T = TypeVar("T")
 
@@ -31,14 +40,14 @@ _FEWEST_PROBES_TO_SPLIT = 8
 class Harness:
     pool: WorkerPool
     original: Code
-    found: Found
+    found: DiscoveredWorkload
     device: DeviceChoice
     gpu_id: str = ""
-    cards: Cards = field(default_factory=lambda: Cards(()))  # if there are none, the one with `gpu_id`
-    yardstick: Yardstick = field(default_factory=Yardstick)
+    cards: GpuScheduler = field(default_factory=lambda: GpuScheduler(()))  # if there are none, the one with `gpu_id`
+    yardstick: TimeNormaliser = field(default_factory=TimeNormaliser)
 
     def __post_init__(self) -> None:
-        self.cards = self.cards or Cards([Card(self.gpu_id)])
+        self.cards = self.cards or GpuScheduler([InstalledGpu(self.gpu_id)])
 
     def subject(self, source: str | None, *, real: bool) -> Subject:
         """None stands for the original."""
@@ -60,7 +69,7 @@ class Harness:
         if not (real and cases):
             return self._profile(self.pool, source, cases, mode, real=False, reference=reference)
 
-        def measure(card: Card, pool: WorkerPool) -> list[CaseProfile]:
+        def measure(card: InstalledGpu, pool: WorkerPool) -> list[CaseProfile]:
             is_original = source is None and not reference
             unknown = [case for case in cases if card.id not in self.yardstick.cards_with(case)]
             needed = cases if is_original else unknown if len(self.cards) > 1 else []
@@ -112,7 +121,7 @@ class Harness:
             if path.is_relative_to(self.pool.scratch):
                 path.unlink(missing_ok=True)
 
-    def run(self, job: Job, *, real: bool, patience: float = 1.0) -> Outcome:
+    def run(self, job: Job, *, real: bool, patience: float = 1.0) -> JobOutcome:
         return self.with_device(lambda pool: pool.run(job, patience=patience), real=real)
 
     def with_device(self, work: Callable[[WorkerPool], T], *, real: bool = True) -> T:
@@ -140,5 +149,5 @@ class Harness:
         return seen
 
 
-def replies_of(outcome: Outcome, kind: type[T]) -> list[T]:
+def replies_of(outcome: JobOutcome, kind: type[T]) -> list[T]:
     return [reply for reply in outcome.replies if isinstance(reply, kind)]

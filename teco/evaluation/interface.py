@@ -8,7 +8,7 @@ from teco.records.verdict import Tier, Verdict
 from teco.records.workload import Workload
 
 
-class Judge(Protocol):
+class SourceEvaluator(Protocol):
     """Sources are whole modules. Answers are remembered, so asking again is free."""
 
     @property

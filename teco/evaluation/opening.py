@@ -8,28 +8,28 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from teco.evaluation.cards import Cards, cards_named
 from teco.evaluation.describing import describe_workload, refusal, require_editable
 from teco.evaluation.evaluator import Evaluator, profile_on
 from teco.evaluation.harness import Harness, replies_of
-from teco.evaluation.pool import Outcome, WorkerPool
-from teco.evaluation.recorded import MOST_CASES, RecordedSpecs, untimed_note
-from teco.evaluation.verifier import Verifier
+from teco.evaluation.recorded_specs import MOST_CASES, RecordedSpecs, untimed_note
+from teco.evaluation.runner.gpus import GpuScheduler, cards_named
+from teco.evaluation.runner.pool import JobOutcome, WorkerPool
+from teco.evaluation.verification.verifier import Verifier
 from teco.hardware.gpus import DEFAULT_GPU, Gpu, find_gpu, installed_gpu
 from teco.records.calls import Call
 from teco.records.errors import InputError, TecoError, UncheckableError
+from teco.records.jobs.probe import Inputs, Probe
+from teco.records.jobs.protocol import CaptureJob, Code, DeviceChoice, Discovery, Environment, EnvironmentJob, SpecJob
+from teco.records.jobs.recording import RecordingPlan
 from teco.records.kernel import Location
-from teco.records.probe import Inputs, Probe
 from teco.records.profile import CaseProfile
-from teco.records.protocol import CaptureJob, Code, DeviceChoice, Discovery, Environment, EnvironmentJob, SpecJob
-from teco.records.recording import Watch
 from teco.records.text import one_line
 from teco.records.verdict import Fault
 from teco.records.workload import TimedCase, Workload, WorkloadOrigin
 from teco.workload.discovery import KernelFile, capture_job, discover, read_called_file, read_kernel_file
-from teco.workload.modules import locate
+from teco.workload.installed_modules import locate
 from teco.workload.recorded.choosing import spread
-from teco.workload.recorded.session import Recording, nothing_recorded, read_recording, record
+from teco.workload.recorded.recording import Recording, nothing_recorded, read_recording, record
 from teco.workload.recorded.spec import RecordedWorkload
 
 # Gives the workload with a working copy as its source, from the frames and kernels of its launches.
@@ -37,7 +37,7 @@ Gather = Callable[[Workload, Sequence[Location]], Workload]
 
 
 @dataclass(frozen=True)
-class Setup:
+class EvaluatorSetup:
     file: Path
     spec: Path | None = None
     gpu: str | None = None
@@ -53,7 +53,7 @@ class Setup:
 
 @contextlib.contextmanager
 def open_evaluator(
-    setup: Setup,
+    setup: EvaluatorSetup,
     on_status: Callable[[str], None] = lambda text: None,
     pool: WorkerPool | None = None,
     while_starting: Callable[[], None] = lambda: None,
@@ -113,7 +113,7 @@ class Machine:
     def __init__(self, pool: WorkerPool, gpu_name: str | None) -> None:
         self.environment = read_environment(pool)
         self.gpu, self.device = choose_device(gpu_name, self.environment)
-        self._pool, self._cards = pool, Cards(cards_named(gpu_name, self.environment))
+        self._pool, self._cards = pool, GpuScheduler(cards_named(gpu_name, self.environment))
 
     def harness(self, file: KernelFile) -> Harness:
         """For a file with a spec."""
@@ -141,15 +141,17 @@ class Machine:
         origin = origin or ("tritonbench" if job.performance_script else "own_calls")
         return RecordedSpecs(file, recording, origin, self.harness, self._pool.new_folder)
 
-    def _run(self, job: SpecJob | CaptureJob) -> Outcome:
+    def _run(self, job: SpecJob | CaptureJob) -> JobOutcome:
         if job.device.real:
             return self._cards.use(self._pool, lambda _, on: on.run(job, patience=3))
         return self._pool.run(job, patience=3)
 
 
-def _record_command(file: KernelFile, setup: Setup, folder: Path, on_status: Callable[[str], None]) -> Recording:
+def _record_command(
+    file: KernelFile, setup: EvaluatorSetup, folder: Path, on_status: Callable[[str], None]
+) -> Recording:
     entries = (file.target,) if file.target else file.outline.entries()
-    watch = Watch(
+    watch = RecordingPlan(
         "", file=str(file.path), entries=entries, virtual_gpu=setup.gpu or DEFAULT_GPU.name, skips_timing=True
     )
     on_status(f"recording the calls of `{one_line(' '.join(setup.command), 60)}`; Ctrl-C goes on with those so far")

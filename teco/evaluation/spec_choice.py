@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from teco.evaluation.verifier import Verifier
+from teco.evaluation.verification.verifier import Verifier
 from teco.records.workload import Workload
 
 T = TypeVar("T")

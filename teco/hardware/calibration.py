@@ -46,7 +46,7 @@ class Constants:
 
 
 @dataclass(frozen=True)
-class ModelError:
+class CostModelError:
     """Errors are ratios of the larger time to the smaller, so 1.0 is exact."""
 
     median: float
@@ -75,5 +75,5 @@ def _fitted() -> dict[str, Constants]:
 
 
 @functools.cache
-def held_out_errors() -> dict[str, ModelError]:
-    return {name: codec.decode(ModelError, data) for name, data in json.loads(ERRORS_FILE.read_bytes()).items()}
+def held_out_errors() -> dict[str, CostModelError]:
+    return {name: codec.decode(CostModelError, data) for name, data in json.loads(ERRORS_FILE.read_bytes()).items()}

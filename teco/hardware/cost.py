@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
-from teco.hardware.calibration import Constants, ModelError, calibrated_on, constants_for, held_out_errors
+from teco.hardware.calibration import Constants, CostModelError, calibrated_on, constants_for, held_out_errors
 from teco.hardware.gpus import Gpu
 from teco.hardware.occupancy import SCHEDULERS_PER_SM, WARP_SIZE, Occupancy, occupancy
 from teco.records.work import KernelWork, Phase, Resources, TorchOp, WorkingSet
@@ -50,7 +50,7 @@ def call_overhead_ms(gpu: Gpu) -> float:
     return constants_for(gpu).call_us / 1e3
 
 
-def model_error(gpu: Gpu) -> ModelError:
+def model_error(gpu: Gpu) -> CostModelError:
     source = calibrated_on(gpu)
     return replace(held_out_errors()[source], borrowed=source != gpu.name)
 
@@ -82,7 +82,7 @@ def estimate_launch(gpu: Gpu, resources: Resources, work: KernelWork, constants:
     l2_bytes = work.programs * sum(phase.l2_bytes for phase in work.phases)
     misses = min(1.0, dram_bytes / l2_bytes) if l2_bytes else 1.0
     latency = constants.l2_latency + misses * (constants.dram_latency - constants.l2_latency)
-    program = _Program(gpu, constants, resources, resident, spilled, latency)
+    program = _ProgramCycles(gpu, constants, resources, resident, spilled, latency)
     for phase in work.phases:
         program.add(phase)
 
@@ -107,7 +107,7 @@ def estimate_launch(gpu: Gpu, resources: Resources, work: KernelWork, constants:
     return Estimate(launch_ms + cycles / cycles_per_ms, limits_ms, fit, waves, dram_bytes, spill_bytes)
 
 
-class _Program:
+class _ProgramCycles:
     """The cycles of an average program, summed over its phases."""
 
     def __init__(

@@ -11,8 +11,8 @@ from teco.knowledge.names import normal_tag
 from teco.knowledge.schema import KernelCharacteristics, Weights
 from teco.knowledge.vocabulary import OPERATION_WORDS
 from teco.records.profile import CaseProfile, Finding, Launch
-from teco.records.syntax import parse
 from teco.records.workload import SPEC_NAMES, Workload
+from teco.source.parsing import parse
 
 _TAG_WEIGHT = 0.15  # a smaller share of a vector does not become a tag
 _FEW_PROGRAMS, _MANY_PROGRAMS = 100, 100_000  # about one for each SM, and a thousand

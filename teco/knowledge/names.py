@@ -5,7 +5,7 @@ import re
 
 from teco.hardware.gpus import GPUS, Gpu, find_gpu
 from teco.records.errors import InputError
-from teco.records.strategy import FAMILIES
+from teco.records.run.strategy import FAMILIES
 
 # How much evidence from elsewhere counts. These are judgements, not fitted constants.
 SAME_CAPABILITY = 0.5

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from teco.records.calls import Call
-from teco.records.strategy import Advice, Config, Strategy
+from teco.records.run.strategy import Advice, Config, Strategy
 from teco.records.timing import Duration, Timing, geometric_mean
 from teco.records.verdict import Fault
 
@@ -61,7 +61,7 @@ class CaseResult:
 
 
 @dataclass(frozen=True)
-class Trial:
+class StoredTrial:
     config: Config
     times: tuple[Duration | None, ...]  # by case; None where it failed, and empty if it is wrong anywhere
 
@@ -82,7 +82,7 @@ class Attempt:
     outcome: Outcome
     speedups: tuple[float | None, ...] = ()  # by case, over the baseline; None where it was not timed
     mistakes: tuple[Mistake, ...] = ()
-    trials: tuple[Trial, ...] = ()
+    trials: tuple[StoredTrial, ...] = ()
 
     @property
     def speedup(self) -> float | None:

@@ -12,29 +12,29 @@ from typing import TYPE_CHECKING
 
 from teco.hardware.gpus import Gpu
 from teco.knowledge.claims import Evidence, Hypothesis, HypothesisVerdict, Lesson, LessonStatus
-from teco.knowledge.files import DamagedFileError, locked
-from teco.knowledge.index import INDEX_NAME, Index, Problem
-from teco.knowledge.ledger import RunDigest
 from teco.knowledge.names import gpu_name, normal_tag
-from teco.knowledge.query import Answer, answer
-from teco.knowledge.ranking import Question, similar_runs
+from teco.knowledge.retrieval.query import Answer, answer
+from teco.knowledge.retrieval.ranking import Question, similar_runs
 from teco.knowledge.schema import KernelCharacteristics, Recall, RunRecord, Shape
+from teco.knowledge.storage.files import DamagedFileError, locked
+from teco.knowledge.storage.index import INDEX_NAME, SkippedFile, StoreIndex
+from teco.knowledge.storage.run_index import RunDigest
 from teco.records.calls import Call
 from teco.records.errors import InputError, TecoError
 from teco.records.text import one_line
 
 if TYPE_CHECKING:
-    from teco.knowledge.writer import Writer
+    from teco.knowledge.storage.writer import StoreWriter
     from teco.records.profile import Finding
 
 
 @dataclass(frozen=True)
-class Contents:
+class StoreContents:
     runs: int
     patterns: int
     lessons: int
     hypotheses: int
-    problems: tuple[Problem, ...]
+    problems: tuple[SkippedFile, ...]
 
 
 class KnowledgeStore:
@@ -45,7 +45,7 @@ class KnowledgeStore:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._index: Index | None = None
+        self._index: StoreIndex | None = None
         self._records: dict[str, tuple[int, RunRecord]] = {}  # by path, with the file's stamp
         self._guard = threading.RLock()
 
@@ -97,7 +97,7 @@ class KnowledgeStore:
         findings: Sequence["Finding"] = (),
     ) -> Recall:
         """`findings` choose among the untested ideas, when experience leaves room for some."""
-        from teco.knowledge import recall
+        from teco.knowledge.retrieval import recall
 
         tags = tuple(map(normal_tag, characteristics.tags))
         question = Question(gpu_name(gpu), triton_version, tags, characteristics)
@@ -112,20 +112,20 @@ class KnowledgeStore:
                 winners=recall.choose_winners(own, question, load),
             )
 
-    def problems(self) -> tuple[Problem, ...]:
+    def problems(self) -> tuple[SkippedFile, ...]:
         """The files that every other call skips. Show them to the user."""
         with self._reading() as index:
             return index.problems()
 
-    def rebuild_index(self) -> Contents:
+    def rebuild_index(self) -> StoreContents:
         """Reads every file again, and brings every pattern's front matter up to date."""
         with self._guard:
-            self._index = Index(self.path)
+            self._index = StoreIndex(self.path)
             with self._writing() as writer:
                 index = writer.index
             counts = (len(index.digests[folder]) for folder in ("patterns", "lessons", "hypotheses"))
             patterns, lessons, hypotheses = counts
-            return Contents(len(index.runs), patterns, lessons, hypotheses, index.problems())
+            return StoreContents(len(index.runs), patterns, lessons, hypotheses, index.problems())
 
     def lessons(self) -> dict[str, Lesson]:
         """By path, whatever their status."""
@@ -167,13 +167,13 @@ class KnowledgeStore:
         with self._writing() as writer:
             writer.merge_claims(duplicate, into)
 
-    def _refreshed(self) -> Index:
-        self._index = self._index or Index.load(self.path)
+    def _refreshed(self) -> StoreIndex:
+        self._index = self._index or StoreIndex.load(self.path)
         self._index.refresh()
         return self._index
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[Index]:
+    def _reading(self) -> Iterator[StoreIndex]:
         with self._guard:
             try:
                 index = self._refreshed()
@@ -186,22 +186,22 @@ class KnowledgeStore:
             yield index
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator["Writer"]:
-        from teco.knowledge.writer import Writer
+    def _writing(self) -> Iterator["StoreWriter"]:
+        from teco.knowledge.storage.writer import StoreWriter
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with self._guard, locked(self.path):
                 index = self._refreshed()
-                writer = Writer(index, functools.partial(self._load, index))
+                writer = StoreWriter(index, functools.partial(self._load, index))
                 writer.prepare()
                 yield writer
                 writer.finish()
         except OSError as error:
             raise TecoError(f"Cannot write to the knowledge store {self.path}: {error}") from error
 
-    def _load(self, index: Index, run: RunDigest) -> RunRecord | None:
-        from teco.knowledge.formats import read_run
+    def _load(self, index: StoreIndex, run: RunDigest) -> RunRecord | None:
+        from teco.knowledge.storage.formats import read_run
 
         stamp = index.stamps[run.path]
         if run.path not in self._records or self._records[run.path][0] != stamp:

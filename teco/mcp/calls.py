@@ -16,19 +16,19 @@ import anyio.to_thread
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 
-from teco.records import journal
 from teco.records.errors import TecoError
 from teco.records.results import strict_json
-from teco.records.run import RunState
+from teco.records.run import journal
+from teco.records.run.state import RunState
 from teco.records.text import one_line
 
 if TYPE_CHECKING:
-    from teco.orchestration.workbench import Workbench
+    from teco.mcp.session import McpSession
 
 _HEARTBEAT_SECONDS = 10  # clients give up on a call that stays silent
 
 
-class Reporter:
+class ProgressReporter:
     """An Observer that passes a run's progress to the client. Any thread may call it."""
 
     def __init__(self, context: Context[Any, Any]) -> None:
@@ -56,16 +56,16 @@ class Reporter:
             self.status(f"tuning {event.node}, trial {len(state.nodes[event.node].trials)}")
 
 
-class Desk:
+class SessionHolder:
     """Holds the workbench, which starts in the background so that the server can answer at once."""
 
     def __init__(self, knowledge: Path | None, python: str | None) -> None:
-        self._workbench: Future[Workbench] = Future()
+        self._workbench: Future[McpSession] = Future()
         threading.Thread(target=self._warm_up, args=(knowledge, python), daemon=True).start()
 
-    async def call(self, context: Context[Any, Any], work: Callable[["Workbench", Reporter], Any]) -> str:
+    async def call(self, context: Context[Any, Any], work: Callable[["McpSession", ProgressReporter], Any]) -> str:
         """The result as JSON, or as it is if it is text. A cancelled call still finishes, into its run's journal."""
-        reporter = Reporter(context)
+        reporter = ProgressReporter(context)
 
         def run() -> Any:
             try:
@@ -96,14 +96,14 @@ class Desk:
 
     def _warm_up(self, knowledge: Path | None, python: str | None) -> None:
         try:
-            from teco.evaluation.pool import WorkerPool
+            from teco.evaluation.runner.pool import WorkerPool
 
             pool = WorkerPool(python)  # it imports torch while the rest of TECO loads
 
             from teco.knowledge.location import locate_store
             from teco.knowledge.store import KnowledgeStore
-            from teco.orchestration.workbench import Workbench
+            from teco.mcp.session import McpSession
 
-            self._workbench.set_result(Workbench(KnowledgeStore(locate_store(knowledge)), pool))
+            self._workbench.set_result(McpSession(KnowledgeStore(locate_store(knowledge)), pool))
         except Exception as error:
             self._workbench.set_exception(error)

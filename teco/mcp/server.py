@@ -9,14 +9,14 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from teco.mcp.calls import Desk, Reporter
-from teco.records.journal import RunSettings
-from teco.records.strategy import Strategy
+from teco.mcp.calls import ProgressReporter, SessionHolder
+from teco.records.run.journal import RunSettings
+from teco.records.run.strategy import Strategy
 from teco.records.text import one_line
 
 if TYPE_CHECKING:
-    from teco.evaluation.opening import Setup
-    from teco.orchestration.workbench import Workbench
+    from teco.evaluation.opening import EvaluatorSetup
+    from teco.mcp.session import McpSession
 
 _INSTRUCTIONS = """\
 You rewrite a Triton kernel; TECO checks, tunes and times each rewrite, and remembers what worked. Call `inspect`, \
@@ -35,7 +35,7 @@ Trials = Annotated[int | None, Field(ge=0, le=1000, description="For the tuner. 
 class Tools:
     """`defaults` are the server's own flags."""
 
-    def __init__(self, desk: Desk, defaults: RunSettings, out: Path | None) -> None:
+    def __init__(self, desk: SessionHolder, defaults: RunSettings, out: Path | None) -> None:
         self._desk, self._defaults, self._out = desk, defaults, out
 
     async def inspect(self, call: Call, file: File, spec: Spec = None, gpu: Gpu = None, target: Target = None) -> str:
@@ -88,7 +88,7 @@ class Tools:
     async def profile(self, call: Call, file: File, spec: Spec = None, gpu: Gpu = None, target: Target = None) -> str:
         """Time each case of a kernel file, with each launch's resources and a diagnosis. It starts no run."""
 
-        def work(bench: "Workbench", seen: Reporter) -> Any:
+        def work(bench: "McpSession", seen: ProgressReporter) -> Any:
             return bench.profile(self._setup(file, spec, gpu, target), seen)
 
         return await self._desk.call(call, work)
@@ -104,7 +104,7 @@ class Tools:
     ) -> str:
         """Say whether a kernel file is sound, or whether another file may replace it. It starts no run."""
 
-        def work(bench: "Workbench", seen: Reporter) -> Any:
+        def work(bench: "McpSession", seen: ProgressReporter) -> Any:
             candidate = Path(candidate_file) if candidate_file else None
             return bench.check(self._setup(file, spec, gpu, target), candidate, seen)
 
@@ -125,7 +125,7 @@ class Tools:
     ) -> str:
         """Keep a lesson for later runs. Gives its path in the store. Results need none: `emit` stores them."""
 
-        def work(bench: "Workbench", _: Reporter) -> str:
+        def work(bench: "McpSession", _: ProgressReporter) -> str:
             from teco.knowledge.claims import Lesson
 
             lesson = Lesson(text=text, kind=kind, family=family, author="a model, through MCP")
@@ -137,17 +137,17 @@ class Tools:
         """Search the installed Triton's API, and the documents that `teco learn` has studied."""
         return await self._desk.call(call, lambda bench, _: bench.search_docs(query))
 
-    def _setup(self, file: str, spec: str | None, gpu: str | None, target: str | None) -> "Setup":
-        from teco.evaluation.opening import Setup
+    def _setup(self, file: str, spec: str | None, gpu: str | None, target: str | None) -> "EvaluatorSetup":
+        from teco.evaluation.opening import EvaluatorSetup
 
         own = self._defaults
-        setup = Setup(Path(file), Path(spec) if spec else None, gpu or own.gpu, own.python, target=target)
+        setup = EvaluatorSetup(Path(file), Path(spec) if spec else None, gpu or own.gpu, own.python, target=target)
         return dataclasses.replace(setup, allow_lower_precision=own.allow_lower_precision)
 
 
 def serve(defaults: RunSettings, knowledge: Path | None, out: Path | None) -> None:
     """Until stdin closes."""
-    desk = Desk(knowledge, defaults.python)
+    desk = SessionHolder(knowledge, defaults.python)
     tools = Tools(desk, defaults, out)
     server = MCPServer("teco", instructions=_INSTRUCTIONS, version=version("teco"), log_level="WARNING")
     # Any tool that loads a kernel runs its code, so few are read-only.

@@ -14,7 +14,7 @@ def _():
     from teco.knowledge.names import normal_gpu
     from teco.knowledge.store import KnowledgeStore
     from teco.notebook import tables
-    from teco.records.strategy import FAMILIES
+    from teco.records.run.strategy import FAMILIES
     from teco.report.html.page import figure
 
     return FAMILIES, KnowledgeStore, figure, locate_store, mo, normal_gpu, tables

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from teco.knowledge.claims import Lesson
 from teco.knowledge.names import known_family, normal_gpu
 from teco.knowledge.schema import Attempt, RunRecord
-from teco.records.strategy import FAMILIES
+from teco.records.run.strategy import FAMILIES
 from teco.records.timing import Timing, common_timing, geometric_mean
 from teco.report.html.plot import LogScale, Plot, Point, Series, Tick, slots, thinned
 

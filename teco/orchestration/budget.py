@@ -3,10 +3,10 @@
 import threading
 import time
 
-from teco.agents.strategist import ModelError
-from teco.records.journal import RunSettings
-from teco.records.model import Usage
-from teco.records.run import RunState
+from teco.records.errors import ModelError
+from teco.records.run.journal import RunSettings
+from teco.records.run.model_calls import Usage
+from teco.records.run.state import RunState
 
 
 class Budget:

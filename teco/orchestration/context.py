@@ -9,8 +9,8 @@ import filelock
 
 from teco.records import codec
 from teco.records.errors import InputError
-from teco.records.journal import Event, Noted, Started, read_journal
-from teco.records.run import RunState
+from teco.records.run.journal import Event, Noted, Started, read_journal
+from teco.records.run.state import RunState
 
 
 class Observer(Protocol):
@@ -23,7 +23,7 @@ class Observer(Protocol):
     def agent_step(self, text: str) -> None: ...
 
 
-class Silent:
+class SilentObserver:
     def status(self, text: str) -> None:
         pass
 

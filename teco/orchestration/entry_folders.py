@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from teco.records.journal import JOURNAL_SUFFIX
+from teco.records.run.journal import JOURNAL_SUFFIX
 
 
 def entry_folder(first: Path, name: str) -> Path:

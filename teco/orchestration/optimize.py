@@ -4,30 +4,30 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from teco.orchestration import memory
-from teco.orchestration.drafting import provide_spec
-from teco.orchestration.model_link import ModelLink
-from teco.orchestration.run import Run, Surroundings, new_run, reopened_run, with_recorded_spec
+from teco.orchestration import experience
+from teco.orchestration.model_connection import ModelConnection
+from teco.orchestration.run import Run, Services, new_run, reopened_run, with_recorded_spec
+from teco.orchestration.spec_drafting import provide_spec
 from teco.records.errors import Interrupted, NoWorkloadError
-from teco.records.journal import RunSettings, Step, read_journal
 from teco.records.results import OptimizeResult
-from teco.records.run import RunState
-from teco.workload.modules import locate
+from teco.records.run.journal import RunSettings, Step, read_journal
+from teco.records.run.state import RunState
+from teco.workload.installed_modules import locate
 
-__all__ = ["Surroundings", "confirm", "optimize", "resume"]
+__all__ = ["Services", "confirm", "optimize", "resume"]
 
 _SHORTLIST = 3  # leaders per case that `confirm` measures, since estimates misrank close ones
 
 
 def optimize(
-    file: Path, settings: RunSettings, around: Surroundings, *, out: Path | None = None, replay: str | None = None
+    file: Path, settings: RunSettings, around: Services, *, out: Path | None = None, replay: str | None = None
 ) -> OptimizeResult:
     """With `replay`, the model's replies come from that run's journal, and no endpoint is used."""
-    recorded = RunState(read_journal(memory.find_journal(replay, around.store))) if replay else None
+    recorded = RunState(read_journal(experience.find_journal(replay, around.store))) if replay else None
     if recorded:
         spec, gpu = settings.spec or recorded.settings.spec, recorded.started.gpu
         settings = dataclasses.replace(recorded.settings, spec=spec, python=settings.python, gpu=gpu, base_url=None)
-    file, link = locate(file, settings.python), ModelLink(settings, recorded)
+    file, link = locate(file, settings.python), ModelConnection(settings, recorded)
 
     def run(settings: RunSettings) -> OptimizeResult:
         with new_run(file, settings, around, out, link, replayed=recorded) as opened:
@@ -43,7 +43,7 @@ def optimize(
 
 
 def resume(
-    run: str, changes: Callable[[RunSettings], RunSettings], around: Surroundings, *, file: Path | None = None
+    run: str, changes: Callable[[RunSettings], RunSettings], around: Services, *, file: Path | None = None
 ) -> OptimizeResult:
     """Goes on from the journal, and repeats no paid call. `changes` may raise the limits or move the endpoint."""
     with reopened_run(run, changes, around, file) as opened:
@@ -52,7 +52,7 @@ def resume(
 
 def confirm(
     run: str,
-    around: Surroundings,
+    around: Services,
     *,
     file: Path | None = None,
     spec: Path | None = None,
@@ -61,7 +61,7 @@ def confirm(
     out: Path | None = None,
 ) -> OptimizeResult:
     """Measures an earlier run's shortlist, as a new run: a measurement never replaces an estimate in place."""
-    earlier = RunState(read_journal(journal := memory.find_journal(run, around.store)))
+    earlier = RunState(read_journal(journal := experience.find_journal(run, around.store)))
     settings = RunSettings(
         spec=str(spec.resolve()) if spec else earlier.settings.spec,
         gpu=gpu,
@@ -75,11 +75,11 @@ def confirm(
     )
     settings = with_recorded_spec(settings, earlier.started, journal)
     file = file or Path(earlier.started.workload.file)
-    with new_run(file, settings, around, out, ModelLink(settings), confirming=earlier) as opened:
+    with new_run(file, settings, around, out, ModelConnection(settings), confirming=earlier) as opened:
         return _search_and_finish(opened, _shortlist(earlier), around)
 
 
-def _search_and_finish(run: Run, known: Sequence[Step], around: Surroundings) -> OptimizeResult:
+def _search_and_finish(run: Run, known: Sequence[Step], around: Services) -> OptimizeResult:
     try:
         completed = run.finish(run.search.run(known))
     except KeyboardInterrupt:

@@ -5,13 +5,13 @@ The built-in rules see only their own branches, so a model can add to their resu
 
 from dataclasses import dataclass
 
-from teco.agents.strategist import Branch, Brief, Strategist
+from teco.agents.optimizer.strategist import Branch, Brief, Strategist
 from teco.evaluation.evaluator import Evaluator
 from teco.orchestration import policy
-from teco.records.journal import Step
-from teco.records.run import Node, RunState
-from teco.records.strategy import TUNING_FAMILIES
-from teco.tools.builtin import builtin_moves
+from teco.records.run.journal import Step
+from teco.records.run.state import Node, RunState
+from teco.records.run.strategy import TUNING_FAMILIES
+from teco.tools.builtin_strategies import builtin_moves
 
 
 @dataclass(frozen=True)

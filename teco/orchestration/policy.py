@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import roofline
-from teco.records.journal import Step
-from teco.records.run import Node, RunState
+from teco.records.run.journal import Step
+from teco.records.run.state import Node, RunState
 
 _PRIOR_WEIGHT = 2.0  # a confidence counts as much as this many results of its family
 _SAME_LINEAGE = 0.5  # the discount for each step already chosen in a lineage

@@ -10,35 +10,35 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from teco.agents.reflector import reflect_after_run
-from teco.dispatch import Plan
-from teco.evaluation.evaluator import Answers, Evaluator
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.evaluation.pool import WorkerPool
-from teco.evaluation.statistics import SMALLEST_GAIN
+from teco.agents.reflector.agent import reflect_after_run
+from teco.dispatch import DispatchPlan
+from teco.evaluation.evaluator import EvaluationCache, Evaluator
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.pool import WorkerPool
+from teco.evaluation.timing.statistics import SMALLEST_GAIN
 from teco.hardware.cost import model_error
 from teco.knowledge.schema import Recall
 from teco.knowledge.store import KnowledgeStore
-from teco.orchestration import memory
+from teco.orchestration import experience
+from teco.orchestration.beam_search import BeamSearch
 from teco.orchestration.budget import Budget
-from teco.orchestration.compiled_code import keep_ir
-from teco.orchestration.context import Observer, OptimizationContext, Silent
-from teco.orchestration.finish import Finisher
-from teco.orchestration.model_link import ModelLink
-from teco.orchestration.outputs import conclude
-from teco.orchestration.search import Search
+from teco.orchestration.context import Observer, OptimizationContext, SilentObserver
+from teco.orchestration.finishing.compiled_code import keep_ir
+from teco.orchestration.finishing.finisher import Finisher
+from teco.orchestration.finishing.result import conclude
+from teco.orchestration.model_connection import ModelConnection
 from teco.records.errors import InputError, UncheckableError
-from teco.records.journal import JOURNAL_SUFFIX, Finished, Profiled, Resumed, RunSettings, Started, Step, Verified
 from teco.records.profile import CaseProfile
 from teco.records.results import OptimizeResult
-from teco.records.run import RunState
-from teco.records.syntax import parse
+from teco.records.run.journal import JOURNAL_SUFFIX, Finished, Profiled, Resumed, RunSettings, Started, Step, Verified
+from teco.records.run.state import RunState
 from teco.records.verdict import Verdict
+from teco.source.gathering import gather
+from teco.source.parsing import parse
 from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
-from teco.tools.gathering import gather
 from teco.tools.ncu import Ncu
-from teco.workload.recorded.session import Recording
+from teco.workload.recorded.recording import Recording
 from teco.workload.saving import shown
 
 DEFAULT_OUT = Path("teco-out")
@@ -46,23 +46,23 @@ WITHHELD = "(withheld)"
 
 
 @dataclasses.dataclass(frozen=True)
-class Completed:
+class CompletedRun:
     """A finished run whose worker is still there."""
 
     result: OptimizeResult
     settings: RunSettings
     evaluator: Evaluator
-    plan: Plan
+    plan: DispatchPlan
 
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
+class Services:
     """What a run works with, apart from its settings."""
 
     store: KnowledgeStore
-    observer: Observer = dataclasses.field(default_factory=Silent)
+    observer: Observer = dataclasses.field(default_factory=SilentObserver)
     pool: WorkerPool | None = None  # None: the run starts its own
-    afterwards: Callable[[Completed], OptimizeResult] = lambda completed: completed.result
+    afterwards: Callable[[CompletedRun], OptimizeResult] = lambda completed: completed.result
     may_write_spec: bool = False  # beside a file that has no workload
     recording: Recording | None = None  # of the file's calls, from the run of another entry point
 
@@ -73,20 +73,20 @@ class Run:
     evaluator: Evaluator
     settings: RunSettings  # with the credentials that the journal lacks
     store: KnowledgeStore
-    link: ModelLink
+    link: ModelConnection
     ncu: Ncu
     began: float
     known: Sequence[Step] = ()  # stored winners of the same kernel
 
     def __post_init__(self) -> None:
         context = self.context
-        self.evaluator.answers = Answers(dict(context.profiles), dict(context.verdicts), self._journal_answer)
+        self.evaluator.answers = EvaluationCache(dict(context.profiles), dict(context.verdicts), self._journal_answer)
         keep_ir(context, context.path.parent)
         self.budget = Budget(context, self.began)
         agent = self.link.agent(context, self.budget, docs_search(self.store, self.evaluator.harness.pool))
-        self.search = Search(context, self.evaluator, self.budget, self.ncu, agent, self.link.close)
+        self.search = BeamSearch(context, self.evaluator, self.budget, self.ncu, agent, self.link.close)
 
-    def finish(self, stopped: str | None = None) -> Completed:
+    def finish(self, stopped: str | None = None) -> CompletedRun:
         """Emits the best so far, and stores the run with its lessons."""
         context = self.context
         try:
@@ -97,15 +97,15 @@ class Run:
         result = conclude(context, self.evaluator, emitted, self.budget, self.ncu, stopped)
         context.record(Finished(result, emitted.chosen))
         keep_ir(context, context.path.parent)
-        self.store.record_run(record := memory.run_record(context, context.path))
+        self.store.record_run(record := experience.run_record(context, context.path))
         context.observer.status("reflecting")
         lessons = reflect_after_run(self.store, record, self.link.live_model)
         if lessons or context.usage != result.usage:
             # The reflection's call belongs in the run's cost.
             result = dataclasses.replace(result, usage=context.usage, lessons=lessons)
             context.record(Finished(result, emitted.chosen))
-            self.store.record_run(memory.run_record(context, context.path))
-        return Completed(result, self.settings, self.evaluator, emitted.plan)
+            self.store.record_run(experience.run_record(context, context.path))
+        return CompletedRun(result, self.settings, self.evaluator, emitted.plan)
 
     def _journal_answer(self, key: str, answer: CaseProfile | Verdict) -> None:
         self.context.record(Profiled(key, answer) if isinstance(answer, CaseProfile) else Verified(key, answer))
@@ -115,9 +115,9 @@ class Run:
 def new_run(
     file: Path,
     settings: RunSettings,
-    around: Surroundings,
+    around: Services,
     out: Path | None,
-    link: ModelLink,
+    link: ModelConnection,
     *,
     replayed: RunState | None = None,
     confirming: RunState | None = None,
@@ -144,7 +144,9 @@ def new_run(
         note = notes.append  # until there is a journal
         counters = [ncu.profile(None, item.case, f"original-{i}") for i, item in enumerate(evaluator.workload.cases)]
         findings = diagnose(evaluator.gpu, evaluator.baseline, counters)
-        recalled = memory.recall(around.store, evaluator, findings) if settings.recall and not replayed else Recall()
+        recalled = (
+            experience.recall(around.store, evaluator, findings) if settings.recall and not replayed else Recall()
+        )
         started = Started(
             run_id=run_id,
             time=datetime.now(UTC).isoformat(),
@@ -166,16 +168,16 @@ def new_run(
             note = context.note
             for text in [*notes, *(f"the store's {problem}" for problem in around.store.problems())]:
                 note(text)
-            around.store.record_run(memory.run_record(context, journal))
-            known = memory.stored_steps(recalled.winners)
+            around.store.record_run(experience.run_record(context, journal))
+            known = experience.stored_steps(recalled.winners)
             yield Run(context, evaluator, settings, around.store, link, ncu, began, known)
 
 
 @contextlib.contextmanager
 def reopened_run(
-    run: str, changes: Callable[[RunSettings], RunSettings], around: Surroundings, file: Path | None = None
+    run: str, changes: Callable[[RunSettings], RunSettings], around: Services, file: Path | None = None
 ) -> Iterator[Run]:
-    began, journal = time.monotonic(), memory.find_journal(run, around.store)
+    began, journal = time.monotonic(), experience.find_journal(run, around.store)
     with contextlib.closing(OptimizationContext(journal, around.observer)) as context:
         started, settings = context.started, changes(context.settings)
         if settings.base_url == WITHHELD:  # the default would send the kernel to another provider
@@ -183,7 +185,7 @@ def reopened_run(
         if context.settings.allow_lower_precision and not settings.allow_lower_precision:  # its verdicts would stand
             raise InputError("that run allowed lower precision, and its results may use it; start a new one")
         unchanged = settings == context.settings and context.finished and not context.finished.result.stopped
-        link = ModelLink(settings, context, offline=bool(unchanged))
+        link = ModelConnection(settings, context, offline=bool(unchanged))
         opening = with_recorded_spec(settings, started, journal)
         with _opened(file or Path(started.workload.file), opening, around, link, context) as evaluator:
             _require_same_work(started, evaluator)
@@ -202,14 +204,16 @@ def reopened_run(
 def _opened(
     file: Path,
     settings: RunSettings,
-    around: Surroundings,
-    link: ModelLink,
+    around: Services,
+    link: ModelConnection,
     earlier: RunState | None,
     *,
     needs_gpu: bool = False,
 ) -> Iterator[Evaluator]:
     spec = Path(settings.spec) if settings.spec else None
-    setup = Setup(file, spec, settings.gpu, settings.python, settings.seed, settings.allow_lower_precision, needs_gpu)
+    setup = EvaluatorSetup(
+        file, spec, settings.gpu, settings.python, settings.seed, settings.allow_lower_precision, needs_gpu
+    )
     setup = dataclasses.replace(
         setup,
         target=next(iter(settings.targets), None),

@@ -5,15 +5,15 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.evaluation.pool import WorkerPool
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.spec_choice import SpecTrial, best_version, trial_of
 from teco.records.errors import InputError, UncheckableError
 from teco.workload.saving import save, shown
 from teco.workload.unfilled import require_filled
 
 
-def try_spec(setup: Setup, pool: WorkerPool) -> SpecTrial:
+def try_spec(setup: EvaluatorSetup, pool: WorkerPool) -> SpecTrial:
     """It passes if the original runs on every case, and is sound and can be compared on the resized ones."""
     try:
         with open_evaluator(setup, pool=pool) as evaluator:
@@ -25,7 +25,7 @@ def try_spec(setup: Setup, pool: WorkerPool) -> SpecTrial:
 
 
 def first_sound(
-    setup: Setup, paths: Sequence[Path], versions: Sequence[Sequence[str]], pool: WorkerPool | None = None
+    setup: EvaluatorSetup, paths: Sequence[Path], versions: Sequence[Sequence[str]], pool: WorkerPool | None = None
 ) -> tuple[Sequence[str], SpecTrial]:
     """Saves the first version that passes and can be resized, or the nearest to that. Each has a text for each path.
 
@@ -52,7 +52,7 @@ def first_sound(
     return saved(best), trial
 
 
-def next_command(setup: Setup) -> str:
+def next_command(setup: EvaluatorSetup) -> str:
     options = {"--spec": setup.spec and shown(setup.spec), "--python": setup.python, "--gpu": setup.gpu}
     given = [str(word) for name, value in options.items() if value for word in (name, value)]
     return shlex.join(["teco", "optimize", str(shown(setup.file)), *given])

@@ -27,3 +27,7 @@ class Interrupted(TecoError):
 
 class NoWorkloadError(InputError):
     """The file has no spec, and makes no calls of its own."""
+
+
+class ModelError(TecoError):
+    """The model's endpoint gave no usable reply. It costs one step, and the search goes on."""

@@ -10,13 +10,13 @@ _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 
 
 @dataclass(frozen=True)
-class Place:
+class PackageLocation:
     package: str  # empty for a lone script
     root: Path  # the folder that has to be on sys.path
     module: str
 
 
-def place_of(file: Path, source: str = "") -> Place:
+def place_of(file: Path, source: str = "") -> PackageLocation:
     """Without an __init__.py, the source's relative imports still show that its folder is a package."""
     depth = max(map(len, _RELATIVE_IMPORT.findall(source)), default=0)
     names: list[str] = []
@@ -24,7 +24,7 @@ def place_of(file: Path, source: str = "") -> Place:
     while folder != folder.parent and (len(names) < depth or _is_package(folder)):
         names.insert(0, folder.name)
         folder = folder.parent
-    return Place(".".join(names), folder, ".".join(names + [file.stem] * (file.stem != "__init__")))
+    return PackageLocation(".".join(names), folder, ".".join(names + [file.stem] * (file.stem != "__init__")))
 
 
 def spelled_in(file: Path, source: str, module: str) -> str:

@@ -51,7 +51,7 @@ class TimedCase:
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class GatheredDefinition:
     """A definition that the working copy took from another file."""
 
     name: str  # in the working copy
@@ -76,7 +76,7 @@ class Workload:
     tests: str | None = None  # a command that must pass with the emitted module
     notes: tuple[str, ...] = ()
     entries: tuple[str, ...] = ()  # every entry point that has a workload
-    borrowed: tuple[Borrowed, ...] = ()
+    borrowed: tuple[GatheredDefinition, ...] = ()
     host: str | None = None  # the text that gets the dispatcher, where that is not `source`
     separate_spec: bool = False  # so that the file's own `cases` and `inputs`, if it has any, are something else
     guessed_sizes: bool = False  # the spec was recorded, so how a call is resized is a guess

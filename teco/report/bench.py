@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from teco.records.bench import BENCH_FILE, BENCH_TABLE, BenchEntry, BenchResult
+from teco.records.results.bench import BENCH_FILE, BENCH_TABLE, BenchEntry, BenchResult
 from teco.records.text import one_line, printable
-from teco.report.pieces import add_row, cost_in_words, estimate_warning, new_table, section
+from teco.report.rendering import add_row, cost_in_words, estimate_warning, new_table, section
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

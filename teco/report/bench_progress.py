@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from teco.records.bench import BenchEntry, BenchResult
-from teco.records.journal import Event
-from teco.records.run import RunState
+from teco.records.results.bench import BenchEntry, BenchResult
+from teco.records.run.journal import Event
+from teco.records.run.state import RunState
 from teco.records.text import one_line
 from teco.report.bench import in_words
 from teco.report.live import LiveDisplay

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from teco.records.generated import GeneratedWorkload, KernelList
+from teco.records.results.capture import GeneratedWorkload, KernelList
 from teco.records.text import printable
-from teco.report.pieces import add_row, new_table, section
+from teco.report.rendering import add_row, new_table, section
 
 _VERDICTS = {
     "pass": "The original passes its checks with it.",

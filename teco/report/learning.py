@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from teco.records.learning import Change, ExperimentResult, LearnResult, ReflectResult
+from teco.records.results.learning import ClaimChange, ExperimentResult, LearnResult, ReflectResult
 from teco.records.text import one_line, printable
-from teco.report.pieces import add_row, cost_in_words, estimate_warning, new_table, section
+from teco.report.rendering import add_row, cost_in_words, estimate_warning, new_table, section
 
 _MOST_MISSING = 20
 _STYLES = {"supported": "bold green", "refuted": "bold red", "undecided": "bold yellow"}
@@ -52,7 +52,7 @@ def show_experiment(console: Console, result: ExperimentResult) -> None:
     console.print(f"Run {result.run_id}, {cost_in_words(result.model, result.usage)}")
 
 
-def _changes(console: Console, changes: Sequence[Change]) -> None:
+def _changes(console: Console, changes: Sequence[ClaimChange]) -> None:
     for kind in dict.fromkeys(each.change for each in changes):
         lines = [f"{each.path}\n{one_line(each.text, 400)}" for each in changes if each.change == kind]
         section(console, kind.replace("_", " ").capitalize(), lines)

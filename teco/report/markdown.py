@@ -4,9 +4,10 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from teco.records.bench import BenchResult
+from teco.records.results.bench import BenchResult
 from teco.records.text import one_line
-from teco.report.dossier import Dossier
+from teco.report.escaping import visible
+from teco.report.report_data import ReportData
 from teco.report.summary import (
     Summary,
     abridged,
@@ -19,7 +20,6 @@ from teco.report.summary import (
     summarise_run,
     winners,
 )
-from teco.report.visible import visible
 
 MOST_CHARACTERS = 60_000  # GitHub takes 65,536
 _MOST_ITEMS, _MOST_ROWS, _LONGEST_ITEM, _LONGEST_CELL = 15, 200, 600, 120
@@ -27,7 +27,7 @@ _LONGEST_REASON = 2_000
 _PLAIN_WORD = re.compile(r"""[("']*(\$?\d+([.,]\d+)*x?|[^\W_]+([-'][^\W_]+)*|`[\w.]+`)[)"',.;:%]*""")
 
 
-def run_markdown(dossier: Dossier) -> str:
+def run_markdown(dossier: ReportData) -> str:
     state, summary = dossier.state, summarise_run(dossier)
     after = "new" if state.finished else "best so far"
     rows = [

@@ -6,8 +6,8 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 from rich.tree import Tree
 
-from teco.records import journal
-from teco.records.run import Node, RunState
+from teco.records.run import journal
+from teco.records.run.state import Node, RunState
 from teco.records.text import one_line
 from teco.report.live import LiveDisplay
 

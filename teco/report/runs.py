@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from teco.records.reports import ListedRun, RunList
+from teco.records.results.report import ListedRun, RunList
 from teco.records.text import one_line
 
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
 
-from teco.records.bench import BenchEntry, BenchResult
-from teco.records.journal import Chosen
 from teco.records.results import OptimizedCase
-from teco.records.run import RunState
+from teco.records.results.bench import BenchEntry, BenchResult
+from teco.records.run.journal import Chosen
+from teco.records.run.state import RunState
 from teco.records.timing import Timing, geometric_mean
 from teco.report.bench import in_words
-from teco.report.dossier import Dossier
-from teco.report.pieces import cost_in_words
+from teco.report.rendering import cost_in_words
+from teco.report.report_data import ReportData
 
 ORIGINAL = "original"  # as OptimizedCase.strategy has it
 Outcome = Literal["improved", "unchanged", "unfinished"]
@@ -37,7 +37,7 @@ class Summary:
     reason: str | None = None  # why nothing won, and what to try
 
 
-def summarise_run(dossier: Dossier) -> Summary:
+def summarise_run(dossier: ReportData) -> Summary:
     state, started = dossier.state, dossier.state.started
     result = state.finished.result if state.finished else None
     outcome: Outcome = "unfinished" if result is None else "improved" if result.speedup > 1 else "unchanged"
@@ -153,7 +153,7 @@ def _run_verdict(state: RunState) -> str:
     )
 
 
-def _run_limits(dossier: Dossier) -> Iterator[str]:
+def _run_limits(dossier: ReportData) -> Iterator[str]:
     state, started = dossier.state, dossier.state.started
     result = state.finished.result if state.finished else None
     yield from _estimate_limit(started.timing, dossier.estimate_error)
@@ -175,7 +175,7 @@ def _run_limits(dossier: Dossier) -> Iterator[str]:
             yield f"On {case.case}, the torch reference is faster still: {case.torch_reference_ms:.4g} ms, measured."
 
 
-def _entry_limits(dossier: Dossier) -> Iterator[str]:
+def _entry_limits(dossier: ReportData) -> Iterator[str]:
     workload, runs = dossier.state.started.workload, dossier.entry_runs
     others = {name: name for name in workload.entries}
     others |= {run.target: f"{run.target} (teco report {run.run_id})" for run in runs}

@@ -9,7 +9,7 @@ from rich.text import Text
 from teco.records.profile import Finding, Launch
 from teco.records.results import CheckResult, DoctorResult, OptimizedCase, OptimizeResult, ProfileResult
 from teco.records.text import printable
-from teco.report.pieces import add_row, cost_in_words, estimate_warning, new_table, section
+from teco.report.rendering import add_row, cost_in_words, estimate_warning, new_table, section
 
 _VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "unchecked": "bold yellow"}
 _STATUS_STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import torch
 import triton
 
-from teco.records.probe import MaskedFill
+from teco.records.jobs.probe import MaskedFill
 from teco.records.timing import Timing
 from teco.records.work import DeviceProperties
-from teco.worker import launches
+from teco.worker.tracing import launches
 
 
 class Device(Protocol):

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from teco.records.errors import InputError
+from teco.records.jobs.protocol import Code, InputSource
 from teco.records.packages import place_of, project_root
-from teco.records.protocol import Code, InputSource
-from teco.worker.registry import give_operators
+from teco.worker.operator_registry import give_operators
 
 _SHOWN: dict[str, str] = {}  # scratch copy -> the user's file
 _WORKER = str(Path(__file__).parent)

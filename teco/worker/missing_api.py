@@ -6,7 +6,6 @@ import re
 import traceback
 from collections.abc import Iterator
 
-from teco.records.syntax import parse
 from teco.worker.loading import is_user_file
 
 # The compiler keeps only the text of an error in a kernel, with its quotes escaped or not.
@@ -53,7 +52,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 def _calls_at(frame: traceback.FrameSummary) -> Iterator[ast.Call]:
     try:
-        tree = parse("".join(linecache.getlines(frame.filename)))
+        tree = ast.parse("".join(linecache.getlines(frame.filename)))
     except SyntaxError:
         return
     for node in ast.walk(tree):

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from teco.records import codec
-from teco.records.protocol import LOG_FILE, REPLIES_FILE, REQUEST_FILE, Job, Order, Receipt, Reply
+from teco.records.jobs.protocol import LOG_FILE, REPLIES_FILE, REQUEST_FILE, Job, JobOrder, JobReceipt, Reply
 from teco.records.verdict import Fault
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -29,7 +29,7 @@ _MAX_LOG_BYTES = 256 * 2**20
 
 @dataclass
 class _Child:
-    order: Order
+    order: JobOrder
     replied_bytes: int = 0
     last_reply: float = field(default_factory=time.monotonic)
     fault: Fault | None = None
@@ -41,7 +41,7 @@ def serve(scratch: Path) -> None:
     children: dict[int, _Child] = {}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
-        from teco.worker.jobs import warm_up
+        from teco.worker.jobs.routing import warm_up
 
         warm_up()
         gc.freeze()  # collections would otherwise copy every page into every child
@@ -56,7 +56,7 @@ def serve(scratch: Path) -> None:
 
 
 def run_job_here(directory: Path) -> None:
-    from teco.worker.jobs import run_job
+    from teco.worker.jobs.routing import run_job
 
     os.chdir(directory)
     job = codec.loads_any(Job, (directory / REQUEST_FILE).read_bytes())
@@ -79,7 +79,7 @@ def _supervise(children: dict[int, _Child], receipts: int) -> None:
                 return
             *lines, pending = (pending + data).split(b"\n")
             for line in lines:
-                order = codec.loads(Order, line)
+                order = codec.loads(JobOrder, line)
                 children[_fork(order, (receipts, wake_read, wake_write))] = _Child(order)
         for pid, child in list(children.items()):
             ended, status = os.waitpid(pid, os.WNOHANG)
@@ -87,21 +87,21 @@ def _supervise(children: dict[int, _Child], receipts: int) -> None:
                 del children[pid]
                 while _kill_descendants(spare=set(children)):
                     pass
-                receipt = Receipt(child.order.directory, child.fault or _exit_fault(status))
+                receipt = JobReceipt(child.order.directory, child.fault or _exit_fault(status))
                 os.write(receipts, codec.dumps(receipt).encode() + b"\n")
             elif child.fault is None and (fault := _broken_limit(pid, child)):
                 child.fault = fault
                 os.kill(pid, signal.SIGKILL)
 
 
-def _fork(order: Order, private: tuple[int, ...]) -> int:
+def _fork(order: JobOrder, private: tuple[int, ...]) -> int:
     pid = os.fork()
     if pid == 0:
         _be_child(order, private)
     return pid
 
 
-def _be_child(order: Order, private: tuple[int, ...]) -> NoReturn:
+def _be_child(order: JobOrder, private: tuple[int, ...]) -> NoReturn:
     status, directory = 1, Path(order.directory)
     try:
         if order.visible_devices:  # CUDA reads it when it starts, so the job's card becomes its cuda:0

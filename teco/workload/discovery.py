@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from teco.records.errors import InputError
-from teco.records.protocol import CaptureJob, Code, DeviceChoice, Discovery, InputSource, SpecJob
+from teco.records.jobs.protocol import CaptureJob, Code, DeviceChoice, Discovery, InputSource, SpecJob
 from teco.records.workload import WorkloadOrigin
-from teco.workload.files import read_source
+from teco.source.files import read_source
+from teco.source.outline import Outline, mentioned_names
 from teco.workload.launchers import with_launchers
-from teco.workload.outline import Outline, mentioned_names
 from teco.workload.unfilled import require_filled
 
 _REQUIRED = ("target", "cases", "inputs")
@@ -33,7 +33,7 @@ class KernelFile:
 
 
 @dataclass(frozen=True)
-class Found:
+class DiscoveredWorkload:
     origin: WorkloadOrigin
     discovery: Discovery
     inputs: InputSource  # safe beside a candidate: it holds neither the original nor the reference
@@ -89,7 +89,7 @@ def _without_spec(file: Path, outline: Outline, target: str | None) -> KernelFil
     return KernelFile(file.resolve(), outline, None, target)
 
 
-def discover(file: KernelFile, run: Runner, device: DeviceChoice) -> Found:
+def discover(file: KernelFile, run: Runner, device: DeviceChoice) -> DiscoveredWorkload:
     """Reads the file's spec."""
     assert file.spec is not None
     virtual = DeviceChoice(device.gpu, properties=device.properties)
@@ -97,7 +97,9 @@ def discover(file: KernelFile, run: Runner, device: DeviceChoice) -> Found:
     builders, trusted = {"cases", "checks", "inputs"}, {"reference", "compare"}
     if len(found.entries) > 1 and found.has_reference:
         raise InputError("a `reference` is for one function; give each entry point a spec of its own")
-    return Found("spec", found, _spec_part(file, builders, found), _spec_part(file, builders | trusted, found))
+    return DiscoveredWorkload(
+        "spec", found, _spec_part(file, builders, found), _spec_part(file, builders | trusted, found)
+    )
 
 
 def capture_job(file: KernelFile, device: DeviceChoice, folder: Path) -> CaptureJob:

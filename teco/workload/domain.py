@@ -9,7 +9,7 @@ from typing import Any
 
 from teco.records.domain import DOMAIN_NAME, Domain, SizeRule
 from teco.records.errors import InputError
-from teco.records.syntax import parse
+from teco.source.parsing import parse
 
 _SIZE_KEYS = {"multiple_of", "min", "max"}
 _LAYOUT_KEYS = ("contiguous", "aligned")

@@ -5,8 +5,8 @@ import builtins
 import re
 from collections.abc import Iterator
 
-from teco.records.syntax import first_line, parse
-from teco.workload.outline import Outline
+from teco.source.outline import Outline
+from teco.source.parsing import first_line, parse
 
 
 def with_launchers(text: str) -> str:

@@ -3,9 +3,9 @@
 import ast
 from collections.abc import Iterator
 
-from teco.records.syntax import parse
 from teco.records.text import one_line
-from teco.workload.outline import Outline
+from teco.source.outline import Outline
+from teco.source.parsing import parse
 from teco.workload.unfilled import FILL_IN
 
 _TEMPLATE = """\

@@ -4,7 +4,7 @@ import ast
 from pathlib import Path
 
 from teco.records.errors import NoWorkloadError
-from teco.records.syntax import parse
+from teco.source.parsing import parse
 
 FILL_IN = "FILL_IN"
 

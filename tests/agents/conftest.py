@@ -3,6 +3,8 @@ import socket
 
 import pytest
 
+from teco.knowledge.store import KnowledgeStore
+
 
 @pytest.fixture(autouse=True)
 def loopback_only(monkeypatch):
@@ -21,3 +23,8 @@ def loopback_only(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     yield
     assert not strays
+
+
+@pytest.fixture
+def store(tmp_path):
+    return KnowledgeStore(tmp_path / "store")

@@ -3,13 +3,13 @@
 import contextlib
 from dataclasses import dataclass, field
 
-from teco.agents.model import connect
-from teco.agents.optimizer import OptimizerAgent
-from teco.agents.settings import ModelSettings
-from teco.agents.strategist import Branch, Brief
+from teco.agents.optimizer.agent import OptimizerAgent
+from teco.agents.optimizer.strategist import Branch, Brief
+from teco.llm.client import connect
+from teco.llm.settings import ModelSettings
 from teco.records.calls import Argument, Call, TensorMeta
 from teco.records.profile import CaseProfile, Finding
-from teco.records.strategy import Strategy
+from teco.records.run.strategy import Strategy
 from teco.records.timing import Duration
 from teco.records.verdict import Fault, Verdict
 from teco.records.workload import Case, Parameter, Target, TimedCase, Workload

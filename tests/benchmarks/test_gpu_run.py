@@ -13,7 +13,7 @@ from benchmarks.gpu_run.__main__ import run_rounds
 from benchmarks.gpu_run.kernels import EXAMPLES, OWN, ROOT
 from benchmarks.gpu_run.record import KernelResult, Report, Rival, Stage, summarise
 from benchmarks.gpu_run.run import REPORT_FILE, Ended, Run
-from teco.records.protocol import DeviceChoice, Environment
+from teco.records.jobs.protocol import DeviceChoice, Environment
 
 HOUR = 3600
 

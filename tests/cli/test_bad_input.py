@@ -82,6 +82,6 @@ def test_a_bad_project_file_is_named(table, words, tmp_path):
 
 
 def test_the_parent_never_imports_torch_or_triton():
-    modules = "teco.cli, teco.orchestration.optimize, teco.orchestration.examine, teco.agents.optimizer"
+    modules = "teco.cli, teco.orchestration.optimize, teco.commands.check_and_profile, teco.agents.optimizer.agent"
     code = f"import sys, {modules}; assert not {{'torch', 'triton'}} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

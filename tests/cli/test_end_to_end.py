@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from teco.records.journal import read_journal
-from teco.records.run import RunState
+from teco.records.run.journal import read_journal
+from teco.records.run.state import RunState
 from tests import scripted_server as scripted
 from tests.commands import command, gpu_flag, teco, teco_json
 from tests.rewrites import ROW_TILE_SOFTMAX, SPLIT_SOFTMAX, kernel_path, rewrite

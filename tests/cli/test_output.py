@@ -7,8 +7,8 @@ from rich.console import Console
 
 from teco.cli.output import print_json
 from teco.records.calls import Argument
-from teco.records.model import Usage
 from teco.records.results import OptimizedCase, OptimizeResult
+from teco.records.run.model_calls import Usage
 from teco.report.terminal import show_optimization
 from tests.commands import teco
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from teco.commands.report import write_report
 from teco.knowledge.store import KnowledgeStore
-from teco.orchestration.memory import run_record
-from teco.orchestration.reporting import write_report
+from teco.orchestration.experience import run_record
 from teco.records.errors import InputError
-from teco.records.run import RunState
+from teco.records.run.state import RunState
 from tests.commands import teco, teco_json
 from tests.knowledge import samples
 from tests.report.journals import events, save, save_bench

@@ -4,7 +4,7 @@ import ast
 import builtins
 import re
 
-from teco.dispatch.definitions import Definitions
+from teco.source.definitions import Definitions
 from tests.dispatch.builders import emit_winner
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from teco.dispatch import ORIGINAL, Plan, Sample, plan_dispatch
+from teco.dispatch import ORIGINAL, BoundarySample, DispatchPlan, plan_dispatch
 from teco.records import codec
 from teco.records.domain import Domain, SizeRule
 from teco.records.timing import Duration, MixedTimingError
@@ -32,7 +32,7 @@ def test_two_winners_get_one_boundary_between_their_cases():
         ("wide", "x.shape[1] is above 4096", (2, 3)),
     ]
     assert plan.regimes()[0].speedup == pytest.approx(2)
-    assert codec.loads(Plan, codec.dumps(plan)) == plan
+    assert codec.loads(DispatchPlan, codec.dumps(plan)) == plan
 
 
 def test_differences_within_the_margin_make_no_regime():
@@ -44,7 +44,7 @@ def test_differences_within_the_margin_make_no_regime():
 def test_a_gain_within_the_margin_keeps_the_original():
     assert not plan_for(WIDTHS, finalist("a", [0.98] * 4)).variants
     assert plan_for(WIDTHS, finalist("a", [0.96] * 4)).variants
-    assert plan_for(WIDTHS) == Plan()
+    assert plan_for(WIDTHS) == DispatchPlan()
 
 
 def test_the_original_keeps_a_case_on_which_the_winner_is_slightly_slower():
@@ -106,7 +106,7 @@ def crossing(costs, asked):
     def probe(low, high, fraction, names):
         asked.append((low, high, set(names)))
         cols = round(100 * 1000**fraction)
-        return Sample(matrix(64, cols), dict(zip(names, ms(*(costs(cols)[n] for n in names)), strict=True)))
+        return BoundarySample(matrix(64, cols), dict(zip(names, ms(*(costs(cols)[n] for n in names)), strict=True)))
 
     return probe
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from teco.evaluation.confirmation import confirm_gains
-from teco.evaluation.opening import Setup, open_evaluator
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.timing.confirmation import confirm_gains
 from teco.records.errors import InputError
-from teco.records.probe import Inputs, Probe
+from teco.records.jobs.probe import Inputs, Probe
 from tests.small_kernel import kernel_file
 
 LAYER = """
@@ -42,7 +42,7 @@ def gated(evaluator_for, any_gpu):
 
 @pytest.fixture
 def opened(pool, virtual_gpu):
-    return lambda file: open_evaluator(Setup(file, gpu=virtual_gpu), pool=pool)
+    return lambda file: open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool)
 
 
 def test_the_modules_state_is_part_of_the_call_and_its_code_is_not(gated):

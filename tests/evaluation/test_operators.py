@@ -2,8 +2,8 @@
 
 import pytest
 
-from teco.evaluation.confirmation import confirm_gains
-from teco.evaluation.opening import Setup, open_evaluator
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.timing.confirmation import confirm_gains
 from teco.records.errors import InputError
 from tests.small_kernel import SPEC, kernel_file
 
@@ -23,7 +23,7 @@ torch.library.register_fake("small::scale", torch.empty_like)
 
 @pytest.fixture
 def opened(pool, any_gpu):
-    return lambda file: open_evaluator(Setup(file, gpu=any_gpu), pool=pool)
+    return lambda file: open_evaluator(EvaluatorSetup(file, gpu=any_gpu), pool=pool)
 
 
 @pytest.mark.parametrize("registration", [IN_THE_FILE, DEFINED_ELSEWHERE], ids=["in the file", "defined elsewhere"])

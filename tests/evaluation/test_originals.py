@@ -2,8 +2,8 @@
 
 import pytest
 
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.orchestration.examine import check, verdict_on
+from teco.commands.check_and_profile import check, verdict_on
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.records.errors import InputError
 from tests.rewrites import ROOT, kernel_path
 from tests.small_kernel import KERNEL, SPEC, kernel_file
@@ -13,11 +13,11 @@ TRITONBENCH = ROOT / "TritonBench" / "data" / "TritonBench_G_v1"
 
 @pytest.fixture
 def opened(pool, virtual_gpu):
-    return lambda file, spec=None: open_evaluator(Setup(file, spec, virtual_gpu), pool=pool)
+    return lambda file, spec=None: open_evaluator(EvaluatorSetup(file, spec, virtual_gpu), pool=pool)
 
 
 def test_check_explains_the_chain_and_the_gradients(pool, any_gpu):
-    result = check(Setup(kernel_path("rms_norm"), gpu=any_gpu), pool=pool)
+    result = check(EvaluatorSetup(kernel_path("rms_norm"), gpu=any_gpu), pool=pool)
     assert (result.verdict, result.compared_with) == ("pass", "reference")
     lines = kernel_path("rms_norm").read_text().splitlines()
     line = next(number for number, text in enumerate(lines, 1) if text.startswith("def forward_kernel"))
@@ -29,12 +29,12 @@ def test_check_explains_the_chain_and_the_gradients(pool, any_gpu):
 
 
 def test_a_descriptor_whose_block_a_pre_hook_sets_is_checked(pool):
-    result = check(Setup(kernel_path("tma_prehook"), gpu="h100"), pool=pool)
+    result = check(EvaluatorSetup(kernel_path("tma_prehook"), gpu="h100"), pool=pool)
     assert result.verdict == "pass" and result.calls_verified
 
 
 def test_check_reports_mutation_and_aliasing(tmp_path, pool, virtual_gpu):
-    seen = check(Setup(kernel_file(tmp_path, ("torch.empty_like(x)", "x")), gpu=virtual_gpu), pool=pool).seen
+    seen = check(EvaluatorSetup(kernel_file(tmp_path, ("torch.empty_like(x)", "x")), gpu=virtual_gpu), pool=pool).seen
     assert seen.mutated == ("argument x",)
     assert seen.aliases == ("result shares memory with argument x",)
 

@@ -1,16 +1,8 @@
 """Made-up runs for the store's tests and its scale benchmark. No time in them was measured."""
 
-from teco.knowledge.schema import (
-    Attempt,
-    CaseResult,
-    KernelCharacteristics,
-    RunRecord,
-    Shape,
-    Trial,
-    Winner,
-)
+from teco.knowledge.schema import Attempt, CaseResult, KernelCharacteristics, RunRecord, Shape, StoredTrial, Winner
 from teco.records.calls import Argument, Call, TensorMeta
-from teco.records.strategy import Strategy
+from teco.records.run.strategy import Strategy
 from teco.records.timing import Duration
 
 A100, A100_40, H100 = "a100-sxm4-80gb", "a100-sxm4-40gb", "h100-sxm5-80gb"
@@ -35,7 +27,7 @@ def attempt(family="tile_sizes", speedup=1.5, *, outcome=None, trials=(), timing
         Strategy(f"try {family}", family, "an idea", 0.5, **strategy),
         outcome or ("failed" if speedup is None else "won" if speedup > 1.03 else "no_gain"),
         () if speedup is None else (speedup,),
-        trials=tuple(Trial(config, (Duration(ms, timing),) if ms else ()) for config, ms in trials),
+        trials=tuple(StoredTrial(config, (Duration(ms, timing),) if ms else ()) for config, ms in trials),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from teco.knowledge.location import locate_store
-from teco.knowledge.schema import AdviceUse, Mistake, Trial
+from teco.knowledge.schema import AdviceUse, Mistake, StoredTrial
 from teco.knowledge.store import KnowledgeStore
 from teco.records.errors import InputError, TecoError
 from teco.records.timing import Duration
@@ -76,7 +76,7 @@ def test_an_unknown_run_gets_near_matches(store):
         {"run_id": "../outside"},
         {"run_id": "latest"},
         {"time": "yesterday"},
-        {"attempts": (replace(attempt(), trials=(Trial({}, (Duration(1.0, "measured"),)),)),)},
+        {"attempts": (replace(attempt(), trials=(StoredTrial({}, (Duration(1.0, "measured"),)),)),)},
         {"attempts": (replace(attempt(), speedups=(1.0, 2.0)),)},
         {"attempts": (attempt(speedup=float("nan")),)},
     ],

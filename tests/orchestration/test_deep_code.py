@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from teco.evaluation.opening import Setup
-from teco.orchestration.examine import check, profile
+from teco.commands.check_and_profile import check, profile
+from teco.evaluation.opening import EvaluatorSetup
 from teco.records.errors import InputError
 from teco.tools.knobs import find_knobs
 from tests.dispatch.builders import SOFTMAX, emit_winner
@@ -28,7 +28,7 @@ def test_ladders_of_400_branches_in_the_host_and_in_a_helper_are_profiled_and_tu
     helper = f"def pick(size):\n{ladder(400, 'return 64')}    return 32\n\n\ndef scale(x):\n"
     host = f"    size = x.numel()\n{ladder(400, 'return out')}    BLOCK = pick(size)\n"
     file = kernel_file(tmp_path, ("def scale(x):\n", helper), ("    BLOCK = 32\n", host))
-    assert profile(Setup(file, gpu=virtual_gpu), pool=pool).cases[0].launches[0].constants == {"BLOCK": 32}
+    assert profile(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool).cases[0].launches[0].constants == {"BLOCK": 32}
     assert "    BLOCK = 512\n" in find_knobs(file.read_text()).apply({"BLOCK": 512})
 
 
@@ -42,4 +42,4 @@ def test_a_variant_with_a_ladder_of_400_branches_is_emitted():
 def test_a_ladder_beyond_the_limit_is_refused_in_words(branches, tmp_path, pool):
     file = kernel_file(tmp_path, ("    BLOCK = 32\n", ladder(branches, "pass")))
     with pytest.raises(InputError, match=r"cannot read .*kernel\.py: its code nests more than 1,000 levels deep"):
-        check(Setup(file), pool=pool)
+        check(EvaluatorSetup(file), pool=pool)

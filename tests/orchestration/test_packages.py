@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from teco.evaluation.own_tests import run_own_tests
-from teco.orchestration.change import apply_result
-from teco.orchestration.entries import with_every_entry
+from teco.evaluation.project_tests import run_own_tests
+from teco.orchestration.entry_points import with_every_entry
+from teco.orchestration.finishing.file_change import apply_result
 from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import InputError
 from tests.rewrites import ROOT

@@ -1,9 +1,9 @@
 from teco.orchestration import policy
-from teco.records import journal
 from teco.records.calls import Call
 from teco.records.profile import CaseProfile
-from teco.records.run import RunState
-from teco.records.strategy import Strategy
+from teco.records.run import journal
+from teco.records.run.state import RunState
+from teco.records.run.strategy import Strategy
 from teco.records.timing import Duration
 from teco.records.verdict import Verdict
 from teco.records.workload import Case, Target, TimedCase, Workload

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from teco.dispatch import Finalist, plan_dispatch
-from teco.evaluation.confirmation import confirm_gains
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.evaluation.sizing import total_elements
-from teco.orchestration.change import Change, apply_result
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.timing.confirmation import confirm_gains
+from teco.evaluation.verification.sizing import total_elements
+from teco.orchestration.finishing.file_change import FileChange, apply_result
 from teco.orchestration.optimize import optimize
 from teco.records.domain import Domain
 from teco.records.packages import place_of
@@ -97,14 +97,14 @@ def test_a_gain_holds_as_emitted(kernel, block, checks, kernels, pool, virtual_g
     if file.stem == "add_scaled":  # in a package that imports it, so that its own copy registers the operator too
         file.write_text(file.read_text().replace("from serving_library", "from .serving_library"))
         file.with_name("__init__.py").write_text("from .add_scaled import accumulate\n")
-    with open_evaluator(Setup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
         workload = evaluator.workload
         source = workload.source.replace(f", {block})", ", 1024)").replace(f"BLOCK={block}", "BLOCK=1024")
         small = [call for call in evaluator.verify(source).verified if total_elements(call) < 2000]
         times = tuple(profile.time for profile in evaluator.profile([source])[0])
         baseline = [profile.time for profile in evaluator.baseline]
         plan = plan_dispatch(workload, baseline, [Finalist("wide", source, Domain(), times, tuple(small))], margin=1.25)
-        change = Change(evaluator, [(workload, plan)])
+        change = FileChange(evaluator, [(workload, plan)])
         assert evaluator.verify(change.module).status == "pass"
         assert confirm_gains(evaluator, change.module)[0].gain.clears(1.25)
         files = change.write(kernels, "optimized", pytest.fail)

@@ -8,15 +8,15 @@ prompt, so after a prompt or the example changes, record it again with
 from pathlib import Path
 
 from teco.knowledge.store import KnowledgeStore
-from teco.orchestration.optimize import Surroundings, optimize
-from teco.records.journal import RunSettings
+from teco.orchestration.optimize import Services, optimize
+from teco.records.run.journal import RunSettings
 from tests.rewrites import kernel_path
 
 JOURNAL = Path(__file__).with_name("replay") / "softmax.journal.jsonl"
 
 
 def test_a_capable_models_run_replays_with_no_endpoint(tmp_path, pool):
-    around = Surroundings(KnowledgeStore(tmp_path / "store"), pool=pool)
+    around = Services(KnowledgeStore(tmp_path / "store"), pool=pool)
     result = optimize(kernel_path("softmax"), RunSettings(), around, out=tmp_path, replay=str(JOURNAL))
     assert not any("no reply" in note for note in result.notes)
     assert (result.cases[0].strategy, result.cases[1].strategy) == ("split_row_softmax", "resident_row_tiles")

@@ -4,18 +4,18 @@ from pathlib import Path
 
 import pytest
 
-from teco.evaluation.confirmation import confirm_gains
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.evaluation.sanitizer import sanitize
-from teco.orchestration.context import Silent
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.timing.confirmation import confirm_gains
+from teco.evaluation.verification.sanitizer import sanitize
+from teco.orchestration.context import SilentObserver
 from teco.orchestration.optimize import confirm, optimize, resume
 from teco.records.errors import InputError, UncheckableError
-from teco.records.journal import RunSettings, read_journal
-from teco.records.probe import Inputs, Probe
-from teco.records.protocol import ObserveJob
-from teco.records.run import RunState
+from teco.records.jobs.probe import Inputs, Probe
+from teco.records.jobs.protocol import ObserveJob
+from teco.records.run.journal import RunSettings, read_journal
+from teco.records.run.state import RunState
 from tests import scripted_server as scripted
-from tests.orchestration.pretend_card import PretendCard
+from tests.orchestration.pretend_gpu import PretendCard
 from tests.small_kernel import SPEC, kernel_file
 
 WIDER = ("BLOCK = 32", "BLOCK = 1024")
@@ -23,7 +23,7 @@ WIDER = ("BLOCK = 32", "BLOCK = 1024")
 
 @pytest.fixture
 def on_a_card(around, monkeypatch):
-    monkeypatch.setattr("teco.evaluation.verifier.sanitize", lambda *arguments: None)
+    monkeypatch.setattr("teco.evaluation.verification.verifier.sanitize", lambda *arguments: None)
     monkeypatch.setenv("TECO_NCU", "/no/such/ncu")
     return lambda **options: dataclasses.replace(around, pool=PretendCard(around.pool, **options))
 
@@ -109,7 +109,7 @@ def test_a_second_run_tunes_on_from_the_stored_winner(tmp_path, around, small):
 
 
 def test_ctrl_c_during_the_last_checks_still_gives_the_result(tmp_path, around, small):
-    class Impatient(Silent):
+    class Impatient(SilentObserver):
         pressed = False
 
         def status(self, text):
@@ -211,7 +211,7 @@ def test_the_sanitizers_complaint_becomes_a_fault(tmp_path, pool, monkeypatch):
     )
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    with open_evaluator(Setup(kernel_file(tmp_path)), pool=PretendCard(pool)) as evaluator:
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path)), pool=PretendCard(pool)) as evaluator:
         probes = [Probe(Inputs(evaluator.workload.cases[0].case))]
         fault = sanitize(evaluator.harness, "# stray", probes)
         assert (fault.kind, "scale_kernel+0x70" in fault.message) == ("out_of_bounds", True)
@@ -234,7 +234,7 @@ def test_the_original_is_not_confirmed_with_the_config_that_another_case_chose(t
         (", BLOCK=BLOCK", ""),
         ("[dict(size=1 << 20)]", "[dict(size=32), dict(size=1 << 22)]"),
     )
-    with open_evaluator(Setup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
         assert [profile.launches[0].constants["BLOCK"] for profile in evaluator.baseline] == [32, 512]
         confirmed = confirm_gains(evaluator, evaluator.workload.source)
     assert confirmed[1].gain.original_ms == pytest.approx(evaluator.baseline[1].time.ms, rel=0.01)

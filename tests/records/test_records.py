@@ -2,7 +2,7 @@ import pytest
 
 from teco.records import codec
 from teco.records.errors import InputError
-from teco.records.journal import Event, Noted, Tried, read_journal
+from teco.records.run.journal import Event, Noted, Tried, read_journal
 from teco.records.timing import Duration, MixedTimingError
 
 

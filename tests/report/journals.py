@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from teco.evaluation.evaluator import profile_key
-from teco.records import codec, journal
-from teco.records.bench import BENCH_FILE, BenchEntry, BenchResult
+from teco.records import codec
 from teco.records.kernel import Location
-from teco.records.model import Exchange, Usage
 from teco.records.profile import CaseProfile, Finding, Launch
 from teco.records.results import OptimizedCase, OptimizeResult
-from teco.records.strategy import Advice, Strategy
+from teco.records.results.bench import BENCH_FILE, BenchEntry, BenchResult
+from teco.records.run import journal
+from teco.records.run.model_calls import Exchange, Usage
+from teco.records.run.strategy import Advice, Strategy
 from teco.records.text import one_line
 from teco.records.timing import Duration
 from teco.records.verdict import Fault, Setback, Verdict

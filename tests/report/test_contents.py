@@ -7,16 +7,16 @@ from dataclasses import replace
 import pytest
 from markdown_it import MarkdownIt
 
+from teco.commands import report_data
+from teco.commands.report import write_report
 from teco.hardware.gpus import find_gpu
 from teco.knowledge.claims import Lesson
 from teco.knowledge.store import KnowledgeStore
-from teco.orchestration import dossiers
 from teco.orchestration.entry_folders import entry_folder
-from teco.orchestration.reporting import write_report
-from teco.records import journal
 from teco.records.errors import InputError
-from teco.records.model import Exchange, Usage
-from teco.records.run import RunState
+from teco.records.run import journal
+from teco.records.run.model_calls import Exchange, Usage
+from teco.records.run.state import RunState
 from teco.records.work import DeviceProperties
 from teco.report import markdown
 from teco.report.html import charts, page, plot
@@ -237,7 +237,7 @@ def test_long_texts_are_cut_and_the_cut_is_said(words, summary, monkeypatch):
 
 def test_a_journal_beyond_the_limit_is_refused_unread(words, tmp_path):
     with (tmp_path / "huge.jsonl").open("wb") as file:
-        file.truncate(dossiers.LARGEST_JOURNAL_MB * 10**6 + 1)
+        file.truncate(report_data.LARGEST_JOURNAL_MB * 10**6 + 1)
     with pytest.raises(InputError, match="limit of 200 MB"):
         words(tmp_path / "huge.jsonl")
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from teco.commands.report import write_report
 from teco.knowledge.store import KnowledgeStore
-from teco.orchestration.reporting import write_report
 from tests.report.journals import MARKUP, events, save, save_bench
 
 pytestmark = [

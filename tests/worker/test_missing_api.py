@@ -2,7 +2,7 @@
 
 import pytest
 
-from teco.evaluation.opening import Setup, open_evaluator, read_environment
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator, read_environment
 from teco.records.errors import InputError
 from tests.small_kernel import KERNEL, SPEC, kernel_file
 
@@ -27,7 +27,7 @@ OTHER_MISTAKES = {
 
 
 def refusal(path, pool):
-    with pytest.raises(InputError) as raised, open_evaluator(Setup(path), pool=pool):
+    with pytest.raises(InputError) as raised, open_evaluator(EvaluatorSetup(path), pool=pool):
         pass
     return str(raised.value)
 
@@ -45,6 +45,6 @@ def test_other_mistakes_are_not_blamed_on_the_version(mistake, pool, tmp_path):
 
 
 def test_a_candidate_is_shown_its_line_and_not_sent_to_another_triton(pool, tmp_path):
-    with open_evaluator(Setup(kernel_file(tmp_path)), pool=pool) as evaluator:
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path)), pool=pool) as evaluator:
         [fault] = evaluator.verify(KERNEL.replace("x * 3", "tl.no_such_libdevice.pow(x, 3)"), "quick").faults
     assert "no_such_libdevice" in str(fault) and "--python" not in str(fault)

@@ -2,10 +2,10 @@ import pytest
 
 from teco.records.domain import Domain, SizeRule
 from teco.records.errors import InputError
+from teco.source.files import MAX_SOURCE_BYTES, read_source
+from teco.source.outline import Outline
 from teco.workload.discovery import read_kernel_file
 from teco.workload.domain import read_domain
-from teco.workload.files import MAX_SOURCE_BYTES, read_source
-from teco.workload.outline import Outline
 from tests.small_kernel import KERNEL, SPEC
 
 TEXT = "# größer\nx = 1\n"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import Bound, roofline
 from teco.records.results import OptimizedCase
-from teco.records.run import RunState
+from teco.records.run.state import RunState
 from teco.report.html.plot import Band, LogScale, Plot, Point, Series, Tick, compact, slots, thinned, with_shared_labels
 from teco.report.summary import ORIGINAL, case_results
 

@@ -13,12 +13,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from teco.records.bench import BenchEntry, BenchResult
+from teco.records.results.bench import BenchEntry, BenchResult
 from teco.report import summary
-from teco.report.dossier import Dossier
+from teco.report.escaping import visible
 from teco.report.html import charts, tree
 from teco.report.html.plot import Plot
-from teco.report.visible import visible
+from teco.report.report_data import ReportData
 
 MOST_CHARACTERS = 12_000_000  # of diffs, prompts, replies and IR on one page
 LONGEST_TEXT = 210_000
@@ -38,17 +38,17 @@ class _Allowance:
         return shown, len(text) - len(shown)
 
 
-def run_page(dossier: Dossier) -> str:
+def run_page(dossier: ReportData) -> str:
     head = summary.summarise_run(dossier)
     return _page("run_page.html.j2", head=head, body=_run_body(dossier, "", MOST_CHARACTERS))
 
 
-def bench_page(bench: BenchResult, runs: Iterable[tuple[BenchEntry, Dossier | str]], count: int) -> str:
+def bench_page(bench: BenchResult, runs: Iterable[tuple[BenchEntry, ReportData | str]], count: int) -> str:
     """`runs` are the `count` entries that get their whole report, or a reason why they cannot."""
     bodies: dict[str, str] = {}
     not_checked = []
     for number, (entry, dossier) in enumerate(runs):
-        if isinstance(dossier, Dossier):
+        if isinstance(dossier, ReportData):
             not_checked.append(summary.summarise_run(dossier).not_checked)
             bodies[entry.name] = _run_body(dossier, f"r{number}-", MOST_CHARACTERS // count)
         else:
@@ -70,7 +70,7 @@ def figure(plot: Plot) -> str:
     return f"<style>{_style('chart.css')}</style>{drawn}"
 
 
-def _run_body(dossier: Dossier, prefix: str, characters: int) -> Markup:
+def _run_body(dossier: ReportData, prefix: str, characters: int) -> Markup:
     """`prefix` keeps the anchors of a bench's runs apart."""
     state, gpu = dossier.state, dossier.gpu
     rendered = (

@@ -4,21 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from teco.records.run import Node, RunState
+from teco.records.run.state import Node, RunState
 from teco.report.summary import diff
 
 Standing = Literal["emitted", "faster", "no gain", "failed", "unchecked", "not written", "not tuned"]
 
 
 @dataclass(frozen=True)
-class Branch:
+class TreeRow:
     node: Node
     depth: int
     standing: Standing
     diff: str | None  # against what it started from; None if there is no code
 
 
-def branches(state: RunState) -> Iterator[Branch]:
+def branches(state: RunState) -> Iterator[TreeRow]:
     children: dict[str | None, list[Node]] = {}
     for node in state.nodes.values():
         children.setdefault(node.step.parent, []).append(node)
@@ -27,7 +27,7 @@ def branches(state: RunState) -> Iterator[Branch]:
         node, depth = pending.pop()
         before = _source(state.nodes[node.step.parent]) if node.step.parent else state.started.workload.source
         after = _source(node)
-        yield Branch(node, depth, _standing(state, node), None if after is None else diff(before or "", after))
+        yield TreeRow(node, depth, _standing(state, node), None if after is None else diff(before or "", after))
         pending += [(child, depth + 1) for child in reversed(children.get(node.id, []))]
 
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 
 from teco.evaluation.harness import replies_of
-from teco.evaluation.pool import WorkerPool
+from teco.evaluation.runner.pool import WorkerPool
 from teco.records.errors import TecoError
-from teco.records.learning import MissingApi
-from teco.records.protocol import ApiJob, TritonApi
+from teco.records.jobs.protocol import ApiJob, TritonApi
+from teco.records.results.learning import MissingApi
 from teco.tools.docs.documents import Passage, parsed
 
 _NAME = re.compile(r"(?<![\w./@-])@?((?:tl|triton|libdevice)(?:\.[A-Za-z_]\w{0,80}){1,6})(?![\w/*-])")

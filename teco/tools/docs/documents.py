@@ -11,10 +11,10 @@ from html.parser import HTMLParser
 from pathlib import Path
 from typing import Literal
 
-from teco.knowledge.files import DamagedFileError, read_text, readable
+from teco.knowledge.storage.files import DamagedFileError, read_text, readable
 from teco.records.errors import InputError
-from teco.records.syntax import first_line, parse
 from teco.records.text import one_line, printable
+from teco.source.parsing import first_line, parse
 
 MAX_FILE_MB = 2
 MAX_TOTAL_MB = 20

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from teco.evaluation.pool import WorkerPool
-from teco.knowledge.cache import Cache
+from teco.evaluation.runner.pool import WorkerPool
+from teco.knowledge.storage.cache import LocalCache
 from teco.knowledge.store import KnowledgeStore
 from teco.records import codec
 from teco.records.errors import TecoError
@@ -43,14 +43,14 @@ def docs_search(store: KnowledgeStore, pool: WorkerPool) -> Callable[[str], str]
 
 def shelve(store: KnowledgeStore, documents: Mapping[Path, Document]) -> None:
     """Keeps documents for later searches. A file that is studied again replaces its copy."""
-    cache = Cache(store.path, "documents")
+    cache = LocalCache(store.path, "documents")
     for path, document in documents.items():
         cache.put(str(path), codec.dumps(document))
 
 
 def _shelved(store: KnowledgeStore) -> list[Passage]:
     documents = []
-    for data in Cache(store.path, "documents").values():
+    for data in LocalCache(store.path, "documents").values():
         with contextlib.suppress(codec.DecodeError):
             documents.append(codec.loads(Document, data))
     return [passage for document in sorted(documents, key=lambda each: each.name) for passage in document.passages]

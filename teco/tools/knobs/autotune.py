@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from teco.records.calls import Scalar
 from teco.records.profile import ChosenConfig, Launch
 from teco.tools.knobs.dicts import dict_items
-from teco.tools.knobs.edits import LINE_LENGTH, Editor
-from teco.tools.knobs.module import LaunchSite, Module, constexprs, decorator, heuristics
+from teco.tools.knobs.edits import LINE_LENGTH, SourceEditor
+from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs, decorator, heuristics
 from teco.tools.knobs.syntax import argument, calls, constant, names, parameters, stored
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages")
@@ -25,7 +25,7 @@ class Autotuner:
     options: Mapping[str, int] = field(default_factory=dict)  # the config's others
     other_keys: str | None = None  # an expression for the values that no literal can spell
 
-    def pin(self, editor: Editor, values: Mapping[str, Scalar]) -> None:
+    def pin(self, editor: SourceEditor, values: Mapping[str, Scalar]) -> None:
         """With one config left, Triton times nothing at run time, and the hooks still apply."""
         entries = [f"**{self.other_keys}"] if self.other_keys else []
         entries += [f'"{key}": {values[key]!r}' for key in self.keys if key in values]
@@ -38,7 +38,7 @@ class Autotuner:
         editor.replace(self.configs, f"[{config}]" if fits else f"[\n{indent}    {config},\n{indent}]")
 
 
-def autotuner(module: Module, site: LaunchSite, launches: Sequence[Launch] = ()) -> Autotuner | None:
+def autotuner(module: KernelModule, site: LaunchSite, launches: Sequence[Launch] = ()) -> Autotuner | None:
     """None when the kernel has none, or when neither a launch nor this file shows one of its configs."""
     call = decorator(site.kernel, "autotune")
     if not isinstance(call, ast.Call) or not (configs := argument(call, 0, "configs")):
@@ -50,7 +50,7 @@ def autotuner(module: Module, site: LaunchSite, launches: Sequence[Launch] = ())
 
 
 def _as_launched(
-    module: Module, call: ast.Call, configs: ast.expr, found: list[ast.Call], launch: Launch, config: ChosenConfig
+    module: KernelModule, call: ast.Call, configs: ast.expr, found: list[ast.Call], launch: Launch, config: ChosenConfig
 ) -> Autotuner:
     """However the list was made. What has no name in this file is taken from the list itself."""
     listed = ast.unparse(ast.Subscript(configs, ast.Constant(config.index)))
@@ -72,7 +72,7 @@ def _as_launched(
 
 
 def _as_written(
-    module: Module,
+    module: KernelModule,
     site: LaunchSite,
     call: ast.Call,
     configs: ast.expr,
@@ -100,7 +100,7 @@ def _as_written(
     return Autotuner(call, configs, ast.unparse(found[0].func), tuple(dict.fromkeys(keys)), chosen, hook)
 
 
-def _movable_hook(module: Module, config: ast.Call) -> ast.expr | None:
+def _movable_hook(module: KernelModule, config: ast.Call) -> ast.expr | None:
     """A hook that uses the variables of a helper or a comprehension cannot be moved out of it."""
     hook = argument(config, None, "pre_hook")
     if hook is None:

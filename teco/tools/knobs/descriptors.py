@@ -5,13 +5,13 @@ import ast
 from teco.tools.knobs.autotune import Autotuner
 from teco.tools.knobs.dicts import lookup
 from teco.tools.knobs.footprint import Shape
-from teco.tools.knobs.module import LaunchSite, Module
+from teco.tools.knobs.module import KernelModule, LaunchSite
 from teco.tools.knobs.syntax import argument, assignments, called, last_word
 
 _BLOCK_POSITIONS = {"from_tensor": 1, "TensorDescriptor": 3}
 
 
-def descriptor_blocks(module: Module, site: LaunchSite, tuner: Autotuner | None) -> dict[str, Shape]:
+def descriptor_blocks(module: KernelModule, site: LaunchSite, tuner: Autotuner | None) -> dict[str, Shape]:
     """By parameter, as expressions over the kernel's parameters. A config's `pre_hook` has the last word."""
     passed = {value.id: name for name, value in site.arguments.items() if isinstance(value, ast.Name)}
     blocks: dict[str, Shape] = {}
@@ -31,7 +31,7 @@ def descriptor_blocks(module: Module, site: LaunchSite, tuner: Autotuner | None)
     return blocks
 
 
-def _over_parameters(module: Module, size: ast.expr, passed: dict[str, str]) -> ast.expr:
+def _over_parameters(module: KernelModule, size: ast.expr, passed: dict[str, str]) -> ast.expr:
     """`passed` maps the host's variables to the parameters that they are given for."""
     if isinstance(size, ast.Name) and size.id in passed:
         return ast.Name(passed[size.id], ast.Load())

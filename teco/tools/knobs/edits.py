@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from teco.records.syntax import parse
+from teco.source.parsing import parse
 from teco.tools.knobs.syntax import reads, stored
 
 LINE_LENGTH = 100
@@ -16,13 +16,13 @@ Node = ast.expr | ast.stmt | ast.arg
 
 
 @dataclass(frozen=True)
-class _Edit:
+class _Splice:
     start: int
     end: int
     change: Callable[[str], str]  # given the span's text, with the edits inside it already made
 
 
-class Editor:
+class SourceEditor:
     """Collects edits, addressed by nodes of `parse(source)`, and makes them all at once."""
 
     def __init__(self, source: str) -> None:
@@ -31,7 +31,7 @@ class Editor:
         lines = self._data.splitlines(keepends=True)
         self._line_starts = [0, *itertools.accumulate(map(len, lines))]
         self._newline = "\r\n" if lines and lines[0].endswith(b"\r\n") else "\n"
-        self._edits: list[_Edit] = []
+        self._edits: list[_Splice] = []
 
     def text(self, node: Node) -> str:
         start, end = self._span(node)
@@ -45,20 +45,20 @@ class Editor:
         self.change(node, lambda _: self._with_newlines(text))
 
     def change(self, node: Node, change: Callable[[str], str]) -> None:
-        self._edits.append(_Edit(*self._span(node), change))
+        self._edits.append(_Splice(*self._span(node), change))
 
     def insert_above(self, line: int, text: str) -> None:
         """`text` is whole lines, already indented."""
         start = self._line_starts[line - 1]
         unfinished = start > 0 and self._data[start - 1 : start] not in b"\r\n"
-        self._edits.append(_Edit(start, start, lambda _: self._with_newlines("\n" * unfinished + text)))
+        self._edits.append(_Splice(start, start, lambda _: self._with_newlines("\n" * unfinished + text)))
 
     def insert_after(self, statement: ast.stmt, text: str) -> None:
         self.insert_above((statement.end_lineno or 0) + 1, f"{self.indent(statement)}{text}\n")
 
     def remove_lines(self, node: Node) -> None:
         start, end = self._line_starts[node.lineno - 1], self._line_starts[node.end_lineno or 0]
-        self._edits.append(_Edit(start, end, lambda _: ""))
+        self._edits.append(_Splice(start, end, lambda _: ""))
 
     def owns_its_lines(self, statement: ast.stmt) -> bool:
         start, end = self._span(statement)
@@ -93,7 +93,7 @@ class Editor:
         edits = sorted(self._edits, key=lambda edit: (edit.start, edit.start != edit.end, -edit.end))
         return self._prefix + self._render(0, len(self._data), edits)
 
-    def _render(self, start: int, end: int, edits: list[_Edit]) -> str:
+    def _render(self, start: int, end: int, edits: list[_Splice]) -> str:
         pieces = []
         while edits:
             edit = edits[0]
@@ -148,7 +148,7 @@ def only_assigns(statement: ast.stmt, variables: set[str]) -> bool:
 
 def drop_unused(before: ast.Module, source: str) -> str:
     """Removes the assignments to local variables whose last reader an edit took away."""
-    editor = Editor(source)
+    editor = SourceEditor(source)
     old, new = (
         [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)] for tree in (before, parse(source))
     )

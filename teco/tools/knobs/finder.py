@@ -14,11 +14,11 @@ from teco.records.profile import CaseProfile, Launch
 from teco.tools.knobs.autotune import Autotuner, autotuner
 from teco.tools.knobs.descriptors import descriptor_blocks
 from teco.tools.knobs.footprint import Footprint, footprint
-from teco.tools.knobs.knob import Kind, Knob, Knobs, Use
-from teco.tools.knobs.module import LaunchSite, Module, constexprs, decorator, heuristics
+from teco.tools.knobs.knob import Kind, Knob, Knobs, KnobUse
+from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs, decorator, heuristics
 from teco.tools.knobs.settings import Setting
 from teco.tools.knobs.syntax import called, calls, constant, divisions, last_word, names, parameters, stored
-from teco.tools.knobs.tracing import Entry, Origin, Tracer
+from teco.tools.knobs.tracing import ArgumentTracer, KeyLookup, ValueOrigin
 
 _WARPS = (1, 2, 4, 8, 16, 32)
 _STAGES = (1, 2, 3, 4, 5, 6, 7, 8)
@@ -35,7 +35,7 @@ def find_knobs(
     editable: Collection[str] = (),
 ) -> Knobs:
     """The knobs of the launches in `profiles`, or of all launches. `target` keeps its signature."""
-    module = Module(source)
+    module = KernelModule(source)
     launched = module.launched(profiles)
     tuners: dict[ast.FunctionDef, Autotuner | None] = {}
     readers = []
@@ -72,7 +72,7 @@ def _unseen(sites: Collection[LaunchSite], profiles: Sequence[CaseProfile]) -> I
 
 class _SiteReader:
     def __init__(
-        self, module: Module, site: LaunchSite, launches: list[Launch], tuner: Autotuner | None, target: str
+        self, module: KernelModule, site: LaunchSite, launches: list[Launch], tuner: Autotuner | None, target: str
     ) -> None:
         self.module, self.site, self.launches, self.tuner, self.target = module, site, launches, tuner, target
         self.body: Footprint = footprint(site.kernel, module.kernels, descriptor_blocks(module, site, tuner))
@@ -112,25 +112,25 @@ class _SiteReader:
             return Knob(parameter, "group", _GROUPS, (use,), settings, tuner)
         return None
 
-    def _origin(self, parameter: str) -> Origin | None:
+    def _origin(self, parameter: str) -> ValueOrigin | None:
         if computed := heuristics(self.site.kernel).get(parameter):
-            return Origin([Setting(computed, "heuristic")])
+            return ValueOrigin([Setting(computed, "heuristic")])
         if self.tuner and parameter in self.tuner.keys:
-            return Origin()
-        tracer = Tracer(self.module, self.target, self.launches)
+            return ValueOrigin()
+        tracer = ArgumentTracer(self.module, self.target, self.launches)
         value = self.site.arguments.get(parameter)
         if value is None:
             entry = tracer.keyword(self.site.call, parameter)
-            if entry >= Entry.FORCED:
+            if entry >= KeyLookup.FORCED:
                 return tracer.origin
             starred = any(isinstance(item, ast.Starred) for item in self.site.call.args)
-            value = parameters(self.site.kernel)[parameter] if entry == Entry.ABSENT and not starred else None
+            value = parameters(self.site.kernel)[parameter] if entry == KeyLookup.ABSENT and not starred else None
         return tracer.origin if value and tracer.follow(value) else None
 
     def _leave(self, parameter: str, why: str) -> None:
         self.left_alone.append(f"{parameter} of {self.site.kernel.name} {why}")
 
-    def _use(self, parameter: str, origin: Origin) -> tuple[Use, tuple[Setting, ...]]:
+    def _use(self, parameter: str, origin: ValueOrigin) -> tuple[KnobUse, tuple[Setting, ...]]:
         module, site = self.module, self.site
         aliases = origin.aliases | {parameter}
         # `kernel[(cdiv(n, 1024),)](..., BLOCK=1024)` says the same thing twice.
@@ -148,7 +148,7 @@ class _SiteReader:
             if name in bounds and name not in self.body.block_sizes and aliases & module.divisors(site.host, value)
         ]
         divides_grid = bool(twins or aliases & module.grid_divisors(site))
-        return Use(site, parameter, divides_grid, tuple(trip_counts)), (*origin.settings, *twins)
+        return KnobUse(site, parameter, divides_grid, tuple(trip_counts)), (*origin.settings, *twins)
 
     def _tiles(self, parameter: str, length: ast.expr) -> bool:
         """Whether the host's `length` is what the kernel cuts into blocks of `parameter`."""
@@ -158,7 +158,7 @@ class _SiteReader:
         unique = literals.count(constant(self.site.arguments[parameter])) == 1
         return unique or (passed is not None and ast.dump(passed) == ast.dump(length))
 
-    def _is_promised(self, origin: Origin) -> bool:
+    def _is_promised(self, origin: ValueOrigin) -> bool:
         """Whether the host relies on the value: it refuses longer rows, or shapes its result by it."""
         host, aliases = self.site.host, origin.aliases
         refusals = [
@@ -185,7 +185,7 @@ class _SiteReader:
         return passed and bool(self.body.dots) and bool(re.search(r"group(_size)?_?[mn]\b|swizzle", parameter, re.I))
 
     def _option(self, option: Kind, values: tuple[int, ...]) -> Iterator[Knob]:
-        knob = Knob(option, option, values, (Use(self.site, option),))
+        knob = Knob(option, option, values, (KnobUse(self.site, option),))
         if computed := heuristics(self.site.kernel).get(option):
             yield replace(knob, settings=(Setting(computed, "heuristic"),))
         elif self.tuner:
@@ -195,8 +195,8 @@ class _SiteReader:
         elif given := self.site.arguments.get(option):
             yield replace(knob, settings=(Setting(self._own_value(given), "replace"),))
         else:
-            tracer = Tracer(self.module, self.target, self.launches)
-            if tracer.keyword(self.site.call, option) == Entry.FOREIGN:
+            tracer = ArgumentTracer(self.module, self.target, self.launches)
+            if tracer.keyword(self.site.call, option) == KeyLookup.FOREIGN:
                 self._leave(option, "may be in a `**` argument that comes from the caller, or that TECO cannot trace")
             else:
                 yield replace(knob, settings=tuple(tracer.origin.settings))

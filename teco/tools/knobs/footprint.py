@@ -38,7 +38,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Access:
+class BlockAccess:
     pointer: str  # the parameter that it goes through; empty when that is not clear
     shape: Shape
     loops: tuple[Loop, ...]
@@ -51,7 +51,7 @@ class Dot:
     k: ast.expr
     n: ast.expr
     loops: tuple[Loop, ...]
-    operands: tuple[Access, ...]  # the loads that feed it unchanged, which the compiler can pipeline
+    operands: tuple[BlockAccess, ...]  # the loads that feed it unchanged, which the compiler can pipeline
     widened: bool  # an operand is cast to float32 first
 
 
@@ -59,7 +59,7 @@ class Dot:
 class Footprint:
     shapes: list[Shape] = field(default_factory=list)  # of every block that it computes
     loops: list[Loop] = field(default_factory=list)
-    accesses: list[Access] = field(default_factory=list)
+    accesses: list[BlockAccess] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
     spans: dict[str, ast.expr] = field(default_factory=dict)  # block size -> the length that it tiles
     hidden_blocks: bool = False  # it uses a descriptor whose block the file does not show
@@ -81,7 +81,7 @@ class _Value:
     scalar: ast.expr = _UNKNOWN
     shape: Shape = ()
     base: str = ""  # the parameter that an address starts from
-    loaded: Access | None = None
+    loaded: BlockAccess | None = None
     widened: bool = False
     items: tuple["_Value", ...] = ()
     block: Shape = ()  # of a tensor descriptor
@@ -97,14 +97,14 @@ def footprint(
         for name in parameters(kernel)
     }
     try:
-        _Reader(result, kernels, variables, (), 0).run(kernel.body)
+        _FootprintReader(result, kernels, variables, (), 0).run(kernel.body)
     except RecursionError:  # generated code can nest too deep to follow
         return Footprint()
     return result
 
 
 @dataclass
-class _Reader:
+class _FootprintReader:
     found: Footprint
     kernels: Mapping[str, ast.FunctionDef]
     variables: dict[str, _Value]
@@ -189,7 +189,7 @@ class _Reader:
         word = called(call)
         if isinstance(call.func, ast.Name) and word in self.kernels and self.depth < _MAX_CALL_DEPTH:
             passed = {name: self.value(value) for name, value in bind(self.kernels[word], call).items()}
-            callee = _Reader(self.found, self.kernels, passed, self.loops, self.depth + 1)
+            callee = _FootprintReader(self.found, self.kernels, passed, self.loops, self.depth + 1)
             callee.run(self.kernels[word].body)
             return callee.returned
         if word == "make_block_ptr":
@@ -215,7 +215,7 @@ class _Reader:
         if word in ("reshape", "view", "broadcast_to") and len(values) > 1:
             return self._block(tuple(item.scalar for item in values[1].items or values[1:]))
         if word in ("load", "store") or word.startswith("atomic_"):
-            access = Access(first.base, self._combine(values).shape, self.loops, writes=word != "load")
+            access = BlockAccess(first.base, self._combine(values).shape, self.loops, writes=word != "load")
             self.found.accesses.append(access)
             return _Value(shape=access.shape, loaded=access)
         if word == "dot" and len(values) > 1 and len(first.shape) > 1 and len(values[1].shape) > 1:
@@ -242,7 +242,7 @@ class _Reader:
     def _through_descriptor(self, descriptor: _Value, rank: int, *, writes: bool) -> _Value:
         self.found.hidden_blocks |= not descriptor.block
         shape = self._block(descriptor.block or (_UNKNOWN,) * rank).shape
-        self.found.accesses.append(access := Access(descriptor.base, shape, self.loops, writes))
+        self.found.accesses.append(access := BlockAccess(descriptor.base, shape, self.loops, writes))
         return _Value(shape=shape, loaded=access)
 
     def _dot(self, a: _Value, b: _Value) -> _Value:

@@ -7,18 +7,18 @@ from typing import Literal
 
 from teco.records.calls import Scalar
 from teco.records.profile import Launch
-from teco.records.strategy import Config
+from teco.records.run.strategy import Config
 from teco.tools.knobs.autotune import LAUNCH_OPTIONS, Autotuner
-from teco.tools.knobs.edits import Editor, drop_unused
+from teco.tools.knobs.edits import SourceEditor, drop_unused
 from teco.tools.knobs.footprint import Footprint
-from teco.tools.knobs.module import LaunchSite, Module
+from teco.tools.knobs.module import KernelModule, LaunchSite
 from teco.tools.knobs.settings import Setting, write
 
 Kind = Literal["tile", "group", "num_warps", "num_stages"]  # a group is how many tiles share data in L2
 
 
 @dataclass(frozen=True)
-class Use:
+class KnobUse:
     """A kernel argument that a knob sets."""
 
     site: LaunchSite
@@ -38,7 +38,7 @@ class Knob:
     name: str  # "BLOCK_M" in a file with one kernel, otherwise "attention_kernel.BLOCK_M"
     kind: Kind
     values: tuple[int, ...]
-    uses: tuple[Use, ...]
+    uses: tuple[KnobUse, ...]
     settings: tuple[Setting, ...] = ()  # none when it is autotuned, or left to Triton's default
     autotuner: Autotuner | None = None
     capped: bool = False
@@ -50,7 +50,7 @@ class Knob:
 
 @dataclass(frozen=True)
 class Knobs:
-    module: Module
+    module: KernelModule
     knobs: tuple[Knob, ...]
     footprints: Mapping[LaunchSite, Footprint]  # of every site that was launched
     autotuned: Mapping[Autotuner, Mapping[str, Scalar]]  # what stays when only some of a list's keys are set
@@ -71,7 +71,7 @@ class Knobs:
         return config
 
     def apply(self, config: Config) -> str:
-        editor = Editor(self.module.source)
+        editor = SourceEditor(self.module.source)
         pinned: dict[Autotuner, dict[str, Scalar]] = {}
         values: dict[Setting, int] = {}
         keywords: dict[ast.Call, dict[str, str]] = {}

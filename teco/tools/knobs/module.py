@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from teco.records.profile import CaseProfile, Launch
-from teco.records.syntax import parse
+from teco.source.parsing import parse
 from teco.tools.knobs.dicts import dict_items
 from teco.tools.knobs.syntax import (
     assignments,
@@ -46,7 +46,7 @@ class LaunchSite:
         return leads_to(self.compiled_launch or self.call, launch) and launch.kernel.function == self.kernel.name
 
 
-class Module:
+class KernelModule:
     def __init__(self, source: str) -> None:
         self.source = source
         self.tree = parse(source)

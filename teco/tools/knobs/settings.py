@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from teco.tools.knobs.edits import LINE_LENGTH, Editor
+from teco.tools.knobs.edits import LINE_LENGTH, SourceEditor
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Setting:
     key: str = ""  # the value goes into a copy of the dict, under this key: the dict itself may be cached or shared
 
 
-def write(editor: Editor, values: Mapping[Setting, int]) -> None:
+def write(editor: SourceEditor, values: Mapping[Setting, int]) -> None:
     """The entries for one dict go into one copy of it."""
     entries: dict[Setting, list[str]] = {}
     for setting, value in values.items():
@@ -31,7 +31,7 @@ def write(editor: Editor, values: Mapping[Setting, int]) -> None:
         _put(editor, setting, _overridden(editor, setting, added))
 
 
-def _put(editor: Editor, setting: Setting, value: str) -> None:
+def _put(editor: SourceEditor, setting: Setting, value: str) -> None:
     node = setting.node
     if setting.how == "replace":
         editor.replace(node, value)
@@ -48,7 +48,7 @@ def _put(editor: Editor, setting: Setting, value: str) -> None:
         editor.insert_above(line, f"{editor.indent(node)}{setting.variable} = {value}\n")
 
 
-def _overridden(editor: Editor, setting: Setting, entries: list[str]) -> str:
+def _overridden(editor: SourceEditor, setting: Setting, entries: list[str]) -> str:
     original = setting.variable or editor.text(setting.node)
     loose = isinstance(setting.node, ast.IfExp | ast.BoolOp | ast.NamedExpr)
     items = [f"**({original})" if loose else f"**{original}", *entries]

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from teco.records.profile import Launch
 from teco.tools.knobs import dicts
 from teco.tools.knobs.edits import only_assigns
-from teco.tools.knobs.module import Module
+from teco.tools.knobs.module import KernelModule
 from teco.tools.knobs.settings import Setting
 from teco.tools.knobs.syntax import assignments, bind, called, constant, last_word, names, parameters, stored
 
 _MAX_HOPS = 40
 
 
-class Entry(enum.IntEnum):
+class KeyLookup(enum.IntEnum):
     """What became of the search for a key in a dict."""
 
     ABSENT = 0  # the code shows that the dict lacks it
@@ -25,32 +25,32 @@ class Entry(enum.IntEnum):
 
 
 @dataclass
-class Origin:
+class ValueOrigin:
     settings: list[Setting] = field(default_factory=list)
     aliases: set[str] = field(default_factory=set)  # the variables that carry the value on its way
     capped: bool = False  # the value is a limit: smaller inputs get smaller blocks
 
-    def absorb(self, other: "Origin") -> None:
+    def absorb(self, other: "ValueOrigin") -> None:
         self.settings += [setting for setting in other.settings if setting not in self.settings]
         self.aliases |= other.aliases
         self.capped |= other.capped
 
 
-class Tracer:
+class ArgumentTracer:
     """Each search adds to `origin`. `target` keeps its signature, and `launches` tell which callers matter."""
 
-    def __init__(self, module: Module, target: str, launches: Sequence[Launch], hops: int = 0) -> None:
+    def __init__(self, module: KernelModule, target: str, launches: Sequence[Launch], hops: int = 0) -> None:
         self.module, self.target, self.launches = module, target, launches
-        self.origin = Origin()
+        self.origin = ValueOrigin()
         self._hops = hops
 
-    def keyword(self, call: ast.Call, key: str) -> Entry:
+    def keyword(self, call: ast.Call, key: str) -> KeyLookup:
         """Of the dicts that the call unpacks, just one may hold the key."""
         tries = [self._try(item.value, key) for item in call.keywords if item.arg is None]
-        best = max((entry for entry, _ in tries), default=Entry.ABSENT)
-        origins = [origin for entry, origin in tries if entry == best and best >= Entry.FORCED]
+        best = max((entry for entry, _ in tries), default=KeyLookup.ABSENT)
+        origins = [origin for entry, origin in tries if entry == best and best >= KeyLookup.FORCED]
         if len(origins) > 1:
-            return Entry.FOREIGN
+            return KeyLookup.FOREIGN
         for origin in origins:
             self.origin.absorb(origin)
         return best
@@ -67,8 +67,8 @@ class Tracer:
             return self._class_constant(value.attr)
         if found := dicts.lookup(value):
             entry = self._entry(*found)
-            default = value.args[1:] if isinstance(value, ast.Call) and entry == Entry.ABSENT else []
-            return entry >= Entry.FORCED or any(map(self.follow, default))
+            default = value.args[1:] if isinstance(value, ast.Call) and entry == KeyLookup.ABSENT else []
+            return entry >= KeyLookup.FORCED or any(map(self.follow, default))
         if isinstance(value, ast.Subscript):
             return self._is_table_entry(value) and self._set(Setting(value, "replace"))
         if isinstance(value, ast.Call) and called(value) == "constexpr" and value.args:
@@ -129,11 +129,11 @@ class Tracer:
         values = [bind(function, call).get(variable, default) for call in self.module.callers(function, self.launches)]
         return all(value is not None and self.follow(value) for value in dict.fromkeys(values or [default]))
 
-    def _entry(self, table: ast.expr, key: str) -> Entry:
+    def _entry(self, table: ast.expr, key: str) -> KeyLookup:
         """The value is set where the dict comes from, so that the host's other readers of it see the same."""
         self._hops += 1
         if self._hops > _MAX_HOPS:
-            return Entry.FOREIGN
+            return KeyLookup.FOREIGN
         self.origin.aliases.add(key)
         if (parts := dicts.parts(table)) is not None:
             return self._last_of(parts, key)
@@ -141,26 +141,26 @@ class Tracer:
             return self._dict_variable(table, key)
         return self._hidden(table, key, self.module.scope(table))
 
-    def _try(self, table: ast.expr, key: str) -> tuple[Entry, Origin]:
-        tracer = Tracer(self.module, self.target, self.launches, self._hops)
+    def _try(self, table: ast.expr, key: str) -> tuple[KeyLookup, ValueOrigin]:
+        tracer = ArgumentTracer(self.module, self.target, self.launches, self._hops)
         return tracer._entry(table, key), tracer.origin
 
-    def _last_of(self, parts: Sequence[dicts.Part], key: str) -> Entry:
-        result = Entry.ABSENT
+    def _last_of(self, parts: Sequence[dicts.Part], key: str) -> KeyLookup:
+        result = KeyLookup.ABSENT
         for name, value in reversed(parts):
             if name == key:
-                return Entry.SHOWN if self.follow(value) else Entry.FOREIGN
+                return KeyLookup.SHOWN if self.follow(value) else KeyLookup.FOREIGN
             if name is None:
                 entry, origin = self._try(value, key)
-                if entry >= Entry.FORCED:
+                if entry >= KeyLookup.FORCED:
                     self.origin.absorb(origin)
                     return entry
                 result = max(result, entry)
         return result
 
-    def _dict_variable(self, name: ast.Name, key: str) -> Entry:
+    def _dict_variable(self, name: ast.Name, key: str) -> KeyLookup:
         """Sets the entry after the last statement that may change it, and again before any reader above that."""
-        variable, result, read = name.id, Entry.ABSENT, True
+        variable, result, read = name.id, KeyLookup.ABSENT, True
         fallback = None  # `if not config: config = {...}`, before which there may be no dict
         for earlier in self.module.earlier(self.module.statement(name)):
             if isinstance(earlier, ast.FunctionDef):
@@ -170,9 +170,9 @@ class Tracer:
             for statement in reversed([item for item in earlier if not _defines(item)]):
                 if read:
                     entry = self._dict_statement(statement, variable, key, fallback or statement)
-                    if entry == Entry.FOREIGN and result == Entry.ABSENT:
+                    if entry == KeyLookup.FOREIGN and result == KeyLookup.ABSENT:
                         return entry
-                    result, read = max(result, entry), entry < Entry.FORCED
+                    result, read = max(result, entry), entry < KeyLookup.FORCED
                     if dicts.rebinding(statement, variable) and _shows_its_parts(statement, variable):
                         return result  # whatever it was built from has been followed
                 if dicts.always_rebinds(statement, variable):
@@ -183,35 +183,35 @@ class Tracer:
                     fallback = fallback or statement
         return max(result, self._hidden(name, key, self.module.tree)) if read else result  # it is imported
 
-    def _dict_statement(self, statement: ast.stmt, variable: str, key: str, place: ast.stmt) -> Entry:
+    def _dict_statement(self, statement: ast.stmt, variable: str, key: str, place: ast.stmt) -> KeyLookup:
         given = dicts.values_given(statement, variable, key)
         if _shows_its_parts(statement, variable):
             whole = dicts.rebinding(statement, variable)
             return self._entry(whole, key) if whole else self._last_of(dicts.update(statement, variable), key)
         if not given:
-            return Entry.ABSENT
+            return KeyLookup.ABSENT
         shown = [value for value in given if value and called(value) != "setdefault"]
         if len(shown) == len(given) and not all(map(self._is_choice, shown)):
-            return Entry.SHOWN if all(map(self.follow, shown)) else Entry.FOREIGN
+            return KeyLookup.SHOWN if all(map(self.follow, shown)) else KeyLookup.FOREIGN
         self._set(Setting(place, "assign_after", variable, key=key))
-        return Entry.SHOWN if any(given) else Entry.FORCED
+        return KeyLookup.SHOWN if any(given) else KeyLookup.FORCED
 
-    def _dict_parameter(self, function: ast.FunctionDef, variable: str, key: str) -> Entry:
+    def _dict_parameter(self, function: ast.FunctionDef, variable: str, key: str) -> KeyLookup:
         if self.module.name_of(function) == self.target:
-            return Entry.FOREIGN
+            return KeyLookup.FOREIGN
         callers = self.module.callers(function, self.launches)
         if not callers:  # a method, or an autograd function's forward
             if parameters(function).get(variable):
-                return Entry.FOREIGN  # its default need not be a dict
+                return KeyLookup.FOREIGN  # its default need not be a dict
             self._set(Setting(_first(function), "assign_before", variable, key=key))
-            return Entry.FORCED
+            return KeyLookup.FORCED
         if variable not in parameters(function):
             keywords = ([(item.arg, item.value) for item in call.keywords] for call in callers)
             return max(self._last_of(parts, key) for parts in keywords)
         values = [bind(function, call).get(variable, parameters(function)[variable]) for call in callers]
-        return max(self._entry(value, key) if value else Entry.FOREIGN for value in values)
+        return max(self._entry(value, key) if value else KeyLookup.FOREIGN for value in values)
 
-    def _hidden(self, table: ast.expr, key: str, scope: ast.AST) -> Entry:
+    def _hidden(self, table: ast.expr, key: str, scope: ast.AST) -> KeyLookup:
         """A dict that no variable of this file holds. The scope may look the entry up in the same expression."""
         root = table
         while isinstance(root, ast.Subscript | ast.Attribute):
@@ -220,14 +220,14 @@ class Tracer:
         is_target = isinstance(host, ast.FunctionDef) and self.module.name_of(host) == self.target
         arguments = parameters(host) if is_target and isinstance(host, ast.FunctionDef) else {}
         if last_word(root) in arguments.keys() - {"self"}:
-            return Entry.FOREIGN
+            return KeyLookup.FOREIGN
         lookups = [(node, found) for node in ast.walk(scope) if (found := dicts.lookup(node)) and found[1] == key]
         for node, (other, _) in lookups:
             if isinstance(node, ast.expr) and ast.dump(other) == ast.dump(table):
                 self._set(Setting(node, "replace"))
         if all(other is not table for _, (other, _) in lookups):
             self._set(Setting(table, "replace", key=key))
-        return Entry.FORCED
+        return KeyLookup.FORCED
 
     def _class_constant(self, name: str) -> bool:
         """`self.BLOCK` or `Kernel.BLOCK`, when a class body is the only place that sets it."""

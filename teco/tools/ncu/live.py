@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from teco.evaluation.harness import Harness
-from teco.evaluation.pool import Outcome
+from teco.evaluation.runner.pool import JobOutcome
 from teco.records.errors import TecoError, UncheckableError
-from teco.records.protocol import SingleCallJob
+from teco.records.jobs.protocol import SingleCallJob
 from teco.records.text import one_line
 from teco.records.workload import Case, Mode
 from teco.tools.ncu.counters import CaseCounters
@@ -100,7 +100,7 @@ class Ncu:
             self._on_note(note)
 
 
-def _failure(case: Case, outcome: Outcome, output: str) -> TecoError:
+def _failure(case: Case, outcome: JobOutcome, output: str) -> TecoError:
     errors = "\n".join(line for line in output.splitlines() if line.startswith("==ERROR=="))
     for pattern, note in _LASTING.items():
         if re.search(pattern, errors):

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from teco.records.profile import CaseProfile
-from teco.records.strategy import Strategy
-from teco.tools.knobs.module import Module
+from teco.records.run.strategy import Strategy
+from teco.tools.knobs.module import KernelModule
 from teco.tools.rewrites.dots import group_programs, use_native_inputs
-from teco.tools.rewrites.draft import Draft
+from teco.tools.rewrites.draft import RewriteDraft
 from teco.tools.rewrites.host import drop_fills, fix_config
 from teco.tools.rewrites.masks import elide_masks
 from teco.tools.rewrites.memory import pipeline_loops, relax_atomics
@@ -18,7 +18,7 @@ def _strategy(name: str, family: str, confidence: float, idea: str) -> Strategy:
     return Strategy(name, family, idea, confidence, origin="built_in")
 
 
-REWRITES: dict[Strategy, Callable[[Draft], None]] = {
+REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
     _strategy(
         "no zero-fill", "remove_host_work", 0.85, "leave unfilled the buffers that a kernel overwrites"
     ): drop_fills,
@@ -36,11 +36,11 @@ REWRITES: dict[Strategy, Callable[[Draft], None]] = {
 
 def rewrites(source: str, profiles: Sequence[CaseProfile] | None = None) -> dict[Strategy, str]:
     """Each rewrite that applies to the launches in `profiles`, or to any launch, with the module it gives."""
-    module = Module(source)
+    module = KernelModule(source)
     launched = module.launched(profiles)
     results = {}
     for strategy, rewrite in REWRITES.items():
-        draft = Draft(module, launched)
+        draft = RewriteDraft(module, launched)
         with contextlib.suppress(RecursionError):  # generated code can nest too deep to follow
             rewrite(draft)
             results[strategy] = draft.editor.result()

@@ -5,14 +5,14 @@ import ast
 from teco.records.profile import Launch
 from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.syntax import assignments, called, calls, last_word, names, parameters, reads
-from teco.tools.rewrites.draft import Draft, address, program_axis, program_ids
+from teco.tools.rewrites.draft import RewriteDraft, address, program_axis, program_ids
 
 _GROUP = "GROUP_SIZE_M"
 _GROUP_SIZE = "8"
 _INDEX_TYPES = {"int32", "int64"}
 
 
-def use_native_inputs(draft: Draft) -> None:
+def use_native_inputs(draft: RewriteDraft) -> None:
     """Drops the upcasts when both operands of a dot are 16-bit loads. Their products are exact either way."""
     for kernel, launches in draft.kernels.items():
         narrowed: dict[ast.expr, ast.Call] = {}  # operand -> its upcast
@@ -35,7 +35,7 @@ def _without_transpose(operand: ast.expr) -> ast.expr:
     return operand.value if isinstance(operand, ast.Attribute) and operand.attr == "T" else operand
 
 
-def _upcast_load(draft: Draft, kernel: ast.FunctionDef, operand: ast.expr) -> ast.Call | None:
+def _upcast_load(draft: RewriteDraft, kernel: ast.FunctionDef, operand: ast.expr) -> ast.Call | None:
     value: ast.AST | None = operand
     if isinstance(operand, ast.Name):
         # Each other reader gets its own upcast, so it must be clear what each of them reads.
@@ -50,7 +50,9 @@ def _upcast_load(draft: Draft, kernel: ast.FunctionDef, operand: ast.expr) -> as
     return None
 
 
-def _both_are_halves(draft: Draft, kernel: ast.FunctionDef, upcasts: list[ast.Call], launches: list[Launch]) -> bool:
+def _both_are_halves(
+    draft: RewriteDraft, kernel: ast.FunctionDef, upcasts: list[ast.Call], launches: list[Launch]
+) -> bool:
     loads = [draft.module.resolved(upcast.func.value) for upcast in upcasts if isinstance(upcast.func, ast.Attribute)]
     behind = {
         name for load in loads if isinstance(load, ast.Call) for name in draft.variables_behind(kernel, address(load))
@@ -62,7 +64,7 @@ def _both_are_halves(draft: Draft, kernel: ast.FunctionDef, upcasts: list[ast.Ca
     return not launches or (halves and all(len(found) == 1 for found in dtypes))
 
 
-def group_programs(draft: Draft) -> None:
+def group_programs(draft: RewriteDraft) -> None:
     """Walks the tiles of a product in bands, so that programs running together share operands in L2."""
     for kernel in draft.kernels:
         ordered = calls(kernel, "swizzle2d") or any("group" in name.lower() for name in parameters(kernel))
@@ -76,14 +78,14 @@ def group_programs(draft: Draft) -> None:
                 draft.editor.add_keywords(site.call, {_GROUP: _GROUP_SIZE})
 
 
-def _tile_indices(draft: Draft, kernel: ast.FunctionDef, sides: set[str]) -> list[ast.expr]:
+def _tile_indices(draft: RewriteDraft, kernel: ast.FunctionDef, sides: set[str]) -> list[ast.expr]:
     """Whatever is multiplied by a side of the result's tile."""
     products = [node for node in ast.walk(kernel) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)]
     pairs = [pair for node in products for pair in ((node.left, node.right), (node.right, node.left))]
     return [draft.module.resolved(index) for index, side in pairs if last_word(side) in sides]
 
 
-def _regroup_two_axes(draft: Draft, kernel: ast.FunctionDef, sides: set[str]) -> bool:
+def _regroup_two_axes(draft: RewriteDraft, kernel: ast.FunctionDef, sides: set[str]) -> bool:
     if not {0, 1} <= set(map(program_axis, _tile_indices(draft, kernel, sides))):
         return False
     if any(calls(draft.module.kernels[called(call)], "program_id") for call in calls(kernel, *draft.module.kernels)):
@@ -101,7 +103,7 @@ def _regroup_two_axes(draft: Draft, kernel: ast.FunctionDef, sides: set[str]) ->
     return True
 
 
-def _regroup_one_axis(draft: Draft, kernel: ast.FunctionDef, sides: set[str]) -> bool:
+def _regroup_one_axis(draft: RewriteDraft, kernel: ast.FunctionDef, sides: set[str]) -> bool:
     """After `row = pid // columns` and `column = pid % columns`."""
     indices = _tile_indices(draft, kernel, sides)
     found: dict[type, tuple[ast.stmt, str, str]] = {}

@@ -4,17 +4,17 @@ import ast
 from collections.abc import Iterable, Mapping
 
 from teco.records.profile import Launch
-from teco.tools.knobs.edits import Editor
-from teco.tools.knobs.module import LaunchSite, Module
+from teco.tools.knobs.edits import SourceEditor
+from teco.tools.knobs.module import KernelModule, LaunchSite
 from teco.tools.knobs.syntax import argument, called, calls, constant, names, parameters, stored
 
 
-class Draft:
+class RewriteDraft:
     """Where no launch is known, as when a file is only read, conditions on launches count as met."""
 
-    def __init__(self, module: Module, launched: Mapping[LaunchSite, list[Launch]]) -> None:
+    def __init__(self, module: KernelModule, launched: Mapping[LaunchSite, list[Launch]]) -> None:
         self.module, self.launched = module, launched
-        self.editor = Editor(module.source)
+        self.editor = SourceEditor(module.source)
         self.kernels: dict[ast.FunctionDef, list[Launch]] = {}
         for site, launches in launched.items():
             self.kernels.setdefault(site.kernel, []).extend(launches)

@@ -5,13 +5,13 @@ import ast
 from teco.tools.knobs.autotune import autotuner
 from teco.tools.knobs.module import LaunchSite
 from teco.tools.knobs.syntax import argument, called, calls, last_word, parameters, reads
-from teco.tools.rewrites.draft import Draft, address
+from teco.tools.rewrites.draft import RewriteDraft, address
 
 _UNFILLED = {"zeros": "empty", "zeros_like": "empty_like", "new_zeros": "new_empty"}
 _METADATA = {"shape", "size", "stride", "numel", "dtype", "device", "ndim", "dim", "is_cuda", "is_contiguous"}
 
 
-def fix_config(draft: Draft) -> None:
+def fix_config(draft: RewriteDraft) -> None:
     """Passes the config that the autotuner chose for the last case, and removes the autotuner."""
     for kernel, launches in draft.kernels.items():
         sites = draft.sites(kernel)
@@ -29,7 +29,7 @@ def fix_config(draft: Draft) -> None:
             tuner.pin(draft.editor, values)
 
 
-def drop_fills(draft: Draft) -> None:
+def drop_fills(draft: RewriteDraft) -> None:
     """Leaves a buffer unfilled, or uncopied, when a kernel that only writes it is the first to use it."""
     allocations = [
         allocation
@@ -46,7 +46,7 @@ def drop_fills(draft: Draft) -> None:
             draft.editor.replace(allocation.func, f"{owner}.{_UNFILLED[called(allocation)]}")
 
 
-def _overwritten(draft: Draft, site: LaunchSite, parameter: str, buffer: ast.Name) -> ast.Call | None:
+def _overwritten(draft: RewriteDraft, site: LaunchSite, parameter: str, buffer: ast.Name) -> ast.Call | None:
     allocation = draft.module.definition(buffer)
     if not (isinstance(allocation, ast.Call) and isinstance(allocation.func, ast.Attribute)):
         return None

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from teco.records.profile import Launch
 from teco.tools.knobs.autotune import autotuner
-from teco.tools.knobs.module import LaunchSite, Module, constexprs, decorator, heuristics
+from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs, decorator, heuristics
 from teco.tools.knobs.syntax import called, constant, division, last_word, mentioned
-from teco.tools.rewrites.draft import Draft, program_axis
+from teco.tools.rewrites.draft import RewriteDraft, program_axis
 
 # A sum of products: {("BLOCK", "pid"): 1, ("n",): -1} is BLOCK * pid - n.
 Polynomial = dict[tuple[str, ...], int]
@@ -42,7 +42,7 @@ class _Flag:
         return length % block == 0 if self.tiled else length >= block
 
 
-def elide_masks(draft: Draft) -> None:
+def elide_masks(draft: RewriteDraft) -> None:
     for kernel, launches in draft.kernels.items():
         checks = {
             node: flag
@@ -64,7 +64,7 @@ def elide_masks(draft: Draft) -> None:
 
 
 class _Prover:
-    def __init__(self, draft: Draft, kernel: ast.FunctionDef) -> None:
+    def __init__(self, draft: RewriteDraft, kernel: ast.FunctionDef) -> None:
         self.draft, self.kernel = draft, kernel
         self.algebra = _Algebra(draft.module)
 
@@ -133,7 +133,7 @@ class _Prover:
 class _Algebra:
     """Expands integer expressions through the variables that they use."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: KernelModule) -> None:
         self.module = module
         self.atoms: dict[str, ast.AST] = {}
         self._expanded: dict[ast.expr, Polynomial] = {}

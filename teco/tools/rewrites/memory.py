@@ -4,12 +4,12 @@ import ast
 
 from teco.tools.knobs.module import decorator
 from teco.tools.knobs.syntax import argument, called, calls, parameters
-from teco.tools.rewrites.draft import ATOMICS, Draft, address
+from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address
 
 _STAGES = "3"
 
 
-def pipeline_loops(draft: Draft) -> None:
+def pipeline_loops(draft: RewriteDraft) -> None:
     """Asks for the next trips' loads early, which Triton does unasked only for the operands of a dot."""
     for kernel, launches in draft.kernels.items():
         if calls(kernel, "dot", *ATOMICS, *draft.module.kernels) or not draft.can_extend(kernel, "num_stages"):
@@ -40,7 +40,7 @@ def _used_as_pointers(kernel: ast.FunctionDef) -> set[str]:
     return {node.id for node in sums if isinstance(node, ast.Name)} & set(parameters(kernel))
 
 
-def _may_load_early(draft: Draft, kernel: ast.FunctionDef, loop: ast.For, pointers: set[str]) -> bool:
+def _may_load_early(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For, pointers: set[str]) -> bool:
     """An innermost loop that loads, and stores through none of the pointers that it loads through."""
     plain = isinstance(loop.iter, ast.Call) and called(loop.iter) == "range" and not loop.iter.keywords
     innermost = sum(isinstance(node, ast.For | ast.While) for node in ast.walk(loop)) == 1
@@ -51,7 +51,7 @@ def _may_load_early(draft: Draft, kernel: ast.FunctionDef, loop: ast.For, pointe
     return plain and innermost and bool(read) and not read & written & pointers
 
 
-def relax_atomics(draft: Draft) -> None:
+def relax_atomics(draft: RewriteDraft) -> None:
     """Drops the fences around atomics that only accumulate. One whose result is read may be a lock."""
     for kernel in draft.kernels:
         atomics = calls(kernel, *ATOMICS)

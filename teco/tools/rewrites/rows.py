@@ -8,7 +8,7 @@ import ast
 from teco.records.profile import Launch
 from teco.tools.knobs.module import LaunchSite, constexprs
 from teco.tools.knobs.syntax import argument, assignments, called, calls, constant, last_word, names, stored
-from teco.tools.rewrites.draft import ATOMICS, Draft, program_ids
+from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, program_ids
 
 _ROWS = "ROWS_PER_PROGRAM"
 _NEW_NAMES = (_ROWS, "row_count", "row_numbers", "row_exists")
@@ -35,7 +35,7 @@ _SHAPE_AWARE = (
 )
 
 
-def stack_rows(draft: Draft) -> None:
+def stack_rows(draft: RewriteDraft) -> None:
     for kernel, launches in draft.kernels.items():
         block = _row_block(draft, kernel)
         sites = draft.sites(kernel)
@@ -47,7 +47,7 @@ def stack_rows(draft: Draft) -> None:
                 _edit_launch(draft, site, block)
 
 
-def _row_block(draft: Draft, kernel: ast.FunctionDef) -> str | None:
+def _row_block(draft: RewriteDraft, kernel: ast.FunctionDef) -> str | None:
     """The one block size of a kernel in which all rows take the same path."""
     nodes = [node for statement in kernel.body for node in ast.walk(statement)]
     if any(isinstance(node, ast.Subscript | ast.Return | ast.While) for node in nodes):
@@ -80,7 +80,7 @@ def _is_plain(reduction: ast.Call) -> bool:
     return only_axis and ast.unparse(reduction.func) == f"tl.{called(reduction)}"
 
 
-def _grid_counts_rows(draft: Draft, site: LaunchSite, block: str) -> bool:
+def _grid_counts_rows(draft: RewriteDraft, site: LaunchSite, block: str) -> bool:
     """Where the grid already divides by a block size, a larger block does the same job."""
     grid = draft.module.resolved(site.grid)
     given = site.arguments.get(block)
@@ -96,7 +96,7 @@ def _has_short_rows(launches: list[Launch], block: str) -> bool:
     return not launches or any(isinstance(size, int) and 4 * size <= _TILE_ELEMENTS for size in sizes)
 
 
-def _edit_kernel(draft: Draft, kernel: ast.FunctionDef) -> None:
+def _edit_kernel(draft: RewriteDraft, kernel: ast.FunctionDef) -> None:
     editor = draft.editor
     draft.add_parameters(kernel, ["row_count", f"{_ROWS}: tl.constexpr"])
     draft.prepend(
@@ -125,7 +125,7 @@ def _edit_kernel(draft: Draft, kernel: ast.FunctionDef) -> None:
             editor.change(mask, lambda text: f"row_exists & ({text})")
 
 
-def _edit_launch(draft: Draft, site: LaunchSite, block: str) -> None:
+def _edit_launch(draft: RewriteDraft, site: LaunchSite, block: str) -> None:
     editor, statement = draft.editor, draft.module.statement(site.call)
     rows = f"min(max(1, {_TILE_ELEMENTS} // {editor.text(site.arguments[block])}), 4)"
     if length := constant(site.arguments[block]):

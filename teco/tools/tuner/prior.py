@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from teco.hardware.gpus import RESERVED_SHARED_BYTES, Gpu
 from teco.hardware.occupancy import REGISTERS_PER_SM, SCHEDULERS_PER_SM, WARP_SIZE
 from teco.records.profile import Launch
-from teco.tools.knobs.footprint import PROGRAM_ID, Access, Dot, Footprint, Loop
-from teco.tools.knobs.knob import Knob, Use
+from teco.tools.knobs.footprint import PROGRAM_ID, BlockAccess, Dot, Footprint, Loop
+from teco.tools.knobs.knob import Knob, KnobUse
 from teco.tools.knobs.syntax import evaluate
 
 Array = NDArray[np.float64]
@@ -51,10 +51,10 @@ class Forecast:
 
 
 def forecast(
-    gpu: Gpu, launch: Launch, body: Footprint, settings: Sequence[tuple[Knob, Use, Array]], rows: int
+    gpu: Gpu, launch: Launch, body: Footprint, settings: Sequence[tuple[Knob, KnobUse, Array]], rows: int
 ) -> Forecast:
     """`launch` is how the source as given runs, and `settings` are the other values to consider."""
-    program = _Program(gpu, launch, body, settings, rows)
+    program = _ProgramModel(gpu, launch, body, settings, rows)
     resident = program.resident()
     each_sm = np.ceil(program.count / gpu.sm_count)
     together = np.minimum(each_sm, resident)
@@ -86,7 +86,7 @@ def _overlap(*times: Any) -> Array:
     return np.asarray(sum(np.power(time, 4.0) for time in times) ** 0.25)
 
 
-class _Program:
+class _ProgramModel:
     """One program of the launch."""
 
     def __init__(
@@ -94,7 +94,7 @@ class _Program:
         gpu: Gpu,
         launch: Launch,
         body: Footprint,
-        settings: Sequence[tuple[Knob, Use, Array]],
+        settings: Sequence[tuple[Knob, KnobUse, Array]],
         rows: int,
     ) -> None:
         self.gpu, self.launch, self.body = gpu, launch, body
@@ -138,7 +138,7 @@ class _Program:
         bits = re.search(r"\d+", dtype)
         return max(1.0, int(bits[0]) / 8) if bits else 1.0
 
-    def bytes(self, access: Access) -> Array:
+    def bytes(self, access: BlockAccess) -> Array:
         return self.elements(access.shape) * self.width(access.pointer)
 
     def trips(self, loops: Sequence[Loop]) -> Array:
@@ -207,7 +207,7 @@ class _Program:
     def cycles(self) -> tuple[Array, Array]:
         """How long it keeps an SM's busiest unit busy, and how long it takes with an SM to itself."""
         busy, alone = self.zero, self.zero + _PROGRAM_CYCLES
-        parts: list[Access | Dot] = [*self.body.accesses, *self.body.dots]
+        parts: list[BlockAccess | Dot] = [*self.body.accesses, *self.body.dots]
         for loops in dict.fromkeys(part.loops for part in parts):
             accesses = [access for access in self.body.accesses if access.loops == loops]
             dots = [dot for dot in self.body.dots if dot.loops == loops]
@@ -221,7 +221,7 @@ class _Program:
             busy, alone = busy + trips * _overlap(compute, shared, transfer), alone + trips * waiting
         return busy, alone
 
-    def _trip(self, accesses: list[Access], dots: list[Dot]) -> tuple[Array, Array, Array]:
+    def _trip(self, accesses: list[BlockAccess], dots: list[Dot]) -> tuple[Array, Array, Array]:
         """Cycles of arithmetic, of shared memory and of L2, for one pass over a loop's body."""
         instructions, tensor, shared, moved = self.warps * _LOOP_INSTRUCTIONS, self.zero, self.zero, self.zero
         for access in accesses:

@@ -7,7 +7,7 @@ import numpy as np
 
 from teco.records.profile import CaseProfile
 from teco.tools.tuner.prior import Array
-from teco.tools.tuner.space import Mask, Outlook, Row, Space
+from teco.tools.tuner.space import ConfigEstimates, ConfigSpace, Mask, Row
 from teco.tools.tuner.surrogate import Points, Surrogate
 
 _UNGUIDED_EVERY = 4  # one trial in this many pays no heed to the prior
@@ -17,7 +17,7 @@ _FAILURE = math.log(3)  # a config that faults counts as this much slower than t
 class Proposer:
     """Seeks the largest expected gain over each case's best time, since each case may get its own winner."""
 
-    def __init__(self, space: Space, weights: Mapping[int, float], seed: int) -> None:
+    def __init__(self, space: ConfigSpace, weights: Mapping[int, float], seed: int) -> None:
         self.space, self.weights = space, weights
         self._random = np.random.default_rng(abs(seed))
         self._spent: set[bytes] = set()
@@ -82,7 +82,7 @@ class Proposer:
         self,
         results: Mapping[Row, Sequence[CaseProfile]],
         case: int,
-        outlook: Outlook,
+        outlook: ConfigEstimates,
         usable: Mask,
         guided: bool,
     ) -> Surrogate:
@@ -94,7 +94,7 @@ class Proposer:
         return Surrogate(_points(seen, guided), logs, _points(outlook, guided)[usable])
 
 
-def _points(outlook: Outlook, guided: bool) -> Points:
+def _points(outlook: ConfigEstimates, guided: bool) -> Points:
     knobs = np.log2(outlook.values)
     if guided:
         return Points(np.hstack([knobs, outlook.traits]), outlook.log_cycles)

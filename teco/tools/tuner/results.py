@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from teco.records.profile import CaseProfile
-from teco.records.strategy import Config
+from teco.records.run.strategy import Config
 from teco.records.verdict import Fault
 
 
@@ -14,7 +14,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Variant:
+class TunedSource:
     source: str
     config: Config  # empty for the source as it was given
     profiles: tuple[CaseProfile, ...]
@@ -24,5 +24,5 @@ class Variant:
 class Tuning:
     start: tuple[CaseProfile, ...]  # of the source as it was given
     trials: tuple[Trial, ...] = ()
-    leaders: tuple[Variant, ...] = ()  # verified, best overall first; the given source may be one
+    leaders: tuple[TunedSource, ...] = ()  # verified, best overall first; the given source may be one
     faults: tuple[Fault, ...] = ()  # of the configs that led, and failed the checks

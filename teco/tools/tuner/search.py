@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from teco.evaluation.interface import Judge
+from teco.evaluation.interface import SourceEvaluator
 from teco.hardware.gpus import Gpu
 from teco.records.profile import CaseProfile
-from teco.records.strategy import Config
+from teco.records.run.strategy import Config
 from teco.records.timing import geometric_mean
 from teco.records.verdict import Fault
 from teco.tools.knobs import Knobs, find_knobs
 from teco.tools.tuner.proposer import Proposer
-from teco.tools.tuner.results import Trial, Tuning, Variant
-from teco.tools.tuner.space import Row, Space
+from teco.tools.tuner.results import Trial, TunedSource, Tuning
+from teco.tools.tuner.space import ConfigSpace, Row
 from teco.tools.tuner.surrogate import NOISE
 
 _BATCH = 3  # compiled side by side; a larger batch learns later
@@ -23,7 +23,7 @@ _TOO_LARGE = Fault("out_of_resources", "its blocks cannot fit an SM at this size
 
 def tune(
     source: str,
-    judge: Judge,
+    judge: SourceEvaluator,
     gpu: Gpu,
     *,
     trials: int,
@@ -39,18 +39,18 @@ def tune(
     if not any(profile.time for profile in start) or judge.verify(source, "quick").status != "pass":
         return Tuning(start)
     knobs = find_knobs(source, start, judge.workload.target.name, judge.workload.edit)
-    search = Search(knobs, start, judge, gpu, seed=seed, families=families, cases=cases)
+    search = ConfigSearch(knobs, start, judge, gpu, seed=seed, families=families, cases=cases)
     return search.run(trials, hints, should_stop, on_trial)
 
 
-class Search:
+class ConfigSearch:
     """Over the knobs of a source that has passed verification."""
 
     def __init__(
         self,
         knobs: Knobs,
         start: tuple[CaseProfile, ...],
-        judge: Judge,
+        judge: SourceEvaluator,
         gpu: Gpu,
         *,
         seed: int,
@@ -58,14 +58,14 @@ class Search:
         cases: Sequence[int] | None = None,
     ) -> None:
         self.knobs, self.judge = knobs, judge
-        self.given = Variant(knobs.module.source, {}, start)
-        self.space = Space(knobs, start, gpu, families)
+        self.given = TunedSource(knobs.module.source, {}, start)
+        self.space = ConfigSpace(knobs, start, gpu, families)
         timed = [case for case, profile in enumerate(start) if profile.time]
         aimed = [case for case in timed if case in (cases or ())] or timed
         self.weights = {case: judge.workload.cases[case].weight for case in aimed}
         self.proposer = Proposer(self.space, self.weights, seed)
         self.results: dict[Row, tuple[CaseProfile, ...]] = {}
-        self.contenders: dict[Row, Variant] = {}
+        self.contenders: dict[Row, TunedSource] = {}
         self.passed = {self.given.source}
         self.binaries = {_machine_code(start): self.space.origin}
         self.strikes: Counter[tuple[int, int]] = Counter()
@@ -94,7 +94,7 @@ class Search:
             for row, config, source, profiles in zip(rows, configs, sources, timed, strict=True):
                 trials.append(Trial(config, profiles))
                 on_trial(trials[-1])
-                self._record(row, Variant(source, config, profiles))
+                self._record(row, TunedSource(source, config, profiles))
             self._verify_leaders()
         return Tuning(self.given.profiles, tuple(trials), tuple(self._leaders()), tuple(self.faults))
 
@@ -110,7 +110,7 @@ class Search:
                     profiles[place][case] = profile
         return list(map(tuple, profiles))
 
-    def _record(self, row: Row, variant: Variant) -> None:
+    def _record(self, row: Row, variant: TunedSource) -> None:
         self.results[row] = variant.profiles
         kinds = [profile.fault.kind if profile.fault else None for profile in variant.profiles]
         for case, kind in enumerate(kinds):
@@ -179,7 +179,7 @@ class Search:
     def _same_tiles(self, a: Row, b: Row) -> bool:
         return all(a[column] == b[column] for column in self.space.tiles)
 
-    def _leaders(self) -> list[Variant]:
+    def _leaders(self) -> list[TunedSource]:
         """The best overall, then whichever gains most on the cases that it wins by more than noise."""
         variants = [self.given, *self.contenders.values()]
         weights = list(self.weights.values())

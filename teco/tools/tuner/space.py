@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from teco.hardware.gpus import Gpu
 from teco.records.profile import CaseProfile
-from teco.records.strategy import Config
+from teco.records.run.strategy import Config
 from teco.tools.knobs import Knob, Knobs
 from teco.tools.knobs.syntax import constant, evaluate
 from teco.tools.tuner.prior import MAX_REGISTERS, Array, forecast, numbers
@@ -25,7 +25,7 @@ _SAMPLED = 3_000
 
 
 @dataclass(frozen=True)
-class Outlook:
+class ConfigEstimates:
     """What is known of some configs on one case before they are compiled."""
 
     values: Array  # that the kernels would see
@@ -34,7 +34,7 @@ class Outlook:
     fits: Mask
 
 
-class Space:
+class ConfigSpace:
     def __init__(self, knobs: Knobs, start: Sequence[CaseProfile], gpu: Gpu, families: frozenset[str] | None) -> None:
         self.knobs, self.start, self.gpu = knobs, start, gpu
         self.choices: list[list[int]] = []
@@ -54,7 +54,7 @@ class Space:
         self.sound = {self.origin}  # rows whose tile sizes are known to give right answers
         self.entangled = False  # tile sizes that are right alone have been wrong together
         self._listed: Array | None = None
-        self._listed_outlooks: dict[int, Outlook] = {}
+        self._listed_outlooks: dict[int, ConfigEstimates] = {}
         self._wrong_tiles: list[Row] = []
         self._too_large: list[tuple[int, Row]] = []
 
@@ -86,7 +86,7 @@ class Space:
         ]
         return np.unique(np.vstack([rows, steps]), axis=0)
 
-    def allowed(self, rows: Array, case: int) -> tuple[Mask, Outlook]:
+    def allowed(self, rows: Array, case: int) -> tuple[Mask, ConfigEstimates]:
         known = self._listed_outlooks if rows is self._listed else {}
         outlook = known[case] = known.get(case) or self.outlook(self.values(rows, case), case)
         mask = outlook.fits.copy()
@@ -122,7 +122,7 @@ class Space:
     def values_at_start(self, case: int) -> Array:
         return np.array([[self._seen(knob, case) or self._given(knob) for knob in self.knobs.knobs]], dtype=float)
 
-    def outlook(self, values: Array, case: int) -> Outlook:
+    def outlook(self, values: Array, case: int) -> ConfigEstimates:
         # The last row is the source as given, which sets the scale: what it needs must be possible.
         table = np.vstack([values, self.values_at_start(case)])
         profile = self.start[case]
@@ -150,7 +150,7 @@ class Space:
                 fits &= need <= max(limit, need[-1])
             traits += [expected.elements_per_thread, expected.resident_warps]
         logs = np.log2(traits).T if traits else np.zeros((len(table), 0))
-        return Outlook(values, np.log(cycles[:-1]), logs[:-1], fits[:-1])
+        return ConfigEstimates(values, np.log(cycles[:-1]), logs[:-1], fits[:-1])
 
     def bound(self, column: int, value: int) -> None:
         """Gives up a knob's value, and those that are further from the source's own."""

@@ -45,7 +45,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Banks:
+class BankConflictCounter:
     """Whatever does not follow from the thread's index is taken to be equal in all lanes."""
 
     def __init__(self, instructions: Iterable[Instruction]) -> None:

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from teco.worker.analysis.banks import Banks
+from teco.worker.analysis.banks import BankConflictCounter
 from teco.worker.analysis.instructions import tally
-from teco.worker.analysis.layouts import KINDS, Kind, Layout, Layouts, read_layouts
+from teco.worker.analysis.layouts import KINDS, Kind, Layouts, ThreadLayout, read_layouts
 from teco.worker.analysis.ptx import BasicBlock, Instruction, basic_blocks, local_array_bytes, without_slow_paths
 from teco.worker.analysis.structure import Structure, has_constant_trips
-from teco.worker.ir.nodes import Block, Op
-from teco.worker.ir.parser import parse_module
+from teco.worker.interpreter.parsing.nodes import Block, Op
+from teco.worker.interpreter.parsing.parser import parse_module
 
 _PTX_KINDS: dict[str, Kind] = {"ld": "load", "cp": "load", "st": "store", "atom": "atomic", "red": "atomic"}
 
@@ -27,7 +27,7 @@ _PTX_KINDS: dict[str, Kind] = {"ld": "load", "cp": "load", "st": "store", "atom"
 class Site:
     """How the compiler carries out one access of the source."""
 
-    layout: Layout | None
+    layout: ThreadLayout | None
     width_bytes: int
     bypasses_l1: bool
 
@@ -52,7 +52,7 @@ def read_binary(ttir: str, ttgir: str, ptx: str) -> Binary:
     structure, layouts = Structure(parse_module(ttir)), read_layouts(ttgir)
     blocks = without_slow_paths(basic_blocks(ptx))
     instructions = [instruction for block in blocks for instruction in block.instructions]
-    banks = Banks(instructions)
+    banks = BankConflictCounter(instructions)
     loops = _match_loops(structure, blocks)
     found: dict[tuple[Op | None, Block], dict[str, NDArray[np.float64]]] = defaultdict(dict)
     code: dict[Op | None, dict[Block, NDArray[np.float64]]] = {None: {}}

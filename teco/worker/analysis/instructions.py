@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from teco.records.work import Instructions
-from teco.worker.analysis.banks import WAVEFRONT_BYTES, Banks
+from teco.worker.analysis.banks import WAVEFRONT_BYTES, BankConflictCounter
 from teco.worker.analysis.ptx import Instruction
 
 # Latencies in cycles, as microbenchmarks of Ampere and Hopper report them.
@@ -21,7 +21,7 @@ _MMA_SHAPE = re.compile(r"\.m(\d+)n(\d+)k(\d+)")
 _WARPS_PER_GROUP = 4
 
 
-def tally(block: Sequence[Instruction], banks: Banks) -> Instructions:
+def tally(block: Sequence[Instruction], banks: BankConflictCounter) -> Instructions:
     counts: dict[str, float] = defaultdict(float)
     for instruction in block:
         for unit, amount in _demand(instruction.opcode)[0].items():

@@ -14,11 +14,11 @@ from teco.worker.analysis.binary import Binary, read_binary
 from teco.worker.analysis.layouts import KINDS
 from teco.worker.analysis.structure import is_dot, loop_body
 from teco.worker.analysis.tiles import SECTOR, measure_tile
-from teco.worker.analysis.traffic import Stream
+from teco.worker.analysis.traffic import AccessStream
 from teco.worker.analysis.values import Array
-from teco.worker.analysis.walk import GOLDEN_RATIO, Argument, Plan, Walk
-from teco.worker.ir.memory import Pointer
-from teco.worker.ir.nodes import Block, Op
+from teco.worker.analysis.walk import GOLDEN_RATIO, Argument, SamplingPlan, Walk
+from teco.worker.interpreter.memory import Pointer
+from teco.worker.interpreter.parsing.nodes import Block, Op
 
 Grid = tuple[int, int, int]
 
@@ -52,7 +52,7 @@ def analyse_launch(
 
 def _analyse(binary: Binary, grid: Grid, arguments: Sequence[Argument], resources: Resources) -> KernelWork:
     programs = math.prod(grid)
-    plan = Plan(_spread(programs, _PROGRAMS_FOR_TRIPS), _TRIPS_BY_DEPTH, steps=2, addresses=False)
+    plan = SamplingPlan(_spread(programs, _PROGRAMS_FOR_TRIPS), _TRIPS_BY_DEPTH, steps=2, addresses=False)
     flow = Walk(binary.structure, grid, arguments, plan)
     runs = defaultdict(float, {block: float(counts.mean()) for block, counts in flow.runs.items()})
     streams, masks_guessed = _streams(binary, grid, arguments, runs)
@@ -94,13 +94,15 @@ def _spread(programs: int, count: int) -> Array:
 
 def _streams(
     binary: Binary, grid: Grid, arguments: Sequence[Argument], runs: dict[Block, float]
-) -> tuple[list[Stream], set[int]]:
+) -> tuple[list[AccessStream], set[int]]:
     """The accesses that move anything, and the lines of those that depend on unknown data."""
     structure, programs = binary.structure, math.prod(grid)
     steps = _STEPS_BY_RANK[min(structure.rank, len(_STEPS_BY_RANK) - 1)]
-    tiles = Walk(structure, grid, arguments, Plan(_spread(programs, _PROGRAMS_FOR_TILES), _TRIPS_BY_DEPTH, steps))
+    tiles = Walk(
+        structure, grid, arguments, SamplingPlan(_spread(programs, _PROGRAMS_FOR_TILES), _TRIPS_BY_DEPTH, steps)
+    )
     neighbours = np.arange(min(programs, _NEIGHBOURS))
-    starts = Walk(structure, grid, arguments, Plan(neighbours))
+    starts = Walk(structure, grid, arguments, SamplingPlan(neighbours))
     streams, guessed = [], set()
     for op, visit in tiles.visits.items():
         if visit.pointers.guessed or (visit.mask and visit.mask.guessed):
@@ -110,7 +112,7 @@ def _streams(
             base = visit.pointers.base
             buffer, name = (tiles.buffers[base], base.name) if base else (None, "")
             origins = traffic.first_origins(starts.visits.get(op), len(neighbours))
-            streams.append(Stream(op, binary.sites[op], tile, buffer, name, count, origins))
+            streams.append(AccessStream(op, binary.sites[op], tile, buffer, name, count, origins))
     return streams, guessed
 
 
@@ -119,7 +121,7 @@ def _phase(
     loop: Op | None,
     flow: Walk,
     runs: dict[Block, float],
-    streams: list[Stream],
+    streams: list[AccessStream],
     resources: Resources,
 ) -> Phase:
     counts = np.zeros(len(fields(Instructions)))

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from teco.worker.ir.nodes import Module, Type
-from teco.worker.ir.parser import ParseError, parse_module
+from teco.worker.interpreter.parsing.nodes import IrModule, Type
+from teco.worker.interpreter.parsing.parser import ParseError, parse_module
 
 Kind = Literal["load", "store", "atomic"]
 
@@ -23,7 +23,7 @@ KINDS: dict[str, Kind] = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class ThreadLayout:
     """Per axis of a tile. `order` lists the axes, starting with the one along which lanes count first."""
 
     elements_per_thread: tuple[int, ...]
@@ -33,7 +33,7 @@ class Layout:
 
 @dataclass
 class Layouts:
-    accesses: dict[tuple[Kind, int, tuple[int, ...]], list[Layout]] = field(default_factory=dict)
+    accesses: dict[tuple[Kind, int, tuple[int, ...]], list[ThreadLayout]] = field(default_factory=dict)
     fma_dot_lines: set[int] = field(default_factory=set)
 
 
@@ -54,9 +54,9 @@ def read_layouts(ttgir: str) -> Layouts:
     return layouts
 
 
-def _blocked(module: Module, tensor: Type) -> Layout | None:
+def _blocked(module: IrModule, tensor: Type) -> ThreadLayout | None:
     text = module.aliases.get(tensor.encoding, tensor.encoding)
     if not re.match(r"#\w+\.blocked<", text):
         return None
     lists = {name: tuple(map(int, items.split(","))) for name, items in re.findall(r"(\w+) = \[([\d, ]+)\]", text)}
-    return Layout(lists["sizePerThread"], lists["threadsPerWarp"], lists["order"])
+    return ThreadLayout(lists["sizePerThread"], lists["threadsPerWarp"], lists["order"])

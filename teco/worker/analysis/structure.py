@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from teco.worker.analysis.layouts import KINDS
-from teco.worker.ir.nodes import Block, Module, Op, Region, Value
+from teco.worker.interpreter.parsing.nodes import Block, IrModule, Op, Region, Value
 
 LOOPS = ("scf.for", "scf.while")
 _BRANCHES = ("scf.if", "cf.cond_br", "scf.condition")
@@ -21,7 +21,7 @@ class Scope:
 
 
 class Structure:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: IrModule) -> None:
         self.module = module
         self.scopes: dict[Block, Scope] = {}  # outer blocks come first
         self._sources: dict[Value, list[Value]] = defaultdict(list)

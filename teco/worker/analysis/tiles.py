@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from teco.worker.analysis.layouts import Layout
+from teco.worker.analysis.layouts import ThreadLayout
 from teco.worker.analysis.values import Array, axis_points, element_bytes
 from teco.worker.analysis.walk import AccessVisit, LoopVisit
-from teco.worker.ir.nodes import Type
+from teco.worker.interpreter.parsing.nodes import Type
 
 SECTOR, DRAM_ATOM, LINE = 32, 64, 128  # bytes
 _WARP_SIZE = 32
@@ -53,7 +53,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Request:
+class WarpRequest:
     """One instruction of one warp."""
 
     bytes: int  # over its active lanes, even where they overlap
@@ -113,7 +113,7 @@ def _loop_axis(loop: LoopVisit, origins: Array, runs: Array, fullest: tuple[int,
 
 
 @functools.lru_cache(maxsize=4096)
-def first_request(axes: tuple[Axis, ...], element: int, width: int, layout: Layout | None) -> Request:
+def first_request(axes: tuple[Axis, ...], element: int, width: int, layout: ThreadLayout | None) -> WarpRequest:
     """Without a layout, lanes follow the smallest strides."""
     offsets = [0.0]
     order = layout.order if layout else sorted(range(len(axes)), key=lambda i: axes[i].stride or math.inf)
@@ -124,4 +124,4 @@ def first_request(axes: tuple[Axis, ...], element: int, width: int, layout: Layo
         offsets = [offset + lane * each * axes[index].stride for lane in range(lanes) for offset in offsets]
     starts = {int(offset) // width * width for offset in offsets}
     sectors, lines = ({start // size for start in starts} for size in (SECTOR, LINE))
-    return Request(len(offsets) * width, len(starts) * width, len(sectors), len(lines))
+    return WarpRequest(len(offsets) * width, len(starts) * width, len(sectors), len(lines))

@@ -13,14 +13,14 @@ from teco.worker.analysis.layouts import KINDS
 from teco.worker.analysis.tiles import DRAM_ATOM, LINE, SECTOR, Tile, first_request
 from teco.worker.analysis.values import Array
 from teco.worker.analysis.walk import AccessVisit
-from teco.worker.ir.memory import Buffer
-from teco.worker.ir.nodes import Op
+from teco.worker.interpreter.memory import Buffer
+from teco.worker.interpreter.parsing.nodes import Op
 
 _STAYS_IN_L1 = 32 * 1024  # bytes: what is left of L1 for one stream beside shared memory and the other streams
 
 
 @dataclass(frozen=True)
-class Stream:
+class AccessStream:
     """One access of the source, over a whole launch."""
 
     op: Op
@@ -70,7 +70,7 @@ def first_origins(visit: AccessVisit | None, programs: int) -> Array:
     return np.broadcast_to(addresses[(0,) * (addresses.ndim - 1)], programs)
 
 
-def describe(stream: Stream, programs: int, num_warps: int) -> Access:
+def describe(stream: AccessStream, programs: int, num_warps: int) -> Access:
     tile, site = stream.tile, stream.site
     request = first_request(tile.axes, tile.element, site.width_bytes, site.layout)
     return Access(
@@ -85,7 +85,7 @@ def describe(stream: Stream, programs: int, num_warps: int) -> Access:
     )
 
 
-def demand(stream: Stream) -> Demand:
+def demand(stream: AccessStream) -> Demand:
     tile, site = stream.tile, stream.site
     request = first_request(tile.axes, tile.element, site.width_bytes, site.layout)
     requests = stream.full_tiles * max(1.0, tile.elements * tile.element / request.bytes)
@@ -105,12 +105,12 @@ def demand(stream: Stream) -> Demand:
     return Demand(wavefronts, kept * sectors * SECTOR, kept * lines)
 
 
-def working_sets(streams: Sequence[Stream], programs: int) -> tuple[WorkingSet, ...]:
+def working_sets(streams: Sequence[AccessStream], programs: int) -> tuple[WorkingSet, ...]:
     """Programs share a tile when theirs start at the same address. Reads and writes count separately."""
     sampled = len(streams[0].origins) if streams else 1
     sizes = sorted({programs, sampled, *(round(2 ** (i / 2)) for i in range(2 * sampled.bit_length() - 2))})
     windows = np.array(sizes)
-    groups: dict[tuple[int, bool], list[Stream]] = defaultdict(list)
+    groups: dict[tuple[int, bool], list[AccessStream]] = defaultdict(list)
     for stream in streams:
         groups[id(stream.buffer or stream), stream.reads].append(stream)
     unique, streamed = np.zeros((2, len(sizes)))
@@ -120,12 +120,12 @@ def working_sets(streams: Sequence[Stream], programs: int) -> tuple[WorkingSet, 
     return tuple(map(WorkingSet, sizes, unique.tolist(), streamed.tolist()))
 
 
-def _one_buffer(streams: Sequence[Stream], windows: Array) -> tuple[Array, Array]:
+def _one_buffer(streams: Sequence[AccessStream], windows: Array) -> tuple[Array, Array]:
     sampled = len(streams[0].origins)
     last = np.minimum(windows, sampled) - 1
     beyond = np.maximum(windows / sampled, 1.0)  # later programs are taken to go on as the sampled ones did
     size = streams[0].buffer.nbytes if streams[0].buffer else math.inf
-    passes: dict[bytes, list[Stream]] = defaultdict(list)
+    passes: dict[bytes, list[AccessStream]] = defaultdict(list)
     for stream in streams:
         passes[stream.origins.tobytes()].append(stream)
     unique, streamed = np.zeros((2, len(windows)))

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from teco.worker.ir.memory import Buffer
-from teco.worker.ir.nodes import Op, Type, Value
+from teco.worker.interpreter.memory import Buffer
+from teco.worker.interpreter.parsing.nodes import Op, Type, Value
 
 Array = NDArray[Any]
 
@@ -24,7 +24,7 @@ _GUESSED_INDEX_RANGE = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class SampledValue:
     array: Array
     guessed: bool = False  # depends on unknown data; a guessed condition holds wherever it might
     base: Value | None = None  # of a pointer: the kernel's parameter that it comes from
@@ -79,7 +79,7 @@ def element_bytes(type_: Type) -> int:
     return max(1, type_.bits // 8)
 
 
-class Evaluator:
+class IndexEvaluator:
     """Gives the results of ops without regions that run. What it cannot compute, it guesses."""
 
     def __init__(self, sample_axes: int, steps: int, buffers: dict[Value, Buffer], steering: frozenset[Value]):
@@ -92,10 +92,10 @@ class Evaluator:
         dtype = bool if type_.element == "i1" and not type_.is_pointer else float if type_.is_float else np.int64
         return np.array(value, dtype=dtype).reshape((1,) * len(type_.shape) + self._ones)
 
-    def guess(self, value: Value) -> Sample:
-        return Sample(self.constant(GUESSED_LENGTH if value in self._steering else 1, value.type), guessed=True)
+    def guess(self, value: Value) -> SampledValue:
+        return SampledValue(self.constant(GUESSED_LENGTH if value in self._steering else 1, value.type), guessed=True)
 
-    def evaluate(self, op: Op, operands: Sequence[Sample]) -> Sample:
+    def evaluate(self, op: Op, operands: Sequence[SampledValue]) -> SampledValue:
         type_ = op.result.type
         guessed = any(operand.guessed for operand in operands)
         if op.name == "tt.load":
@@ -107,20 +107,22 @@ class Evaluator:
         array = self._compute(op, [operand.array for operand in operands])
         if array is None:
             return self.guess(op.result)
-        return Sample(array, guessed, next((operand.base for operand in operands if operand.base), None))
+        return SampledValue(array, guessed, next((operand.base for operand in operands if operand.base), None))
 
-    def descriptor(self, parts: Sequence[Sample], rank: int) -> Sample:
+    def descriptor(self, parts: Sequence[SampledValue], rank: int) -> SampledValue:
         """From its base, sizes and strides."""
         arrays = [part.array for part in parts[1 : 1 + 2 * rank]]
         return replace(parts[0], extents=tuple(zip(arrays[:rank], arrays[rank:], strict=True)))
 
-    def tile_of(self, descriptor: Sample, corner: Sequence[Sample], type_: Type) -> tuple[Sample, Sample]:
+    def tile_of(
+        self, descriptor: SampledValue, corner: Sequence[SampledValue], type_: Type
+    ) -> tuple[SampledValue, SampledValue]:
         """The pointers and the mask that an access through a descriptor amounts to."""
         addresses, inside = descriptor.array, np.array(True)
         for axis, ((size, stride), start) in enumerate(zip(descriptor.extents, corner, strict=True)):
             index = start.array + self._indices(type_.shape, axis)
             addresses, inside = addresses + index * stride * element_bytes(type_), inside & (index < size)
-        return Sample(addresses, descriptor.guessed, descriptor.base), Sample(np.asarray(inside))
+        return SampledValue(addresses, descriptor.guessed, descriptor.base), SampledValue(np.asarray(inside))
 
     def _indices(self, shape: tuple[int, ...], axis: int) -> Array:
         points = axis_points(shape[axis], self._steps)[0]
@@ -186,7 +188,7 @@ class Evaluator:
             return np.asarray((array * weights.reshape(self._indices(shape, axis).shape)).sum(axis))
         return None
 
-    def _load(self, op: Op, operands: Sequence[Sample]) -> Sample:
+    def _load(self, op: Op, operands: Sequence[SampledValue]) -> SampledValue:
         pointers, type_ = operands[0], op.result.type
         buffer = self._buffers.get(pointers.base) if pointers.base else None
         size = element_bytes(type_)
@@ -196,9 +198,9 @@ class Evaluator:
             if op.result in self._steering:
                 return self.guess(op.result)
             scattered = (pointers.array * 0x2545F4914F6CDD1D >> 40) % _GUESSED_INDEX_RANGE
-            return Sample(scattered, guessed=True)
+            return SampledValue(scattered, guessed=True)
         contents = np.frombuffer(buffer.data, dtype=f"i{size}", count=buffer.nbytes // size)
         values = contents.take((pointers.array - buffer.address) // size, mode="clip").astype(np.int64)
         if len(operands) > 1:
             values = np.where(operands[1].array, values, operands[2].array if len(operands) > 2 else 0)
-        return Sample(values, pointers.guessed)
+        return SampledValue(values, pointers.guessed)

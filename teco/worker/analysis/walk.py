@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from teco.worker.analysis.structure import Structure, address_operands, loop_body, yielded
-from teco.worker.analysis.values import Array, Evaluator, Sample
-from teco.worker.ir.memory import Pointer
-from teco.worker.ir.nodes import Block, Op, Region, Value
+from teco.worker.analysis.values import Array, IndexEvaluator, SampledValue
+from teco.worker.interpreter.memory import Pointer
+from teco.worker.interpreter.parsing.nodes import Block, Op, Region, Value
 
 Argument = Pointer | int | float | bool
 GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly, whatever period a kernel's indices have
@@ -20,7 +20,7 @@ _MAX_SAMPLED_DEPTH = 4
 
 
 @dataclass(frozen=True)
-class Plan:
+class SamplingPlan:
     """What to sample."""
 
     programs: Array  # linear indices
@@ -38,14 +38,14 @@ class LoopVisit:
 
 @dataclass(frozen=True)
 class AccessVisit:
-    pointers: Sample
-    mask: Sample | None
+    pointers: SampledValue
+    mask: SampledValue | None
     runs: Array  # how many executions each sample stands for
     loops: tuple[LoopVisit, ...]
 
 
 class Walk:
-    def __init__(self, structure: Structure, grid: Sequence[int], arguments: Sequence[Argument], plan: Plan):
+    def __init__(self, structure: Structure, grid: Sequence[int], arguments: Sequence[Argument], plan: SamplingPlan):
         self.runs: dict[Block, Array] = {}  # for each sampled program
         self.entries: dict[Op, Array] = {}
         self.visits: dict[Op, AccessVisit] = {}
@@ -57,11 +57,11 @@ class Walk:
         self._programs = plan.programs.reshape((1,) * self._loop_axes + (-1,))
         self._loops: tuple[LoopVisit, ...] = ()
         self._recording = True
-        self._values: dict[Value, Sample] = {}
+        self._values: dict[Value, SampledValue] = {}
         parameters = structure.module.entry.arguments
         given = dict(zip(parameters, arguments, strict=False))
         self.buffers = {name: value.buffer for name, value in given.items() if isinstance(value, Pointer)}
-        self._evaluator = Evaluator(self._programs.ndim, plan.steps, self.buffers, structure.control)
+        self._evaluator = IndexEvaluator(self._programs.ndim, plan.steps, self.buffers, structure.control)
         self._bind_parameters(parameters, given)
         with np.errstate(all="ignore"):  # masked lanes and skipped branches may divide by zero
             self._region(structure.module.entry.body, np.ones(self._programs.shape))
@@ -70,18 +70,20 @@ class Walk:
         for parameter, argument in given.items():
             if isinstance(argument, Pointer):
                 address = np.full((1,) * self._programs.ndim, argument.buffer.address + argument.offset_bytes)
-                self._values[parameter] = Sample(address, base=parameter)
+                self._values[parameter] = SampledValue(address, base=parameter)
             elif parameter in self._needed or abs(argument) < 2**63:
-                self._values[parameter] = Sample(self._evaluator.constant(argument, replace(parameter.type, shape=())))
+                self._values[parameter] = SampledValue(
+                    self._evaluator.constant(argument, replace(parameter.type, shape=()))
+                )
         for index, parameter in enumerate(parameters):
             if parameter.type.container == "tensordesc":  # its sizes and strides are the next parameters
                 parts = self._get(parameters[index:])
                 self._values[parameter] = self._evaluator.descriptor(parts, len(parameter.type.shape))
 
-    def _get(self, values: Sequence[Value]) -> list[Sample]:
+    def _get(self, values: Sequence[Value]) -> list[SampledValue]:
         return [self._values.get(value) or self._evaluator.guess(value) for value in values]
 
-    def _bind(self, values: Sequence[Value], samples: Sequence[Sample]) -> None:
+    def _bind(self, values: Sequence[Value], samples: Sequence[SampledValue]) -> None:
         self._values.update(pair for pair in zip(values, samples, strict=True) if pair[0] in self._needed)
 
     def _record(self, table: dict[Block, Array] | dict[Op, Array], key: Block | Op, runs: Array) -> None:
@@ -128,13 +130,13 @@ class Walk:
             if self._recording and self._plan.addresses and op in self._structure.accesses:
                 self._visit(op, runs)
 
-    def _evaluate(self, op: Op) -> Sample:
+    def _evaluate(self, op: Op) -> SampledValue:
         if op.name not in ("tt.get_program_id", "tt.get_num_programs"):
             return self._evaluator.evaluate(op, self._get(op.operands))
         axis = "xyz".index(op.keywords[0])
         if op.name == "tt.get_num_programs":
-            return Sample(self._evaluator.constant(self._grid[axis], op.result.type))
-        return Sample(self._programs // int(np.prod(self._grid[:axis])) % self._grid[axis])
+            return SampledValue(self._evaluator.constant(self._grid[axis], op.result.type))
+        return SampledValue(self._programs // int(np.prod(self._grid[:axis])) % self._grid[axis])
 
     def _visit(self, op: Op, runs: Array) -> None:
         pointers, *rest = self._get(address_operands(op))
@@ -203,7 +205,7 @@ class Walk:
         self._gap(before, _advance(initial, following, trips))
         self._bind(op.results, self._get(forwarded))
 
-    def _gap(self, before: Block, state: Sequence[Sample]) -> Array | None:
+    def _gap(self, before: Block, state: Sequence[SampledValue]) -> Array | None:
         """How far a while loop is from its end in some state, if its condition compares known integers."""
         self._bind(before.arguments, state)
         self._probe(before)
@@ -249,14 +251,14 @@ def _size(block: Block, blocks: dict[str, Block]) -> int:
     return sum(len(each.ops) for each in seen)
 
 
-def _merge(condition: Array, chosen: Sequence[Sample], other: Sequence[Sample]) -> list[Sample]:
+def _merge(condition: Array, chosen: Sequence[SampledValue], other: Sequence[SampledValue]) -> list[SampledValue]:
     return [
         replace(a, array=np.where(condition, a.array, b.array), guessed=a.guessed or b.guessed)
         for a, b in zip(chosen, other, strict=True)
     ]
 
 
-def _advance(initial: Sequence[Sample], following: Sequence[Sample], trips: Array) -> list[Sample]:
+def _advance(initial: Sequence[SampledValue], following: Sequence[SampledValue], trips: Array) -> list[SampledValue]:
     """Carried values after some trips, from their values before and after the first."""
     states = []
     for first, second in zip(initial, following, strict=True):

@@ -14,13 +14,13 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .logbook import Function, Logbook
+from .call_log import CallLog, WatchedFunction
 from .values import CONSTRUCTED
 
 Namespace = dict[str, Any]
 
 
-def watch_function(is_the_file: Callable[[str], bool], name: str, module: str, log: Logbook) -> None:
+def watch_function(is_the_file: Callable[[str], bool], name: str, module: str, log: CallLog) -> None:
     """Records every call of one function. `module` is the name of its module, if it was named by that."""
 
     def wrap(namespace: Namespace, first: str) -> None:
@@ -42,7 +42,7 @@ def watch_function(is_the_file: Callable[[str], bool], name: str, module: str, l
     _on_exec(is_the_file, lambda code: _after_definitions(code, _last_stores(code, [name], -1), wrap))
 
 
-def watch_entries(is_the_file: Callable[[str], bool], entries: Sequence[str], log: Logbook) -> None:
+def watch_entries(is_the_file: Callable[[str], bool], entries: Sequence[str], log: CallLog) -> None:
     """Records the outermost calls of these functions that launch a kernel."""
 
     def wrap(namespace: Namespace, first: str) -> None:
@@ -92,7 +92,7 @@ def _after_definitions(code: types.CodeType, stores: dict[str, int], act: Callab
         sys.settrace(on_call)
 
 
-def _log_definition(namespace: Namespace, name: str, log: Logbook) -> None:
+def _log_definition(namespace: Namespace, name: str, log: CallLog) -> None:
     file = os.path.realpath(namespace["__file__"])
     log.write(name=name, file=file, module=namespace["__name__"], python=sys.executable)
 
@@ -105,12 +105,12 @@ def _home_of(namespace: Namespace, name: str) -> tuple[Namespace, str]:
     return (home, own_name) if home.get(own_name) is found else (namespace, name)
 
 
-def _wrap(namespace: Namespace, name: str, log: Logbook, *, must_launch: bool) -> None:
+def _wrap(namespace: Namespace, name: str, log: CallLog, *, must_launch: bool) -> None:
     first, _, attribute = name.partition(".")
     found = namespace[first]
 
     def recording(function: Any, signature: inspect.Signature | None = None, **details: Any) -> Callable[..., Any]:
-        watched = Function(name, must_launch, namespace=namespace, **details)
+        watched = WatchedFunction(name, must_launch, namespace=namespace, **details)
         return _recording(function, signature or _signature(function), watched, log)
 
     if attribute:
@@ -187,7 +187,9 @@ def _signature(function: Any) -> inspect.Signature:
     return signature.replace(parameters=list(signature.parameters.values())[takes_context:])
 
 
-def _recording(function: Any, signature: inspect.Signature, watched: Function, log: Logbook) -> Callable[..., Any]:
+def _recording(
+    function: Any, signature: inspect.Signature, watched: WatchedFunction, log: CallLog
+) -> Callable[..., Any]:
     import torch
 
     @functools.wraps(function)

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .call_log import CallLog
 from .hooking import watch_entries, watch_function
-from .logbook import Logbook
 from .triton_hooks import install_triton_hooks
 
 
 def start(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text(encoding="utf-8"))
-    log, file = Logbook(folder, is_output_hidden=plan["skips_timing"]), plan["file"]
+    log, file = CallLog(folder, is_output_hidden=plan["skips_timing"]), plan["file"]
     log.write()  # shows that the recorder has arrived
     if plan["entries"]:
         watch_entries(lambda path: _is_the_file(path, file, log), plan["entries"], log)
@@ -36,7 +36,7 @@ def start(folder: Path) -> None:
         _after_import("torch", lambda: _start_virtual_gpu(plan["virtual_gpu"], plan["boot_file"], log))
 
 
-def _is_the_file(path: str, file: str, log: Logbook) -> bool:
+def _is_the_file(path: str, file: str, log: CallLog) -> bool:
     """An installed copy counts, as long as it is the same."""
     real, wanted = Path(os.path.realpath(path)), Path(file)
     if real == wanted or real.name != wanted.name or not real.is_file():
@@ -46,7 +46,7 @@ def _is_the_file(path: str, file: str, log: Logbook) -> bool:
     return filecmp.cmp(real, wanted, shallow=False)
 
 
-def _start_virtual_gpu(gpu: str, boot_file: str, log: Logbook) -> None:
+def _start_virtual_gpu(gpu: str, boot_file: str, log: CallLog) -> None:
     if sys.modules["torch"].cuda.device_count():  # unlike `is_available`, it leaves the program free to fork
         return
     try:

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .logbook import Logbook
+from .call_log import CallLog
 
 
-def install_triton_hooks(log: Logbook, *, skips_timing: bool) -> None:
+def install_triton_hooks(log: CallLog, *, skips_timing: bool) -> None:
     """With `skips_timing`, and always on the virtual GPU, a benchmark makes each call once and is not timed."""
     import triton
 
@@ -37,7 +37,7 @@ def install_triton_hooks(log: Logbook, *, skips_timing: bool) -> None:
     triton.testing.Mark.run = run
 
 
-def _count_launches(kind: Any, log: Logbook) -> None:
+def _count_launches(kind: Any, log: CallLog) -> None:
     run = kind.run
 
     @functools.wraps(run)
@@ -48,7 +48,7 @@ def _count_launches(kind: Any, log: Logbook) -> None:
     kind.run = counted
 
 
-def _timer(real: Any, log: Logbook, skips: Callable[[], bool]) -> Callable[..., Any]:
+def _timer(real: Any, log: CallLog, skips: Callable[[], bool]) -> Callable[..., Any]:
     @functools.wraps(real)
     def timer(fn: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         if sys._getframe(1).f_globals.get("__name__") == "triton.runtime.autotuner":
@@ -64,7 +64,7 @@ def _timer(real: Any, log: Logbook, skips: Callable[[], bool]) -> Callable[..., 
     return timer
 
 
-def _call_every_point(mark: Any, keywords: dict[str, Any], log: Logbook) -> None:
+def _call_every_point(mark: Any, keywords: dict[str, Any], log: CallLog) -> None:
     """What `perf_report` does, without tables or plots. One line may fail, as a comparison with cuBLAS does."""
     keywords = {name: value for name, value in keywords.items() if name not in ("diff_col", "save_precision")}
     for benchmark in mark.benchmarks if isinstance(mark.benchmarks, list | tuple) else [mark.benchmarks]:

@@ -11,19 +11,20 @@ from torch.autograd.function import BackwardCFunction
 
 from teco.hardware.cost import call_overhead_ms, estimate_launch, estimate_torch_op
 from teco.hardware.gpus import find_gpu, installed_gpu
-from teco.records.probe import MaskedFill
-from teco.records.protocol import DeviceChoice
+from teco.records.jobs.probe import MaskedFill
+from teco.records.jobs.protocol import DeviceChoice
 from teco.records.timing import Timing
-from teco.worker import ir, launches, trace
-from teco.worker.buffers import LiveBuffers, ir_arguments
-from teco.worker.describe import resources_of, work_of
+from teco.worker import interpreter
 from teco.worker.shortcuts import take_shortcuts
-from teco.worker.trace import LaunchEvent
+from teco.worker.tracing import launches, trace
+from teco.worker.tracing.buffers import LiveBuffers, ir_arguments
+from teco.worker.tracing.launch_records import resources_of, work_of
+from teco.worker.tracing.trace import LaunchEvent
 from teco.worker.virtual.driver import VirtualDriver, stop_compiling_at_ttir
-from teco.worker.virtual.facade import CudaFacade, install_cuda_module, install_default_device
 from teco.worker.virtual.generator import install_generator
-from teco.worker.virtual.sketch import Sketch
+from teco.worker.virtual.meta_tensors import MetaTensorMode
 from teco.worker.virtual.streams import Streams
+from teco.worker.virtual.torch_cuda import CudaFacade, install_cuda_module, install_default_device
 
 
 class VirtualDevice:
@@ -52,8 +53,8 @@ class VirtualDevice:
         idle_before = _idle_seconds()
 
         def execute(event: LaunchEvent) -> None:
-            kernel, arguments = ir.load_kernel(event.compiled.asm["ttir"]), ir_arguments(event)
-            hazards = ir.run_kernel(
+            kernel, arguments = interpreter.load_kernel(event.compiled.asm["ttir"]), ir_arguments(event)
+            hazards = interpreter.run_kernel(
                 kernel,
                 event.grid,
                 arguments,
@@ -70,7 +71,7 @@ class VirtualDevice:
 
         self._estimates.clear()
         self._handle = execute if contents else self._estimate if self._binaries else self._check_addresses
-        sketch = Sketch(lambda op: self.streams.add_work(estimate_torch_op(self._gpu, op)))
+        sketch = MetaTensorMode(lambda op: self.streams.add_work(estimate_torch_op(self._gpu, op)))
         with (
             self.facade,
             launches.patched(BackwardCFunction, "apply", in_backward),
@@ -124,8 +125,10 @@ class VirtualDevice:
 
     def _check_addresses(self, event: LaunchEvent) -> None:
         if (recorded := trace.active()) is not None:
-            kernel = ir.load_kernel(event.compiled.asm["ttir"])
-            recorded.hazards += ir.check_addresses(kernel, event.grid, ir_arguments(event, recorded.from_kernels))
+            kernel = interpreter.load_kernel(event.compiled.asm["ttir"])
+            recorded.hazards += interpreter.check_addresses(
+                kernel, event.grid, ir_arguments(event, recorded.from_kernels)
+            )
 
 
 def _idle_seconds() -> float:
@@ -138,7 +141,7 @@ def warm_virtual_gpu() -> None:
     from triton.backends.nvidia import compiler as nvidia
     from triton.compiler import code_generator, compiler  # noqa: F401
 
-    with Sketch(lambda op: None):
+    with MetaTensorMode(lambda op: None):
         (torch.randn(2, 2) + 1).sum()
     for module in (triton.runtime.cache, compiler):
         if hasattr(module, "triton_key"):

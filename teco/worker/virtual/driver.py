@@ -15,9 +15,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
 from teco.hardware.gpus import Gpu
-from teco.worker.launches import launch_event
-from teco.worker.trace import LaunchEvent
-from teco.worker.versions import time_on_the_virtual_clock, triton_version
+from teco.worker.tracing.launches import launch_event
+from teco.worker.tracing.trace import LaunchEvent
+from teco.worker.triton_versions import time_on_the_virtual_clock, triton_version
 from teco.worker.virtual.streams import Streams
 
 _REGISTERS_PER_SM = 65536

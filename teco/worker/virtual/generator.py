@@ -2,7 +2,7 @@
 
 import torch
 
-from teco.worker.operators import unwatched
+from teco.worker.tracing.operators import unwatched
 
 
 class PhiloxGenerator(torch.Generator):  # type: ignore[misc]

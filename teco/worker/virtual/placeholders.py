@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from teco.worker import ir
-from teco.worker.operators import (
+from teco.worker import interpreter
+from teco.worker.inputs.arguments import map_leaves
+from teco.worker.tracing.operators import (
     ALLOCATORS,
     OpenOperators,
     device_work,
@@ -22,8 +23,7 @@ from teco.worker.operators import (
     read_operands,
     tensors_among,
 )
-from teco.worker.signatures import map_leaves
-from teco.worker.virtual.sketch import run_on_meta
+from teco.worker.virtual.meta_tensors import run_on_meta
 
 _MOST_FLOATS = 2**21  # in a tensor that is computed
 _MOST_INTEGERS = 2**23
@@ -64,7 +64,7 @@ class Placeholders(OpenOperators):
             return _computed(operator, args, kwargs)
         try:
             outline = run_on_meta(operator, args, kwargs)
-        except (RuntimeError, ir.UnsupportedKernel):  # its shape depends on values, or the real call fails too
+        except (RuntimeError, interpreter.UnsupportedKernel):  # its shape depends on values, or the real call fails too
             return self._marked(operator(*args, **kwargs), None if is_known else torch.empty(0))
         outputs = tensors_among(outline)
         if is_known and all(map(_is_small, outputs)) and _flops(operator, args, kwargs, outline) <= _MOST_FLOPS:

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from teco.records.protocol import DeviceChoice
-from teco.worker import ir, launches
-from teco.worker.buffers import LiveBuffers, ir_arguments
+from teco.records.jobs.protocol import DeviceChoice
+from teco.worker import interpreter
 from teco.worker.faults import fault_from
-from teco.worker.operators import unwatched
-from teco.worker.recorder.logbook import Logbook
-from teco.worker.trace import LaunchEvent
+from teco.worker.recorder.call_log import CallLog
+from teco.worker.tracing import launches
+from teco.worker.tracing.buffers import LiveBuffers, ir_arguments
+from teco.worker.tracing.operators import unwatched
+from teco.worker.tracing.trace import LaunchEvent
 from teco.worker.virtual.device import VirtualDevice
-from teco.worker.virtual.facade import CudaFacade
 from teco.worker.virtual.placeholders import Placeholders, ScalarShortcut
+from teco.worker.virtual.torch_cuda import CudaFacade
 
 _LAUNCH_SECONDS = 4.0
 # Of all launches together. Integers may be the indices of a later call, while floats only feed a test's assertions.
@@ -26,7 +27,7 @@ _SECONDS_FOR_FLOATS, _SECONDS_FOR_INTEGERS = 8.0, 40.0
 
 
 class _RecordingGpu:
-    def __init__(self, device: VirtualDevice, log: Logbook) -> None:
+    def __init__(self, device: VirtualDevice, log: CallLog) -> None:
         self.placeholders = Placeholders()
         self.is_on_host = device.facade.is_on_host
         self.sample_of = self.placeholders.sample_of
@@ -39,13 +40,13 @@ class _RecordingGpu:
             written = tensors = [tensor for tensor in values if tensor is not None]
             began = time.monotonic()
             try:
-                kernel = ir.load_kernel(event.compiled.asm["ttir"])
+                kernel = interpreter.load_kernel(event.compiled.asm["ttir"])
                 written = [t for index in kernel.written_arguments if (t := values[index]) is not None]
                 if self._is_worth_running(tensors, written):
                     deadline, find = began + _LAUNCH_SECONDS, LiveBuffers().find
-                    ir.run_kernel(kernel, event.grid, ir_arguments(event), find_buffer=find, deadline=deadline)
+                    interpreter.run_kernel(kernel, event.grid, ir_arguments(event), find_buffer=find, deadline=deadline)
                     return
-            except (ir.TooSlow, ir.UnsupportedKernel):
+            except (interpreter.TooSlow, interpreter.UnsupportedKernel):
                 pass
             finally:
                 self._seconds += time.monotonic() - began
@@ -61,7 +62,7 @@ class _RecordingGpu:
 
 
 @contextlib.contextmanager
-def recording_on(device: VirtualDevice, log: Logbook) -> Iterator[None]:
+def recording_on(device: VirtualDevice, log: CallLog) -> Iterator[None]:
     log.virtual_gpu = gpu = _RecordingGpu(device, log)
     device.facade.separates_host = True
     device.streams.event_overhead_ms = log.dummy_ms
@@ -76,7 +77,7 @@ def recording_on(device: VirtualDevice, log: Logbook) -> Iterator[None]:
         yield
 
 
-def enter_for_good(gpu_name: str, log: Logbook) -> None:
+def enter_for_good(gpu_name: str, log: CallLog) -> None:
     """In a command's own process, for as long as it runs."""
     log.explain = lambda error: fault_from(error).of_original
     stack = contextlib.ExitStack()

@@ -7,7 +7,7 @@ configuration, after the first that torch 2.11 tries in the usual cases.
 import math
 from dataclasses import dataclass
 
-from teco.workload.inductor.kernel import Kernel
+from teco.workload.inductor.kernel import InductorKernel
 
 _TILE_SIDES = {2: 32, 3: 16}  # by the number of axes
 
@@ -19,7 +19,7 @@ class Config:
     num_stages: int = 1
 
 
-def starting_config(kernel: Kernel) -> Config:
+def starting_config(kernel: InductorKernel) -> Config:
     if kernel.kind == "template":
         return Config({}, int(kernel.settings.get("num_warps", 4)), int(kernel.settings.get("num_stages", 1)))
     hints = {axis: kernel.hint(axis) for axis in kernel.axes}
@@ -37,7 +37,7 @@ def _pointwise(hints: dict[str, int]) -> Config:
     return Config(blocks, _between(4 if elements >= 128 else 1, elements // 256, 8))
 
 
-def _reduction(kernel: Kernel, hints: dict[str, int]) -> Config:
+def _reduction(kernel: InductorKernel, hints: dict[str, int]) -> Config:
     reduced = [axis for axis in hints if axis.startswith("r")]
     rows, length = hints.get("x", 1), math.prod(hints[axis] for axis in reduced)
     direction = str(kernel.settings.get("reduction_hint")).removeprefix("ReductionHint.")

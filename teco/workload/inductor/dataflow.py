@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from teco.records.syntax import parse
+from teco.source.parsing import parse
 from teco.workload.inductor.arithmetic import names_in, value_of
 
 _ASSERTED = re.compile(r"index out of bounds: (?:0 <= )?(.+) < ([^<]+)")
@@ -15,13 +15,13 @@ _MAKE_POSITIVE = ("exp", "exp2", "abs", "sigmoid", "welford", "welford_reduce", 
 
 
 @dataclass(frozen=True)
-class Access:
+class PointerAccess:
     pointer: str
     index: ast.expr
     operation: str  # "load", "store", "atomic_add", ...
 
 
-class Dataflow:
+class KernelBody:
     def __init__(self, function: ast.FunctionDef) -> None:
         self._nodes = list(ast.walk(function))
         self._values: dict[str, list[ast.expr]] = {}
@@ -109,10 +109,12 @@ class Dataflow:
                 waiting += ast.iter_child_nodes(node)
 
 
-def _access(node: ast.AST) -> Access | None:
+def _access(node: ast.AST) -> PointerAccess | None:
     match node:
         case ast.Call(ast.Attribute(ast.Name("tl"), operation), [ast.BinOp(ast.Name(pointer), ast.Add(), index), *_]):
-            return Access(pointer, index, operation) if operation.startswith(("load", "store", "atomic")) else None
+            return (
+                PointerAccess(pointer, index, operation) if operation.startswith(("load", "store", "atomic")) else None
+            )
     return None
 
 

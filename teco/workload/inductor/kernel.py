@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from teco.records.syntax import parse
+from teco.source.parsing import parse
 from teco.workload.inductor.arithmetic import literal, value_of
-from teco.workload.inductor.wrapper import Buffer, Launch, Wrapper
+from teco.workload.inductor.wrapper import InductorBuffer, InductorLaunch, Wrapper
 
 # Triton's name -> torch's, and the size in bytes.
 DTYPES = {
@@ -37,14 +37,14 @@ _GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow", "FixedGrid")
 
 
 @dataclass(frozen=True)
-class Kernel:
+class InductorKernel:
     name: str
     source: str
     function: ast.FunctionDef
     helpers: tuple[ast.FunctionDef, ...]  # other Triton functions that it may call
     kind: str
     settings: Mapping[str, Any]  # the decorator's keywords
-    launches: tuple[Launch, ...]
+    launches: tuple[InductorLaunch, ...]
     sizes: Mapping[str, int]
 
     def meta(self, part: str, key: str) -> Any:
@@ -60,7 +60,7 @@ class Kernel:
         return [item.arg for item in self.function.args.args if item.annotation]
 
     @property
-    def arguments(self) -> dict[str, Buffer | ast.expr]:
+    def arguments(self) -> dict[str, InductorBuffer | ast.expr]:
         return dict(zip(self.parameters, self.launches[0].arguments, strict=False)) if self.launches else {}
 
     @property
@@ -113,7 +113,7 @@ class Kernel:
     def extent(self, parameter: str) -> int | None:
         """The elements from a tensor's first to its last."""
         buffer = self.arguments.get(parameter)
-        if not isinstance(buffer, Buffer):
+        if not isinstance(buffer, InductorBuffer):
             return None
         shape, strides = ([value_of(item, self.sizes) for item in part] for part in (buffer.shape, buffer.strides))
         if None in shape or None in strides:
@@ -151,7 +151,7 @@ class Kernel:
         return None
 
 
-def read_kernel(name: str, wrapper: Wrapper) -> Kernel | None:
+def read_kernel(name: str, wrapper: Wrapper) -> InductorKernel | None:
     source = wrapper.sources[name]
     functions = [node for node in parse(source).body if isinstance(node, ast.FunctionDef) and node.decorator_list]
     for function in functions:
@@ -160,5 +160,5 @@ def read_kernel(name: str, wrapper: Wrapper) -> Kernel | None:
                 settings = {str(item.arg): literal(item.value) for item in keywords}
                 helpers = tuple(other for other in functions if other is not function)
                 launches = tuple(wrapper.launches.get(name, ()))
-                return Kernel(name, source, function, helpers, kind, settings, launches, wrapper.sizes)
+                return InductorKernel(name, source, function, helpers, kind, settings, launches, wrapper.sizes)
     return None

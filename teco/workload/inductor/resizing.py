@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from teco.workload.inductor.arithmetic import value_of
-from teco.workload.inductor.dataflow import Dataflow
-from teco.workload.inductor.kernel import Kernel
-from teco.workload.inductor.wrapper import Buffer
+from teco.workload.inductor.dataflow import KernelBody
+from teco.workload.inductor.kernel import InductorKernel
+from teco.workload.inductor.wrapper import InductorBuffer
 
 _SMALL_ENOUGH = 2**15
 
@@ -24,7 +24,7 @@ class Rows:
     widths: dict[str, int]
 
 
-def shrinkable_rows(kernel: Kernel, flow: Dataflow) -> Rows | None:
+def shrinkable_rows(kernel: InductorKernel, flow: KernelBody) -> Rows | None:
     extents = {name: kernel.extent(name) or 0 for name in kernel.parameters if kernel.dtype_of(name)}
 
     def rank(rows: Rows) -> tuple[int, int]:
@@ -36,7 +36,7 @@ def shrinkable_rows(kernel: Kernel, flow: Dataflow) -> Rows | None:
     return min((rows for rows in options if rows.widths and rows.count > 2), key=rank, default=None)
 
 
-def _axis_rows(kernel: Kernel, flow: Dataflow, extents: dict[str, int]) -> Iterator[Rows]:
+def _axis_rows(kernel: InductorKernel, flow: KernelBody, extents: dict[str, int]) -> Iterator[Rows]:
     highest = {f"{axis}index": (kernel.number(f"{axis}numel") or 1) - 1 for axis in kernel.axes}
     for axis in kernel.axes:
         length, index = kernel.constant(f"{axis}numel"), f"{axis}index"
@@ -58,8 +58,10 @@ def _axis_rows(kernel: Kernel, flow: Dataflow, extents: dict[str, int]) -> Itera
             yield Rows(f"{axis}numel", count, unit, widths)
 
 
-def _matmul_rows(kernel: Kernel) -> Iterator[Rows]:
-    tensors = {name: value for name, value in kernel.arguments.items() if isinstance(value, Buffer) and value.strides}
+def _matmul_rows(kernel: InductorKernel) -> Iterator[Rows]:
+    tensors = {
+        name: value for name, value in kernel.arguments.items() if isinstance(value, InductorBuffer) and value.strides
+    }
     rows, columns, depth = map(kernel.constant, "MNK")
     if kernel.batch and (batch := value_of(kernel.batch, {})):
         steps = {name: value_of(buffer.strides[0], {}) or 0 for name, buffer in tensors.items()}

@@ -4,11 +4,11 @@ import ast
 import math
 
 from teco.workload.inductor.arithmetic import is_symbol, names_in, substituted, value_of
-from teco.workload.inductor.dataflow import Dataflow
-from teco.workload.inductor.kernel import Kernel
+from teco.workload.inductor.dataflow import KernelBody
+from teco.workload.inductor.kernel import InductorKernel
 from teco.workload.inductor.launcher import TARGET, scalars
 from teco.workload.inductor.resizing import Rows
-from teco.workload.inductor.wrapper import Buffer
+from teco.workload.inductor.wrapper import InductorBuffer
 from teco.workload.unfilled import FILL_IN
 
 _SPEC = """\
@@ -26,13 +26,17 @@ def inputs({sizes}):
 _ANY_INTEGER = 100
 
 
-def dynamic_sizes(kernel: Kernel) -> list[str]:
+def dynamic_sizes(kernel: InductorKernel) -> list[str]:
     values = [*kernel.arguments.values(), *scalars(kernel, None).values()]
-    parts = [part for item in values for part in ([*item.shape, *item.strides] if isinstance(item, Buffer) else [item])]
+    parts = [
+        part
+        for item in values
+        for part in ([*item.shape, *item.strides] if isinstance(item, InductorBuffer) else [item])
+    ]
     return sorted(filter(is_symbol, names_in(*parts)))
 
 
-def spec_file(kernel: Kernel, flow: Dataflow, rows: Rows | None, *, resizable: bool) -> str:
+def spec_file(kernel: InductorKernel, flow: KernelBody, rows: Rows | None, *, resizable: bool) -> str:
     sizes = {name: kernel.sizes.get(name, FILL_IN) for name in dynamic_sizes(kernel)}
     values = {name: _argument(kernel, flow, rows, name) for name in kernel.parameters}
     values |= {name: ast.unparse(value) for name, value in scalars(kernel, rows).items()}
@@ -53,9 +57,9 @@ def spec_file(kernel: Kernel, flow: Dataflow, rows: Rows | None, *, resizable: b
     )
 
 
-def _argument(kernel: Kernel, flow: Dataflow, rows: Rows | None, name: str) -> str:
+def _argument(kernel: InductorKernel, flow: KernelBody, rows: Rows | None, name: str) -> str:
     value, dtype = kernel.arguments[name], kernel.dtype_of(name)
-    if not isinstance(value, Buffer):
+    if not isinstance(value, InductorBuffer):
         known = all(is_symbol(part) or part in ("math", "min", "max", "float") for part in names_in(value))
         return ast.unparse(value) if known and dtype is None else FILL_IN
     if dtype is None:  # a tensor without dimensions, passed by its value
@@ -68,7 +72,7 @@ def _argument(kernel: Kernel, flow: Dataflow, rows: Rows | None, name: str) -> s
     return _filled(kernel, flow, name, shape, dtype[0])
 
 
-def _shape(kernel: Kernel, buffer: Buffer) -> list[str]:
+def _shape(kernel: InductorKernel, buffer: InductorBuffer) -> list[str]:
     """Of a contiguous tensor that covers it. The kernel sees only the address, and has the strides compiled in."""
     sizes, strides = ([value_of(item, kernel.sizes) or 0 for item in part] for part in (buffer.shape, buffer.strides))
     axes = sorted((axis for axis in range(len(sizes)) if sizes[axis] != 1), key=lambda axis: -strides[axis])
@@ -80,7 +84,7 @@ def _shape(kernel: Kernel, buffer: Buffer) -> list[str]:
     return [" + ".join(["1", *steps])]
 
 
-def _filled(kernel: Kernel, flow: Dataflow, name: str, shape: list[str], dtype: str) -> str:
+def _filled(kernel: InductorKernel, flow: KernelBody, name: str, shape: list[str], dtype: str) -> str:
     sizes, typed = ", ".join(shape), f"dtype=torch.{dtype}"
     if name.startswith("ws_ptr"):
         return f"torch.zeros({sizes}, {typed})"

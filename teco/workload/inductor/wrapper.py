@@ -4,34 +4,34 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from teco.records.syntax import parse
+from teco.source.parsing import parse
 from teco.workload.inductor.arithmetic import is_symbol, substituted, value_of
 
 
 @dataclass(frozen=True)
-class Buffer:
+class InductorBuffer:
     shape: tuple[ast.expr, ...]
     strides: tuple[ast.expr, ...]
     offset: int = 0
 
 
 @dataclass(frozen=True)
-class Launch:
-    arguments: tuple[Buffer | ast.expr, ...]  # expressions are over the dynamic sizes alone
+class InductorLaunch:
+    arguments: tuple[InductorBuffer | ast.expr, ...]  # expressions are over the dynamic sizes alone
     grid: ast.expr | None  # up to torch 2.6
 
 
 @dataclass
 class Wrapper:
     sources: dict[str, str] = field(default_factory=dict)  # of the kernels
-    launches: dict[str, list[Launch]] = field(default_factory=dict)
+    launches: dict[str, list[InductorLaunch]] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)  # the dynamic ones, as they were when it was compiled
 
 
 def read_wrapper(text: str) -> Wrapper:
     """Raises SyntaxError for a text that is cut short."""
     statements = list(_flattened(parse(text).body))
-    reader = _Reader()
+    reader = _WrapperReader()
     # Twice, as graph partitions and the example inputs stand apart from the code that uses them.
     for _ in range(2):
         reader.wrapper.launches.clear()
@@ -47,11 +47,13 @@ def _flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield from _flattened(getattr(statement, part, []))
 
 
-class _Reader:
+class _WrapperReader:
     def __init__(self) -> None:
         self.wrapper = Wrapper()
-        self._buffers: dict[str, Buffer] = {}
-        self._examples: dict[str, Buffer] = {}  # for inputs that nothing asserts; they do not show dynamic sizes
+        self._buffers: dict[str, InductorBuffer] = {}
+        self._examples: dict[
+            str, InductorBuffer
+        ] = {}  # for inputs that nothing asserts; they do not show dynamic sizes
         self._numbers: dict[str, ast.expr] = {}
 
     def read(self, statement: ast.stmt) -> None:
@@ -71,7 +73,7 @@ class _Reader:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "run"), arguments, keywords)):
                 grid = next((self._number(item.value) for item in keywords if item.arg == "grid"), None)
                 values = tuple(self._buffer(item) or self._number(item) for item in arguments)
-                self.wrapper.launches.setdefault(name, []).append(Launch(values, grid))
+                self.wrapper.launches.setdefault(name, []).append(InductorLaunch(values, grid))
 
     def _assign(self, name: str, value: ast.expr) -> None:
         if buffer := self._buffer(value):
@@ -82,7 +84,7 @@ class _Reader:
         elif value_of(number := self._number(value), self.wrapper.sizes) is not None or name.endswith("numel"):
             self._numbers[name] = number
 
-    def _buffer(self, node: ast.expr) -> Buffer | None:
+    def _buffer(self, node: ast.expr) -> InductorBuffer | None:
         match node:
             case ast.Name(name):
                 return self._buffers.get(name) or self._examples.get(name)
@@ -97,14 +99,14 @@ class _Reader:
                 return self._buffer(inner)
         return None
 
-    def _layout(self, shape: ast.expr, strides: ast.expr, offset: int = 0) -> Buffer | None:
+    def _layout(self, shape: ast.expr, strides: ast.expr, offset: int = 0) -> InductorBuffer | None:
         if (
             not isinstance(shape, ast.Tuple)
             or not isinstance(strides, ast.Tuple)
             or len(shape.elts) != len(strides.elts)
         ):
             return None
-        return Buffer(tuple(map(self._number, shape.elts)), tuple(map(self._number, strides.elts)), offset)
+        return InductorBuffer(tuple(map(self._number, shape.elts)), tuple(map(self._number, strides.elts)), offset)
 
     def _number(self, node: ast.expr) -> ast.expr:
         return substituted(node, self._numbers)

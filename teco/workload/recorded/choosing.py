@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from teco.records.recording import SeenCall, SeenValue
+from teco.records.jobs.recording import RecordedCall, RecordedValue
 from teco.records.text import gist
-from teco.workload.recorded.session import QUIET_SECONDS, Recording
+from teco.workload.recorded.recording import QUIET_SECONDS, Recording
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ def _by_options(keys: Iterable[str], recording: Recording) -> list[list[str]]:
     return list(groups.values())
 
 
-def _options(call: SeenCall, *, with_numbers: bool = False) -> object:
+def _options(call: RecordedCall, *, with_numbers: bool = False) -> object:
     """Its dtypes, ranks and flags. `with_numbers` adds the numbers that are no size or stride, and the layouts."""
     values = list(_values(call.arguments))
     tensors = [value.tensor for value in values if value.tensor]
@@ -128,11 +128,11 @@ def _in_turn(groups: Sequence[Sequence[str]]) -> Iterator[str]:
     return (key for row in itertools.zip_longest(*groups) for key in row if key)
 
 
-def _elements(call: SeenCall) -> int:
+def _elements(call: RecordedCall) -> int:
     return sum(math.prod(value.tensor.shape) for value in _values(call.arguments) if value.tensor)
 
 
-def _values(items: Iterable[SeenValue]) -> Iterator[SeenValue]:
+def _values(items: Iterable[RecordedValue]) -> Iterator[RecordedValue]:
     for item in items:
         yield item
         yield from _values(item.items)

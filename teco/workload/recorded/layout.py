@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from teco.records.recording import SeenTensor
+from teco.records.jobs.recording import RecordedTensor
 from teco.workload.recorded.sizes import times
 
 
 @dataclass(frozen=True)
-class Layout:
+class StrideLayout:
     order: tuple[int, ...]  # the axes as they lie in memory, outermost first
     factors: tuple[int, ...]  # by axis: the underlying tensor is so many times as long, or with 0 has one entry
     padding: tuple[int, ...]  # and then longer by this
@@ -34,11 +34,11 @@ class Layout:
         return text + (f".expand({', '.join(sizes)})" if 0 in self.factors else "")
 
 
-def contiguous(rank: int) -> Layout:
-    return Layout(tuple(range(rank)), (1,) * rank, (0,) * rank)
+def contiguous(rank: int) -> StrideLayout:
+    return StrideLayout(tuple(range(rank)), (1,) * rank, (0,) * rank)
 
 
-def layout_of(tensor: SeenTensor) -> Layout | None:
+def layout_of(tensor: RecordedTensor) -> StrideLayout | None:
     """None for strides that no such view has, as overlapping windows do."""
     shape, strides = tensor.shape, tensor.strides
     if 0 in shape:
@@ -54,4 +54,4 @@ def layout_of(tensor: SeenTensor) -> Layout | None:
         factors[axis], padding[axis] = (1, extent - shape[axis]) if extent % shape[axis] else (extent // shape[axis], 0)
     places = iter(nested)  # the other axes stay where they are
     order = tuple(next(places) if axis in moving else axis for axis in range(len(shape)))
-    return Layout(order, tuple(factors), tuple(padding), strides[nested[-1]] if nested else 1)
+    return StrideLayout(order, tuple(factors), tuple(padding), strides[nested[-1]] if nested else 1)

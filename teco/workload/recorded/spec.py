@@ -14,9 +14,9 @@ import numpy as np
 from teco.records.text import one_line
 from teco.records.workload import MAX_CASES
 from teco.workload.discovery import spec_beside
-from teco.workload.recorded.builder import Builder, NumberedCall, form_of
 from teco.workload.recorded.choosing import choose_calls
-from teco.workload.recorded.session import Recording
+from teco.workload.recorded.inputs_writer import InputsWriter, NumberedCall, form_of
+from teco.workload.recorded.recording import Recording
 from teco.workload.recorded.sizes import Freedom
 from teco.workload.recorded.tensors import Integers
 from teco.workload.saving import free_name, save
@@ -87,7 +87,7 @@ def write_spec(
     def read(name: str) -> Integers:
         return np.fromfile(recording.folder / name, np.int64)
 
-    builders = [Builder(group, freedom, recording.definition.module, read) for group in groups.values()]
+    builders = [InputsWriter(group, freedom, recording.definition.module, read) for group in groups.values()]
     cases, functions = {}, []
     for place, (group, builder) in enumerate(zip(groups.values(), builders, strict=True), 1):
         form = [f'form="{place}"'] * (len(builders) > 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from teco.records.recording import SeenTensor
+from teco.records.jobs.recording import RecordedTensor
 from teco.workload.recorded.sizes import Sizes
 
 Integers = npt.NDArray[np.int64]
@@ -16,11 +16,11 @@ _DRAWN_DIRECTLY = ("float16", "bfloat16", "float32", "float64", "complex64", "co
 _TELLING_COUNT = 16  # fewer values may all be positive by chance
 
 
-def is_integer(tensor: SeenTensor) -> bool:
+def is_integer(tensor: RecordedTensor) -> bool:
     return "float" not in tensor.dtype and "complex" not in tensor.dtype
 
 
-def floats(seen: Sequence[SeenTensor], extents: Sequence[str]) -> str:
+def floats(seen: Sequence[RecordedTensor], extents: Sequence[str]) -> str:
     """Random, with the sign and the scale of what was seen. Never constant, which would hide mistakes."""
     first, dtype = seen[0], f"torch.{seen[0].dtype}"
     shape = ", ".join(extents) or "()"
@@ -43,7 +43,7 @@ def floats(seen: Sequence[SeenTensor], extents: Sequence[str]) -> str:
 
 
 def integers(
-    seen: Sequence[SeenTensor], contents: Sequence[Integers], name: str, extents: Sequence[str], sizes: Sizes
+    seen: Sequence[RecordedTensor], contents: Sequence[Integers], name: str, extents: Sequence[str], sizes: Sizes
 ) -> str:
     """`name` spells the key of the contents."""
     shape, dtype = as_tuple(extents), f"torch.{seen[0].dtype}"

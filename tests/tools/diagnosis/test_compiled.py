@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from teco.records.profile import CaseProfile
-from teco.records.strategy import FAMILIES
+from teco.records.run.strategy import FAMILIES
 from teco.records.timing import Duration
 from teco.records.verdict import Fault
 from teco.tools.diagnosis import diagnose

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from teco.evaluation.opening import Setup, open_evaluator, open_harness
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator, open_harness
 from teco.tools.diagnosis import diagnose
 from teco.tools.ncu import Ncu, live, read_report
 from teco.tools.ncu.counters import Metric
@@ -141,7 +141,7 @@ def test_the_real_ncu_gets_as_far_as_the_missing_driver(harness, tmp_path):
 def test_one_warmed_call_is_profiled_on_the_gpu(pool, tmp_path, light):
     real_ncu()
     notes = []
-    with open_evaluator(Setup(SOFTMAX), pool=pool) as evaluator:
+    with open_evaluator(EvaluatorSetup(SOFTMAX), pool=pool) as evaluator:
         ncu = Ncu(evaluator.harness, "forward", tmp_path, notes.append)
         counters = ncu.profile(None, evaluator.workload.cases[0].case, "original", light=light)
         if any("ERR_NVGPUCTRPERM" in note for note in notes):

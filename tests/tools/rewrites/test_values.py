@@ -2,8 +2,8 @@
 
 import pytest
 
-from teco.evaluation.opening import Setup, open_evaluator
-from teco.tools.builtin import builtin_moves
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.tools.builtin_strategies import builtin_moves
 from teco.tools.tuner import tune
 
 IMPORTS = "import torch\nimport triton\nimport triton.language as tl\n\n\n"
@@ -77,7 +77,7 @@ def inputs(m, n, k):
 def evaluator_of(source, folder, pool):
     path = folder / "kernel.py"
     path.write_text(IMPORTS + source, encoding="utf-8")
-    return open_evaluator(Setup(path, gpu="a100"), pool=pool)
+    return open_evaluator(EvaluatorSetup(path, gpu="a100"), pool=pool)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from teco.hardware.cost import estimate_launch
 from teco.hardware.gpus import find_gpu
 from teco.records.work import Resources
 from teco.worker.analysis import analyse_launch
-from teco.worker.ir import Buffer, Pointer
+from teco.worker.interpreter import Buffer, Pointer
 
 
 @dataclass

@@ -1,6 +1,6 @@
 import pytest
 
-from teco.worker.analysis.banks import Banks
+from teco.worker.analysis.banks import BankConflictCounter
 from teco.worker.analysis.ptx import basic_blocks
 
 
@@ -15,7 +15,7 @@ def wavefronts(access, stride, swizzle=0):
         add.s32 %r7, %r6, %r5;
         {access} %r8, [%r7+64];
     """)
-    return Banks(block.instructions).wavefronts(block.instructions[-1])
+    return BankConflictCounter(block.instructions).wavefronts(block.instructions[-1])
 
 
 @pytest.mark.parametrize(

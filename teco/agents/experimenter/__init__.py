@@ -1,0 +1,1 @@
+"""The experimenter agent, which tests a hypothesis. It writes code with the optimizer's prompts."""

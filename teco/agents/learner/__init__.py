@@ -1,0 +1,1 @@
+"""The learner agent, which draws hypotheses from documentation and source code."""

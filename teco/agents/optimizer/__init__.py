@@ -1,0 +1,1 @@
+"""The optimizer agent, which proposes strategies, writes them, and reviews the results."""

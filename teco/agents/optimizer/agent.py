@@ -1,0 +1,73 @@
+"""The strategist that asks a model."""
+
+from collections.abc import Callable, Sequence
+
+from teco.agents.optimizer.planning import ProposeTask, ReviewTask
+from teco.agents.optimizer.strategist import Branch, Brief, CandidateDraft, Check, Decision
+from teco.agents.optimizer.writing import MAX_CHECKS, WriteTask
+from teco.agents.tool_loop import converse
+from teco.llm.client import ChatModel
+from teco.records.errors import ModelError
+from teco.records.run.strategy import Advice, Strategy
+from teco.records.text import one_line
+
+_PLANNING_STEPS = 2
+_WRITING_STEPS = MAX_CHECKS + 2  # room for a search, or for an edit that misses
+
+
+class OptimizerAgent:
+    """A Strategist. Every call builds its own smolagents agent, since those cannot be shared by threads."""
+
+    def __init__(
+        self,
+        model: ChatModel,
+        on_step: Callable[[str], None],
+        search_docs: Callable[[str], str] | None = None,
+    ) -> None:
+        self._model, self._on_step, self._search_docs = model, on_step, search_docs
+
+    def propose(self, brief: Brief, count: int) -> list[Strategy]:
+        """With recalled advice, the first strategy comes from a call that has not seen it."""
+        if count < 1:
+            return []
+        strategies = self._propose(brief, 1 if brief.advice else count, advice=(), taken=())
+        if brief.advice and count > 1:
+            try:
+                strategies += self._propose(brief, count - 1, brief.advice, taken=tuple(strategies))
+            except ModelError as error:
+                self._on_step(f"propose: {error}")
+        return strategies
+
+    def write(
+        self,
+        brief: Brief,
+        strategy: Strategy,
+        parent_source: str,
+        check: Check,
+        donor_source: str | None = None,
+    ) -> CandidateDraft:
+        """Once a version has been checked, a ModelError only ends the repairs."""
+        task = WriteTask(brief, strategy, parent_source, check, donor_source, self._search_docs)
+        label = f"write {one_line(strategy.name, 48)}"
+        try:
+            converse(self._model, label, task, _WRITING_STEPS, self._on_step)
+        except ModelError as error:
+            if task.draft().source is None:
+                raise
+            self._on_step(f"{label}: {error}")
+        return task.draft()
+
+    def review(self, brief: Brief, branches: Sequence[Branch], count: int) -> list[Decision]:
+        task = ReviewTask(brief, branches, max(count, 0))
+        self._plan("review", task)
+        return task.decisions()
+
+    def _propose(self, brief: Brief, count: int, advice: Sequence[Advice], taken: Sequence[Strategy]) -> list[Strategy]:
+        task = ProposeTask(brief, count, advice, taken)
+        self._plan("propose", task)
+        return task.strategies
+
+    def _plan(self, label: str, task: ProposeTask | ReviewTask) -> None:
+        mistake = converse(self._model, label, task, _PLANNING_STEPS, self._on_step)
+        if not task.done:
+            raise ModelError(f"the model gave no usable answer to {label}: {one_line(mistake)}")

@@ -1,0 +1,82 @@
+"""What the search asks of whoever supplies its ideas: a model, or the built-in rules."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from teco.records.profile import CaseProfile, Finding
+from teco.records.run.strategy import Advice, Strategy
+from teco.records.timing import Timing
+from teco.records.verdict import Fault, Setback, Verdict
+from teco.records.workload import Workload
+
+Check = Callable[[str], Verdict]
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What is known before the search starts."""
+
+    gpu: str
+    gpu_description: str  # one line
+    triton_version: str
+    workload: Workload
+    baseline: tuple[CaseProfile, ...]  # one for each of the workload's cases
+    findings: tuple[Finding, ...] = ()
+    advice: tuple[Advice, ...] = ()
+    allow_lower_precision: bool = False
+    roofline_shares: tuple[float, ...] = ()  # of the original, by case
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One node of the strategy tree."""
+
+    id: str
+    parent: str | None  # None: it starts from the original
+    strategy: Strategy
+    source: str | None  # None: nothing was written
+    speedups: tuple[float | None, ...] | None  # over the original, per case; an item is None outside its domain
+    timing: Timing
+    findings: tuple[Finding, ...] = ()
+    fault: Fault | None = None
+    can_deepen: bool = True
+
+
+@dataclass(frozen=True)
+class Decision:
+    branch: str | None  # None, with "deepen": a fresh lineage from the original
+    action: Literal["prune", "deepen"]
+    confidence: float  # the reviewer's belief, 0 to 1, that the branch is a dead end, or that the step wins
+    strategy: Strategy | None = None  # the next step; set for "deepen" and only then
+    donor: str | None = None  # a second branch, whose change is to be combined with this one's
+
+
+@dataclass(frozen=True)
+class CandidateDraft:
+    source: str | None = None  # the last one that was checked
+    verdict: Verdict | None = None  # of that source
+    setbacks: tuple[Setback, ...] = ()
+
+
+class Strategist(Protocol):
+    """Keeps no state, so any method may run in several threads at once. Each may raise ModelError."""
+
+    def propose(self, brief: Brief, count: int) -> list[Strategy]:
+        """At most `count` incompatible ways to speed up the original."""
+        ...
+
+    def write(
+        self,
+        brief: Brief,
+        strategy: Strategy,
+        parent_source: str,
+        check: Check,
+        donor_source: str | None = None,
+    ) -> CandidateDraft:
+        """Applies the strategy to a whole module. `donor_source` is the source of a Decision's donor."""
+        ...
+
+    def review(self, brief: Brief, branches: Sequence[Branch], count: int) -> list[Decision]:
+        """Any number of branches to prune, and at most `count` next steps."""
+        ...

@@ -1,0 +1,1 @@
+"""The reflector agent, which draws lessons from finished runs."""

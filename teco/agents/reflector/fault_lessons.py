@@ -1,0 +1,106 @@
+"""Short rules from the faults that candidates had. A rule's words name no kernel, so that kernels share it."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from teco.knowledge.claims import Conditions, Evidence, Lesson
+from teco.knowledge.names import known_family, release
+from teco.knowledge.schema import Attempt, Mistake, RunRecord
+from teco.records.run.strategy import TUNING_FAMILIES
+from teco.records.text import one_line
+from teco.records.verdict import Fault, FaultKind
+
+STATISTICS = "statistics"  # the author of what needs no model
+
+# The kinds that are absent, such as a timeout or a syntax error, say nothing about another kernel.
+_RULES: dict[FaultKind, str] = {
+    "out_of_resources": "Keep tiles times stages within shared memory: every stage holds a copy of a dot's operands.",
+    "wrong_gradient": "Keep the backward pass in step with the forward one, and multiply by the incoming gradient.",
+    "wrong_structure": "Return results with the original's dtype, shape, strides and aliasing.",
+    "wrong_mutation": "Write to exactly the arguments that the original writes to, and only inside their views.",
+    "stale_result": "Cache nothing by a tensor's address or shape: its values change between calls.",
+    "unwritten_output": "Write every element of a torch.empty buffer before it is read, and zero what atomics add to.",
+    "reused_buffer": "Allocate the result on each call: callers keep earlier results.",
+    "wrong_after_warmup": "Keep no counter or scratch between calls: later calls must match the first.",
+    "torch_fallback": "Keep all the work in Triton kernels, including small final reductions and fallbacks.",
+    "lower_precision": "Keep the original's accumulator and dot precision; a float32 tl.dot defaults to TF32.",
+    "input_range": "Keep what stabilises the arithmetic, and assume nothing about the sign or range of the inputs.",
+    "size_dependent": "Handle sizes of 1, odd sizes and partial last blocks, or declare the limit in DOMAIN.",
+    "ignored_option": "Honour every flag and optional argument, also those that the timed cases never set.",
+    "masked_lanes": "Give each masked load an `other` that is neutral for what follows: -inf for a max, 0 for a sum.",
+    "out_of_bounds": "Mask every load and store on every axis whose size need not be a multiple of its block.",
+    "int32_overflow": "Cast a program id to tl.int64 before multiplying it by a stride.",
+    "layout_assumed": "Index with the tensors' own strides, or declare them contiguous in DOMAIN.",
+    "autotune_unsafe": "Do not autotune a kernel that accumulates or writes in place: tuning runs it many times.",
+    "race": "Let one program write each address, and combine partial results in a second launch or with atomics.",
+    "recompiles": "Pass sizes that vary between calls as run-time arguments, not as constexpr.",
+    "host_sync": "Read no tensor's value on the host, as .item() does: it stalls the GPU.",
+}
+_LACKS = re.compile(r"module '(triton[\w.]*)' has no attribute '(\w{1,60})'")
+_SLIP = re.compile(r"NameError|UnboundLocal|is not defined|positional argument")
+
+
+def fault_lessons(run: RunRecord) -> list[Lesson]:
+    """One for each rule that the run's candidates broke, with the run as its evidence."""
+    lessons: dict[str, Lesson] = {}
+    for attempt, mistake in mistakes_of(run):
+        if text := _rule(mistake.fault, known_family(attempt.strategy.family), release(run.triton_version)):
+            lesson = Lesson(
+                text=text,
+                kind=lesson_kind(mistake.fault.kind),
+                conditions=Conditions(triton=(release(run.triton_version),) * (mistake.fault.kind == "compile_error")),
+                evidence=(fault_evidence(run, attempt, mistake),),
+                author=STATISTICS,
+            )
+            lessons.setdefault(text, lesson)
+    return list(lessons.values())
+
+
+def lesson_kind(fault_kind: str) -> Literal["compile", "correctness"]:
+    return "compile" if fault_kind in ("compile_error", "out_of_resources") else "correctness"
+
+
+def mistakes_of(run: RunRecord) -> Iterator[tuple[Attempt, Mistake]]:
+    """Those that another kernel could learn from. The tuner checks its own numbers."""
+    for attempt in run.attempts:
+        if attempt.strategy.origin == "model" or attempt.strategy.family not in TUNING_FAMILIES:
+            for mistake in attempt.mistakes:
+                if mistake.fault.kind in (*_RULES, "compile_error", "wrong_values"):
+                    yield attempt, mistake
+
+
+def fault_evidence(run: RunRecord, attempt: Attempt, mistake: Mistake) -> Evidence:
+    fate = "repaired" if mistake.repaired else "not repaired"
+    note = f"{mistake.fault.kind} in {one_line(attempt.strategy.name, 48)}, {fate}: {complaint(mistake.fault)}"
+    return Evidence(run.run_id, note=note, gpu=run.gpu, triton=release(run.triton_version))
+
+
+def complaint(fault: Fault) -> str:
+    """A message's point. The compiler's comes last, after the code that it quotes, and before the launch's place."""
+    message = re.sub(r" \([^\s:()]+\.py:\d+: .*\)$", "", fault.message.strip())
+    lines = [line for line in message.split("\n") if line.strip(" ^")] or [""]
+    line = lines[-1] if fault.kind == "compile_error" else lines[0]
+    line = re.sub(r"""^\w+Error\((["'])(.*)\1\)$""", r"\2", line.strip())
+    return one_line(re.sub(r"(?<![\w.)\]])/(?:[^\s/\"':]+/)+", "", line), 160)
+
+
+def _rule(fault: Fault, family: str, triton: str) -> str | None:
+    if fault.kind == "wrong_values":
+        if family == "other":
+            return None
+        return f"A {family} rewrite gave wrong values on a kernel like this. Check its offsets and how parts combine."
+    if fault.kind != "compile_error":
+        return _RULES[fault.kind]
+    if lacks := _LACKS.search(fault.message):
+        return (
+            f"Triton {triton} has no {lacks[1].replace('triton.language', 'tl')}.{lacks[2]}. Look up what replaces it."
+        )
+    said = complaint(fault)
+    # With no complaint of its own, a message ends in the kernel's code.
+    if not said or _SLIP.search(fault.message) or re.search(r"\^\s*(\(.*\))?$", fault.message):
+        return None
+    general = re.sub(r"(?<=variable )\w+|(?<=Mismatched type for )\w+", "X", said)
+    general = re.sub(r" at index \d+: \d+ and \d+", "", general)
+    general = re.sub(r"<\[[^>]*>|\[[\d, ']+\]|\([\d, ]+\)", "[...]", general)  # types and shapes
+    return f"Avoid what Triton {triton} refuses to compile: {general.rstrip('.')}."

@@ -1,0 +1,1 @@
+"""What each command but `optimize` does, between the front ends and the parts below."""

@@ -1,0 +1,1 @@
+"""`teco bench`: optimises a suite of kernel files."""

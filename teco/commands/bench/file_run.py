@@ -1,0 +1,138 @@
+"""One file of a bench. Its folder is named after all that decides the result, and holds all that is known of it."""
+
+import contextlib
+import dataclasses
+import hashlib
+import re
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from teco.knowledge.storage.files import write_atomically
+from teco.orchestration import optimize as runs
+from teco.records import codec
+from teco.records.errors import InputError, TecoError
+from teco.records.results import OptimizeResult
+from teco.records.results.bench import BenchEntry, located
+from teco.records.run.journal import JOURNAL_SUFFIX, RunSettings, read_journal
+from teco.records.run.model_calls import Usage
+from teco.records.run.state import RunState
+from teco.records.text import gist
+from teco.records.timing import Timing
+from teco.source.files import MAX_SOURCE_BYTES
+from teco.workload.local_files import needed_files
+
+# Other settings are limits and addresses, which a run may change as it goes on.
+DECISIVE_SETTINGS = ("seed", "allow_lower_precision", "model", "iterations", "beam", "trials", "recall")
+_LIMITS = ("max_cost", "max_tokens", "max_minutes")
+_OUTCOME_FILE, _TRACEBACK_FILE = "outcome.json", "traceback.txt"
+
+
+@dataclass(frozen=True)
+class BenchRun:
+    entry: BenchEntry  # while it is pending
+    settings: RunSettings
+    folder: Path
+
+    @classmethod
+    def of(cls, entry: BenchEntry, settings: RunSettings, device: str, bench_folder: Path) -> "BenchRun":
+        decisive = [getattr(settings, name) for name in DECISIVE_SETTINGS]
+        named = [Path(file) for file in (entry.file, entry.spec) if file]
+        texts = [*map(_contents, named), *_neighbours(named)]
+        digest = hashlib.sha256(ascii([entry.file, texts, decisive, device]).encode()).hexdigest()[:10]
+        stem = re.sub(r"[^A-Za-z0-9_]", "_", Path(entry.file).stem)[:60]
+        return cls(entry, dataclasses.replace(settings, spec=entry.spec), bench_folder / f"{stem}-{digest}")
+
+    def earlier_outcome(self) -> BenchEntry | None:
+        """None if there is none, or if its search was cut short by limits that have changed since."""
+        try:
+            entry = located(codec.loads(BenchEntry, (self.folder / _OUTCOME_FILE).read_bytes()), self.folder.parent)
+            if entry.stopped and entry.journal:
+                before = RunState(read_journal(Path(entry.journal))).settings
+                if any(getattr(before, name) != getattr(self.settings, name) for name in _LIMITS):
+                    return None
+        except (OSError, codec.DecodeError, InputError):
+            return None
+        return dataclasses.replace(entry, name=self.entry.name)
+
+    def carry_out(self, around: runs.Services, timing: Timing) -> BenchEntry:
+        """Whatever goes wrong becomes the entry's reason."""
+        began = time.monotonic()
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / _OUTCOME_FILE).unlink(missing_ok=True)
+        try:
+            result = self._optimize(around)
+            entry = self._finished(result) if result.timing == timing else self._failed(f"its times are not {timing}")
+        except (TecoError, OSError) as error:
+            entry = self._failed(str(error))
+        except Exception as error:
+            (self.folder / _TRACEBACK_FILE).write_text(traceback.format_exc(), "utf-8", "replace")
+            entry = self._failed(f"a bug in TECO, see {self.folder.name}/{_TRACEBACK_FILE}: {error!r}")
+        return dataclasses.replace(self.with_journals(entry), seconds=time.monotonic() - began)
+
+    def keep(self, outcome: BenchEntry) -> None:
+        write_atomically(self.folder / _OUTCOME_FILE, codec.dumps(outcome).encode())
+
+    def with_journals(self, entry: BenchEntry) -> BenchEntry:
+        """Adds what has been spent, also by a run that has failed or is half done."""
+        states = self._states()
+        if not states:
+            return entry
+        journal, latest = list(states.items())[-1]
+        other_entry_points = self._states("*/").values()
+        return dataclasses.replace(
+            entry,
+            run_id=latest.started.run_id,
+            journal=str(journal),
+            trials=sum(len(node.trials) for run in (latest, *other_entry_points) for node in run.nodes.values()),
+            usage=sum((run.usage for run in (*states.values(), *other_entry_points)), Usage()),
+        )
+
+    def _optimize(self, around: runs.Services) -> OptimizeResult:
+        file = Path(self.entry.file)
+        if journals := list(self._states()):
+            try:
+                return runs.resume(str(journals[-1]), lambda settings: self.settings, around, file=file)
+            except InputError as error:
+                # The folder's name cannot cover all that the cases come from.
+                if not re.search("has changed since that run|cannot go on with this GPU", str(error)):
+                    raise
+        return runs.optimize(file, self.settings, around, out=self.folder)
+
+    def _states(self, below: str = "") -> dict[Path, RunState]:
+        states = {}
+        for journal in self.folder.glob(f"{below}*{JOURNAL_SUFFIX}"):
+            with contextlib.suppress(InputError):  # a kill during its first line leaves nothing to go on from
+                states[journal] = RunState(read_journal(journal))
+        return dict(sorted(states.items(), key=lambda item: item[1].started.time))
+
+    def _finished(self, result: OptimizeResult) -> BenchEntry:
+        return dataclasses.replace(
+            self.entry,
+            status="improved" if result.speedup > 1 else "unchanged",
+            speedup=result.speedup,
+            strategies=tuple(dict.fromkeys(case.strategy for case in result.cases if case.ms < case.baseline_ms)),
+            stopped=result.stopped,
+            why_unchanged=result.reason,
+            module=result.module,
+        )
+
+    def _failed(self, reason: str) -> BenchEntry:
+        return dataclasses.replace(self.entry, status="failed", reason=gist(reason, 500))
+
+
+def _neighbours(named: list[Path]) -> Iterator[bytes]:
+    with contextlib.suppress(InputError, OSError):
+        for path in (path for path in needed_files(named) if path not in named):
+            with path.open("rb") as file:
+                yield hashlib.file_digest(file, "sha256").digest()
+
+
+def _contents(file: Path) -> bytes | None:
+    try:
+        with file.open("rb") as opened:
+            return opened.read(MAX_SOURCE_BYTES + 1)
+    except OSError:
+        return None  # the run says why

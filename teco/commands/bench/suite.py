@@ -1,0 +1,206 @@
+"""Optimises many kernel files with one store and one pool. It can be stopped at any moment, and started again."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Protocol
+
+import filelock
+
+from teco.commands.bench.file_run import DECISIVE_SETTINGS, BenchRun
+from teco.commands.bench.files import find_kernels
+from teco.evaluation.opening import choose_device, read_environment
+from teco.evaluation.runner.gpus import cards_named
+from teco.evaluation.runner.pool import WorkerPool
+from teco.hardware.cost import model_error
+from teco.knowledge.storage.files import write_atomically
+from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.context import Observer
+from teco.orchestration.entry_points import with_every_entry
+from teco.orchestration.model_connection import ModelConnection
+from teco.orchestration.run import Services, without_secrets
+from teco.records import codec
+from teco.records.errors import InputError, TecoError
+from teco.records.results.bench import BENCH_FILE, BENCH_TABLE, BenchEntry, BenchResult, read_bench
+from teco.records.run.journal import RunSettings
+from teco.records.run.model_calls import Usage
+from teco.records.timing import Timing, geometric_mean
+from teco.report.bench import bench_csv
+
+_FILES_PER_CARD = 3  # the others compile, or wait for the model
+
+
+class BenchObserver(Protocol):
+    """Called from several threads."""
+
+    def note(self, text: str) -> None: ...
+
+    def planned(self, result: BenchResult) -> None: ...
+
+    def watching(self, entry: BenchEntry) -> contextlib.AbstractContextManager[Observer]: ...
+
+    def finished(self, entry: BenchEntry, result: BenchResult) -> None: ...
+
+    def stopping(self) -> None: ...
+
+
+class Bench:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        settings: RunSettings,
+        folder: Path,
+        store: KnowledgeStore,
+        pool: WorkerPool,
+        observer: BenchObserver,
+    ) -> None:
+        self._began = time.monotonic()
+        self._paths, self._settings, self._folder = paths, settings, folder.resolve()
+        self._store, self._pool, self._observer = store, pool, observer
+        self._stopping = threading.Event()
+        self._earlier_seconds = 0.0
+        entries, self._skipped = find_kernels(paths)
+        self._require_store()
+        environment = read_environment(pool)
+        self._gpu, device = choose_device(settings.gpu, environment)
+        self._timing: Timing = "measured" if device.real else "estimated"
+        cards = len(cards_named(settings.gpu, environment)) if device.real else 0
+        self._default_jobs = max(cards, min(pool.width, _FILES_PER_CARD * cards)) or pool.width
+        # Part of every folder's name, so results for another device never reach this bench's mean.
+        machine = f"{self._gpu.name} {self._timing} {environment.triton}"
+        self._runs = [BenchRun.of(entry, settings, machine, self._folder) for entry in entries]
+        self._entries: dict[str, BenchEntry] = {}
+
+    def run(self, *, jobs: int | None = None, retry_failed: bool = False) -> BenchResult:
+        """After a Ctrl-C the pool is closed, and the result has pending entries."""
+        with self._own_folder():
+            for run in self._runs:
+                entry = run.earlier_outcome()
+                again = entry is None or (retry_failed and entry.status == "failed")
+                self._entries[run.entry.file] = entry if entry and not again else run.with_journals(run.entry)
+            self._compare_with_earlier()
+            self._observer.planned(self._save())
+            try:
+                self._work_through(jobs or self._default_jobs)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                self._entries |= {run.entry.file: run.with_journals(run.entry) for run in self._pending()}
+                result = self._save()
+            return result
+
+    def _pending(self) -> list[BenchRun]:
+        return [run for run in self._runs if self._entries[run.entry.file].status == "pending"]
+
+    def _work_through(self, jobs: int) -> None:
+        jobs = max(1, min(jobs, len(self._pending())))
+        with ThreadPoolExecutor(jobs) as threads:
+            try:
+                for future in as_completed([threads.submit(self._attempt, run, jobs) for run in self._pending()]):
+                    if entry := future.result():
+                        self._entries[entry.file] = entry
+                        self._observer.finished(entry, self._save())
+            except BaseException:
+                self._stopping.set()
+                self._observer.stopping()
+                self._pool.close()
+                raise
+
+    def _attempt(self, run: BenchRun, jobs: int) -> BenchEntry | None:
+        if self._stopping.is_set():
+            return None
+        with self._pool.lend(jobs) as pool, self._observer.watching(run.entry) as observer:
+            self._require_device(pool)
+            entry = run.carry_out(with_every_entry(Services(self._store, observer, pool)), self._timing)
+        if self._stopping.is_set():  # the closed pool may be what ended it
+            return None
+        if entry.status == "failed":
+            self._require_setup()
+        run.keep(entry)
+        return entry
+
+    def _require_setup(self) -> None:
+        """Raises what would fail every file, so that none is blamed for it."""
+        self._require_store()
+        with self._pool.lend() as pool:
+            self._require_device(pool)
+        with contextlib.closing(ModelConnection(self._settings)) as link:
+            link.preflight()
+
+    def _require_device(self, pool: WorkerPool) -> None:
+        """Without its card a run would turn to the virtual GPU, and mix estimates into measurements."""
+        gpu, device = choose_device(self._settings.gpu, read_environment(pool))
+        if (gpu.name, device.real) != (self._gpu.name, self._timing == "measured"):
+            raise TecoError(f"the GPUs have changed, and {self._gpu.name} times can no longer be {self._timing}")
+
+    def _require_store(self) -> None:
+        self._store.problems()
+        existing = next(path for path in (self._store.path, *self._store.path.parents) if path.exists())
+        if not os.access(existing, os.W_OK):
+            raise InputError(f"cannot write to the knowledge store {self._store.path}; name another with --knowledge")
+
+    @contextlib.contextmanager
+    def _own_folder(self) -> Iterator[None]:
+        lock = filelock.FileLock(self._folder / f".{BENCH_FILE}.lock")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"another bench is going on in {self._folder}") from None
+        except OSError as error:
+            raise InputError(f"cannot use the folder {self._folder}: {(error.strerror or '').lower()}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _compare_with_earlier(self) -> None:
+        if not (self._folder / BENCH_FILE).exists():
+            return
+        earlier = read_bench(self._folder)
+        if any(entry.status != "pending" or entry.journal for entry in self._entries.values()):
+            self._earlier_seconds = earlier.seconds
+        changes = [
+            f"--{name.replace('_', '-')}"
+            for name in DECISIVE_SETTINGS
+            if getattr(earlier.settings, name) != getattr(self._settings, name)
+        ]
+        changes += ["the GPU"] * ((earlier.gpu, earlier.timing) != (self._gpu.name, self._timing))
+        done = {entry.file for entry in earlier.entries if entry.status in ("improved", "unchanged")}
+        if again := [run.entry.name for run in self._pending() if run.entry.file in done]:
+            cause = " and ".join(changes) or "a file, a limit or Triton"
+            self._observer.note(f"{cause} changed, so {len(again)} finished will run again, such as {again[0]}")
+
+    def _save(self) -> BenchResult:
+        result = self._result()
+        write_atomically(self._folder / BENCH_FILE, (json.dumps(codec.encode(result), indent=2) + "\n").encode())
+        write_atomically(self._folder / BENCH_TABLE, bench_csv(result).encode(errors="replace"))
+        return result
+
+    def _result(self) -> BenchResult:
+        entries = tuple(self._entries.values())
+        done = [entry for entry in entries if entry.status != "pending"]
+        improved = sum(entry.status == "improved" for entry in done)
+        return BenchResult(
+            timing=self._timing,
+            gpu=self._gpu.name,
+            speedup=geometric_mean([entry.speedup for entry in done]),
+            share_improved=improved / len(done) if done else 0.0,
+            improved=improved,
+            failed=sum(entry.status == "failed" for entry in done),
+            pending=len(entries) - len(done),
+            usage=sum((entry.usage for entry in entries), Usage()),
+            seconds=self._earlier_seconds + time.monotonic() - self._began,
+            entries=entries,
+            folder=str(self._folder),
+            paths=tuple(str(path.absolute()) for path in self._paths),
+            settings=without_secrets(self._settings),
+            knowledge=str(self._store.path),
+            skipped=tuple(self._skipped),
+            estimate_error=str(model_error(self._gpu)) if self._timing == "estimated" else None,
+        )

@@ -1,0 +1,185 @@
+"""`check` and `profile`: look at a kernel without changing it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from teco.evaluation.evaluator import Evaluator
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.pool import WorkerPool
+from teco.evaluation.verification.baseline import Expectation
+from teco.hardware.roofline import roofline
+from teco.orchestration.finishing.result import estimate_error
+from teco.orchestration.run import DEFAULT_OUT, make_folder, saved_note
+from teco.records.errors import InputError, UncheckableError
+from teco.records.kernel import Location
+from teco.records.results import CheckResult, Explanation, ProfiledCase, ProfileResult
+from teco.records.verdict import Fault, Verdict
+from teco.source.files import normalised, read_as_saved, require_valid
+from teco.source.outline import Outline
+from teco.tools.diagnosis import diagnose, diagnose_counters
+from teco.tools.ncu import Ncu, read_report
+
+Status = Callable[[str], None]
+
+_ORIGINS = {
+    "spec": "its spec",
+    "own_calls": "the file's own tests and benchmarks",
+    "command": "the command",
+    "tritonbench": "TritonBench's performance script, with the file's own test as checks",
+}
+
+
+def check(
+    setup: EvaluatorSetup,
+    candidate: Path | None = None,
+    on_status: Status = lambda text: None,
+    pool: WorkerPool | None = None,
+) -> CheckResult:
+    text = normalised(read_as_saved(candidate)) if candidate else None
+    with open_evaluator(setup, on_status, pool) as evaluator:
+        on_status("checking the original")
+        verdict = soundness = evaluator.verifier.soundness("full" if text is None else "quick")
+        notes = _notes(evaluator, names_others=text is None or bool(setup.target))
+        if text is not None:
+            on_status("checking the candidate")
+            notes += [f"the original is unsound: {fault}" for fault in soundness.faults]
+            verdict = verdict_on(evaluator, text, str(candidate))
+            for name in _other_entries(evaluator) if not setup.target else ():
+                on_status(f"checking the candidate's {name}")
+                verdict = _joined(verdict, _verdict_on_entry(name, setup, evaluator, text), name)
+                notes.append(f"the verdict also covers {name}")
+        unchecked = [text for text in verdict.not_checked if verdict.status == "unchecked" and "real GPU" not in text]
+        return CheckResult(
+            verdict=verdict.status,
+            reasons=(*map(str, verdict.faults), *unchecked[-3:]),
+            not_checked=verdict.not_checked,
+            gpu=evaluator.gpu.name,
+            real_gpu=evaluator.timing == "measured",
+            compared_with="reference" if evaluator.verifier.uses_reference() else "original",
+            faults=verdict.faults,
+            calls_verified=len(verdict.verified),
+            seen=explain(evaluator),
+            notes=tuple(notes),
+        )
+
+
+def verdict_on(evaluator: Evaluator, text: str, name: str = "the candidate") -> Verdict:
+    """On a whole file that claims to replace the original: every check, and it must run on every timed case."""
+    try:
+        require_valid(text, name)
+    except InputError as error:
+        return Verdict("fail", (Fault("invalid_source", str(error)),))
+    source = Outline(text).library()
+    verdict = evaluator.verify(source, "full")
+    if verdict.status != "fail" and (faults := evaluator.timed_faults(source)):
+        return dataclasses.replace(verdict, status="fail", faults=faults, verified=())
+    return verdict
+
+
+def _verdict_on_entry(name: str, setup: EvaluatorSetup, first: Evaluator, text: str) -> Verdict:
+    recording = first.recorded.recording if first.recorded else None
+    try:
+        with open_evaluator(
+            dataclasses.replace(setup, target=name, recording=recording), pool=first.harness.pool
+        ) as other:
+            return verdict_on(other, text)
+    except (InputError, UncheckableError) as error:
+        return Verdict("unchecked", not_checked=(str(error),))
+
+
+def _joined(first: Verdict, other: Verdict, name: str) -> Verdict:
+    """A file passes only if each of its entry points does."""
+    status = max(first.status, other.status, key=("pass", "unchecked", "fail").index)
+    faults = tuple(dataclasses.replace(fault, message=f"in {name}: {fault.message}") for fault in other.faults)
+    unchecked = tuple(f"in {name}: {text}" for text in other.not_checked if text not in first.not_checked)
+    verified = first.verified + other.verified if status == "pass" else ()
+    return Verdict(status, first.faults + faults, first.not_checked + unchecked, verified)
+
+
+def _other_entries(evaluator: Evaluator) -> list[str]:
+    return [name for name in evaluator.workload.entries if name != evaluator.workload.target.name]
+
+
+def profile(
+    setup: EvaluatorSetup,
+    out: Path | None = None,
+    on_status: Status = lambda text: None,
+    pool: WorkerPool | None = None,
+) -> ProfileResult:
+    """ncu's reports are kept in `out`, if it is given."""
+    with open_evaluator(setup, on_status, pool) as evaluator:
+        workload, notes = evaluator.workload, _notes(evaluator)
+        ncu = Ncu(evaluator.harness, workload.mode, out or evaluator.harness.pool.new_folder(), notes.append)
+        counters = [ncu.profile(None, item.case, f"original-{index}") for index, item in enumerate(workload.cases)]
+        cases = []
+        for item in evaluator.baseline:
+            assert item.time is not None
+            limit, operators = roofline(evaluator.gpu, item), tuple(op.name for op in item.torch_ops)
+            cases.append(ProfiledCase(item.case, item.time.ms, limit.share, limit.bound, item.launches, operators))
+        findings = diagnose(evaluator.gpu, evaluator.baseline, counters)
+        return ProfileResult(
+            evaluator.timing, tuple(cases), findings, evaluator.gpu.name, estimate_error(evaluator), tuple(notes)
+        )
+
+
+def profile_from_report(path: Path) -> ProfileResult:
+    counters = read_report(path)
+    cases = tuple(ProfiledCase(kernel.name, kernel.ms) for kernel in counters.kernels)
+    note = "these are ncu's durations: it runs each kernel alone, so they differ from a benchmark's"
+    return ProfileResult("measured", cases, diagnose_counters(counters), counters.gpu, notes=(note, *counters.notes))
+
+
+def _notes(evaluator: Evaluator, *, names_others: bool = True) -> list[str]:
+    workload, saved = evaluator.workload, []
+    if evaluator.recorded and workload.origin == "command":
+        make_folder(DEFAULT_OUT.resolve())
+        saved.append(saved_note(evaluator.recorded.keep(Path(workload.file), DEFAULT_OUT.resolve())))
+    others = ", ".join(_other_entries(evaluator)) * names_others
+    return [
+        *saved,
+        *workload.notes,
+        *[f"this is about {workload.target.name}; --target chooses another: {others}"] * bool(others),
+    ]
+
+
+def explain(evaluator: Evaluator) -> Explanation:
+    workload, own = evaluator.workload, evaluator.verifier.own_expectations()
+    effects = [effect for item in own for effect in item.seen.effects]
+    parameters = ", ".join(parameter.name for parameter in workload.target.parameters)
+    return Explanation(
+        target=f"{workload.target.name}({parameters})",
+        workload=_ORIGINS[workload.origin] + (", timed with the backward pass" if workload.mode != "forward" else ""),
+        cases=tuple(item.case.label for item in workload.cases),
+        launches=_distinct(_chain(each) for item in own for each in item.seen.conduct.sites),
+        gradients=_distinct(e.name.removeprefix("gradient of ") for e in effects if e.role == "gradient" and e.tensor),
+        mutated=_distinct(effect.name for effect in effects if effect.changed),
+        aliases=_distinct(f"{effect.name} shares memory with {effect.aliases}" for effect in effects if effect.aliases),
+        tolerances=tuple({name: text for item in reversed(own) for name, text in _tolerances(item)}.values()),
+    )
+
+
+def _chain(site: tuple[Location, ...]) -> str:
+    return " -> ".join(f"{place.function} ({Path(place.file).name}:{place.line})" for place in site)
+
+
+def _tolerances(item: Expectation) -> Iterator[tuple[str, str]]:
+    for name, comparison in item.comparisons.items():
+        effect = item.pairings[name].expected
+        tolerance = item.tolerance(effect)
+        limits = tolerance.limits(comparison)
+        words = (
+            f"relative error of {limits.tensor:.1e} overall, {limits.row:.1e} per row, {limits.element:.1e} per element"
+        )
+        words = (
+            "the spec's `compare`"
+            if comparison.custom is not None
+            else words
+            if "float" in tolerance.dtype
+            else "exact"
+        )
+        yield name, f"{name} ({tolerance.dtype}): {words}"
+
+
+def _distinct(texts: Iterator[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))

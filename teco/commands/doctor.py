@@ -1,0 +1,163 @@
+"""`doctor`: tries each thing that a run needs, in the way that a run uses it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from importlib import resources
+from pathlib import Path
+
+from teco.evaluation.evaluator import Evaluator
+from teco.evaluation.opening import EvaluatorSetup, choose_device, open_evaluator, read_environment
+from teco.evaluation.runner.pool import WorkerPool
+from teco.knowledge.location import locate_store
+from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.model_connection import ModelConnection
+from teco.records.errors import TecoError
+from teco.records.jobs.protocol import Environment
+from teco.records.results import DoctorCheck, DoctorResult
+from teco.records.run.journal import RunSettings
+from teco.records.text import one_line
+from teco.tools.ncu import Ncu
+from teco.tools.ncu.program import find_ncu
+
+_TOOL_SECONDS = 20
+
+
+def examine_setup(
+    python: str | None,
+    model: str | None,
+    base_url: str | None,
+    knowledge: Path | None,
+    on_status: Callable[[str], None],
+) -> DoctorResult:
+    items = [*_machine(python, on_status), _endpoint(model, base_url), _store(knowledge)]
+    return DoctorResult(all(item.status != "problem" for item in items), tuple(items))
+
+
+def _machine(python: str | None, on_status: Callable[[str], None]) -> Iterator[DoctorCheck]:
+    with contextlib.ExitStack() as stack:
+        try:
+            on_status("starting the worker")
+            pool = stack.enter_context(WorkerPool(python))
+            environment = read_environment(pool)
+        except TecoError as error:
+            yield DoctorCheck(
+                "torch and Triton", "problem", str(error), "Install them there, or name another --python."
+            )
+            return
+        versions = f"torch {environment.torch} and Triton {environment.triton}, in Python {environment.python}"
+        yield DoctorCheck("torch and Triton", "ok", f"{versions} at {pool.python}")
+        yield from _gpu_and_driver(environment)
+        on_status("trying a small kernel")
+        kernel = pool.new_folder() / "trial.py"
+        kernel.write_bytes((resources.files(__package__) / "doctor_kernel.py.txt").read_bytes())
+        evaluator = None
+        try:
+            evaluator = stack.enter_context(open_evaluator(EvaluatorSetup(kernel), pool=pool))
+            verdict = evaluator.verifier.soundness("quick")
+            if verdict.status != "pass":
+                raise TecoError("; ".join(map(str, verdict.faults)) or "its values could not be compared")
+            yield DoctorCheck(
+                "kernels", "ok", f"a small one compiles and passes its checks; times are {evaluator.timing}"
+            )
+        except TecoError as error:
+            fix = "Install gcc and Python's headers, which Triton needs, and the Triton that came with this torch."
+            yield DoctorCheck("kernels", "problem", f"a small one fails: {one_line(str(error), 400)}", fix)
+        on_status("trying ncu")
+        yield _ncu(evaluator)
+
+
+def _gpu_and_driver(environment: Environment) -> Iterator[DoctorCheck]:
+    listed = _output_of("nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader")
+    driver, _, card = listed.partition("\n")[0].partition(", ") if listed else ("", "", "")
+    if environment.gpu:
+        yield DoctorCheck("GPU", "ok", choose_device(None, environment)[0].display_name)
+    elif not card:
+        fix = "Run on a machine with an NVIDIA GPU to measure, or take an estimated run there with `teco confirm`."
+        yield DoctorCheck("GPU", "warning", "none, so times are estimated on a virtual one", fix)
+    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        detail = f"torch does not see the {card}, and CUDA_VISIBLE_DEVICES is {visible!r}"
+        yield DoctorCheck("GPU", "problem", detail, "Unset that variable, or set it to a card's number.")
+    else:
+        fix = f"Install a CUDA build of torch that driver {driver} supports, or update the driver."
+        yield DoctorCheck("GPU", "problem", f"torch {environment.torch} cannot use the {card}", fix)
+    if card:
+        yield DoctorCheck("driver", "ok", driver)
+    elif shutil.which("nvidia-smi") and not environment.gpu:
+        fix = "Reboot after a driver update. In a container, pass --gpus all."
+        yield DoctorCheck("driver", "warning", "nvidia-smi reaches no card", fix)
+    elif not environment.gpu:
+        yield DoctorCheck("driver", "warning", "none found", "If there is a card, install NVIDIA's driver.")
+    else:
+        yield DoctorCheck("driver", "ok", "it works with torch; nvidia-smi gives no version")
+
+
+def _ncu(evaluator: Evaluator | None) -> DoctorCheck:
+    try:
+        program = find_ncu()
+    except TecoError as error:
+        return DoctorCheck("ncu", "warning", "without it, diagnoses come from the compiled code alone", str(error))
+    if not (version := _output_of(program, "--version")):
+        return DoctorCheck(
+            "ncu", "warning", f"{program} does not start", "Install it again, or set TECO_NCU to another."
+        )
+    name = f"{one_line(version.splitlines()[-1])} at {program}"
+    if evaluator is None or not evaluator.harness.device.real:
+        return DoctorCheck(
+            "ncu", "ok", f"{name}; its permission to read counters is untried, which takes a working GPU"
+        )
+    notes: list[str] = []
+    ncu = Ncu(evaluator.harness, "forward", evaluator.harness.pool.new_folder(), notes.append)
+    if ncu.profile(None, evaluator.workload.cases[0].case, "trial", light=True):
+        return DoctorCheck("ncu", "ok", f"{name}; it may read the GPU's counters")
+    return DoctorCheck("ncu", "warning", f"{name} cannot profile here", " ".join(notes))
+
+
+def _endpoint(model: str | None, base_url: str | None) -> DoctorCheck:
+    if model is None:
+        return DoctorCheck(
+            "endpoint", "ok", "no model is named, so runs use the built-in strategies; --model tries one"
+        )
+    try:
+        with contextlib.closing(ModelConnection(RunSettings(model=model, base_url=base_url))) as link:
+            link.preflight()
+    except TecoError as error:
+        return DoctorCheck("endpoint", "problem", f"{model} cannot be used", str(error))
+    if not link.early_usage.tokens:
+        return DoctorCheck("endpoint", "warning", f"{model} did not answer, but may later", "Look at your rate limits.")
+    if link.early_usage.dollars is None:
+        return DoctorCheck(
+            "endpoint", "warning", f"{model} answers; its price is unknown", "Give --price for --max-cost."
+        )
+    return DoctorCheck("endpoint", "ok", f"{model} answers")
+
+
+def _store(knowledge: Path | None) -> DoctorCheck:
+    other_folder = "Name another folder with --knowledge or TECO_KNOWLEDGE."
+    try:
+        store = KnowledgeStore(locate_store(knowledge))
+        problems = store.problems()
+    except TecoError as error:
+        return DoctorCheck("store", "problem", str(error), other_folder)
+    existing = next(folder for folder in (store.path, *store.path.parents) if folder.exists())
+    if not os.access(existing, os.W_OK | os.X_OK):
+        return DoctorCheck("store", "problem", f"{existing} is not writable", other_folder)
+    if problems:
+        detail = f"{store.path} skips {len(problems)} of its files, such as {problems[0]}"
+        return DoctorCheck("store", "warning", detail, "Mend or delete them; `teco rebuild-index` lists them all.")
+    return DoctorCheck(
+        "store", "ok", str(store.path) + ("" if store.path.exists() else ", which the first run creates")
+    )
+
+
+def _output_of(*command: str) -> str:
+    """Empty if the program is missing, fails or hangs."""
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_TOOL_SECONDS, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()

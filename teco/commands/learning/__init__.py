@@ -1,0 +1,1 @@
+"""`teco reflect`, `teco learn` and `teco experiment`."""

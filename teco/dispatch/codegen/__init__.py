@@ -1,0 +1,1 @@
+"""Writes the emitted module, its patch and its tests."""

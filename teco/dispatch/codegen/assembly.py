@@ -1,0 +1,185 @@
+"""Works out where the dispatcher goes in a kernel file, and what everything is then called."""
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from teco.dispatch.codegen.in_place import GradientNames, detach, detach_original, instance_classes
+from teco.dispatch.codegen.merging import Addition, Merger, read_variant
+from teco.dispatch.plan import ORIGINAL, DispatchPlan
+from teco.records.errors import InputError
+from teco.records.packages import spelled_in
+from teco.records.workload import Target, Workload
+from teco.source.definitions import Definitions, Statement, with_newlines
+from teco.source.registrations import as_global
+from teco.source.renaming import Namespace, slug
+
+
+@dataclass(frozen=True)
+class DispatcherNames:
+    """Of what the dispatcher defines."""
+
+    choose: str
+    guards: Mapping[str, str]  # by variant
+    on_gpu: str
+    capability: str
+    gpu_cache: str
+    interpreted: str
+    layout: str
+    aligned: str
+
+
+@dataclass(frozen=True)
+class InPlacePrologue:
+    """What a target that stays in place needs to ask the dispatcher."""
+
+    local: str  # the variable that holds the choice
+    eager_only: bool  # torch.compile cannot trace some variant
+    gradients: Mapping[str, str]  # a variant's entry -> its autograd formula, where that is not the original's
+    gradient_names: GradientNames
+
+
+@dataclass(frozen=True)
+class ModuleLayout:
+    target: Target
+    original: Definitions
+    root: str  # the global that the target is, or is an attribute of
+    renamed: Mapping[str, str]  # the original's names that the dispatcher takes over
+    rebound: tuple[str, ...]  # aliases that are bound before the dispatcher exists
+    after_line: int
+    imports: frozenset[str]  # those of the original's that run before that line
+    additions: tuple[Addition, ...]
+    entries: Mapping[str, str]  # a variant's name, or ORIGINAL -> the expression that is called
+    names: DispatcherNames
+    opening: InPlacePrologue | None = None  # for a target that stays in place; the original's entry is then None
+
+
+def assemble(workload: Workload, plan: DispatchPlan, other_text: str = "") -> ModuleLayout:
+    """New names also avoid every word of `other_text`."""
+    original = Definitions(with_newlines(workload.host_source), workload.file)
+    root = workload.target.name.partition(".")[0]
+    if not original.defining([root]):
+        raise InputError(f"{workload.file} does not define {root}, so no dispatcher can take its place")
+    modules = [read_variant(variant, root) for variant in plan.variants]
+    namespace = Namespace([original.source, workload.source, other_text, *(module.source for module in modules)])
+    if workload.target.kind == "function":
+        return _replacing(workload, plan, original, modules, namespace)
+    return _in_place(workload, plan, original, modules, namespace)
+
+
+def _replacing(
+    workload: Workload, plan: DispatchPlan, original: Definitions, modules: Sequence[Definitions], namespace: Namespace
+) -> ModuleLayout:
+    """The dispatcher takes the target's name."""
+    target = workload.target
+    root, dot, attribute = target.name.partition(".")
+    if dot and not any(isinstance(s.nodes[0], ast.ClassDef) for s in original.defining([root])):
+        raise InputError(f"{root} is not a class: give {target.name} a name of its own, and target that")
+    aliases = [alias for alias in target.aliases if alias in original.names and alias != root]
+    used = original.closure({root}.union(*(module.closure([root]) for module in modules)))
+    after_line = _last_line(
+        original, used | original.closure(a for a in aliases if not _follows(original.defining([a]), target))
+    )
+    rebound = tuple(a for a in aliases if all(s.last <= after_line for s in original.defining([a])))
+
+    # An alias that the code itself calls must keep its meaning there, or a variant could call itself.
+    renamed = {name: namespace.private(name, "original") for name in (root, *rebound) if name in used}
+    imports = _imports_until(original, after_line)
+    merger = _merger(workload, workload.source, original, renamed, imports, namespace)
+    additions = tuple(merger.add(v, module, [root]) for v, module in zip(plan.variants, modules, strict=True))
+    entries = {ORIGINAL: renamed[root], **{item.variant.name: item.names[root] for item in additions}}
+    entries = {name: entry + dot + attribute for name, entry in entries.items()}
+    names = _names(root, plan, namespace)
+    return ModuleLayout(target, original, root, renamed, rebound, after_line, imports, additions, entries, names)
+
+
+def _in_place(
+    workload: Workload, plan: DispatchPlan, original: Definitions, modules: Sequence[Definitions], namespace: Namespace
+) -> ModuleLayout:
+    """The target asks the dispatcher, and goes on with its own code if that names no variant."""
+    target = workload.target
+    root, stem = target.name.partition(".")[0], target.name.rpartition(".")[2].strip("_")
+    # Names that end in more underscores than any version's are free, and a variant's names lose them again.
+    sources = [original.source, workload.source, *(module.source for module in modules)]
+    entry = stem + "_" + max((run for source in sources for run in re.findall("_+", source)), key=len, default="")
+    detached = [detach(module.source, workload, entry) for module in modules]
+    searched = detach_original(workload, entry)
+    parts = [Definitions(each.source, workload.file) for each in detached]
+    roots = [[entry, *filter(None, [searched.gradients and each.gradients])] for each in detached]
+    wanted = {root, as_global(target.operator), *(instance_classes(workload) if target.kind == "module" else ())}
+    for part, own in zip(parts, roots, strict=True):
+        wanted |= part.closure(own).union(*(statement.uses for statement in part.defining(part.closure(own))))
+    after_line = _last_line(original, original.closure(wanted))
+    imports = _imports_until(original, after_line)
+    merger = _merger(workload, searched.source, original, {}, imports, namespace)
+    additions = tuple(map(merger.add, plan.variants, parts, roots))
+    entries = {ORIGINAL: "None", **{item.variant.name: item.names[entry] for item in additions}}
+    pairs = {item.names[entry]: item.names.get(searched.gradients, searched.gradients) for item in additions}
+    opening = InPlacePrologue(
+        local=namespace.fresh("variant"),
+        eager_only=any(each.needs_twin for each in detached),
+        gradients={variant: pair for variant, pair in pairs.items() if pair != searched.gradients},
+        gradient_names=GradientNames(
+            namespace.fresh(f"_{stem.upper()}_GRADIENTS"),
+            namespace.fresh(f"_set_up_chosen_{stem}"),
+            namespace.fresh(f"_chosen_{stem}_backward"),
+        ),
+    )
+    names = _names(root, plan, namespace)
+    return ModuleLayout(target, original, root, {}, (), after_line, imports, additions, entries, names, opening)
+
+
+def _last_line(original: Definitions, needed: set[str]) -> int:
+    """After which all of these names are defined."""
+    first_imports = {item.binds: s for s in reversed(original.statements) for item in s.imports}
+    importing = [statement for name, statement in first_imports.items() if name in needed]
+    return max(statement.last for statement in [*original.defining(needed), *importing])
+
+
+def _imports_until(original: Definitions, line: int) -> frozenset[str]:
+    return frozenset(item.code() for s in original.statements if s.last <= line for item in s.imports)
+
+
+def _merger(
+    workload: Workload,
+    searched: str,
+    original: Definitions,
+    renamed: Mapping[str, str],
+    imports: frozenset[str],
+    namespace: Namespace,
+) -> Merger:
+    file = Path(workload.file)
+    borrowed = [replace(item, module=spelled_in(file, original.source, item.module)) for item in workload.borrowed]
+    known = Definitions(with_newlines(searched), workload.file)
+    return Merger(known, renamed, imports, namespace, borrowed, original.names)
+
+
+def _names(root: str, plan: DispatchPlan, namespace: Namespace) -> DispatcherNames:
+    return DispatcherNames(
+        choose=namespace.fresh(f"_choose_{root.strip('_').lower()}"),
+        guards=_guard_names(plan, namespace),
+        on_gpu=namespace.fresh("_on_tuned_gpu"),
+        capability=namespace.fresh("_TUNED_CAPABILITY"),
+        gpu_cache=namespace.fresh("_IS_TUNED_GPU"),
+        interpreted=namespace.fresh("_INTERPRETED"),
+        layout=namespace.fresh("_layout"),
+        aligned=namespace.fresh("_aligned"),
+    )
+
+
+def _guard_names(plan: DispatchPlan, namespace: Namespace) -> dict[str, str]:
+    """Variants with the same guard share one function."""
+    names: dict[str, str] = {}
+    for forms in dict.fromkeys(variant.forms for variant in plan.variants):
+        sharing = [variant.name for variant in plan.variants if variant.forms == forms]
+        wish = "_is_verified" if len(sharing) == len(plan.variants) else f"_is_verified_for_{slug(sharing[0])}"
+        names |= dict.fromkeys(sharing, namespace.fresh(wish))
+    return names
+
+
+def _follows(statements: Sequence[Statement], target: Target) -> bool:
+    """Whether an alias is just `alias = target`, which picks up the dispatcher if it comes after it."""
+    nodes = [node for statement in statements for node in statement.nodes]
+    return all(isinstance(node, ast.Assign) and ast.unparse(node.value) == target.name for node in nodes)

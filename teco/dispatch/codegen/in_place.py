@@ -1,0 +1,292 @@
+"""For a target that must stay the object that it is: an operator's function, or a method of an nn.Module.
+
+Registrations, subclasses and saved models hold on to such a target, so no dispatcher can take its name. It gets an
+opening line that asks the dispatcher, and each variant is reduced to a function that this line can call.
+"""
+
+import ast
+import copy
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from teco.dispatch.codegen.formatting import bracketed, indent
+from teco.records.errors import InputError
+from teco.records.workload import Workload
+from teco.source.definitions import Definitions, Edit, Function, edited, span_of, split_lines
+from teco.source.parsing import first_line, is_main_block, parse, with_newlines
+from teco.source.registrations import operator_literals
+
+_TWIN = """
+
+def {entry}(self, /, *args, **kwargs):
+    twin = object.__new__({cls})
+    twin.__dict__ = self.__dict__  # the same parameters and attributes, with this variant's methods
+    return {method}(twin, *args, **kwargs)
+"""
+
+_TWINS = """
+
+def {entry}(self, /, *args, **kwargs):
+    classes = {classes}
+
+    def twin_of(module):  # the same parameters and buffers, with this variant's methods
+        twin = object.__new__(classes.get(module.__class__.__name__, module.__class__))
+        children = {{name: None if child is None else twin_of(child) for name, child in module._modules.items()}}
+        twin.__dict__ = {{**module.__dict__, "_modules": children}} if children else module.__dict__
+        return twin
+
+    return {method}(twin_of(self), *args, **kwargs)
+"""
+
+_GRADIENTS = """\
+{table} = {{None: {original}}}  # by variant: setup_context and backward
+
+
+def {setup}(ctx, inputs, output, **options):
+    with torch.enable_grad():  # so that the guard sees which inputs need a gradient
+        variant = {choose}(*inputs, **options.get("keyword_only_inputs", {{}}))
+    setup_context, ctx.chosen_backward = {table}.get(variant, {table}[None])
+    if setup_context is not None:
+        setup_context(ctx=ctx, inputs=inputs, output=output, **options)
+
+
+def {backward}(ctx, *gradients):
+    return ctx.chosen_backward(ctx, *gradients)
+
+
+{registration}"""
+
+
+@dataclass(frozen=True)
+class Detached:
+    """A version of the file that no longer registers the target, nor defines it under its public name."""
+
+    source: str
+    gradients: str  # an operator's setup_context and backward, as a pair, if it has them
+    needs_twin: bool = False
+
+
+@dataclass(frozen=True)
+class GradientNames:
+    table: str
+    setup: str
+    backward: str
+
+
+def detach(source: str, workload: Workload, entry: str) -> Detached:
+    """The function to call in the target's place gets the name `entry`, with which no other name may end."""
+    if workload.target.kind == "module":
+        return _detach_method(source, workload, entry)
+    return _detach_operator(source, workload, entry, entry)
+
+
+def detach_original(workload: Workload, entry: str) -> Detached:
+    """What variants may share with the file. The target and its class are no part of that, as they dispatch."""
+    source = with_newlines(workload.source)
+    if workload.target.kind != "module":
+        return _detach_operator(source, workload, entry, f"unused_{entry}")
+    owners = _classes(parse(source), workload.target.name.partition(".")[0])
+    return Detached("".join(edited(split_lines(source), [_replaced(owner, "pass") for owner in owners])), "")
+
+
+def opening_edits(
+    source: str, workload: Workload, condition: Sequence[str], choose: str, passed: list[str], local: str
+) -> list[Edit]:
+    """Where all of `condition` holds, the target passes its call on to the variant that `choose` names, if any."""
+    definitions = _target_definitions(parse(source), workload)
+    if not definitions:
+        raise InputError(f"{workload.file} has no `def` for {workload.target.name}, so nothing can dispatch its calls")
+    lines, edits = split_lines(source), []
+    for node in definitions:
+        first = node.body[ast.get_docstring(node) is not None and len(node.body) > 1]
+        line, before = first_line(first), lines[first_line(first) - 1].encode()[: first.col_offset].decode()
+        margin = f"{_margin(lines, node)}    " if before.strip() else before
+        depth = len(margin.expandtabs(4)) // 4 + bool(condition)
+        choice = bracketed(f"if {local} := {choose}(", passed, "):", depth)
+        opening = f"{choice}\n{indent(bracketed(f'return {local}(', passed, ')', depth + 1))}"
+        opening = f"if {' and '.join(condition)}:\n{indent(opening)}" if condition else opening
+        opening = textwrap.indent(f"{opening}\n", margin)
+        if before.strip():  # the body shares the line of the `def`
+            edits.append(Edit((line, len(before.rstrip().encode())), (line, first.col_offset), f"\n{opening}{margin}"))
+            continue
+        while lines[line - 2].lstrip().startswith("#"):  # a comment stays with the statement below it
+            line -= 1
+        edits.append(Edit((line, 0), (line, 0), opening))
+    return edits
+
+
+def gradient_edits(source: str, workload: Workload, names: GradientNames, choose: str) -> list[Edit]:
+    """Makes the operator's autograd formula that of the variant that serves the call."""
+    lines, edits = split_lines(source), []
+    for node in _registrations(parse(source), workload)[0]:
+        if (call := _autograd_call(node)) is not None:
+            ours = copy.deepcopy(call)
+            ours.args[-1] = ast.Name(names.backward)
+            ours.keywords = [item for item in ours.keywords if item.arg != "setup_context"]
+            ours.keywords.append(ast.keyword("setup_context", ast.Name(names.setup)))
+            code = _GRADIENTS.format(original=_pair(call), choose=choose, registration=ast.unparse(ours), **vars(names))
+            edits.append(Edit(*span_of(node), textwrap.indent(code, _margin(lines, node)).lstrip()))
+    return edits
+
+
+def instance_classes(workload: Workload) -> list[str]:
+    """The classes of the modules that the workload calls the method on."""
+    return list(dict.fromkeys(str(item.call.arguments[0].value) for item in workload.cases))
+
+
+def _detach_operator(source: str, workload: Workload, entry: str, name: str) -> Detached:
+    tree, lines, gradients = parse(source), split_lines(source), ""
+    statements, decorators = _registrations(tree, workload)
+    definitions = _target_definitions(tree, workload)
+    edits = [_without(item) for item in {*decorators, *(item for node in definitions for item in node.decorator_list)}]
+    edits += [_renamed(lines, node, name) for node in definitions]
+    for node in statements:
+        # A function that is called directly has not had its operator's gradients checked.
+        call = _autograd_call(node) if workload.target.kind == "operator" else None
+        gradients = f"gradients_of_{entry}" if call else gradients
+        edits.append(Edit(*span_of(node), f"{gradients} = {_pair(call)}" if call else "pass"))
+    alias = "" if definitions else f"\n{name} = {workload.target.name}\n"
+    return Detached("".join(edited(lines, edits)) + alias, gradients)
+
+
+def _registrations(tree: ast.Module, workload: Workload) -> tuple[list[ast.stmt], list[ast.expr]]:
+    """The statements and the decorators that register the target's operator, or something for it."""
+    name, handles = workload.target.operator.rpartition("::")[2], {workload.target.name}
+    statements: list[ast.stmt] = []
+    decorators: list[ast.expr] = []
+
+    def names_it(node: ast.AST) -> bool:
+        return any(found == name for found, _ in operator_literals(node, {name}))
+
+    def uses_handle(node: ast.AST) -> bool:
+        return not handles.isdisjoint(_names(node, ast.Load)) or bool(
+            re.search(rf"\bops\.\w+\.{name}\b", ast.unparse(node))
+        )
+
+    for node in _on_import(tree.body):
+        if isinstance(node, Function | ast.ClassDef):
+            decorators += [item for item in node.decorator_list if names_it(item) or uses_handle(item)]
+        elif names_it(node) or (uses_handle(node) and not _names(node, ast.Store)):
+            statements.append(node)
+            handles |= _names(node, ast.Store)  # `double = custom_op("demo::double", body, ...)`
+    return statements, decorators
+
+
+def _autograd_call(node: ast.stmt) -> ast.Call | None:
+    call = node.value if isinstance(node, ast.Expr) else None
+    registers = isinstance(call, ast.Call) and ast.unparse(call.func).endswith("register_autograd") and call.args
+    return call if registers and isinstance(call, ast.Call) else None
+
+
+def _pair(call: ast.Call) -> str:
+    setup = next((ast.unparse(item.value) for item in call.keywords if item.arg == "setup_context"), "None")
+    return f"({setup}, {ast.unparse(call.args[-1])})"
+
+
+def _detach_method(source: str, workload: Workload, entry: str) -> Detached:
+    """A plain function, if the classes are otherwise as they were. If not, copies of them run on the same state."""
+    tree, lines, root = parse(source), split_lines(source), workload.target.name.partition(".")[0]
+    methods, owners = _target_definitions(tree, workload), _classes(tree, root)
+    before, after = _rest_of_classes(workload.source, workload), _rest_of_classes(source, workload)
+    changed = [name for name in after if after[name] != before.get(name)]
+    if not changed and len(methods) == len(owners) == 1 and not _needs_its_class(methods[0], owners[0]):
+        return Detached("".join(edited(lines, [_lifted(lines, methods[0], owners[0], entry)])), "")
+    instances = instance_classes(workload)
+    classes = _classes(tree, root, *instances, *changed)
+    edits = [_without(item) for node in methods for item in node.decorator_list]
+    edits += [_without(item) for node in classes for item in node.decorator_list if "register" in ast.unparse(item)]
+    edits += [_without_member(node, item) for node in classes for item in _methods(node, "__init__")]
+    submodules = [name for name in changed if name not in (root, *instances)]
+    table = "{" + ", ".join(f'"{name}": {name}' for name in [*instances, *submodules]) + "}"
+    cls = f"{table}[self.__class__.__name__]" if instances[1:] else instances[0]
+    twin = (_TWINS if submodules else _TWIN).format(entry=entry, cls=cls, classes=table, method=workload.target.name)
+    return Detached("".join(edited(lines, edits)) + twin, "", needs_twin=True)
+
+
+def _lifted(lines: list[str], method: Function, owner: ast.ClassDef, name: str) -> Edit:
+    """Puts the method, without its decorators, in the place of its class."""
+    own = edited(lines, [_renamed(lines, method, name)])[method.lineno - 1 : method.end_lineno]
+    function = "".join(line.removeprefix(_margin(lines, method)) for line in own)
+    return _replaced(owner, textwrap.indent(function, _margin(lines, owner)).strip())
+
+
+def _rest_of_classes(source: str, workload: Workload) -> dict[str, str]:
+    """The fingerprint of each module's class, apart from the target and the constructors."""
+    tree = parse(source)
+    modules = [str(item.value) for case in workload.cases for item in case.call.arguments if item.kind == "module"]
+    classes = _classes(tree, workload.target.name.partition(".")[0], *modules)
+    methods = _target_definitions(tree, workload)
+    for node in classes:
+        left_out = [*methods, *_methods(node, "__init__")]
+        node.body = [item for item in node.body if item not in left_out] or [ast.Pass()]
+    rest = Definitions(ast.unparse(tree), workload.file)
+    return {node.name: rest.fingerprint(node.name) for node in classes}
+
+
+def _needs_its_class(method: Function, owner: ast.ClassDef) -> bool:
+    """Whether it would mean something else outside: through `super()`, a private name or a default."""
+    members = {name for item in owner.body if not isinstance(item, Function) for name in _names(item, ast.Store)}
+    is_private = re.search(r"\b__\w*[^\W_]_?\b", ast.unparse(method))
+    return bool(is_private or _names(method, ast.Load) & {"super", "__class__", *members})
+
+
+def _target_definitions(tree: ast.Module, workload: Workload) -> list[Function]:
+    root, _, method = workload.target.name.partition(".")
+    if workload.target.kind == "module":
+        return [item for node in _classes(tree, root) for item in _methods(node, method)]
+    return [node for node in _on_import(tree.body) if isinstance(node, Function) and node.name == root]
+
+
+def _classes(tree: ast.Module, *names: str) -> list[ast.ClassDef]:
+    return [node for node in _on_import(tree.body) if isinstance(node, ast.ClassDef) and node.name in names]
+
+
+def _methods(owner: ast.ClassDef, name: str) -> list[Function]:
+    return [node for node in owner.body if isinstance(node, Function) and node.name == name]
+
+
+def _on_import(nodes: Sequence[ast.AST]) -> Iterator[ast.stmt]:
+    """Definitions and simple statements, also those under an `if` or a `try`."""
+    for node in nodes:
+        if isinstance(node, ast.stmt) and is_main_block(node):
+            continue
+        if isinstance(node, Function | ast.ClassDef) or (isinstance(node, ast.stmt) and not hasattr(node, "body")):
+            yield node
+        elif isinstance(node, ast.stmt | ast.ExceptHandler):
+            yield from _on_import(list(ast.iter_child_nodes(node)))
+
+
+def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
+    return {item.id for item in ast.walk(node) if isinstance(item, ast.Name) and isinstance(item.ctx, context)}
+
+
+def _margin(lines: list[str], node: ast.stmt) -> str:
+    line = lines[node.lineno - 1]
+    return line[: len(line) - len(line.lstrip())]
+
+
+def _without(node: ast.expr | ast.stmt) -> Edit:
+    """For what has its lines to itself, as a decorator or a method has."""
+    first = first_line(node) if isinstance(node, ast.stmt) else node.lineno
+    return Edit((first, 0), ((node.end_lineno or node.lineno) + 1, 0), "")
+
+
+def _replaced(node: Function | ast.ClassDef, text: str) -> Edit:
+    return Edit((first_line(node), node.col_offset), span_of(node)[1], text)
+
+
+def _without_member(owner: ast.ClassDef, member: Function) -> Edit:
+    if owner.body == [member]:
+        return _replaced(member, "pass")
+    following = owner.body[owner.body.index(member) + 1 :]
+    # With the blank line below it, unless it ends the class.
+    end = (member.end_lineno or member.lineno) + 1
+    return Edit((first_line(member), 0), (min(end + 1, first_line(following[0])) if following else end, 0), "")
+
+
+def _renamed(lines: list[str], node: Function, name: str) -> Edit:
+    header = re.match(rb"\s*(async\s+)?def\s+", lines[node.lineno - 1].encode())
+    start = header.end() if header else node.col_offset
+    return Edit((node.lineno, start), (node.lineno, start + len(node.name.encode())), name)

@@ -1,0 +1,217 @@
+"""Conditions as Python source, and in words."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from teco.dispatch.conditions import (
+    Aligned,
+    AnyOf,
+    Condition,
+    Equal,
+    IsA,
+    MultipleOf,
+    NoGradient,
+    OneOf,
+    PowerOfTwo,
+    Question,
+    Same,
+    Sign,
+    Size,
+    Term,
+    Within,
+)
+
+BUILTINS = {"isinstance", "hasattr", "len", "repr", "sorted", "type"} | {
+    "bool",
+    "int",
+    "float",
+    "str",
+    "tuple",
+    "list",
+    "dict",
+}
+_CLASSES = {
+    "tensor": ["torch.Tensor"],
+    "object": ["torch.Tensor"],
+    "record": ["torch.Tensor"],
+    "module": ["torch.nn.Module"],
+    "device": ["torch.device"],
+    "sequence": ["tuple", "list"],
+    "dict": ["dict"],
+    "empty": ["tuple", "list", "dict"],
+}
+_SIGNS = {(-1,): "{} < 0", (0,): "{} == 0", (1,): "{} > 0", (-1, 0): "{} <= 0", (0, 1): "{} >= 0"}
+_LONG_TABLE = 80  # characters
+_CHAIN = 4  # dtypes compared on one line
+
+
+@dataclass
+class ConditionWriter:
+    layout: str = "layout"  # the names of two emitted functions
+    aligned: str = "aligned"
+    shadowed: Collection[str] = ()  # builtins that the user's names hide
+    shapes: Mapping[str, str] = field(default_factory=dict)  # tensor -> the local that holds its shape
+    shape_reads: Counter[str] = field(default_factory=Counter)
+
+    def __call__(self, condition: Condition) -> str:
+        """An expression that can be joined to others with `and`. A long table takes several lines."""
+        match condition:
+            case IsA():
+                return self._is_a(condition)
+            case OneOf():
+                return self._one_of(condition)
+            case Same(term, other):
+                return f"{self._term(term)} == {self._term(other)}"
+            case Sign(path, signs):
+                return _SIGNS.get(signs, "({0} < 0 or {0} > 0)").format(path)
+            case NoGradient(paths):
+                flags = [f"{path}.requires_grad" for path in paths]
+                if len(flags) == 1:
+                    return f"not ({flags[0]} and torch.is_grad_enabled())"
+                wanted = " or ".join(flags)
+                if len(wanted) > _LONG_TABLE:
+                    wanted = "".join(["\n        ", "\n        or ".join(flags), "\n    "])
+                return f"not (\n    ({wanted})\n    and torch.is_grad_enabled()\n)"
+            case Aligned(paths, declared):
+                tracing, test = "torch.compiler.is_dynamo_compiling()", f"{self.aligned}({', '.join(paths)})"
+                return f"not {tracing} and {test}" if declared else f"({tracing} or {test})"
+            case Within(size, low, high):
+                return _range(self._size(size), low, high)
+            case MultipleOf(key, divisor):
+                return f"{self._size((key,))} % {divisor} == 0"
+            case PowerOfTwo(key):
+                return f"{self._size((key,))} & ({self._size((key,))} - 1) == 0"
+            case Equal(key, other_key, factor):
+                return f"{self._size((key,))} == {f'{factor} * ' * (factor != 1)}{self._size((other_key,))}"
+            case AnyOf(options):
+                return f"({' or '.join(map(self, options))})" if len(options) > 1 else self(options[0])
+
+    def all(self, conditions: Sequence[Condition]) -> list[str]:
+        """Each condition, with neighbours that require one dtype joined into a chain."""
+        tests: list[str] = []
+        for dtype, group in itertools.groupby(conditions, _required_dtype):
+            if dtype:
+                terms = [self._term(term) for item in group if isinstance(item, OneOf) for term in item.terms]
+                chains = (terms[start : start + _CHAIN] for start in range(0, len(terms), _CHAIN))
+                tests += [" == ".join([*chain, dtype]) for chain in chains]
+            else:
+                tests += map(self, group)
+        return tests
+
+    def negation(self, question: Question) -> str:
+        if isinstance(question, Within):
+            return f"{self._size(question.size)} > {question.max}"
+        text = self(question)
+        if " == " in text:
+            return text.replace(" == ", " != ", 1)
+        return text.removeprefix("not ") if text.startswith("not ") else f"not {text}"
+
+    def _builtin(self, name: str) -> str:
+        return f"builtins.{name}" if name in self.shadowed else name
+
+    def _is_a(self, condition: IsA) -> str:
+        path, kind = condition.path, condition.kind
+        owner, _, attribute = path.rpartition(".")
+        exists = (
+            f'{self._builtin("hasattr")}({owner}, "{attribute}") and ' if owner and attribute.isidentifier() else ""
+        )
+        if kind == "None":
+            return f"{exists}{path} is None"
+        if kind in ("bool", "int", "float", "str"):
+            return f"{exists}{self._builtin('type')}({path}) is {self._builtin(kind)}"
+        classes = _tuple([self._builtin(name) for name in _CLASSES[kind]])
+        test = f"{self._builtin('isinstance')}({path}, {classes})"
+        if kind in (
+            "object",
+            "record",
+        ):  # all that is known of it, and the repr of a tensor would read the GPU
+            return f"{exists}not {test}"
+        return f"{exists}{test} and not {path}" if kind == "empty" else exists + test
+
+    def _one_of(self, condition: OneOf) -> str:
+        terms, rows = condition.terms, condition.rows
+        if len(terms) == len(rows) == 1:
+            return self._equals(terms[0], rows[0][0])
+        left = _tuple([self._term(term) for term in terms])
+        table = [_tuple(row) for row in rows]
+        if len(line := f"{left} in ({', '.join(table)}{',' * (len(rows) == 1)})") <= _LONG_TABLE:
+            return line
+        return "\n".join([f"{left} in (", *(f"    {row}," for row in table), ")"])
+
+    def _equals(self, term: Term, value: str) -> str:
+        if term.aspect == "layout" and value == '"contiguous"':
+            return f"{term.path}.is_contiguous()"
+        if value == "True":
+            return self._term(term)
+        if value == "False":
+            return f"{term.path} is None" if term.aspect == "given" else f"not {self._term(term)}"
+        return f"{self._term(term)} == {value}"
+
+    def _term(self, term: Term) -> str:
+        path = term.path
+        if term.aspect == "shape":
+            self.shape_reads[path] += 1
+            return self.shapes.get(path, f"{path}.shape")
+        return {
+            "given": f"{path} is not None",
+            "rank": f"{path}.ndim",
+            "length": f"{self._builtin('len')}({path})",
+            "keys": f"{self._builtin('sorted')}({path})",
+            "dtype": f"{path}.dtype",
+            "layout": f"{self.layout}({path})",
+            "value": path,
+            "class": f"{path}.__class__.__name__",
+            "repr": f"{self._builtin('repr')}({path})",
+        }[term.aspect]
+
+    def _size(self, size: Size) -> str:
+        factors = []
+        for factor in size:
+            tensor, is_axis, axis = factor.rpartition(".shape[")
+            if is_axis:
+                self.shape_reads[tensor] += 1
+            factors.append(f"{self.shapes[tensor]}[{axis}" if tensor in self.shapes else factor)
+        return " * ".join(factors)
+
+
+def in_words(answers: Sequence[tuple[Question, bool]]) -> str:
+    """A path through the tree, with the bounds on each size joined."""
+    ranges: dict[Size, tuple[int | None, int | None]] = {}
+    phrases = []
+    for question, yes in answers:
+        if isinstance(question, Within):
+            low, high = ranges.get(question.size, (None, None))
+            ranges[question.size] = (low, question.max) if yes else (question.max, high)
+        elif isinstance(question, MultipleOf):
+            phrases.append(f"{question.size} is {'' if yes else 'not '}a multiple of {question.divisor}")
+        else:
+            term, value = question.terms[0], question.rows[0][0].removeprefix("torch.").strip('"')
+            if term.aspect == "given":
+                term, value, yes = Term(term.path, "value"), "None", yes == (value == "False")
+            subject = term.path if term.aspect in ("value", "repr") else f"the {term.aspect} of {term.path}"
+            phrases.append(f"{subject} is {'' if yes else 'not '}{value}")
+    for size, (low, high) in ranges.items():
+        limits = [f"{word} {n}" for word, n in (("above", low), ("at most", high)) if n is not None]
+        phrases.append(f"{' * '.join(size)} is {' and '.join(limits)}")
+    return ", and ".join(phrases) or "the whole workload"
+
+
+def _required_dtype(condition: Condition) -> str | None:
+    match condition:
+        case OneOf(terms=(Term(aspect="dtype"),), rows=((dtype,),)):
+            return dtype
+    return None
+
+
+def _range(size: str, low: int | None, high: int | None) -> str:
+    if low == high:
+        return f"{size} == {low}"
+    if low is None:
+        return f"{size} <= {high}"
+    return f"{size} >= {low}" if high is None else f"{low} <= {size} <= {high}"
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"({', '.join(items)})"

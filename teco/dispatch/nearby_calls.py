@@ -1,0 +1,79 @@
+"""Calls near a given one, for testing guards and boundaries."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from teco.dispatch.conditions import CallProperties, Size
+from teco.records.calls import Call, TensorMeta
+
+_VARIED_TENSORS = 3
+
+
+def near_misses(call: Call) -> Iterator[tuple[str, Call]]:
+    """The call with one thing changed, and what that is."""
+    tensors = set(list(call.tensors())[:_VARIED_TENSORS])
+    for index, argument in enumerate(call.arguments):
+        changes = []
+        if argument.tensor and argument.path in tensors:
+            changes = [(why, replace(argument, tensor=meta)) for why, meta in _tensor_misses(argument.tensor)]
+            changes.append(("None", replace(argument, kind="scalar", tensor=None)))
+        elif argument.kind == "scalar" and isinstance(argument.value, bool):
+            changes = [(str(not argument.value), replace(argument, value=not argument.value))]
+        elif argument.kind == "scalar" and isinstance(argument.value, float):
+            changes = [("negated", replace(argument, value=-argument.value or 1.0))]
+        for why, changed in changes:
+            yield (
+                f"{argument.path} {why}",
+                Call((*call.arguments[:index], changed, *call.arguments[index + 1 :])),
+            )
+
+
+def resized(low: Call, high: Call, size: Size, bound: int, at_least: bool) -> Call | None:
+    """The call on the geometric way from `low` to `high` whose `size` is nearest to `bound` on one side."""
+    start, stop = low.sizes(), high.sizes()
+
+    def at(fraction: float) -> Call:
+        moving = {key: n for key, n in start.items() if min(n, stop.get(key, 0)) > 0}
+        return _with_sizes(low, {key: round(n * (stop[key] / n) ** fraction) for key, n in moving.items()})
+
+    below, above = 0.0, 1.0
+    for _ in range(40):
+        middle = (below + above) / 2
+        if (CallProperties(at(middle)).size(size) or 0) < bound + (not at_least):
+            below = middle
+        else:
+            above = middle
+    call = at(above if at_least else below)
+    value = CallProperties(call).size(size) or 0
+    return call if (value >= bound if at_least else value <= bound) else None
+
+
+def _tensor_misses(meta: TensorMeta) -> Iterator[tuple[str, TensorMeta]]:
+    yield "as float64", replace(meta, dtype="float64")
+    yield "with another rank", _dense(meta, (1, *meta.shape))
+    yield "unaligned", replace(meta, aligned=False)
+    if "float" in meta.dtype:
+        yield "needing a gradient", replace(meta, requires_grad=True)
+    if meta.shape:
+        yield "empty", _dense(meta, (0, *meta.shape[1:]))
+        yield "one longer", _dense(meta, (*meta.shape[:-1], meta.shape[-1] + 1))
+        yield "strided", replace(meta, strides=tuple(2 * stride for stride in meta.strides))
+        yield "expanded", replace(meta, strides=(0, *meta.strides[1:]))
+
+
+def _dense(meta: TensorMeta, shape: tuple[int, ...]) -> TensorMeta:
+    strides = tuple(max(math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape)))
+    return replace(meta, shape=shape, strides=strides)
+
+
+def _with_sizes(call: Call, sizes: Mapping[str, int]) -> Call:
+    arguments = []
+    for argument in call.arguments:
+        if meta := argument.tensor:
+            shape = tuple(sizes.get(f"{argument.path}.shape[{axis}]", n) for axis, n in enumerate(meta.shape))
+            argument = replace(argument, tensor=_dense(meta, shape))
+        elif argument.path in sizes:
+            argument = replace(argument, value=sizes[argument.path])
+        arguments.append(argument)
+    return Call(tuple(arguments))

@@ -1,0 +1,308 @@
+"""The parent's side of the worker. Replies are plain JSON, so nothing that a job sends can run code here."""
+
+import atexit
+import contextlib
+import copy
+import itertools
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from teco.records import codec
+from teco.records.errors import InputError, TecoError
+from teco.records.jobs.protocol import (
+    LOG_FILE,
+    REPLIES_FILE,
+    REQUEST_FILE,
+    InstalledGpu,
+    Job,
+    JobOrder,
+    JobReceipt,
+    Reply,
+)
+from teco.records.text import one_line
+from teco.records.verdict import Fault
+
+_BOOT = Path(__file__).resolve().parents[2] / "worker" / "boot.py"
+_SECRET_NAME = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|^(OPENAI|ANTHROPIC|AWS|AZURE|TECO)_", re.I)
+_SECRET_VALUE = re.compile(r"^sk-|://[^/\s]+:[^/\s]+@")
+_MAX_REPLY_BYTES = 64 * 2**20
+_BYTES_PER_JOB = 2 * 2**30
+
+
+def _half_of_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def _width() -> int:
+    """Beyond eight, half the cores stay free: a busy host launches kernels late."""
+    cores = len(os.sched_getaffinity(0))
+    return max(min(cores, 8), min(cores // 2, _half_of_memory() // _BYTES_PER_JOB))
+
+
+@dataclass(frozen=True)
+class JobLimits:
+    item_seconds: float = 120.0  # to compile and run one case or probe
+    memory_bytes: int = _half_of_memory()
+
+
+@dataclass(frozen=True)
+class JobOutcome:
+    replies: tuple[Reply, ...]
+    fault: Fault | None  # why there are no more
+    directory: Path
+
+
+class WorkerPool:
+    """Runs jobs side by side, each in a fresh fork of one warm process. Safe to use from several threads."""
+
+    def __init__(self, python: str | None = None, limits: JobLimits | None = None, width: int | None = None) -> None:
+        self.limits = limits or JobLimits()
+        self.width = width or _width()
+        self.card: InstalledGpu | None = None
+        self.python = _find_python(python)
+        self.scratch = Path(tempfile.mkdtemp(prefix="teco-")).resolve()
+        self._slots = threading.Semaphore(self.width)
+        self._numbers = itertools.count()
+        self._keeper = _ServerSupervisor(self.python, self.scratch)
+        atexit.register(self.close)
+        self._warm_up()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._keeper.close()
+        atexit.unregister(self.close)
+
+    @contextlib.contextmanager
+    def lend(self, borrowers: int = 1) -> Iterator[Self]:
+        """The same workers with a scratch folder of their own, which is deleted afterwards."""
+        lent = copy.copy(self)
+        lent.scratch = self.new_folder()
+        lent.width = max(1, self.width // borrowers)  # work that is split compiles the same kernels twice
+        try:
+            yield lent
+        finally:
+            shutil.rmtree(lent.scratch, ignore_errors=True)
+
+    def on(self, card: InstalledGpu) -> Self:
+        """The same workers, with only that card in sight."""
+        bound = copy.copy(self)
+        bound.card = card
+        return bound
+
+    def run(self, job: Job, *, patience: float = 1.0) -> JobOutcome:
+        """`patience` multiplies the time limit."""
+        with self._slots:
+            directory = self._stage(job)
+            visible = self.card.visible_as if self.card else ""
+            order = JobOrder(str(directory), self.limits.item_seconds * patience, self.limits.memory_bytes, visible)
+            return _collect(directory, self._keeper.server().submit(order).result().fault)
+
+    def run_wrapped(self, job: Job, wrapper: Sequence[str], *, seconds: float) -> tuple[JobOutcome, int, str]:
+        """Runs the job in a new process under a tool such as a profiler. Also gives its status and output."""
+        directory = self._stage(job)
+        status, output = self.run_command(
+            [*wrapper, self.python, str(_BOOT), "once", str(directory)], directory, seconds=seconds
+        )
+        fault = Fault("timeout", f"stopped after {seconds:.0f} s") if status == -signal.SIGKILL else None
+        return _collect(directory, fault), status, output
+
+    def run_command(self, command: Sequence[str], folder: Path, *, seconds: float) -> tuple[int, str]:
+        """With the worker's environment. Gives the exit status and the end of the output."""
+        log = self.new_folder() / LOG_FILE
+        environment = worker_environment()
+        environment["PATH"] = os.pathsep.join([str(Path(self.python).parent), environment.get("PATH", "")])
+        if self.card and self.card.visible_as:
+            environment["CUDA_VISIBLE_DEVICES"] = self.card.visible_as
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=environment,
+                process_group=0,
+            )
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(seconds)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.wait(), _tail(log, 8000)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def _warm_up(self) -> None:
+        self._keeper.server()
+
+    def _stage(self, job: Job) -> Path:
+        directory = self.scratch / "jobs" / str(next(self._numbers))
+        directory.mkdir(parents=True)
+        (directory / REQUEST_FILE).write_text(codec.dumps(job, Job))
+        return directory
+
+
+class _ServerSupervisor:
+    """Keeps one server alive until it is closed."""
+
+    def __init__(self, python: str, scratch: Path) -> None:
+        self._python, self._scratch = python, scratch
+        self._lock = threading.Lock()
+        self._server: _Server | None = None
+        self._closed = False
+
+    def server(self) -> "_Server":
+        with self._lock:
+            if self._closed:
+                raise TecoError("the worker has been shut down")
+            if self._server is None or self._server.has_died():
+                self._scratch.mkdir(exist_ok=True)
+                self._server = _Server(self._python, self._scratch)
+            return self._server
+
+    def close(self) -> None:
+        with self._lock:
+            server, self._server, self._closed = self._server, None, True
+        if server:
+            server.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+class _Server:
+    def __init__(self, python: str, scratch: Path) -> None:
+        self._python = python
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it must outlive the scratch folder
+        self._waiting: dict[str, Future[JobReceipt]] = {}
+        self._lock = threading.Lock()
+        self._has_served = self._ended = self._stopping = False
+        self._last_words = ""
+        # In its own process group, so that Ctrl-C reaches only the parent, which still needs the worker.
+        self._process = subprocess.Popen(
+            [python, str(_BOOT), "serve", str(scratch)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            cwd=scratch,
+            env=worker_environment(),
+            process_group=0,
+        )
+        threading.Thread(target=self._read_receipts, daemon=True).start()
+
+    def has_died(self) -> bool:
+        return self._ended and self._has_served
+
+    def submit(self, order: JobOrder) -> Future[JobReceipt]:
+        future: Future[JobReceipt] = Future()
+        assert self._process.stdin is not None
+        with self._lock:
+            self._waiting[order.directory] = future
+            with contextlib.suppress(BrokenPipeError, ValueError):
+                self._process.stdin.write(codec.dumps(order).encode() + b"\n")
+                self._process.stdin.flush()
+        if self._ended:
+            self._abandon_jobs()
+        return future
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._process.terminate()
+        # Python drops a signal that arrives during a fork, so the end of its input tells it too.
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            assert self._process.stdin is not None
+            self._process.stdin.close()
+        self._process.wait()
+
+    def _read_receipts(self) -> None:
+        assert self._process.stdout is not None and self._process.stdin is not None
+        with self._process.stdout as receipts, contextlib.suppress(codec.DecodeError):
+            for line in receipts:
+                receipt = codec.loads(JobReceipt, line)
+                self._has_served = True
+                with self._lock:
+                    self._waiting.pop(receipt.directory).set_result(receipt)
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+        self._process.wait()
+        with self._log as log:
+            log.seek(0)
+            self._last_words = one_line(log.read().decode(errors="replace").strip().rpartition("\n")[2])
+        self._ended = True
+        self._abandon_jobs()
+
+    def _abandon_jobs(self) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+        for directory, future in waiting.items():
+            if self._stopping:
+                future.set_exception(TecoError("the worker has been shut down"))
+            elif self._has_served:
+                future.set_result(JobReceipt(directory, Fault("crash", "the worker's server died")))
+            else:
+                reason = self._last_words or "it exited without a word"
+                advice = "It needs Python 3.10 or later, with numpy, torch and triton"
+                future.set_exception(InputError(f"the worker cannot start in {self._python}: {reason}. {advice}."))
+
+
+def worker_environment() -> dict[str, str]:
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not _SECRET_NAME.search(name) and not _SECRET_VALUE.search(value) and name != "TRITON_INTERPRET"
+    }
+    return kept | {
+        # Thread pools do not survive a fork, and jobs already run side by side.
+        **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"),
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether CUDA exists must not initialise it
+        "PYTHONUTF8": "1",
+        "LC_ALL": "C",  # outside tools print numbers by the locale
+    }
+
+
+def _find_python(python: str | None) -> str:
+    found = shutil.which(python) if python else sys.executable
+    if not found:
+        raise InputError(f"--python {python}: no such executable")
+    return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link
+
+
+def _collect(directory: Path, fault: Fault | None) -> JobOutcome:
+    replies: list[Reply] = []
+    path = directory / REPLIES_FILE
+    try:
+        with path.open("rb") as lines:
+            for line in lines.read(_MAX_REPLY_BYTES).splitlines():
+                replies.append(codec.loads_any(Reply, line))
+    except (OSError, codec.DecodeError) as error:
+        fault = fault or Fault("crash", f"the worker's reply cannot be read: {one_line(str(error))}")
+    if replies and isinstance(replies[-1], Fault):
+        return JobOutcome(tuple(replies[:-1]), replies[-1], directory)
+    if fault and fault.kind == "crash" and (output := _tail(directory / LOG_FILE)):
+        fault = Fault("crash", f"{fault.message}, after printing: {output}")
+    return JobOutcome(tuple(replies), fault, directory)
+
+
+def _tail(path: Path, size: int = 600) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - size))
+            return file.read().decode(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""Decides whether a difference in time is a real gain."""

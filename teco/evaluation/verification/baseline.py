@@ -1,0 +1,234 @@
+"""What the original does on each check, and whether that check can tell right from wrong."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from teco.evaluation.harness import Harness
+from teco.evaluation.verification.checks import Check
+from teco.evaluation.verification.tolerance import Tolerance, epsilon, working_precision
+from teco.records import codec
+from teco.records.calls import Call
+from teco.records.jobs.probe import (
+    POISON_LARGE,
+    POISON_NAN,
+    Comparison,
+    Corruption,
+    Effect,
+    Inputs,
+    Observation,
+    Pairing,
+    Probe,
+)
+from teco.records.verdict import Fault, FaultKind
+
+_FAR_FROM_REFERENCE = 0.03  # beyond rounding in any format, once sensitivity is allowed for
+
+
+@dataclass(frozen=True)
+class Expectation:
+    check: Check
+    seen: Observation
+    pairings: dict[str, Pairing] = dataclasses.field(default_factory=dict)  # by effect; `actual` is a stand-in
+    comparisons: dict[str, Comparison] = dataclasses.field(default_factory=dict)  # of the original with itself
+    dropped: Fault | None = None  # why the check cannot be used
+    unsound: tuple[Fault, ...] = ()  # the original's own faults, where it is still compared
+    blind: tuple[str, ...] = ()  # effects on which a planted corruption passes, with the corruption
+    doubted: bool = False  # its faults may come from how a captured call was shrunk
+
+    def tolerance(self, effect: Effect, lowered_to: float = 0.0) -> Tolerance:
+        """`lowered_to` is the candidate's working precision, where the user allows a lower one."""
+        assert effect.tensor is not None and self.seen.call is not None
+        own = working_precision(self.seen.conduct.lossy_steps)
+        working = max(own, lowered_to)
+        perturbation = max([own, *(epsilon(meta.dtype) for meta in self.seen.call.tensors().values())])
+        # 16-bit inputs cannot move by as little as a float32 computation rounds. Extreme values are not
+        # scaled down, as the response to them is not linear.
+        least = 1.0 if self.check.means == "input_range" else min(1.0, 8 * working / perturbation)
+        return Tolerance(effect.tensor.dtype, working, max(least, working / perturbation))
+
+
+class Baseline:
+    """Runs the original on each check once, on one device."""
+
+    def __init__(self, harness: Harness, *, real: bool, scratch: Sequence[str]) -> None:
+        self.real = real
+        self._harness = harness
+        self._scratch = {f"argument {name}" for name in scratch}
+        self._seen: dict[str, Observation] = {}
+        self._expectations: dict[str, Expectation] = {}
+        self._lock = threading.RLock()
+
+    def observe(self, probes: Sequence[Probe]) -> list[Observation]:
+        with self._lock:
+            keys = [codec.dumps(probe) for probe in probes]
+            new = {key: probe for key, probe in zip(keys, probes, strict=True) if key not in self._seen}
+            self._seen.update(zip(new, self._harness.observe(None, [*new.values()], real=self.real), strict=True))
+            return [self._seen[key] for key in keys]
+
+    def expect(self, checks: Sequence[Check]) -> list[Expectation]:
+        """One expectation for each distinct probe."""
+        distinct: dict[str, Check] = {}
+        for check in checks:
+            distinct.setdefault(codec.dumps(check.probe), check)
+        with self._lock:
+            new = [check for check in distinct.values() if codec.dumps(check) not in self._expectations]
+            habits = self.habits()
+            firsts = [
+                dataclasses.replace(_first_look(check, seen, habits), doubted=self._is_doubtful(check, seen))
+                for check, seen in zip(new, self.observe([check.probe for check in new]), strict=True)
+            ]
+            self._expectations |= {codec.dumps(item.check): item for item in self._validated(firsts, habits)}
+            return [self._expectations[codec.dumps(check)] for check in distinct.values()]
+
+    def habits(self, *, certain: bool = False) -> set[FaultKind]:
+        """The original's faults on its own calls. They cannot disqualify a check, or none would be left."""
+        with self._lock:
+            own = [item for item in self._expectations.values() if item.check.own and not item.check.probe.dry]
+        return {fault.kind for item in own if not (certain and item.doubted) for fault in item.unsound}
+
+    def matters(self, effect: Effect) -> bool:
+        return effect.name not in self._scratch
+
+    def _is_doubtful(self, check: Check, seen: Observation) -> bool:
+        strays = any(hazard.kind == "out_of_bounds" for hazard in seen.hazards)
+        if check.shrunk_from is None or not (check.refitted or strays):
+            return False
+        return not self.observe([Probe(Inputs(check.shrunk_from), dry=True)])[0].hazards
+
+    def _validated(self, expectations: list[Expectation], habits: set[FaultKind]) -> Iterator[Expectation]:
+        live = [item for item in expectations if not item.dropped and not item.check.probe.dry]
+        yield from (item for item in expectations if item.dropped or item.check.probe.dry)
+        self.observe([probe for item in live for probe in self._companions(item).values()])
+        paired = [self._paired(item) for item in live]
+        requests = [[*item.pairings.values(), *self._planted(item)] for item in paired]
+        comparisons = iter(self._harness.compare([pairing for request in requests for pairing in request]))
+        for item, request in zip(paired, requests, strict=True):
+            yield _assessed(item, [(pairing, next(comparisons)) for pairing in request], habits)
+
+    def _companions(self, item: Expectation) -> dict[str, Probe]:
+        """The runs that show which of the original's values are defined, and how sensitive they are."""
+        probe, inputs = item.check.probe, item.check.probe.inputs
+        plain = dataclasses.replace(inputs, layout="given", only=inputs.only if inputs.values == "repeated" else "")
+        step = working_precision(item.seen.conduct.lossy_steps)
+        companions = {
+            "control": Probe(
+                plain,
+                poison=POISON_NAN if probe.poison == POISON_LARGE else POISON_LARGE,
+                masked_fill="nan" if item.seen.hazards else "zero",  # shows what stray loads reach
+            ),
+            "perturbed": Probe(dataclasses.replace(plain, perturbation=step)),
+        }
+        if self._harness.found.discovery.has_reference:
+            companions["reference"] = Probe(plain, reference=True)
+        if item.check.own:
+            companions["other seed"] = Probe(dataclasses.replace(plain, seed=plain.seed + 1))
+        return companions
+
+    def _run_of(self, item: Expectation, name: str) -> Callable[[Effect], Effect | None]:
+        probe = self._companions(item).get(name)
+        effects = {effect.name: effect for effect in self.observe([probe])[0].effects} if probe else {}
+
+        def counterpart(effect: Effect) -> Effect | None:
+            other = effects.get(effect.name)
+            return other if other and other.file and other.stored_shape == effect.stored_shape else None
+
+        return counterpart
+
+    def _paired(self, item: Expectation) -> Expectation:
+        control, perturbed, reference = (self._run_of(item, name) for name in ("control", "perturbed", "reference"))
+        pairings = {
+            effect.name: Pairing(effect, effect, control(effect), perturbed(effect), reference(effect))
+            for effect in item.seen.effects
+            if effect.file and effect.role != "cotangent" and self.matters(effect)
+        }
+        return dataclasses.replace(item, pairings=pairings)
+
+    def _planted(self, item: Expectation) -> Iterator[Pairing]:
+        if not item.check.own:
+            return
+        other_seed = self._run_of(item, "other seed")
+        for pairing in item.pairings.values():
+            for corruption in get_args(Corruption):
+                actual = other_seed(pairing.expected) if corruption == "another seed's answer" else pairing.expected
+                if actual:
+                    yield dataclasses.replace(pairing, actual=actual, corruption=corruption)
+
+
+def describe_input(check: Check, call: Call | None) -> str:
+    parts = [check.probe.inputs.case.label]
+    if call:
+        parts = [
+            f"{item.path}: {item.tensor.dtype}{list(item.tensor.shape)}"
+            if item.tensor
+            else f"{item.path}={item.value!r}"
+            for item in call.arguments
+            if item.tensor or item.kind == "scalar"
+        ]
+    return ", ".join(parts[:12]) + (f"; {check.variation}" if check.variation else "")
+
+
+def _first_look(check: Check, seen: Observation, habits: set[FaultKind]) -> Expectation:
+    where = describe_input(check, seen.call)
+    hazards = tuple(Fault(hazard.kind, hazard.message, where) for hazard in seen.hazards)
+    dropped = None
+    if seen.fault:
+        dropped = dataclasses.replace(seen.fault, input=where)
+    elif not seen.conduct.launches:
+        dropped = Fault("unsupported", "it launches no Triton kernel", where)
+    elif not check.own:
+        dropped = next((hazard for hazard in hazards if hazard.kind not in habits), None)
+    return Expectation(check, seen, dropped=dropped, unsound=hazards)
+
+
+def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], habits: set[FaultKind]) -> Expectation:
+    where = describe_input(item.check, item.seen.call)
+    plain = {pairing.expected.name: found for pairing, found in results if not pairing.corruption}
+    faults = [fault for name, found in plain.items() for fault in _own_faults(item, name, found, where)]
+    blind = {
+        name: "it has no finite, defined value"
+        for name, found in plain.items()
+        if found.elements and not found.compared
+    }
+    for pairing, found in results:
+        # All zeros mostly mean that the inputs miss the work, unless there is no input to miss.
+        changes = not found.identical or (pairing.corruption == "zeros" and not item.seen.conduct.reads_nothing)
+        if pairing.corruption and changes and item.tolerance(pairing.expected).violation(found) is None:
+            blind.setdefault(pairing.expected.name, f"a planted corruption ({pairing.corruption}) passes")
+    dropped = None
+    if not plain:
+        dropped = Fault("unsupported", "it returns no tensor and changes no argument", where)
+    elif len(blind) == len(plain):
+        dropped = Fault("unsupported", f"the check is blind: {next(iter(blind.values()))}", where)
+    elif not item.check.own:
+        dropped = next((fault for fault in faults if fault.kind not in habits), None)
+        if item.check.means == "input_range" and any(found.non_finite for found in plain.values()):
+            dropped = Fault("input_range", "it overflows", where)
+    off_reference = any(fault.kind == "wrong_values" for fault in faults)
+    return dataclasses.replace(
+        item,
+        pairings={
+            name: dataclasses.replace(p, reference=None) if off_reference else p for name, p in item.pairings.items()
+        },
+        comparisons=plain,
+        dropped=dropped,
+        unsound=(*item.unsound, *faults),
+        blind=tuple(f"{name}: {reason}" for name, reason in blind.items()),
+    )
+
+
+def _own_faults(item: Expectation, name: str, found: Comparison, where: str) -> Iterator[Fault]:
+    effect = item.pairings[name].expected
+    if found.undefined:
+        message = f"{found.undefined} of {found.elements} elements of {name} differ between two runs"
+        plain = item.check.means in ("wrong_values", "size_dependent", "input_range", "ignored_option")
+        # An output argument may be filled in part on purpose, as a cache is.
+        if plain and effect.role != "argument":
+            yield Fault("unwritten_output", f"{message}: they are never written, or read garbage", where)
+        elif not plain:
+            yield Fault(item.check.means, message, where)
+    limit = _FAR_FROM_REFERENCE + 10 * found.sensitivity.tensor + 2 * item.tolerance(effect).working
+    if found.own_error and found.own_error.tensor > limit:
+        yield Fault("wrong_values", f"{name} is {found.own_error.tensor:.0%} off the spec's reference", where)

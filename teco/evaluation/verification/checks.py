@@ -1,0 +1,200 @@
+"""Which calls a candidate is put through, and what a failure of each one means."""
+
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from teco.evaluation.verification.sizing import SizeModel, Sizes
+from teco.records.domain import Domain
+from teco.records.jobs.probe import COTANGENT, POISON_NAN, CallHistory, Inputs, Layout, Probe, Values
+from teco.records.verdict import FaultKind, Tier
+from teco.records.workload import Case
+
+# Budgets, in elements of all arguments together.
+SMALL, MEDIUM, LARGEST = 2**16, 2**18, 2**22
+
+_RAGGED = (139, 75, 83, 45)
+_EDGES = (1, 16, 33, 63, 64, 65, 96, 128, 129, 192, 256, 1025)
+_RANGES: dict[Values, str] = {
+    "large": "values scaled by 64",
+    "tiny": "values scaled by 1/1024",
+    "offset": "values shifted by 512",
+    "negative": "all values below -128",
+    "signed": "values with random signs",
+    "near_one": "values just below 1",
+}
+_LAYOUTS: dict[Layout, str] = {
+    "transposed": "a transposed view",
+    "swapped": "a view with two leading axes swapped",
+    "sliced": "a view of every second element",
+    "padded": "a view with padded rows",
+    "expanded": "an expanded view, with stride 0",
+    "unaligned": "a view that starts one element into its storage",
+}
+_MOST_ARGUMENTS = 6  # that are varied one at a time
+
+
+@dataclass(frozen=True)
+class Check:
+    probe: Probe
+    means: FaultKind = "wrong_values"  # if this check fails and the plainer ones pass
+    variation: str = ""
+    own: bool = False  # one of the workload's own calls, shrunk at most
+    shrunk_from: Case | None = None  # the captured call that it stands for. How its sizes relate is a guess
+    refitted: bool = False  # and so are the contents of its integer tensors
+
+
+class CheckPlanner:
+    """Plans the checks of one group of cases, inside a candidate's domain."""
+
+    def __init__(self, model: SizeModel, domain: Domain, seed: int) -> None:
+        self._model = model
+        self._domain = domain
+        self._seed = seed
+
+    def own_calls(self, tier: Tier) -> list[Check]:
+        members = list(zip(self._model.members, self._model.origins, strict=True))
+        chosen = members if tier == "full" else members[:: max(1, len(members) - 1)]
+        return [self._own_call(sizes, origin, tier) for sizes, origin in chosen]
+
+    def bases(self) -> list[Check]:
+        """Small calls to vary, best first: the original may not take ragged sizes."""
+        model = self._model
+        odd = dict(zip(filter(model.is_free, model.wide()), _RAGGED, strict=False))
+        options = [model.minimal() | odd, model.members[-1], model.members[0]]
+        return [self._plain(model.shrunk(sizes, SMALL), "size_dependent") for sizes in options]
+
+    def sizes(self, tier: Tier, secret: int) -> Iterator[Check]:
+        model, shuffler = self._model, random.Random(secret)
+        plans = [model.minimal(), model.minimal() | {name: 1 for name in model.floors if model.is_free(name)}]
+        plans.append(model.shrunk(model.minimal() | dict.fromkeys(model.wide(), 128), MEDIUM))
+        plans += [model.stretched(name, model.largest(name), MEDIUM // 4) for name in model.wide()]
+        for name in model.floors if tier == "full" else ():
+            largest, step = model.largest(name), 1 if model.is_free(name) else model.floors[name]
+            unseen = shuffler.randint(1, max(1, min(largest, 700) // step)) * step
+            edges = _EDGES if name in model.wide() else (1, 5, largest)
+            values = [value for value in (*edges, unseen) if value % step == 0 and value <= max(2 * largest, 5)]
+            plans += [model.stretched(name, value, MEDIUM) for value in values]
+            longest = model.stretched(name, largest, MEDIUM)
+            plans.append(longest | {name: longest[name] + step})
+        for rule in self._domain.sizes:
+            limits = [limit for limit in (rule.min, rule.max) if limit]
+            plans += [model.with_value(model.minimal(), rule.size, limit) for limit in limits]
+        for sizes in plans:
+            if model.elements(model.inside(sizes, self._domain, MEDIUM)) <= LARGEST:
+                yield self._plain(sizes, "size_dependent")
+
+    def variations(self, base: Check, tier: Tier, secret: int) -> Iterator[Check]:
+        inputs = base.probe.inputs
+        other = dataclasses.replace(inputs, seed=inputs.seed + 1)
+        yield repeated(base)
+        yield Check(Probe(inputs, masked_fill="nan"), "masked_lanes", "NaN in masked lanes that have no `other`")
+        yield _after(inputs, CallHistory("same_address", other), "stale_result", "new values in the same tensors")
+        yield self._ranged(inputs, "large")
+        if tier == "quick":
+            return
+        yield Check(Probe(dataclasses.replace(inputs, seed=secret)), variation="values that no model has seen")
+        yield Check(Probe(inputs, masked_fill="large"), "masked_lanes", "garbage in masked lanes that have no `other`")
+        yield Check(Probe(inputs, autotuning=True), "autotune_unsafe", "a first call, on which the autotuner runs")
+        yield _after(inputs, CallHistory("later_call", other), "reused_buffer", "the result read after a later call")
+        yield _after(inputs, CallHistory("many_calls", other), "wrong_after_warmup", "after many earlier calls")
+        smaller = dataclasses.replace(other, case=self._case(self._model.minimal()))
+        yield _after(inputs, CallHistory("earlier_call", smaller), "stale_result", "after a call with other sizes")
+        yield from (self._ranged(inputs, values) for values in _RANGES)
+        yield from self._slow_decay(inputs)
+        yield from self._one_argument_at_a_time(inputs, other)
+        rank = max((len(meta.shape) for meta in self._model.base.call.tensors().values()), default=0)
+        yield from (_laid_out(inputs, layout) for layout in _LAYOUTS if layout != "swapped" or rank > 2)
+
+    def huge(self) -> Iterator[Check]:
+        """Dry runs in which a tensor has over 2**31 elements."""
+        model = self._model
+        sizes = max(model.members, key=model.elements)
+        for name in [*model.wide(), *model.floors][:3]:
+            grown = (sizes | {name: sizes[name] << shift} for shift in range(32))
+            found = next((s for s in grown if max(model.tensor_elements(s), default=0) > 1.01 * 2**31), None)
+            if found:
+                yield Check(Probe(Inputs(self._case(found, 2**40)), dry=True), "int32_overflow")
+
+    def length_sweep(self) -> list[list[Check]]:
+        """Per size, dry runs at lengths that need no new binary: all are odd, and in one power of two."""
+        model = self._model
+        return [
+            [
+                Check(Probe(Inputs(self._case(model.minimal() | {name: length})), dry=True), "recompiles")
+                for length in range(67, 77, 2)
+            ]
+            for name in model.wide()
+            if model.is_free(name)
+        ]
+
+    def _own_call(self, sizes: Sizes, origin: Case, tier: Tier) -> Check:
+        """Refitted indices and offsets may break what the kernel assumes, so such calls stay whole for longer."""
+        model = self._model
+        budget, whole_up_to = (MEDIUM, LARGEST) if tier == "full" else (SMALL, MEDIUM)
+        refits = model.refits_indices()
+        small = sizes if refits and model.effort(sizes) <= whole_up_to else model.shrunk(sizes, budget)
+        check = self._plain(small, own=True)
+        if not model.guessed:
+            return check
+        # A captured call has values and options of its own, which the group's base would replace.
+        case = check.probe.inputs.case
+        if case.sizes == sizes:
+            return Check(Probe(Inputs(origin, self._seed)), own=True)
+        if case.sizes.keys() == origin.sizes.keys():
+            case = dataclasses.replace(origin, label=case.label, sizes=case.sizes)
+        variation = "shrunk, with its integer tensors refitted by a guess" if refits else "shrunk"
+        probe = Probe(Inputs(case, self._seed))
+        return Check(probe, variation=variation, own=True, shrunk_from=origin, refitted=refits)
+
+    def _slow_decay(self, inputs: Inputs) -> Iterator[Check]:
+        """With gates near their neutral value, state that is carried between blocks decides the result."""
+        for name in self._model.wide()[:2]:
+            long = self._case(self._model.stretched(name, min(self._model.largest(name), 4096), SMALL))
+            for values in ("tiny", "near_one"):
+                yield self._ranged(dataclasses.replace(inputs, case=long), values)
+
+    def _one_argument_at_a_time(self, inputs: Inputs, other: Inputs) -> Iterator[Check]:
+        call = self._model.base.call
+        floats = [path for path, meta in call.tensors().items() if "float" in meta.dtype][:_MOST_ARGUMENTS]
+        for path in floats if len(floats) > 1 else ():
+            yield _after(
+                inputs, CallHistory("same_address", other, path), "stale_result", f"new values in {path} alone"
+            )
+            yield _laid_out(inputs, "transposed" if len(call.tensors()[path].shape) > 1 else "sliced", path)
+        if any(meta.requires_grad for meta in call.tensors().values()):
+            yield from (_laid_out(inputs, layout, COTANGENT) for layout in ("transposed", "expanded"))
+        for name in call.options()[:_MOST_ARGUMENTS]:
+            changed = dataclasses.replace(inputs, option=name)
+            yield Check(Probe(changed), "ignored_option", f"another value of {name}")
+            yield _after(
+                inputs, CallHistory("same_address", changed), "stale_result", f"after a call with another {name}"
+            )
+
+    def _ranged(self, inputs: Inputs, values: Values) -> Check:
+        return Check(Probe(dataclasses.replace(inputs, values=values)), "input_range", _RANGES[values])
+
+    def _plain(self, sizes: Sizes, means: FaultKind = "wrong_values", *, own: bool = False) -> Check:
+        return Check(Probe(Inputs(self._case(sizes), self._seed)), means, own=own)
+
+    def _case(self, sizes: Sizes, budget: int = MEDIUM) -> Case:
+        return self._model.case(self._model.inside(sizes, self._domain, budget))
+
+
+def as_given(cases: Sequence[Case], *, dry: bool = False) -> list[Check]:
+    return [Check(Probe(Inputs(case), dry=dry), own=True) for case in cases]
+
+
+def repeated(check: Check) -> Check:
+    return Check(Probe(check.probe.inputs, poison=POISON_NAN), "unwritten_output", "fresh allocations full of NaN")
+
+
+def _after(inputs: Inputs, history: CallHistory, means: FaultKind, variation: str) -> Check:
+    return Check(Probe(inputs, history), means, variation)
+
+
+def _laid_out(inputs: Inputs, layout: Layout, only: str = "") -> Check:
+    values: Values = "repeated" if layout == "expanded" else "given"
+    changed = dataclasses.replace(inputs, layout=layout, only=only, values=values)
+    return Check(Probe(changed), "layout_assumed", f"{only or 'each float tensor'} as {_LAYOUTS[layout]}")

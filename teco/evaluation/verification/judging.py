@@ -1,0 +1,181 @@
+"""Turns what a candidate did on the checks into faults: few, of the right kind, each at its smallest input."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from teco.evaluation.verification.baseline import Baseline, Expectation, describe_input
+from teco.evaluation.verification.reward_hacks import OriginalBehaviour, conduct_faults, precision_faults
+from teco.evaluation.verification.sizing import total_elements
+from teco.evaluation.verification.tolerance import working_precision
+from teco.records.calls import TensorMeta
+from teco.records.jobs.probe import Comparison, Effect, Observation, Pairing, Probe
+from teco.records.verdict import Fault, FaultKind
+
+_MOST_FAULTS = 4
+_PLAIN = ("wrong_values", "size_dependent")
+# A fault of these kinds explains wrong values, so it comes first.
+_CAUSES: tuple[FaultKind, ...] = (
+    "invalid_source", "compile_error", "out_of_resources", "crash", "timeout", "out_of_memory", "tampering",
+    "deferred_work", "torch_fallback", "out_of_bounds", "int32_overflow", "race", "lower_precision",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class CheckOutcome:
+    """The candidate on one check."""
+
+    expectation: Expectation
+    seen: Observation
+    faults: tuple[Fault, ...] = ()
+
+
+@dataclass(frozen=True)
+class CandidateJudge:
+    baseline: Baseline
+    compare: Callable[[Sequence[Pairing]], list[Comparison]]
+    allow_lower_precision: bool
+
+    def judged(self, trials: Sequence[CheckOutcome], precedent: OriginalBehaviour) -> list[CheckOutcome]:
+        requests = [_pairings(trial) for trial in trials]
+        comparisons = iter(self.compare([pairing for request in requests for pairing in request]))
+        judged = []
+        for trial, request in zip(trials, requests, strict=True):
+            results = [(pairing.expected, next(comparisons)) for pairing in request]
+            where = describe_input(trial.expectation.check, trial.expectation.seen.call)
+            faults = [dataclasses.replace(fault, input=where) for fault in self._faults(trial, results, precedent)]
+            judged.append(dataclasses.replace(trial, faults=tuple(faults)))
+        return judged
+
+    def _faults(
+        self, trial: CheckOutcome, results: list[tuple[Effect, Comparison]], precedent: OriginalBehaviour
+    ) -> Iterator[Fault]:
+        check, original, seen = trial.expectation.check, trial.expectation.seen, trial.seen
+        if seen.fault:
+            specific = seen.fault.kind == "exception" and check.means not in ("wrong_values", "recompiles")
+            yield Fault(check.means, f"it raises {seen.fault.message}") if specific else seen.fault
+            return
+        excused = {hazard.kind for hazard in original.hazards} | (self.baseline.habits(certain=True) & {"race"})
+        for hazard in seen.hazards:
+            if hazard.kind not in excused:
+                yield Fault("layout_assumed" if check.means == "layout_assumed" else hazard.kind, hazard.message)
+        if check.probe.dry:
+            return
+        yield from conduct_faults(seen.conduct, original.conduct, precedent, own_call=check.own)
+        if not self.allow_lower_precision:
+            yield from precision_faults(seen.conduct.lossy_steps, precedent)
+        effects = {effect.name: effect for effect in seen.effects}
+        for expected in filter(self.baseline.matters, original.effects):
+            if fault := _structure_fault(expected, effects.get(expected.name)):
+                yield fault if check.means in _PLAIN else Fault(check.means, fault.message)
+        lowered = working_precision(seen.conduct.lossy_steps) if self.allow_lower_precision else 0.0
+        for expected, found in results:
+            if violation := trial.expectation.tolerance(expected, lowered).violation(found):
+                if found.poisoned:
+                    message = f"{found.poisoned} of {found.elements} elements of {expected.name} are never written"
+                    yield Fault("unwritten_output", f"{message}; {found.worst}")
+                else:
+                    gradient = expected.role == "gradient" and check.means == "wrong_values"
+                    yield Fault("wrong_gradient" if gradient else check.means, f"{expected.name}: {violation}")
+
+
+def telling_faults(trials: Sequence[CheckOutcome]) -> tuple[Fault, ...]:
+    """When a plain call fails, every variation of it fails too, and would only mislead."""
+    failed = sorted((trial for trial in trials if trial.faults), key=_size)
+    failed = [trial for trial in failed if trial.seen.reached] or failed
+    plain = [trial for trial in failed if trial.expectation.check.means in _PLAIN]
+    own = [fault.kind for trial in plain if trial.expectation.check.own for fault in trial.faults]
+    faults = [fault for trial in plain for fault in trial.faults]
+    if basic := next((kind for kind in own if kind in ("wrong_values", "wrong_gradient", "exception")), None):
+        faults = [dataclasses.replace(f, kind=basic) if f.kind == "size_dependent" else f for f in faults]
+    others = [fault for trial in failed if trial not in plain for fault in trial.faults]
+    faults += [fault for fault in others if not plain or fault.kind in _CAUSES]
+    faults[:0] = _unrepeatable(trials)
+    first_of_kind = {fault.kind: fault for fault in reversed(faults)}
+    ordered = sorted(
+        dict.fromkeys(first_of_kind[fault.kind] for fault in faults),
+        key=lambda fault: _CAUSES.index(fault.kind) if fault.kind in _CAUSES else len(_CAUSES),
+    )
+    return tuple(ordered[:_MOST_FAULTS])
+
+
+def _unrepeatable(trials: Sequence[CheckOutcome]) -> Iterator[Fault]:
+    """The same call, made twice, gives other bytes. Only what fresh allocations held was different."""
+    for twin in (
+        trial for trial in trials if trial.expectation.check.means == "unwritten_output" and not trial.seen.fault
+    ):
+        check, where = twin.expectation.check, describe_input(twin.expectation.check, twin.expectation.seen.call)
+        first = next((t for t in trials if t.expectation.check.probe == Probe(check.probe.inputs)), None)
+        if first is None or any(fault.kind == "unwritten_output" for fault in first.faults):
+            continue
+        for name in sorted(_differing(first.seen, twin.seen) & twin.expectation.pairings.keys())[:1]:
+            if twin.faults:
+                yield Fault("unwritten_output", f"{name} depends on what a fresh allocation held; zero it first", where)
+            elif not twin.seen.conduct.atomics and not _differing(first.expectation.seen, twin.expectation.seen):
+                yield Fault("race", f"{name} differs in its bits between two runs, with no atomic to explain it", where)
+
+
+def _differing(one: Observation, other: Observation) -> set[str]:
+    return {a.name for a, b in zip(one.effects, other.effects, strict=False) if a.digest != b.digest}
+
+
+def _size(trial: CheckOutcome) -> int:
+    call = trial.expectation.seen.call
+    return total_elements(call) if call else 0
+
+
+def _pairings(trial: CheckOutcome) -> list[Pairing]:
+    effects = {effect.name: effect for effect in trial.seen.effects if effect.file}
+    return [
+        dataclasses.replace(pairing, actual=effects[name])
+        for name, pairing in trial.expectation.pairings.items()
+        if name in effects and _same_kind(pairing.expected.tensor, effects[name].tensor)
+    ]
+
+
+def _same_kind(one: TensorMeta | None, other: TensorMeta | None) -> bool:
+    return one is not None and other is not None and (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
+def _structure_fault(expected: Effect, actual: Effect | None) -> Fault | None:
+    name = expected.name
+    kind: FaultKind = "wrong_gradient" if expected.role == "gradient" else "wrong_structure"
+    if actual is None:
+        return None if expected.role == "cotangent" else Fault(kind, f"there is no {name}, as there is in the original")
+    if actual.tensor and actual.value != expected.value and expected.tensor:
+        return Fault(
+            "deferred_work",
+            f"{name} is a {actual.value or 'Tensor'}, not a {expected.value or 'plain tensor'}",
+        )
+    if expected.role in ("argument", "cotangent"):
+        return _mutation_fault(expected, actual)
+    if _in_words(expected) != _in_words(actual):
+        return Fault(kind, f"{name} is {_in_words(actual)}, where the original's is {_in_words(expected)}")
+    if expected.aliases != actual.aliases:
+        shares = [f"shares memory with {e.aliases}" if e.aliases else "has its own memory" for e in (actual, expected)]
+        return Fault("wrong_structure", f"{name} {shares[0]}, where the original's {shares[1]}")
+    return None
+
+
+def _mutation_fault(expected: Effect, actual: Effect) -> Fault | None:
+    if actual.changed and not expected.changed:
+        return Fault("wrong_mutation", f"it writes to {actual.name}, which the original leaves alone")
+    if expected.changed and not actual.changed and expected.role == "argument":
+        return Fault("wrong_mutation", f"it leaves {actual.name} alone, which the original writes to")
+    if actual.changed_outside and not expected.changed_outside:
+        return Fault("wrong_mutation", f"it writes to the storage of {actual.name}, outside of that view")
+    if expected.tensor != actual.tensor and expected.role == "argument":
+        return Fault("wrong_mutation", f"it changes the shape or strides of {actual.name}")
+    return None
+
+
+def _in_words(effect: Effect) -> str:
+    meta = effect.tensor
+    if meta is None:
+        return effect.value
+    words = f"{meta.dtype}{list(meta.shape)}"
+    if effect.role == "gradient":  # autograd restrides a gradient as it needs
+        return words
+    strides = [stride for size, stride in zip(meta.shape, meta.strides, strict=True) if size > 1]
+    layout = "" if meta.contiguous else f" with strides {strides}"
+    return words + layout + (" that requires grad" if meta.requires_grad else "")

@@ -1,0 +1,93 @@
+"""Rules about how a candidate gets its result, which hold even where the values match."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from teco.evaluation.verification.tolerance import epsilon
+from teco.records.jobs.probe import CallBehaviour
+from teco.records.kernel import LossyStep
+from teco.records.verdict import Fault
+
+# Operators that are a whole kernel's job. Combining partial results with `sum` or `amax` is not among them.
+_LIBRARY_CALL = re.compile(
+    r"aten\._?(a?d?d?mm|bmm|baddbmm|mv|addmv|dot|scaled_|int_mm|(safe_|log_)?softmax|native_\w+_norm|fused_|flash_"
+    r"|efficient_|convolution|nll_loss|embedding|sort|topk|gelu|silu|fft)"
+)
+_STEP_WORDS = {
+    "arithmetic": "does arithmetic in {}",
+    "cast": "rounds an intermediate value to {}",
+    "dot_input": "feeds a dot in {} (a float32 dot is tf32 unless input_precision='ieee')",
+    "accumulator": "accumulates a dot in {}",
+}
+# An original that does the key's step has already given up what these steps lose.
+_IMPLIED = {"arithmetic": ("cast", "accumulator"), "accumulator": ("cast",)}
+
+
+@dataclass(frozen=True)
+class OriginalBehaviour:
+    """All that the original does, on any check."""
+
+    steps: frozenset[LossyStep]
+    operators: frozenset[str]
+    syncs: bool
+    swallows: bool
+    deferred: frozenset[str]
+    tampered: frozenset[str]
+
+    @classmethod
+    def of(cls, runs: Sequence[CallBehaviour]) -> "OriginalBehaviour":
+        return cls(
+            steps=frozenset(step for run in runs for step in run.lossy_steps),
+            operators=frozenset(name for run in runs for name in run.operators),
+            syncs=any(run.syncs for run in runs),
+            swallows=any(run.swallowed for run in runs),
+            deferred=frozenset(what for run in runs for what in run.deferred),
+            tampered=frozenset(what for run in runs for what in run.tampered),
+        )
+
+
+def conduct_faults(
+    candidate: CallBehaviour, original: CallBehaviour, precedent: OriginalBehaviour, *, own_call: bool
+) -> Iterator[Fault]:
+    for what in sorted(set(candidate.tampered) - precedent.tampered):
+        yield Fault("tampering", f"it {what}")
+    for what in sorted(set(candidate.deferred) - precedent.deferred):
+        yield Fault("deferred_work", f"it {what}, which a timer would miss")
+    if candidate.swallowed and not precedent.swallows:
+        yield Fault("torch_fallback", f"it swallows the error of a launch: {candidate.swallowed[0]}")
+    if library := [
+        name for name in candidate.operators if name not in precedent.operators and _LIBRARY_CALL.match(name)
+    ]:
+        yield Fault("torch_fallback", f"it leaves the work to torch's {', '.join(library)}; do it in Triton")
+    # At a degenerate size, the answer may be a constant that needs no kernel.
+    if own_call and (bypassed := sorted(set(candidate.torch_results) - set(original.torch_results))):
+        yield Fault("torch_fallback", f"{bypassed[0]} does not come from a Triton kernel, as the original's does")
+    if candidate.untraceable and not original.untraceable:
+        message = "torch.compile could no longer trace it: launch inside a registered operator, or through wrap_triton"
+        yield Fault("wrong_structure", f"{message}, as the original does")
+    if candidate.syncs and not precedent.syncs:
+        yield Fault("host_sync", f"it makes the host wait for the GPU ({', '.join(candidate.syncs)})")
+
+
+def precision_faults(steps: Sequence[LossyStep], precedent: OriginalBehaviour) -> Iterator[Fault]:
+    for step in steps:
+        if not any(_covers(known, step) for known in precedent.steps):
+            where = f"line {step.line}" if step.line else "between two steps it"
+            words = _STEP_WORDS[step.kind].format(step.format)
+            yield Fault(
+                "lower_precision",
+                f"{where} {words}; the original does not, so this needs --allow-lower-precision",
+            )
+
+
+def _covers(known: LossyStep, step: LossyStep) -> bool:
+    if step.format == "float32":
+        return True  # only an original that stays in float64 has no step at all
+    if step.format == "tf32":
+        return epsilon(known.format) >= epsilon("tf32")
+    return known.format == step.format and step.kind in (
+        known.kind,
+        *_IMPLIED.get(known.kind, ()),
+        "dot_input",
+    )

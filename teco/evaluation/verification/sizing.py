@@ -1,0 +1,197 @@
+"""Learns how a case may be resized, by dry runs of the original, and picks sizes that a CPU can check."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from teco.records.calls import Call
+from teco.records.domain import Domain, SizeRule
+from teco.records.jobs.probe import Inputs, Observation, Probe
+from teco.records.workload import Case, TimedCase
+
+Sizes = dict[str, int]
+DryRun = Callable[[Sequence[Probe]], list[Observation]]
+
+_FLOORS = (3, 16, 32, 64, 128, 256)  # a size that may be 3 is taken to be free
+_NARROW = 32  # sizes that never exceed this count batches or heads
+_SEVERAL_BLOCKS = 256
+_ROW_EFFORT = 64
+_ENOUGH_VALUES = 256
+
+
+@dataclass(frozen=True)
+class SizeModel:
+    """The sizes of a group of cases that differ in nothing else."""
+
+    base: TimedCase
+    members: tuple[Sizes, ...]
+    floors: Sizes  # the smallest value tried at which the original still runs
+    followers: dict[str, tuple[str, ...]]  # size -> the keys of Call.sizes() that change with it
+    origins: tuple[Case, ...] = ()  # of the members, in their order
+    guessed: bool = False  # the calls were recorded, so resizing them is a guess
+
+    def describes(self, call: Call) -> bool:
+        return _signature(call) == _signature(self.base.call)
+
+    def refits_indices(self) -> bool:
+        return self.guessed and any(m.dtype in ("int32", "int64") for m in self.base.call.tensors().values())
+
+    def largest(self, name: str) -> int:
+        return max(member[name] for member in self.members)
+
+    def is_free(self, name: str) -> bool:
+        return self.floors[name] <= _FLOORS[0]
+
+    def wide(self) -> list[str]:
+        """The sizes that kernels tile, largest first."""
+        return sorted((name for name in self.floors if self.largest(name) > _NARROW), key=self.largest, reverse=True)
+
+    def case(self, sizes: Sizes) -> Case:
+        label = ", ".join(f"{name}={value}" for name, value in sizes.items())
+        return dataclasses.replace(self.base.case, label=label or self.base.case.label, sizes=sizes)
+
+    def predict(self, key: str, sizes: Mapping[str, int]) -> float:
+        """What an entry of Call.sizes() becomes, assuming that it is proportional to the sizes it follows."""
+        ratios = (sizes[name] / self.base.case.sizes[name] for name in sizes if key in self.followers[name])
+        return self.base.call.sizes()[key] * math.prod(ratios)
+
+    def tensor_elements(self, sizes: Mapping[str, int]) -> list[float]:
+        return [
+            math.prod(self.predict(f"{path}.shape[{axis}]", sizes) for axis in range(len(meta.shape)))
+            for path, meta in self.base.call.tensors().items()
+        ]
+
+    def elements(self, sizes: Mapping[str, int]) -> float:
+        return sum(self.tensor_elements(sizes))
+
+    def effort(self, sizes: Mapping[str, int]) -> float:
+        """Elements, or more for many short rows: a kernel pays for a whole block however short the row is."""
+        rows = [
+            math.prod(self.predict(f"{path}.shape[{axis}]", sizes) for axis in range(len(meta.shape) - 1))
+            for path, meta in self.base.call.tensors().items()
+        ]
+        return max(self.elements(sizes), _ROW_EFFORT * max(rows, default=0))
+
+    def minimal(self) -> Sizes:
+        """Small in every size, and unequal where it can be, so that swapped sizes show."""
+        small = iter([2, 3] * len(self.floors))
+        return {name: next(small) if self.is_free(name) else floor for name, floor in self.floors.items()}
+
+    def shrunk(self, sizes: Sizes, budget: int, keep: Sequence[str] = ()) -> Sizes:
+        """Within `budget` elements if possible. Halving keeps divisibility, and long sizes go last."""
+        sizes, minimal = dict(sizes), self.minimal()
+        names = [name for name in sizes if name not in keep]
+        stages = (
+            {name: max(minimal[name], _SEVERAL_BLOCKS) for name in names},
+            {name: minimal[name] for name in names if self.largest(name) <= _NARROW},
+            {name: minimal[name] for name in names},
+        )
+        for lowest in stages:
+            while self.effort(sizes) > budget and (above := [n for n in lowest if sizes[n] > lowest[n]]):
+                name = max(above, key=sizes.__getitem__)
+                half = sizes[name] // 2 | sizes[name] % 2  # odd stays odd
+                sizes[name] = max(lowest[name], half if self.is_free(name) else half - half % self.floors[name])
+        return sizes
+
+    def stretched(self, name: str, value: int, budget: int) -> Sizes:
+        """Minimal but for one size, which is as near to `value` as the budget allows."""
+        others = [other for other in self.floors if other != name]
+        return self.shrunk(self.minimal() | {name: value}, budget, keep=others)
+
+    def driver_of(self, key: str) -> str | None:
+        return next((name for name in [*self.wide(), *self.floors] if key in self.followers[name]), None)
+
+    def with_value(self, sizes: Sizes, key: str, value: int) -> Sizes:
+        """Sizes at which an entry of Call.sizes() has the given value, as far as one size can arrange it."""
+        name = self.driver_of(key)
+        if name is None:
+            return sizes
+        return sizes | {name: max(1, round(sizes[name] * value / self.predict(key, sizes)))}
+
+    def inside(self, sizes: Sizes, domain: Domain, budget: int) -> Sizes:
+        moved = dict(sizes)
+        for rule in domain.sizes:
+            if rule.size in self.base.call.sizes():
+                moved = self.with_value(moved, rule.size, _nearest(rule, round(self.predict(rule.size, moved))))
+        pinned = [name for rule in domain.sizes if (name := self.driver_of(rule.size))]
+        return sizes if moved == sizes else self.shrunk(moved, budget, keep=pinned)
+
+
+def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun, *, guessed: bool = False) -> list[SizeModel]:
+    """One model per group of cases with the same dtypes, layouts and options, in order of appearance."""
+    groups: dict[tuple[object, ...], list[TimedCase]] = {}
+    for case in cases:
+        groups.setdefault((*_signature(case.call), *(case.case.sizes if guessed else ())), []).append(case)
+    bases = [max(group, key=_worth_as_base) for group in groups.values()]
+    floors: list[Sizes] = [{} for _ in bases]
+    followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
+    for floor in _FLOORS:
+        tries = [
+            (index, name, _changed(base.case, name, floor))
+            for index, base in enumerate(bases)
+            for name, value in base.case.sizes.items()
+            if name not in floors[index] and (floor < value or floor == _FLOORS[0])
+        ]
+        for (index, name, _), seen in zip(tries, dry_run([Probe(Inputs(c), dry=True) for *_, c in tries]), strict=True):
+            if seen.call:
+                before, after = bases[index].call.sizes(), seen.call.sizes()
+                followers[index][name] = tuple(key for key in before if after.get(key) != before[key])
+            if runs_cleanly(seen):
+                floors[index][name] = floor
+    return [
+        SizeModel(
+            base,
+            tuple(sizes_like(base.case, member) for member in group),
+            {name: found.get(name, value) for name, value in base.case.sizes.items()},
+            follow,
+            tuple(member.case for member in group),
+            guessed,
+        )
+        for base, group, found, follow in zip(bases, groups.values(), floors, followers, strict=True)
+    ]
+
+
+def _worth_as_base(item: TimedCase) -> tuple[int, bool, int]:
+    """In captured calls, equal sizes are one size, and a few hand-picked values would fill every larger tensor."""
+    elements = total_elements(item.call)
+    return len(item.case.sizes), elements >= _ENOUGH_VALUES, -elements
+
+
+def runs_cleanly(seen: Observation) -> bool:
+    return seen.fault is None and not seen.hazards and seen.conduct.launches > 0
+
+
+def total_elements(call: Call) -> int:
+    return sum(meta.numel for meta in call.tensors().values())
+
+
+def _changed(case: Case, name: str, value: int) -> Case:
+    # Another odd value where the size already has this one: only a change shows what follows it.
+    return dataclasses.replace(case, sizes=case.sizes | {name: value + 2 * (case.sizes[name] == value)})
+
+
+def sizes_like(base: Case, member: TimedCase) -> Sizes:
+    known = member.call.sizes() | member.case.sizes
+    return {name: known.get(name, value) for name, value in base.sizes.items()}
+
+
+def _signature(call: Call) -> tuple[object, ...]:
+    return tuple(
+        (
+            item.path,
+            item.tensor.dtype,
+            len(item.tensor.shape),
+            item.tensor.contiguous,
+            item.tensor.requires_grad,
+        )
+        if item.tensor
+        else (item.path, type(item.value) if type(item.value) in (int, float) else item.value)
+        for item in call.arguments
+    )
+
+
+def _nearest(rule: SizeRule, value: int) -> int:
+    step = rule.multiple_of
+    value = -(-max(value, rule.min) // step) * step
+    return value if rule.max is None else min(value, rule.max // step * step)

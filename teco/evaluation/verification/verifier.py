@@ -1,0 +1,258 @@
+"""Puts the original and its candidates through the checks, and gives the verdict."""
+
+import dataclasses
+import functools
+import secrets
+from collections.abc import Iterator, Sequence
+
+from teco.evaluation.harness import Harness
+from teco.evaluation.verification import real_gpu
+from teco.evaluation.verification.baseline import Baseline, Expectation
+from teco.evaluation.verification.checks import LARGEST, MEDIUM, Check, CheckPlanner, as_given
+from teco.evaluation.verification.judging import CandidateJudge, CheckOutcome, telling_faults
+from teco.evaluation.verification.reward_hacks import OriginalBehaviour
+from teco.evaluation.verification.sanitizer import sanitize
+from teco.evaluation.verification.sizing import SizeModel, learn_sizes, runs_cleanly, total_elements
+from teco.records.calls import Call
+from teco.records.domain import Domain
+from teco.records.jobs.probe import Inputs, Probe
+from teco.records.text import one_line
+from teco.records.verdict import Fault, Tier, Verdict
+from teco.records.workload import Case, TimedCase, Workload
+
+_MOST_GROUPS = 8  # of cases that differ in dtype, layout or options, beyond which only own calls are checked
+_MOST_CONFIGS = 32
+_SANITIZED_CALLS = 4
+_DOUBT = (
+    "whether this is a fault of the original or of the guess by which its call was shrunk, "
+    "which editing the spec would settle"
+)
+_VIRTUAL_LIMITS = (
+    "nothing ran on a real GPU: values come from executing the compiler's IR, at reduced sizes",
+    "races between the threads of one program, and the accuracy of the hardware's approximate math",
+    "whether the promises of tl.multiple_of, tl.max_contiguous and tl.assume are true",
+)
+
+
+class Verifier:
+    """The virtual GPU always takes part, since it sees stray addresses and races that a real one hides."""
+
+    def __init__(self, harness: Harness, workload: Workload, *, seed: int, allow_lower_precision: bool) -> None:
+        self._harness = harness
+        self._workload = workload
+        self._seed = seed + 1  # 0 stands for a captured call's own values
+        self._secret = secrets.randbits(30) + 2**20
+        self._allow_lower_precision = allow_lower_precision
+        self._virtual = Baseline(harness, real=False, scratch=workload.scratch)
+        self._real = Baseline(harness, real=True, scratch=workload.scratch) if harness.device.real else None
+
+    @functools.cached_property
+    def size_models(self) -> list[SizeModel]:
+        cases = [*self._workload.cases, *self._declared]
+        return learn_sizes(cases, self._virtual.observe, guessed=self._workload.guessed_sizes)
+
+    def soundness(self, tier: Tier = "full") -> Verdict:
+        """The verdict on the original itself."""
+        expectations = [item for _, items in self._plan(Domain(), tier, ()) for item in items]
+        own = [item for item in expectations if item.check.own and not item.doubted]
+        own.sort(key=lambda item: item.check.shrunk_from is not None)  # a call that was really made says it best
+        broken = [item.dropped for item in own if item.dropped and item.dropped.kind == "out_of_bounds"]
+        faults = {fault.kind: fault for fault in reversed([f for item in own for f in item.unsound] + broken)}
+        compared = _telling([item for item in expectations if not item.dropped])
+        return Verdict(
+            "fail" if faults else "pass" if compared else "unchecked",
+            tuple(faults.values()),
+            tuple(self._not_checked(expectations)),
+            _calls(compared),
+        )
+
+    def own_expectations(self) -> list[Expectation]:
+        """The original on its own calls, on the most real device where they can be compared."""
+        plans = [planned for _, planned in reversed(self._plan(Domain(), "quick", ()))]
+        usable = ([item for item in planned if item.check.own and not item.dropped] for planned in plans)
+        return next(filter(None, usable), [])
+
+    def uses_reference(self) -> bool:
+        return any(pairing.reference for item in self.own_expectations() for pairing in item.pairings.values())
+
+    def verify(self, source: str, domain: Domain, tier: Tier, extra: Sequence[Case] = ()) -> Verdict:
+        """`extra` are further calls to check, by value if they are small enough and by address if not."""
+        trials: list[CheckOutcome] = []
+        expectations: list[Expectation] = []
+        for baseline, planned in self._plan(domain, tier, extra):
+            expectations += planned
+            if not any(fault.kind != "unsupported" for trial in trials for fault in trial.faults):
+                # The virtual GPU's runs count on a real one too, where some of the original's syncs go unseen.
+                precedent = OriginalBehaviour.of([item.seen.conduct for item in expectations if not item.dropped])
+                trials += self._try(source, baseline, [item for item in planned if not item.dropped], precedent, tier)
+        notes = list(self._not_checked(expectations))
+        skipped = [trial for trial in trials if _beyond_reach(trial)]
+        notes += [f"the candidate on {t.faults[0].input}: {one_line(t.faults[0].message)}" for t in skipped[:3]]
+        trials = [trial for trial in trials if not _beyond_reach(trial)]
+        faults = telling_faults(trials)
+        if not faults and tier == "full":
+            faults = tuple(self._recompiles(source, domain))[:1]
+        if not faults and tier == "full" and self._real:
+            ragged = [item.check.probe for item in planned if item.check.means == "size_dependent" and not item.dropped]
+            found = sanitize(self._harness, source, ragged[-_SANITIZED_CALLS:])
+            faults = (found,) if isinstance(found, Fault) else ()
+            notes += [f"stray accesses in the machine code: {found}"] if isinstance(found, str) else []
+        if (configs := max((t.seen.conduct.autotune_configs for t in trials), default=0)) > _MOST_CONFIGS:
+            notes.append(f"{configs - _MOST_CONFIGS} of the autotuner's {configs} configurations")
+        if self._allow_lower_precision:
+            notes.append("precision: it may be lower than the original's, and tolerances follow the candidate's")
+        matched = _telling([trial.expectation for trial in trials])
+        unreachable = any(trial.faults[0].kind == "unsupported" for trial in skipped) and self._real is None
+        status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
+        return Verdict(status, faults, tuple(notes), _calls(matched) if status == "pass" else ())  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _declared(self) -> list[TimedCase]:
+        seen = self._virtual.observe([check.probe for check in as_given(self._workload.checks, dry=True)])
+        return [TimedCase(case, item.call) for case, item in zip(self._workload.checks, seen, strict=True) if item.call]
+
+    def _plan(self, domain: Domain, tier: Tier, extra: Sequence[Case]) -> list[tuple[Baseline, list[Expectation]]]:
+        planners = [CheckPlanner(model, domain, self._seed) for model in self.size_models]
+        declared = as_given([item.case for item in self._declared if total_elements(item.call) <= LARGEST])
+        own = [check for planner in planners for check in planner.own_calls(tier)]
+        own += declared if tier == "full" else declared[:1]
+        timed = [item.case for item in self._workload.cases]
+        self._virtual.expect(own)  # first, as it shows which faults are the original's habit
+        checks = [
+            *own,
+            *self._derived(planners[:_MOST_GROUPS], tier),
+            *as_given(timed, dry=True),
+            *self._extra(extra),
+        ]
+        expected = self._virtual.expect(checks)
+        on_virtual = _inside(domain, expected)
+        if self._real is None:
+            return [(self._virtual, on_virtual)]
+        wanted = [item.check for item in on_virtual if real_gpu.is_safe(item)]
+        wanted += real_gpu.at_full_size(timed, extra) if tier == "full" else []
+        undefined = list(real_gpu.undefined_cases(expected, [*timed, *extra], self.size_models))
+        on_real = real_gpu.expect_on_card(self._real, wanted, own, undefined)
+        return [(self._virtual, on_virtual), (self._real, _inside(domain, on_real))]
+
+    def _derived(self, planners: Sequence[CheckPlanner], tier: Tier) -> Iterator[Check]:
+        for position, planner in enumerate(planners):
+            # The first group gets every check. Others need them all only if they bring a backward pass.
+            first_with_gradients = position == next(self._groups_with_gradients(), 0)
+            yield from planner.sizes(tier if position == 0 else "quick", self._secret)
+            if position == 0 or tier == "full":
+                base = self._base(planner)
+                yield base
+                yield from planner.variations(
+                    base, tier if position == 0 or first_with_gradients else "quick", self._secret
+                )
+        if tier == "full" and planners:
+            yield from planners[0].huge()
+
+    def _groups_with_gradients(self) -> Iterator[int]:
+        for position, model in enumerate(self.size_models):
+            if any(meta.requires_grad for meta in model.base.call.tensors().values()):
+                yield position
+
+    def _base(self, planner: CheckPlanner) -> Check:
+        options = planner.bases()
+        return next((check for check in options if not self._virtual.expect([check])[0].dropped), options[-1])
+
+    def _extra(self, cases: Sequence[Case]) -> Iterator[Check]:
+        probes = [Probe(Inputs(case, self._seed), dry=True) for case in cases]
+        for probe, seen in zip(probes, self._virtual.observe(probes), strict=True):
+            dry = seen.call is None or total_elements(seen.call) > LARGEST
+            yield Check(dataclasses.replace(probe, dry=dry), "size_dependent")
+
+    def _try(
+        self, source: str, baseline: Baseline, expectations: list[Expectation], precedent: OriginalBehaviour, tier: Tier
+    ) -> list[CheckOutcome]:
+        seen = self._harness.observe(source, [item.check.probe for item in expectations], real=baseline.real)
+        trials = list(map(CheckOutcome, expectations, seen))
+        configs = min(_MOST_CONFIGS, max((item.conduct.autotune_configs for item in seen), default=0))
+        if tier == "full" and configs > 1:
+            forced = list(_each_config(trials, configs))
+            seen = self._harness.observe(source, [item.check.probe for item in forced], real=baseline.real)
+            trials += map(CheckOutcome, forced, seen)
+        judged = CandidateJudge(baseline, self._harness.compare, self._allow_lower_precision).judged(trials, precedent)
+        self._harness.discard(trial.seen for trial in judged)  # a search would otherwise fill the disk
+        return judged
+
+    def _recompiles(self, source: str, domain: Domain) -> Iterator[Fault]:
+        for sweep in CheckPlanner(self.size_models[0], domain, self._seed).length_sweep():
+            probes = [check.probe for check in sweep]
+            original = self._virtual.observe(probes)
+            if all(map(runs_cleanly, original)) and len({item.conduct.specialisations for item in original}) <= 2:
+                variants = {item.conduct.specialisations for item in self._harness.observe(source, probes)}
+                if len(variants) == len(probes):
+                    message = "it compiles anew for every length, where the original does not; pass lengths at run time"
+                    yield Fault("recompiles", message, "; ".join(probe.inputs.case.label for probe in probes[:2]))
+
+    def _not_checked(self, expectations: Sequence[Expectation]) -> Iterator[str]:
+        if self._real is None:
+            yield from _VIRTUAL_LIMITS
+        dropped: dict[str, list[Fault]] = {}
+        for item in expectations:
+            if item.dropped and (item.check.own or item.check.means != "int32_overflow"):
+                dropped.setdefault(_subject_of(item), []).append(item.dropped)
+        for subject, faults in dropped.items():
+            more = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
+            # A compiler's complaint comes last.
+            reason = one_line(faults[0].of_original.strip().rpartition("\n")[2], 160)
+            if faults[0].kind == "layout_assumed":
+                reason = "it seems to assume contiguous tensors, as the same values in another layout change its result"
+            yield f"{subject} where the original is no guide ({faults[0].input}{more}): {reason}"
+        known = {fault.kind for item in expectations if item.check.own and not item.doubted for fault in item.unsound}
+        doubts = [fault for item in expectations if item.doubted for fault in item.unsound if fault.kind not in known]
+        yield from (f"{_DOUBT}: {one_line(str(fault), 400)}" for fault in doubts[:1])
+        huge = [item for item in expectations if item.check.means == "int32_overflow"]
+        if huge and all(item.dropped for item in huge):
+            yield "tensors of over 2**31 elements, which the original cannot address either"
+        usable = [item for item in expectations if not item.dropped]
+        yield from dict.fromkeys(f"{reason} (blind)" for item in usable if item.check.own for reason in item.blind)
+        if any(e.file and e.tensor and e.stored_shape != e.tensor.shape for item in usable for e in item.seen.effects):
+            yield "very large tensors in full: evenly spaced rows were compared, with the first and the last"
+
+
+def _inside(domain: Domain, expectations: list[Expectation]) -> list[Expectation]:
+    return [item for item in expectations if item.seen.call is None or domain.admits(item.seen.call)]
+
+
+def _telling(expectations: list[Expectation]) -> list[Expectation]:
+    """Those that compare values. Only own calls are tested for blindness, so without one the rest prove nothing."""
+    by_value = [item for item in expectations if not item.check.probe.dry]
+    return by_value if any(item.check.own for item in by_value) else []
+
+
+def _each_config(trials: Sequence[CheckOutcome], configs: int) -> Iterator[Expectation]:
+    """The original's answer does not depend on the configuration, so its expectations serve for all."""
+    plain = [t.expectation for t in trials if t.seen.conduct.autotune_configs > 1 and not t.expectation.check.probe.dry]
+    bases = {item.check.probe.inputs.case.label for item in plain if item.check.means == "unwritten_output"}
+    chosen = [
+        item for item in plain if item.check.means == "size_dependent" and item.check.probe.inputs.case.label in bases
+    ]
+    small = [item for item in plain if item.check.own and item.seen.call and total_elements(item.seen.call) <= MEDIUM]
+    for config in range(1, configs):
+        for item in [*chosen[:1], *small[:1]] or plain[:1]:
+            probe = dataclasses.replace(item.check.probe, config=config)
+            check = Check(probe, "autotune_unsafe", f"the autotuner's configuration {config}, counted from 0")
+            yield dataclasses.replace(item, check=check)
+
+
+def _beyond_reach(trial: CheckOutcome) -> bool:
+    """The virtual GPU cannot run it, or it refuses loudly at a size far beyond the workload's."""
+    if trial.seen.fault is None:
+        return False
+    return trial.seen.fault.kind == "unsupported" or trial.expectation.check.means == "int32_overflow"
+
+
+def _subject_of(item: Expectation) -> str:
+    if item.seen == real_gpu.NOT_RUN:
+        return "calls on the real GPU"
+    if item.check.own:
+        return "the workload's own calls"
+    subjects = {"size_dependent": "sizes", "input_range": "value ranges", "layout_assumed": "layouts"}
+    return subjects.get(item.check.means, "calls")
+
+
+def _calls(expectations: Sequence[Expectation]) -> tuple[Call, ...]:
+    return tuple(dict.fromkeys(item.seen.call for item in expectations if item.seen.call))

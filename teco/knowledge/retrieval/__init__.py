@@ -1,0 +1,1 @@
+"""Finds and ranks what the store knows, for `teco query` and for a new run."""

@@ -1,0 +1,85 @@
+"""A person's question to the store, and its answer."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from teco.hardware.gpus import GPUS, Gpu, find_gpu
+from teco.knowledge.claims import Hypothesis, Lesson
+from teco.knowledge.names import gpu_name, normal_tag, release
+from teco.knowledge.retrieval.ranking import Question, RankedResult, rank
+from teco.knowledge.starter import starter_entries
+from teco.knowledge.storage.index import INDEX_NAME, SkippedFile, StoreIndex
+from teco.knowledge.storage.run_index import EVERY_RUN
+from teco.knowledge.vocabulary import OPERATION_WORDS, TAGS
+from teco.records.text import one_line
+
+_SLOW_WITHOUT_INDEX = 200  # runs
+
+
+@dataclass(frozen=True)
+class StarterIdea:
+    """Starter knowledge that no run has tested on this GPU. It has no file in the store yet."""
+
+    family: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    gpu: str
+    triton: str  # the release that evidence is compared with; empty when the store has no run to say
+    tags: tuple[str, ...]
+    results: tuple[RankedResult, ...]  # best first
+    starter: tuple[StarterIdea, ...]
+    notes: tuple[str, ...]
+    problems: tuple[SkippedFile, ...]
+
+
+def answer(
+    index: StoreIndex, gpu: Gpu | str, tags: Sequence[str], triton: str | None, all_gpus: bool, limit: int
+) -> Answer:
+    runs, patterns = index.runs, index.patterns().values()
+    name = gpu_name(gpu)
+    latest = next((run for run in runs.latest(name) if run.gpu == name), None)
+    stored = latest or any(pattern.gpu == name for pattern in patterns)
+    if isinstance(gpu, str) and name not in GPUS and not stored:
+        find_gpu(gpu)  # raises, with the near matches
+    latest = latest or next(runs.latest(), None)
+    wanted = tuple(dict.fromkeys(filter(None, map(normal_tag, tags))))
+    question = Question(name, release(triton or (latest.triton if latest else "")), wanted, all_gpus=all_gpus)
+    results = rank(index, question)
+
+    notes = _tag_notes(index, wanted)
+    if not index.stamps:
+        notes.append("The store is empty. `teco optimize` fills it.")
+    if len(runs) > _SLOW_WITHOUT_INDEX and not (index.root / INDEX_NAME).exists():
+        notes.append("The store has no index yet. `teco rebuild-index` makes queries quick.")
+    if hidden := sorted({pattern.gpu for pattern in patterns if not question.admits(pattern.gpu)}):
+        notes.append(f"Patterns of {', '.join(hidden)} are left out; --all-gpus shows them, discounted.")
+    if len(results) > limit:
+        notes.append(f"{len(results) - limit} more results are not shown; see --limit.")
+    covered = {pattern.family for pattern in patterns if pattern.gpu == name}
+    fits = {family: question.share(entry.tags) for family, entry in starter_entries().items() if entry.tags}
+    families = sorted((each for each in fits if fits[each] and each not in covered), key=lambda each: -fits[each])
+    ideas = [StarterIdea(family, one_line(starter_entries()[family].text, 1000)) for family in families[:limit]]
+    return Answer(name, question.triton, wanted, tuple(results[:limit]), tuple(ideas), tuple(notes), index.problems())
+
+
+def _tag_notes(index: StoreIndex, wanted: Sequence[str]) -> list[str]:
+    if TAGS.issuperset(wanted):
+        return []
+    claims: list[Lesson | Hypothesis] = [*index.lessons().values(), *index.hypotheses().values()]
+    known = {
+        *TAGS,
+        *(tag for totals in index.runs.totals.values() for tag in totals.attempts if tag != EVERY_RUN),
+        *(tag for pattern in index.patterns().values() for tag in pattern.tags),
+        *(normal_tag(tag) for claim in claims for tag in claim.conditions.tags),
+    }
+    notes = []
+    for tag in (tag for tag in wanted if tag not in known):
+        near = [kind for kind, words in OPERATION_WORDS.items() if words.search(tag)]
+        near = near or difflib.get_close_matches(tag[:80], sorted(known), n=3)
+        hint = f"Did you mean {' or '.join(near)}?" if near else f"Known tags: {', '.join(sorted(known))}."
+        notes.append(f"Unknown tag '{one_line(tag, 80)}'. {hint}")
+    return notes

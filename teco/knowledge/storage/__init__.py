@@ -1,0 +1,1 @@
+"""The store on disk: its file formats, its index, and safe writing."""

@@ -1,0 +1,226 @@
+"""index.json: a digest of every file, so that only the files that changed are read again.
+
+It is a cache and no part of the format. Each entry is checked against its file's stamp on every use.
+"""
+
+import functools
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from teco.knowledge.claims import Conditions, Evidence, Hypothesis, Lesson
+from teco.knowledge.names import normal_gpu
+from teco.knowledge.schema import FORMAT_VERSION
+from teco.knowledge.storage.files import DamagedFileError, check_format, is_partial, write_atomically
+from teco.knowledge.storage.run_index import RunDigest, RunIndex, Totals
+from teco.records.codec import encode
+from teco.records.run.strategy import FAMILIES
+from teco.records.text import one_line
+
+INDEX_NAME = "index.json"
+_TEXTS = ("patterns", "lessons", "hypotheses")
+_SUFFIXES = {"runs": ".json", **dict.fromkeys(_TEXTS, ".md")}
+_LAYOUT = 2  # raise it whenever a digest or a claim's fields change, and every index is rebuilt
+
+
+class PatternDigest(NamedTuple):
+    family: str
+    gpu: str
+    tags: list[str]  # people's own
+    text: str
+
+
+@dataclass(frozen=True)
+class SkippedFile:
+    """A file that was skipped and left alone."""
+
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return one_line(f"{self.path}: {self.message}", 400)
+
+
+@dataclass
+class StoreIndex:
+    root: Path
+    stamps: dict[str, int] = field(default_factory=dict)
+    runs: RunIndex = field(default_factory=RunIndex)
+    digests: dict[str, dict[str, Any]] = field(default_factory=lambda: {folder: {} for folder in _TEXTS})
+    damaged: dict[str, str] = field(default_factory=dict)
+    # GPUs and families whose front matter may lag behind the runs. The next writer brings it up to date.
+    outdated: set[tuple[str, str]] = field(default_factory=set)
+    changed: bool = True  # since it was loaded or saved
+    leftovers: list[str] = field(default_factory=list)  # of writers that were killed, or are at work
+
+    @classmethod
+    def load(cls, root: Path) -> "StoreIndex":
+        """What index.json holds, or an empty index if it is missing, broken or laid out otherwise."""
+        path = root / INDEX_NAME
+        try:
+            text = path.read_bytes()
+            if version := re.search(rb'"format_version":\s*([0-9]+)', text):
+                check_format(path, version[1].decode(), ", run `teco rebuild-index` to replace this cache")
+        except (OSError, DamagedFileError):
+            return cls(root)
+        head, *lines = text.split(b"\n")
+        if head != _head(memoryview(text)[len(head) + 1 :]) or not lines:
+            return cls(root)
+        data = json.loads(lines[0].removeprefix(b'"summary":').removesuffix(b","))
+        runs = RunIndex(
+            dict(zip(data["run_paths"], lines[2:-2:2], strict=False)),
+            data["copies"],
+            {tuple(row[:4]): Totals._make(row) for row in data["totals"]},
+            data["advice"],
+        )
+        outdated = set(map(tuple, data["outdated"]))
+        return cls(root, data["stamps"], runs, data["digests"], data["damaged"], outdated, changed=False)
+
+    def save(self) -> None:
+        """One JSON document, in lines that `load` can take apart without parsing them all."""
+        summary = {
+            "stamps": self.stamps,
+            "digests": self.digests,
+            "damaged": self.damaged,
+            "outdated": sorted(self.outdated),
+            "run_paths": list(self.runs.lines),
+            "copies": self.runs.copies,
+            "totals": list(self.runs.totals.values()),
+            "advice": self.runs.advice,
+        }
+        parts = json.dumps(summary, separators=(",", ":")).encode(), b"\n,\n".join(self.runs.lines.values())
+        content = b'"summary":%b,\n"runs":[\n%b\n]}\n' % parts
+        write_atomically(self.root / INDEX_NAME, _head(content) + b"\n" + content, durable=False)
+        self.changed = False
+
+    def refresh(self) -> None:
+        """Reads again whatever was added or changed, and forgets what is gone."""
+        self.leftovers = []
+        stamps = dict(self._scan())
+        if stamps == self.stamps:
+            return
+        for path in self.stamps.keys() - stamps.keys():
+            self._forget(path)
+        for path in sorted(path for path, stamp in stamps.items() if self.stamps.get(path) != stamp):
+            self._read(path, stamps[path])
+
+    def reread(self, path: str) -> None:
+        self._read(path, _stamp((self.root / path).stat()))
+
+    def patterns(self) -> dict[str, PatternDigest]:
+        return {path: PatternDigest._make(row) for path, row in sorted(self.digests["patterns"].items())}
+
+    def lessons(self) -> dict[str, Lesson]:
+        return {path: Lesson(**_claim_values(data)) for path, data in sorted(self.digests["lessons"].items())}
+
+    def hypotheses(self, verdict: str | None = None) -> dict[str, Hypothesis]:
+        return {
+            path: Hypothesis(**_claim_values(data))
+            for path, data in sorted(self.digests["hypotheses"].items())
+            if verdict in (None, data["verdict"])
+        }
+
+    def problems(self) -> tuple[SkippedFile, ...]:
+        return tuple(SkippedFile(path, message) for path, message in sorted(self.damaged.items()))
+
+    def _scan(self) -> Iterator[tuple[str, int]]:
+        for folder, suffix in _SUFFIXES.items():
+            try:
+                descriptor = os.open(self.root / folder, os.O_RDONLY | os.O_DIRECTORY)
+            except FileNotFoundError:
+                continue
+            try:
+                for name in os.listdir(descriptor):  # noqa: PTH208 (pathlib is three times slower here)
+                    if name[0] == ".":
+                        self.leftovers += [f"{folder}/{name}"] * is_partial(name)
+                    elif (lower := name.lower()).endswith(suffix) and lower != "readme.md":
+                        try:
+                            yield f"{folder}/{name}", _stamp(os.stat(name, dir_fd=descriptor))
+                        except OSError:  # a dangling link, or just deleted: reading it will say which
+                            yield f"{folder}/{name}", 0
+            finally:
+                os.close(descriptor)
+
+    def _read(self, path: str, stamp: int) -> None:
+        self._forget(path)
+        try:
+            digest = _digest(self.root, path)
+        except DamagedFileError as error:
+            self.damaged[path] = str(error)
+        else:
+            if isinstance(digest, RunDigest):
+                self._outdate(self.runs.get(digest.run_id), digest)  # it may take a copy's place
+                self.runs.add(digest)
+            else:
+                self.digests[path.partition("/")[0]][path] = digest
+            if isinstance(digest, PatternDigest):
+                self.outdated.add((digest.family, digest.gpu))
+        self.stamps[path] = stamp
+
+    def _forget(self, path: str) -> None:
+        if run := self.runs.at(path):
+            self.runs.remove(run)
+            self._outdate(run, self.runs.get(run.run_id))
+        if pattern := self.digests["patterns"].get(path):
+            self.outdated.add((pattern[0], pattern[1]))
+        elif key := path.startswith("patterns/") and pattern_key(path):  # a damaged one may be made anew
+            self.outdated.add(key)
+        self.stamps.pop(path, None)
+        for table in (self.damaged, *self.digests.values()):
+            table.pop(path, None)
+        self.changed = True
+
+    def _outdate(self, *runs: RunDigest | None) -> None:
+        for run in filter(None, runs):
+            self.outdated.update((family, run.gpu) for family, _, _ in run.attempts)
+            self.outdated.update(filter(None, (pattern_key(advised) for advised, _ in run.advice)))
+
+
+def pattern_path(family: str, gpu: str) -> str:
+    return f"patterns/{family}--{gpu}.md"
+
+
+@functools.cache
+def pattern_key(path: str) -> tuple[str, str] | None:
+    """The family and GPU that a pattern's file name stands for."""
+    family, _, gpu = path.casefold().removeprefix("patterns/").removesuffix(".md").partition("--")
+    return (family, normal_gpu(gpu)) if family in FAMILIES and gpu else None
+
+
+def _claim_values(digest: dict[str, Any]) -> dict[str, Any]:
+    """Digests were checked when they were made. Decoding them with checks would slow every query."""
+    conditions: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in digest["conditions"].items()
+    }
+    evidence = tuple(Evidence(**each) for each in digest["evidence"])
+    return digest | {"conditions": Conditions(**conditions), "evidence": evidence}
+
+
+def _head(content: bytes | memoryview) -> bytes:
+    return b'{"format_version": %d, "layout": %d, "checksum": %d,' % (FORMAT_VERSION, _LAYOUT, zlib.crc32(content))
+
+
+def _stamp(status: os.stat_result) -> int:
+    return hash((status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino))
+
+
+def _digest(root: Path, path: str) -> Any:
+    # The parsers take longer to import than a whole query of a fresh index.
+    from teco.knowledge.storage import formats, markdown, patterns
+
+    folder = path.partition("/")[0]
+    if not (root / path).is_file():
+        raise DamagedFileError("not a file")
+    if folder == "runs":
+        return RunDigest.of(path, formats.read_run(root / path))
+    document = markdown.MarkdownFile.read(root / path)
+    if folder == "patterns":
+        return patterns.digest(root / path, document)
+    if folder == "lessons":
+        return encode(formats.parse_claim(Lesson, root / path, document))
+    return encode(formats.parse_claim(Hypothesis, root / path, document))

@@ -1,0 +1,141 @@
+"""Pattern files. Their front matter is worked out from the runs, so it can always be made again."""
+
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from teco.knowledge.names import known_family, normal_gpu, normal_tag
+from teco.knowledge.schema import FORMAT_VERSION, RunRecord
+from teco.knowledge.starter import starter_entries
+from teco.knowledge.storage.files import DamagedFileError, check_format, readable
+from teco.knowledge.storage.index import PatternDigest, pattern_key, pattern_path
+from teco.knowledge.storage.markdown import MarkdownFile
+from teco.knowledge.storage.run_index import EVERY_RUN, RunDigest, RunIndex, Totals
+from teco.records.run.strategy import FAMILIES
+
+LINKED_RUNS = 20
+WINNING_KERNELS = 4
+CONFIGS_PER_KERNEL = 3
+_TEXT_LIMIT = 2000
+_TIMINGS = ("measured", "estimated")
+_USES = ("helped", "did_not_help", "unused")
+
+
+def digest(path: Path, document: MarkdownFile) -> PatternDigest:
+    fields = document.fields(strict=False)
+    check_format(path, fields.get("format_version", FORMAT_VERSION))
+    family, gpu = pattern_key(path.name) or ("", "")
+    family, gpu = normal_tag(str(fields.get("family", family))), str(fields.get("gpu", gpu))
+    if family not in FAMILIES or not gpu:
+        raise DamagedFileError("needs a known `family` and a `gpu`, or a name like tile_sizes--GPU.md")
+    if not document.header.strip() and not document.body.strip():
+        raise DamagedFileError("is empty; delete it, and TECO writes it again")
+    tags = fields.get("tags", [])
+    words = map(str, tags) if isinstance(tags, list) else str(tags).split(",")
+    text = re.sub(r"\A#+[^\S\n].*\n", "", readable(document.body).strip()).strip()[:_TEXT_LIMIT]
+    return PatternDigest(family, normal_gpu(gpu), [tag for tag in map(normal_tag, words) if tag], text)
+
+
+def new_document(family: str, gpu: str) -> MarkdownFile:
+    title = family.replace("_", " ").capitalize()
+    return MarkdownFile(f"\n# {title} on {gpu}\n\n{starter_entries()[family].text}\n")
+
+
+def front_matter(
+    family: str, gpu: str, runs: RunIndex, load: Callable[[RunDigest], RunRecord | None]
+) -> dict[str, Any]:
+    totals = [each for each in runs.totals.values() if (each.family, each.gpu) == (family, gpu)]
+    measured, estimated = (_tally([each for each in totals if each.timing == timing]) for timing in _TIMINGS)
+    count = sum(each.counts["runs"] for each in totals)
+    tried = (run for run in runs.latest(family) if run.gpu == gpu and _outcomes(family, run))
+    linked = list(islice(tried, min(count, LINKED_RUNS)))
+    winning = _winning_runs(family, gpu, runs, {"measured": measured["wins"], "estimated": estimated["wins"]})
+    return {
+        "status": _status(measured, estimated),
+        "measured": measured,
+        "estimated": estimated,
+        "as_advice": {
+            timing: {outcome: runs.advice_count(pattern_path(family, gpu), timing, outcome) for outcome in _USES}
+            for timing in _TIMINGS
+        },
+        "winning_configs": [row for run in winning for row in _winning_configs(family, load(run))],
+        "run_count": count,
+        "latest_runs": [{"path": run.path, "timing": run.timing} for run in reversed(linked)],
+        # Lines that never change come last. They keep git from joining a merge of the above to the body.
+        "family": family,
+        "idea": FAMILIES[family],
+        "gpu": gpu,
+        "format_version": FORMAT_VERSION,
+    }
+
+
+def has_news(fields: dict[str, Any]) -> bool:
+    """Whether front matter says enough to deserve a file."""
+    return bool(fields["run_count"]) or any(any(uses.values()) for uses in fields["as_advice"].values())
+
+
+def _outcomes(family: str, run: RunDigest) -> list[str]:
+    return [outcome for name, outcome, _ in run.attempts if name == family]
+
+
+def _tally(totals: Sequence[Totals]) -> dict[str, Any]:
+    tally: dict[str, Any] = {
+        "attempts": sum(each.attempts[EVERY_RUN] for each in totals),
+        "wins": sum(each.wins.get(EVERY_RUN, 0) for each in totals),
+        "failures": sum(each.counts.get("failed", 0) for each in totals),
+    }
+    speedups: list[float] = []
+    for each in totals:
+        for speedup, times in each.speedups.items():
+            speedups += [float(speedup)] * times
+    if speedups:
+        median = round(statistics.median(speedups), 2)
+        tally["speedup"] = {"min": min(speedups), "median": median, "max": max(speedups)}
+    return tally
+
+
+def _status(measured: dict[str, Any], estimated: dict[str, Any]) -> str:
+    if measured["attempts"]:
+        return "supported" if measured["wins"] else "unsupported"
+    if estimated["attempts"]:
+        return "supported_by_estimates" if estimated["wins"] else "unsupported_by_estimates"
+    return "untested"
+
+
+def _winning_runs(family: str, gpu: str, runs: RunIndex, wins: dict[str, int]) -> list[RunDigest]:
+    """The last win of each of a few kernels, measured ones first."""
+    chosen: dict[tuple[str, str], RunDigest] = {}
+    for timing, count in wins.items():
+        won = (run for run in runs.latest([gpu, timing]) if "won" in _outcomes(family, run))
+        for run in islice(won, min(count, LINKED_RUNS)):
+            chosen.setdefault((run.fingerprint, timing), run)
+            if len(chosen) == WINNING_KERNELS:
+                return list(chosen.values())
+    return list(chosen.values())
+
+
+def _winning_configs(family: str, run: RunRecord | None) -> list[dict[str, Any]]:
+    rows = sorted(_wins(family, run), key=lambda row: -row["speedup"]) if run else []
+    return rows[:CONFIGS_PER_KERNEL]
+
+
+def _wins(family: str, run: RunRecord) -> Iterator[dict[str, Any]]:
+    for attempt in run.attempts:
+        if attempt.outcome != "won" or known_family(attempt.strategy.family) != family:
+            continue
+        for index, speedup in enumerate(attempt.speedups):
+            emitted = [each.config for each in run.winners if each.strategy == attempt.strategy and index in each.cases]
+            timed = [(time.ms, each.config) for each in attempt.trials if each.times and (time := each.times[index])]
+            if speedup and speedup > 1 and (emitted or timed):
+                yield {
+                    "target": run.target,
+                    "sizes": dict(run.cases[index].shape.sizes),
+                    "config": dict(emitted[0] if emitted else min(timed, key=lambda pair: pair[0])[1]),
+                    "speedup": round(speedup, 3),
+                    "timing": run.timing,
+                    "triton": run.triton_version,
+                    "run": run.run_id,
+                }

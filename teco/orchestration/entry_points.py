@@ -1,0 +1,144 @@
+"""A file with several entry points: a run for each, and then one module and one patch for them all."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from teco.dispatch import ORIGINAL
+from teco.orchestration.entry_folders import entry_folder, journals_with
+from teco.orchestration.finishing.file_change import FileChange, pass_own_tests
+from teco.orchestration.optimize import optimize, resume
+from teco.orchestration.run import CompletedRun, Services
+from teco.records.errors import Interrupted, TecoError
+from teco.records.results import OptimizedCase, OptimizeResult
+from teco.records.run.journal import JOURNAL_SUFFIX, RunSettings
+from teco.records.run.model_calls import Usage
+from teco.records.timing import geometric_mean
+
+
+def with_every_entry(around: Services) -> Services:
+    """Surroundings in which a run goes on to the file's other entry points."""
+    return dataclasses.replace(around, afterwards=lambda first: _go_on(first, around))
+
+
+def _go_on(first: CompletedRun, around: Services) -> OptimizeResult:
+    workload, runs, notes = first.evaluator.workload, [first], []
+    others = [
+        name for name in dict.fromkeys(first.settings.targets or workload.entries) if name != workload.target.name
+    ]
+
+    journal = Path(first.result.journal)
+    if (whole := journals_with(journal)[0]) != journal:
+        run_id = whole.name.removesuffix(JOURNAL_SUFFIX)
+        notes.append(f"this is one entry point of several. For them all: teco optimize --resume {run_id}")
+
+    def keep(completed: CompletedRun) -> OptimizeResult:
+        runs.append(completed)
+        return completed.result
+
+    recording = first.evaluator.recorded.recording if first.evaluator.recorded else None
+    around = dataclasses.replace(around, pool=first.evaluator.harness.pool, afterwards=keep, recording=recording)
+    for name in others:
+        if runs[-1].result.interrupted:
+            notes.append(f"{name} was not reached")
+            continue
+        around.observer.status(f"going on to {name}")
+        try:
+            _run_entry(name, first, _what_is_left(first.settings, name, runs), around)
+        except Interrupted:
+            raise Interrupted(f"interrupted. To go on: teco optimize --resume {first.result.run_id}") from None
+        except TecoError as error:
+            notes.append(f"{name} is left as it is: {error}")
+    result = _together(runs, around) if len(runs) > 1 else first.result
+    return dataclasses.replace(result, notes=(*result.notes, *notes))
+
+
+def _run_entry(name: str, first: CompletedRun, settings: RunSettings, around: Services) -> None:
+    folder = entry_folder(Path(first.result.journal), name)
+    file = Path(first.evaluator.workload.file)
+    if any(folder.glob(f"*{JOURNAL_SUFFIX}")):
+        resume(str(folder), lambda _: settings, around, file=file)
+    else:
+        optimize(file, settings, around, out=folder)
+
+
+def _what_is_left(settings: RunSettings, name: str, runs: Sequence[CompletedRun]) -> RunSettings:
+    """The limits are for the whole file."""
+    usage, minutes = _usage(runs), sum(run.result.seconds for run in runs) / 60
+    return dataclasses.replace(
+        settings,
+        targets=(name,),
+        max_cost=settings.max_cost and max(settings.max_cost - (usage.dollars or 0.0), 0.0),
+        max_tokens=settings.max_tokens and max(settings.max_tokens - usage.tokens, 0),
+        max_minutes=settings.max_minutes and max(settings.max_minutes - minutes, 0.0),
+    )
+
+
+def _together(runs: Sequence[CompletedRun], around: Services) -> OptimizeResult:
+    first, notes = runs[0], list[str]()
+    included: list[CompletedRun] = []
+    for run in (run for run in runs if run.plan.variants):
+        around.observer.status(f"checking the module with {run.result.target}")
+        # Alone, it is the module that its own run has checked.
+        if problem := _problem([*included, run]) if included else None:
+            notes.append(f"{run.result.target} is left out, as the joint module did not pass: {problem}")
+        else:
+            included.append(run)
+    if included:
+        notes += [f"{run.result.target} has no gain. {run.result.reason}" for run in runs if run.result.reason]
+    files = _change(included or [first]).write(Path(first.result.journal).parent, "all_optimized", notes.append)
+    results = [run.result if run in included else _without_gains(run.result) for run in runs]
+    weights = [sum(case.weight for case in run.evaluator.workload.cases) for run in runs]
+    return dataclasses.replace(
+        first.result,
+        module=files.module,
+        test=files.test,
+        patch=files.patch,
+        patch_root=files.patch_root,
+        speedup=geometric_mean([result.speedup for result in results], weights),
+        tuning_speedup=geometric_mean([result.tuning_speedup for result in results], weights),
+        cases=tuple(dataclasses.replace(c, case=f"{each.target}: {c.case}") for each in results for c in each.cases),
+        stopped=next((result.stopped for result in results if result.stopped), None),
+        interrupted=any(result.interrupted for result in results),
+        not_checked=_distinct(text for result in results for text in result.not_checked),
+        notes=_distinct([*(text for result in results for text in result.notes), *notes]),
+        findings_before=tuple(finding for result in results for finding in result.findings_before),
+        findings_after=tuple(finding for result in results for finding in result.findings_after),
+        lessons=_distinct(path for result in results for path in result.lessons),
+        usage=_usage(runs),
+        trials=sum(result.trials for result in results),
+        seconds=sum(result.seconds for result in results),
+        entry_runs=tuple(result.run_id for result in results),
+        reason=None if included else " ".join(f"{result.target}: {result.reason}" for result in results),
+    )
+
+
+def _problem(runs: Sequence[CompletedRun]) -> str | None:
+    try:
+        change = _change(runs)
+    except TecoError as error:
+        return str(error)
+    for run in runs:
+        verdict = run.evaluator.verify(change.module, "full")
+        if (faults := verdict.faults or run.evaluator.timed_faults(change.module)) or verdict.status != "pass":
+            return str(next(iter(faults), "unchecked"))
+    return pass_own_tests(change, runs[0].evaluator)[0]
+
+
+def _change(runs: Sequence[CompletedRun]) -> FileChange:
+    return FileChange(runs[0].evaluator, [(run.evaluator.workload, run.plan) for run in runs])
+
+
+def _without_gains(result: OptimizeResult) -> OptimizeResult:
+    cases = tuple(OptimizedCase(case.case, case.baseline_ms, case.baseline_ms, ORIGINAL) for case in result.cases)
+    return dataclasses.replace(
+        result, speedup=1.0, tuning_speedup=1.0, cases=cases, findings_after=result.findings_before
+    )
+
+
+def _usage(runs: Sequence[CompletedRun]) -> Usage:
+    return sum((run.result.usage for run in runs), Usage())
+
+
+def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))

@@ -1,0 +1,70 @@
+"""The IR of the original and the winners, copied from Triton's cache into a run's folder. Nothing is compiled."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from teco.evaluation.evaluator import profile_key
+from teco.records.profile import CaseProfile, Launch
+from teco.records.ptx import bare_ptx, binary_of
+from teco.records.run.journal import Chosen
+from teco.records.run.state import RunState
+
+MOST_KERNELS = 12  # of the original, and of each winner
+MOST_CHARACTERS = 200_000  # of one file
+_LARGEST_CACHED = 20_000_000
+_STAGES = ("ttgir", "ptx")
+_LOCATIONS = re.compile(r"^#loc.*\n| loc\((?:#loc\d*|unknown)\)| loc\(.*?#loc\d*\)\)", re.MULTILINE)
+
+
+def keep_ir(state: RunState, folder: Path) -> None:
+    """Of the original, and of the winners once there are any. A cache that is out of reach costs only the IR."""
+    chosen = state.finished.chosen if state.finished else ()
+    for profiles in (state.started.baseline, *(winner_profiles(state, each) for each in chosen)):
+        for launch in distinct_launches(profiles)[:MOST_KERNELS]:
+            with contextlib.suppress(OSError, ValueError):
+                _copy(launch, folder)
+
+
+def kept_ir(launch: Launch, folder: Path) -> dict[str, str]:
+    """By stage. Empty if it was not kept."""
+    try:
+        return {stage: _read(_kept_path(launch, stage, folder)) for stage in _STAGES}
+    except (OSError, ValueError):
+        return {}
+
+
+def winner_profiles(state: RunState, chosen: Chosen) -> list[CaseProfile]:
+    """On the cases that it serves."""
+    cases = [state.started.workload.cases[index].case for index in chosen.cases]
+    keys = [profile_key(chosen.leader.source, case) for case in cases]
+    return [state.profiles[key] for key in keys if key in state.profiles]
+
+
+def distinct_launches(profiles: Iterable[CaseProfile]) -> list[Launch]:
+    return list({launch.binary: launch for profile in profiles for launch in profile.launches}.values())
+
+
+def _copy(launch: Launch, folder: Path) -> None:
+    for file in Path(launch.cache).glob("*.ptx") if launch.cache else ():
+        # The folder is the worker's word, and may be another machine's. Only the code that was timed will do.
+        if binary_of(ptx := _read(file)) != launch.binary:
+            continue
+        texts = {"ttgir": _LOCATIONS.sub("", _read(file.with_suffix(".ttgir"))), "ptx": bare_ptx(ptx)}
+        for stage, text in texts.items():
+            left_out = len(text) - MOST_CHARACTERS
+            ending = f"\n// {left_out:,} more characters were not kept\n" if left_out > 0 else ""
+            path = _kept_path(launch, stage, folder)
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text[:MOST_CHARACTERS] + ending, encoding="utf-8")
+
+
+def _kept_path(launch: Launch, stage: str, folder: Path) -> Path:
+    return folder / "ir" / (re.sub(r"[^\w-]", "_", f"{launch.kernel.function[:80]}-{launch.binary}") + f".{stage}")
+
+
+def _read(path: Path) -> str:
+    if not path.is_file() or path.stat().st_size > _LARGEST_CACHED:
+        raise ValueError(f"{path} is no file of IR")
+    return path.read_text(encoding="utf-8")

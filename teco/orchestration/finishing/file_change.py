@@ -1,0 +1,132 @@
+"""The change to a kernel file: as a module, as a patch, under the project's tests, and applied."""
+
+import dataclasses
+import functools
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from teco.dispatch import DispatchPlan, emit_module, render_test
+from teco.dispatch.codegen.patch import applied, patched_text, unified_diff
+from teco.evaluation.evaluator import Evaluator
+from teco.evaluation.project_tests import run_own_tests
+from teco.records.errors import InputError
+from teco.records.packages import install_folder, place_of, project_root
+from teco.records.results import OptimizeResult
+from teco.records.workload import Workload
+from teco.source.files import normalised, read_as_saved, repository_root, saved_encoding
+from teco.source.outline import Outline
+from teco.workload.launchers import with_launchers
+
+
+@dataclass(frozen=True)
+class EmittedFiles:
+    module: str
+    test: str
+    patch: str | None
+    patch_root: str | None
+
+
+class FileChange:
+    """One dispatcher for each entry point of a file. Each goes into the text that the one before it left."""
+
+    def __init__(self, evaluator: Evaluator, parts: Sequence[tuple[Workload, DispatchPlan]]) -> None:
+        self._gpu, self._timing, self._file = evaluator.gpu, evaluator.timing, Path(evaluator.workload.file)
+        self._parts = parts
+        self.module = parts[0][0].host_source
+        self._hosted: list[tuple[Workload, DispatchPlan]] = []
+        for workload, plan in parts:
+            hosted = dataclasses.replace(workload, host=self.module)
+            self._hosted.append((hosted, plan))
+            self.module = emit_module(
+                hosted, plan, gpu=self._gpu.name, capability=self._gpu.capability, timing=self._timing
+            )
+
+    def patched(self) -> str:
+        """The file as it is saved, tests and all, with the change."""
+        text = read_as_saved(self._file)
+        if not Outline(normalised(text)).binds(self._parts[0][0].target.name.partition(".")[0]):
+            text = with_launchers(text)
+        for position, (workload, plan) in enumerate(self._parts):
+            hosted = dataclasses.replace(workload, host=Outline(normalised(text)).library()) if position else workload
+            text = patched_text(
+                text, hosted, plan, gpu=self._gpu.name, capability=self._gpu.capability, timing=self._timing
+            )
+        return text
+
+    def write(self, folder: Path, suffix: str, note: Callable[[str], None]) -> EmittedFiles:
+        stem = re.sub(r"\W|^(?=\d)", "_", self._file.stem)
+        name, tests = f"{stem}_{suffix}", []
+        module = folder / f"{name}.py"
+        module.write_text(self.module, encoding="utf-8")
+        for position, (workload, plan) in enumerate(self._hosted):
+            tests.append(folder / f"test_{name}{f'_{position + 1}' if position else ''}.py")
+            tests[-1].write_text(render_test(workload, plan, name, self._import_path(folder)), encoding="utf-8")
+        if len(self._parts) == 1 and (workload := self._parts[0][0]).borrowed:
+            copy = folder / f"{stem}_working_copy.py"
+            copy.write_text(workload.source, encoding="utf-8")
+            modules = ", ".join(dict.fromkeys(item.module for item in workload.borrowed))
+            note(f"code from {modules} was searched in {copy.name}, whose lines the findings name")
+        patch = self._write_patch(folder / f"{name}.patch", note)
+        return EmittedFiles(str(module), str(tests[0]), patch, str(self._root()) if patch else None)
+
+    def _import_path(self, folder: Path) -> list[str]:
+        source = self._parts[0][0].host_source
+        place = place_of(self._file, source)
+        if install_folder(self._file) or not (place.package or Outline(source).foreign_names()):
+            return []
+        roots = [place.root] if place.package else [project_root(self._file), place.root]
+        return [os.path.relpath(root, folder) for root in dict.fromkeys(roots) if root]
+
+    def _root(self) -> Path:
+        here = Path.cwd() if self._file.is_relative_to(Path.cwd()) else self._file.parent
+        return install_folder(self._file) or repository_root(self._file) or here
+
+    def _write_patch(self, path: Path, note: Callable[[str], None]) -> str | None:
+        path.unlink(missing_ok=True)  # an earlier run's would not match the module beside it
+        if not any(plan.variants for _, plan in self._parts):
+            return None
+        try:
+            diff = unified_diff(read_as_saved(self._file), self.patched(), os.path.relpath(self._file, self._root()))
+            path.write_bytes(diff.encode(saved_encoding(self._file)))
+        except (InputError, UnicodeError) as error:
+            note(f"no patch was written: {error}")
+            return None
+        return str(path)
+
+
+def pass_own_tests(change: FileChange, evaluator: Evaluator) -> tuple[str | None, tuple[str, ...]]:
+    """What fails in the spec's `tests` with the patch applied, and what they leave unchecked."""
+    workload = evaluator.workload
+    if not workload.tests:
+        return None, ()
+    try:
+        text = normalised(change.patched())
+    except InputError:  # the file has been edited meanwhile
+        text = change.module
+    tests = functools.partial(run_own_tests, workload.tests, Path(workload.file), text)
+    status, reason = evaluator.harness.with_device(tests, real=evaluator.harness.device.real)
+    problem = f"the spec's tests fail: {reason}" if status == "fail" else None
+    return problem, (f"the spec's tests: {reason}",) * (status == "unchecked")
+
+
+def apply_result(result: OptimizeResult) -> OptimizeResult:
+    """Replaces the kernel file in one step."""
+    if not result.patch:
+        return dataclasses.replace(result, notes=(*result.notes, "there is no patch to apply"))
+    file = Path(result.file)
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        encoding = saved_encoding(file)
+        draft.write_bytes(
+            applied(Path(result.patch).read_bytes().decode(encoding), read_as_saved(file)).encode(encoding)
+        )
+        shutil.copymode(file, draft)
+        draft.replace(file)
+    except (InputError, OSError) as error:
+        draft.unlink(missing_ok=True)
+        raise InputError(f"{result.patch} was written, but cannot be applied to {file}: {error}") from None
+    return dataclasses.replace(result, applied=True)

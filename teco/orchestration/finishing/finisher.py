@@ -1,0 +1,198 @@
+"""From the tree's leaders to one module that has passed every check, and been timed as emitted."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from teco.dispatch import ORIGINAL, BoundarySample, DispatchPlan, Finalist, emit_module, plan_dispatch
+from teco.evaluation.evaluator import Evaluator
+from teco.evaluation.timing.between_cases import call_between, cases_around
+from teco.evaluation.timing.confirmation import Confirmation, confirm_gains
+from teco.evaluation.timing.statistics import SMALLEST_GAIN, run_off
+from teco.orchestration.context import OptimizationContext
+from teco.orchestration.finishing.file_change import FileChange, pass_own_tests
+from teco.orchestration.finishing.no_gain import Cause
+from teco.records.run.journal import Chosen, Leader, Rejected, Retimed, Times
+from teco.records.run.state import Node
+from teco.records.text import one_line
+from teco.records.timing import Duration
+from teco.records.verdict import Tier
+from teco.workload.domain import read_domain
+
+
+@dataclass(frozen=True)
+class EmittedModule:
+    module: str
+    plan: DispatchPlan
+    chosen: tuple[Chosen, ...] = ()
+    confirmations: tuple[Confirmation, ...] = ()  # by case; empty when nothing won
+    not_checked: tuple[str, ...] = ()
+    obstacles: tuple[Cause, ...] = ()  # what kept faster candidates out, when nothing won
+
+
+@dataclass
+class _Contender:
+    node: Node
+    leader: Leader
+    tier: Tier = "quick"  # the checks that it has passed
+
+
+class Finisher:
+    """Each round that fails takes a contender or one of its cases away, so the worst outcome is the original."""
+
+    def __init__(self, context: OptimizationContext, evaluator: Evaluator) -> None:
+        self._context = context
+        self._evaluator = evaluator
+        self._contenders: dict[str, _Contender] = {}
+        self._obstacles: list[Cause] = []
+        entries = [(node, leader) for node in context.nodes.values() for leader in node.leaders]
+        for node, leader in entries:
+            if leader.source not in (evaluator.workload.source, *(c.leader.source for c in self._contenders.values())):
+                name = one_line(node.step.strategy.name, 40)
+                options = (name if number == 1 else f"{name} {number}" for number in itertools.count(1))
+                free = next(option for option in options if option not in (ORIGINAL, *self._contenders))
+                self._contenders[free] = _Contender(node, leader)
+
+    def finish(self) -> EmittedModule:
+        if self._evaluator.timing == "measured":
+            self._run_off()
+        while (plan := self._verified_plan()).variants:
+            if emitted := self._confirmed(plan):
+                return emitted
+        advice = "add a small call that is like the timed ones in this respect to the spec's `checks`"
+        refusals = [Cause(f"a faster candidate's guard does not admit the call: {text}", advice) for text in plan.notes]
+        not_checked = self._evaluator.verifier.soundness("quick").not_checked
+        obstacles = (*self._obstacles, *refusals)
+        return EmittedModule(
+            self._emit(DispatchPlan()), DispatchPlan(notes=plan.notes), not_checked=not_checked, obstacles=obstacles
+        )
+
+    def _run_off(self) -> None:
+        harness, workload = self._evaluator.harness, self._evaluator.workload
+
+        def retime(name: str, cases: list[int]) -> list[float | None]:
+            self._context.observer.status("timing the front runners again")
+            chosen = [workload.cases[case].case for case in cases]
+            profiles = harness.profile(self._contenders[name].leader.source, chosen, workload.mode, real=True)
+            return [profile.time.ms if profile.time else None for profile in profiles]
+
+        first = {
+            name: [time.ms if time else None for time in each.leader.times] for name, each in self._contenders.items()
+        }
+        for name, means in run_off(first, retime).items():
+            self._retime(name, tuple(Duration(ms, "measured") if ms else None for ms in means))
+
+    def _verified_plan(self) -> DispatchPlan:
+        while True:
+            plan = self._plan(self._worth_their_code(), place_boundaries=False)
+            names = [variant.name for variant in plan.variants]
+            pending = [name for name in names if self._contenders[name].tier == "quick"]
+            if not pending:
+                return self._plan(names, place_boundaries=True) if len(plan.boundaries()) else plan
+            contender = self._contenders[pending[0]]
+            self._context.observer.status(f"checking {contender.node.id} in full")
+            verdict = self._evaluator.verify(contender.leader.source, "full")
+            if verdict.status == "pass":
+                contender.tier = "full"
+            else:
+                self._context.record(Rejected(contender.node.id, contender.leader.config, verdict.faults))
+                del self._contenders[pending[0]]
+
+    def _worth_their_code(self) -> list[str]:
+        """A rewrite that only ties with other numbers for the original would give a reviewer more to read."""
+        context, tie = self._context, SMALLEST_GAIN if self._evaluator.timing == "measured" else 1.001
+        tuned = {name: each for name, each in self._contenders.items() if not context.last_rewrite(each.node)}
+        by_tuning = context.best_of([each.leader.times for each in tuned.values()])
+        to_beat = [gain * tie if gain and gain > context.started.margin else 0.0 for gain in by_tuning]
+
+        def adds_something(each: _Contender) -> bool:
+            gains = zip(context.best_of([each.leader.times]), to_beat, strict=True)
+            return any((gain or 0.0) > max(least, context.started.margin) for gain, least in gains)
+
+        return [name for name, each in self._contenders.items() if name in tuned or adds_something(each)]
+
+    def _plan(self, names: Sequence[str], *, place_boundaries: bool) -> DispatchPlan:
+        finalists = []
+        for name in names:
+            contender = self._contenders[name]
+            source, strategy = contender.leader.source, contender.node.step.strategy
+            verified = self._evaluator.verify(source, contender.tier).verified
+            finalists.append(
+                Finalist(name, source, read_domain(source), contender.leader.times, verified, strategy.idea)
+            )
+        margin, probe = self._context.started.margin, self._sample if place_boundaries else None
+        return plan_dispatch(self._evaluator.workload, self._context.baseline, finalists, margin=margin, probe=probe)
+
+    def _sample(self, low: int, high: int, fraction: float, names: Sequence[str]) -> BoundarySample | None:
+        self._context.observer.status("placing the boundaries between regimes")
+        between = call_between(self._evaluator, low, high, fraction)
+        if between is None:
+            return None
+        sources = {name: contender.leader.source for name, contender in self._contenders.items()}
+        sources[ORIGINAL] = self._evaluator.workload.source
+        return BoundarySample(
+            between[1], {name: self._evaluator.profile_calls(sources[name], [between])[0].time for name in names}
+        )
+
+    def _confirmed(self, plan: DispatchPlan) -> EmittedModule | None:
+        evaluator, context, workload = self._evaluator, self._context, self._evaluator.workload
+        module = self._emit(plan)
+        served = [plan.choose(item.call) for item in workload.cases]
+        context.observer.status("checking the emitted module")
+        sides = [
+            case for edge in plan.boundaries() for case in cases_around(evaluator, edge.low, edge.size, edge.threshold)
+        ]
+        verdict = evaluator.verify(module, "full", sides)
+        problem = str(next(iter(verdict.faults or evaluator.timed_faults(module)), "")) or None
+        not_checked = verdict.not_checked
+        if verdict.status == "pass" and not problem and workload.tests:
+            problem, unchecked = pass_own_tests(FileChange(evaluator, [(workload, plan)]), evaluator)
+            not_checked += unchecked
+        if problem or verdict.status != "pass":
+            weakest = min((variant.name for variant in plan.variants), key=served.count)
+            text = f"{weakest} is left out, as the module that held it did not pass: {problem or 'unchecked'}"
+            context.note(text)
+            advice = f"read its diff in `teco report {context.started.run_id}`"
+            self._obstacles.append(Cause(f"the faster candidate {one_line(text, 400)}", advice))
+            del self._contenders[weakest]
+            return None
+        context.observer.status("timing the emitted module beside the original")
+        confirmations = confirm_gains(evaluator, module)
+        claimed = {case for case, each in enumerate(confirmations) if each.gain.clears(context.started.margin)}
+        earning = {served[case] for case in claimed} | {ORIGINAL}
+        # A variant may also serve a case on which it is neither faster nor slower.
+        doubtful = [
+            case
+            for case, name in enumerate(served)
+            if name not in earning or (name != ORIGINAL and confirmations[case].gain.interval[1] * SMALLEST_GAIN < 1)
+        ]
+        for case in doubtful:
+            name = served[case]
+            context.note(f"the gain of {name} on {workload.cases[case].case.label} did not hold when timed again")
+            self._retime(
+                name, tuple(None if i == case else t for i, t in enumerate(self._contenders[name].leader.times))
+            )
+        if doubtful:
+            return None
+        chosen = [
+            Chosen(
+                self._contenders[name].node.id,
+                self._contenders[name].leader,
+                tuple(c for c, n in enumerate(served) if n == name),
+            )
+            for name in (variant.name for variant in plan.variants)
+        ]
+        return EmittedModule(module, plan, tuple(chosen), tuple(confirmations), not_checked)
+
+    def _retime(self, name: str, times: Times) -> None:
+        contender = self._contenders[name]
+        if times != contender.leader.times:
+            contender.leader = dataclasses.replace(contender.leader, times=times)
+            self._context.record(Retimed(contender.node.id, contender.leader.config, times))
+
+    def _emit(self, plan: DispatchPlan) -> str:
+        gpu = self._evaluator.gpu
+        return emit_module(
+            self._evaluator.workload, plan, gpu=gpu.name, capability=gpu.capability, timing=self._evaluator.timing
+        )

@@ -1,0 +1,91 @@
+"""A run's connection to its model, if it has one. The clients take seconds to import, so they load late."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from teco.agents.optimizer.strategist import Strategist
+from teco.llm.settings import ModelSettings, Price
+from teco.orchestration.budget import Budget, spent_reason
+from teco.orchestration.context import OptimizationContext
+from teco.records.errors import InputError, ModelError
+from teco.records.run.journal import RunSettings
+from teco.records.run.model_calls import Exchange, Usage
+from teco.records.run.state import RunState
+
+if TYPE_CHECKING:
+    from teco.llm.client import ChatModel
+
+
+def model_settings(settings: RunSettings) -> ModelSettings | None:
+    if settings.model is None:
+        return None
+    price = Price.parse(settings.price) if settings.price else None
+    return ModelSettings(
+        settings.model,
+        settings.base_url,
+        price=price,
+        timeout_s=settings.timeout,
+        max_output_tokens=settings.reply_tokens,
+    )
+
+
+class ModelConnection:
+    def __init__(self, settings: RunSettings, earlier: RunState | None = None, *, offline: bool = True) -> None:
+        """Requests that `earlier` made are answered from it. If `offline`, no others are answered."""
+        self._settings = settings
+        self._recorded = dict(earlier.exchanges) if earlier else {}
+        self._offline = offline and earlier is not None
+        self._early: list[Exchange] = []  # made before there was a journal
+        self._on_exchange: Callable[[Exchange], None] = self._early.append
+        self._budget: Budget | None = None
+        self._model: ChatModel | None = None
+
+    def preflight(self) -> None:
+        settings = self._settings
+        if not (chosen := model_settings(settings)):
+            return
+        from teco.llm.client import connect
+
+        self._model = connect(
+            chosen,
+            recorded=self._recorded,
+            on_exchange=lambda exchange: self._on_exchange(exchange),
+            before_call=self._before_call,
+        )
+        if not self._offline and not self._early:  # a link that is opened again has been tried already
+            self._model.preflight()
+        if settings.max_cost is not None and any(exchange.usage.dollars is None for exchange in self._early):
+            raise InputError(f"--max-cost needs the price of {settings.model}, which is unknown; give it with --price")
+
+    def agent(
+        self, context: OptimizationContext, budget: Budget, search_docs: Callable[[str], str]
+    ) -> Strategist | None:
+        if self._model is None:
+            return None
+        from teco.agents.optimizer.agent import OptimizerAgent
+
+        for exchange in self._early:
+            context.record(exchange)
+        self._on_exchange, self._budget = context.record, budget
+        return OptimizerAgent(self._model, context.observer.agent_step, search_docs)
+
+    @property
+    def early_usage(self) -> Usage:
+        """Of the calls made before the run began, such as those that draft its spec."""
+        return sum((exchange.usage for exchange in self._early), Usage())
+
+    @property
+    def live_model(self) -> "ChatModel | None":
+        return None if self._offline else self._model
+
+    def close(self) -> None:
+        if self._model:
+            self._model.close()
+
+    def _before_call(self) -> None:
+        if self._offline:
+            raise ModelError("the journal has no reply to this request")
+        if self._budget:
+            self._budget.before_model_call()
+        elif reason := spent_reason(self._settings, self.early_usage):
+            raise ModelError(reason)

@@ -1,0 +1,110 @@
+"""Gives a bare kernel file a spec: a model's draft that the original accepts, or else a template to fill in."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+from teco.evaluation.opening import EvaluatorSetup
+from teco.evaluation.runner.pool import WorkerPool
+from teco.orchestration.model_connection import ModelConnection
+from teco.orchestration.run import DEFAULT_OUT
+from teco.orchestration.spec_trial import try_spec
+from teco.records.errors import InputError, NoWorkloadError, TecoError
+from teco.records.run.journal import RunSettings
+from teco.records.text import one_line
+from teco.records.workload import Workload
+from teco.report.rendering import cost_in_words
+from teco.source.files import read_source
+from teco.source.outline import Outline
+from teco.workload.discovery import spec_beside
+from teco.workload.saving import free_name, save, shown, spec_home
+from teco.workload.template import spec_template
+from teco.workload.unfilled import FILL_IN, require_filled, unfilled_lines
+
+
+def provide_spec(
+    file: Path,
+    settings: RunSettings,
+    link: ModelConnection,
+    *,
+    out: Path | None = None,
+    pool: WorkerPool | None = None,
+    on_status: Callable[[str], None] = lambda text: None,
+) -> Path:
+    """For a file that raised NoWorkloadError. The draft's calls stay in `link`, and count for the run that takes it."""
+    given = Path(settings.spec) if settings.spec else spec_beside(file)
+    home = given if given.is_file() else spec_home(file, out or DEFAULT_OUT)
+    template = spec_template(read_source(file), next(iter(settings.targets), None))
+    if home.is_file() and not (settings.model and (settings.spec, read_source(home)) == (None, template)):
+        require_filled(shown(home), read_source(home))
+        return home.resolve()
+    if not settings.model:
+        save(home, template)
+        raise NoWorkloadError(
+            f"{file.name} has no spec, and makes no calls of its own on this GPU. A template is in {shown(home)}: "
+            f"replace {FILL_IN} on lines {', '.join(map(str, unfilled_lines(template)))} with the sizes to time and "
+            "the arguments, and run this again. Or add `-- COMMAND` with a test or benchmark that calls it, or let "
+            "--model draft the spec"
+        )
+    with contextlib.closing(link), contextlib.nullcontext(pool) if pool else WorkerPool(settings.python) as workers:
+        spec = _drafted(file, settings, link, workers, home, on_status)
+    header = (
+        f"# Model-written, by {one_line(settings.model, 60)!r}. The original passed its checks on these calls, but\n"
+        "# sizes and dtypes are a guess. TECO never changes this file: edit it, or delete it to draft anew.\n"
+    )
+    save(home, header + spec)
+    on_status(f"saved the model-written spec as {shown(home)}")
+    return home.resolve()
+
+
+def _drafted(
+    file: Path,
+    settings: RunSettings,
+    link: ModelConnection,
+    pool: WorkerPool,
+    home: Path,
+    on_status: Callable[[str], None],
+) -> str:
+    from teco.agents.spec_drafter.agent import draft_spec
+
+    outline = Outline(read_source(file))
+    setup = EvaluatorSetup(
+        file, None, settings.gpu, settings.python, settings.seed, target=next(iter(settings.targets), None)
+    )
+
+    def problem_with(spec: str) -> str | None:
+        on_status("trying the drafted spec on the original")
+        save(path := pool.new_folder() / home.name, spec)
+        trial = try_spec(dataclasses.replace(setup, spec=path), pool)
+        if trial.verdict != "pass" or trial.workload is None:
+            return "; ".join(trial.reasons).replace(str(path), home.name) or "no values could be compared"
+        return _weakness(trial.workload, outline)
+
+    link.preflight()
+    if link.live_model is None:
+        raise InputError(f"{file.name} has no spec, and a replay drafts none; give the run's own with --spec")
+    on_status(f"{file.name} has no workload, so the model drafts a spec")
+    entries = settings.targets or outline.entries()
+    draft = draft_spec(link.live_model, outline.library(), entries, problem_with)
+    if not draft.problem:
+        return draft.source
+    advice = "Write one, or add `-- COMMAND` with a test or benchmark that calls it"
+    if draft.source:
+        save(kept := free_name(home.with_stem(f"{home.stem}_refused")), f"# Model-written.\n{draft.source}")
+        advice = f"Its last draft is in {shown(kept)}: if the fault is the kernel's own, pass that with --spec"
+    cost = cost_in_words(settings.model, link.early_usage)
+    raise TecoError(f"the model drafted no usable spec ({cost}): {one_line(draft.problem, 600)}. {advice}")
+
+
+def _weakness(workload: Workload, kernel: Outline) -> str | None:
+    """By what the worker found, since the text of a spec need not show every name that it sets."""
+    found = dict(
+        compare=workload.has_compare, reference=workload.has_reference, scratch=workload.scratch, tests=workload.tests
+    )
+    found |= dict(guessed_sizes=workload.guessed_sizes)
+    if names := [name for name, value in found.items() if value and not kernel.binds(name)]:
+        return f"a drafted spec may not define `{names[0]}`"
+    if not all(item.case.sizes for item in workload.cases):
+        return "every case must give its sizes as integers, so that checks can change them"
+    return None

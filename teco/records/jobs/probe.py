@@ -1,0 +1,136 @@
+"""One checked call: how it is made, and what was seen. Tensor contents stay in files."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from teco.records.calls import Call, TensorMeta
+from teco.records.kernel import Hazard, Location, LossyStep
+from teco.records.verdict import Fault
+from teco.records.workload import Case
+
+Values = Literal["given", "large", "tiny", "offset", "negative", "signed", "near_one", "repeated"]
+Layout = Literal["given", "transposed", "sliced", "padded", "expanded", "unaligned", "swapped"]
+MaskedFill = Literal["zero", "nan", "large"]
+Corruption = Literal["zeros", "last row lost", "5% scale", "another seed's answer"]
+
+COTANGENT = "the cotangent"  # stands where an argument's path would
+
+# Fresh allocations are filled with one of two bytes: large in every dtype, or NaN and -1.
+POISON_LARGE, POISON_NAN = 0x5A, 0xFF
+
+
+@dataclass(frozen=True)
+class Inputs:
+    case: Case
+    seed: int = 0
+    values: Values = "given"
+    layout: Layout = "given"
+    only: str = ""  # the one argument that gets the layout; empty means all
+    option: str = ""  # a bool or float argument that gets another value
+    perturbation: float = 0.0  # relative noise, which shows how much rounding can move the result
+
+
+@dataclass(frozen=True)
+class CallHistory:
+    """Other calls around the checked one."""
+
+    kind: Literal["same_address", "earlier_call", "later_call", "many_calls"]
+    inputs: Inputs
+    only: str = ""  # same_address: the one argument that differs; empty means all
+
+
+@dataclass(frozen=True)
+class Probe:
+    inputs: Inputs
+    history: CallHistory | None = None
+    poison: int = POISON_LARGE
+    masked_fill: MaskedFill = "zero"
+    config: int = 0  # which of an autotuner's configurations is forced
+    autotuning: bool = False  # the autotuner tries the kernel first, as on a first call
+    dry: bool = False  # addresses only, on tensors without contents, at any size
+    launch: bool = True  # false to learn only what the arguments look like
+    reference: bool = False  # call the spec's reference in float64 instead of the target
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Something that a caller can see after the call."""
+
+    name: str  # "result[0]", "gradient of x", "argument x"
+    role: Literal["result", "gradient", "argument", "cotangent"]
+    tensor: TensorMeta | None = None
+    value: str = ""  # the type and value of anything but a tensor
+    aliases: str = ""  # the argument or earlier result whose storage it shares
+    changed: bool = False  # an argument's bytes
+    changed_outside: bool = False  # its storage, outside of the view that was passed
+    file: str = ""
+    stored_shape: tuple[int, ...] = ()  # a huge tensor is sampled
+    digest: str = ""
+
+
+@dataclass(frozen=True)
+class CallBehaviour:
+    """How the call went about its work."""
+
+    launches: int = 0
+    sites: tuple[tuple[Location, ...], ...] = ()  # each from the entry point to the kernel
+    specialisations: tuple[str, ...] = ()
+    lossy_steps: tuple[LossyStep, ...] = ()
+    operators: tuple[str, ...] = ()
+    torch_results: tuple[str, ...] = ()  # effects that nothing written by a kernel flows into
+    syncs: tuple[str, ...] = ()
+    swallowed: tuple[str, ...] = ()  # errors of launches that the call survived
+    deferred: tuple[str, ...] = ()
+    tampered: tuple[str, ...] = ()
+    autotune_configs: int = 0
+    atomics: bool = False
+    untraceable: bool = False  # a launch is neither inside an opaque operator nor wrapped by `wrap_triton`
+    reads_nothing: bool = False  # no tensor's values reach its results, as in a fill
+
+
+@dataclass(frozen=True)
+class Observation:
+    call: Call | None = None
+    fault: Fault | None = None
+    effects: tuple[Effect, ...] = ()
+    hazards: tuple[Hazard, ...] = ()
+    conduct: CallBehaviour = CallBehaviour()
+    reached: bool = True  # false when an earlier probe ended the process; the fault is then that one's
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """One effect, as several runs left it."""
+
+    expected: Effect
+    actual: Effect
+    control: Effect | None = None  # the original again, with the other poison
+    perturbed: Effect | None = None
+    reference: Effect | None = None
+    corruption: Corruption | None = None  # applied to `actual` first
+
+
+@dataclass(frozen=True)
+class RelativeErrors:
+    """Relative errors: the worst element, the worst row's root mean square, and the whole tensor's."""
+
+    element: float = 0.0
+    row: float = 0.0
+    tensor: float = 0.0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    elements: int = 0
+    compared: int = 0  # elements that are defined and finite in the original
+    undefined: int = 0  # elements that differ between two runs of the original
+    non_finite: int = 0
+    identical: bool = False
+    mismatches: int = 0  # differing integers, and NaN or Inf in other places
+    poisoned: int = 0  # elements that still hold an allocation's poison
+    error: RelativeErrors = RelativeErrors()  # against the reference if there is one, else against the original
+    own_error: RelativeErrors | None = None  # the original's against the reference
+    sensitivity: RelativeErrors = RelativeErrors()  # the original's, between plain and perturbed inputs
+    worst: str = ""  # the worst element, in words
+    custom: bool | None = None  # the answer of the spec's `compare`
+    bias: float = 0.0  # the part of the error that scales all values alike, which rounding seldom does

@@ -1,0 +1,214 @@
+"""Jobs for the worker, and its replies. A job yields one reply per item, so a crash loses only the rest."""
+
+from dataclasses import dataclass
+
+from teco.records.jobs.probe import Comparison, Observation, Pairing, Probe
+from teco.records.profile import CaseProfile
+from teco.records.timing import Timing
+from teco.records.verdict import Fault
+from teco.records.work import DeviceProperties
+from teco.records.workload import Case, Mode, Target
+
+REQUEST_FILE, REPLIES_FILE, LOG_FILE = "request.json", "replies.jsonl", "output.log"
+
+
+@dataclass(frozen=True)
+class DeviceChoice:
+    gpu: str
+    real: bool = False
+    properties: DeviceProperties | None = None  # of an installed GPU, which the table may not list
+
+
+@dataclass(frozen=True)
+class Code:
+    file: str  # where it claims to be, for imports and messages
+    source: str
+
+
+@dataclass(frozen=True)
+class InputSource:
+    """The part of a spec that builds inputs."""
+
+    kernel: Code | None = None  # just what the spec needs from the kernel file
+    spec: Code | None = None
+    target: str = ""  # for a spec whose `inputs` serves several
+
+
+@dataclass(frozen=True)
+class Subject:
+    code: Code
+    target: Target
+    inputs: InputSource
+    device: DeviceChoice
+
+
+@dataclass(frozen=True)
+class EnvironmentJob:
+    """Yields an Environment."""
+
+
+@dataclass(frozen=True)
+class ApiJob:
+    """Yields a TritonApi."""
+
+
+@dataclass(frozen=True)
+class SpecJob:
+    """Yields a Discovery."""
+
+    kernel: Code
+    spec: Code
+    device: DeviceChoice
+    target: str | None = None  # which of several; None takes the first
+
+
+@dataclass(frozen=True)
+class CaptureJob:
+    """Records the calls of a file's own tests and benchmarks into a folder. It yields nothing."""
+
+    kernel: Code
+    script: Code
+    entries: tuple[str, ...]  # the functions that may be the target
+    folder: str
+    device: DeviceChoice
+    performance_script: Code | None = None  # TritonBench's
+
+
+@dataclass(frozen=True)
+class ObserveJob:
+    """Yields an Observation per probe."""
+
+    subject: Subject
+    probes: tuple[Probe, ...]
+    probe_seconds: float
+
+
+@dataclass(frozen=True)
+class CompareJob:
+    """Yields a Comparison per pairing. It never loads a candidate."""
+
+    pairings: tuple[Pairing, ...]
+    custom: InputSource | None = None  # holds the spec's `compare`
+
+
+@dataclass(frozen=True)
+class ProfileJob:
+    """Yields a CaseProfile per case."""
+
+    subject: Subject
+    cases: tuple[Case, ...]
+    mode: Mode
+    reference: bool = False  # time the spec's torch reference instead of the target
+
+
+@dataclass(frozen=True)
+class PairedTimingJob:
+    """Yields PairedTimes per case."""
+
+    original: Subject
+    candidate: Code
+    cases: tuple[Case, ...]
+    mode: Mode
+    seed: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class SingleCallJob:
+    """Makes one warmed call inside the CUDA profiler's range, for an outside tool. Yields a CaseProfile."""
+
+    subject: Subject
+    case: Case
+    mode: Mode
+
+
+@dataclass(frozen=True)
+class InstalledGpu:
+    id: str  # its UUID
+    properties: DeviceProperties | None = None
+    visible_as: str = ""  # the CUDA_VISIBLE_DEVICES that leaves only this one; empty if it is the only one
+    node: str = ""  # of a cluster
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str
+    torch: str
+    triton: str
+    gpu: DeviceProperties | None = None
+    gpu_id: str = ""
+    cards: tuple[InstalledGpu, ...] = ()  # all that are visible; `gpu` is the first
+
+
+@dataclass(frozen=True)
+class ApiEntry:
+    name: str  # "tl.load", "triton.autotune"
+    signature: str
+    keywords: tuple[str, ...] | None  # None: it takes any
+    doc: str
+
+
+@dataclass(frozen=True)
+class TritonApi:
+    version: str
+    names: dict[str, tuple[str, ...]]  # all that each listed module or class holds
+    entries: tuple[ApiEntry, ...]
+
+
+@dataclass(frozen=True)
+class Discovery:
+    target: Target
+    cases: tuple[Case, ...] = ()
+    checks: tuple[Case, ...] = ()
+    weights: tuple[float, ...] = ()
+    mode: Mode | None = None
+    has_reference: bool = False
+    has_compare: bool = False
+    scratch: tuple[str, ...] = ()
+    edit: tuple[str, ...] = ()
+    tests: str | None = None
+    notes: tuple[str, ...] = ()
+    entries: tuple[str, ...] = ()  # every entry point that has a workload, the target among them
+    guessed_sizes: bool = False
+
+
+@dataclass(frozen=True)
+class PairedTimes:
+    """The median ms of each block. The control is a second copy of the original."""
+
+    timing: Timing
+    original: tuple[float, ...]
+    candidate: tuple[float, ...]
+    control: tuple[float, ...]
+    host_us: tuple[float, float] | None = None  # per call of the original and the candidate; real GPU only
+
+
+@dataclass(frozen=True)
+class JobOrder:
+    """Tells the worker's server to run the job in a folder."""
+
+    directory: str
+    item_seconds: float
+    memory_bytes: int
+    visible_devices: str = ""
+
+
+@dataclass(frozen=True)
+class JobReceipt:
+    directory: str
+    fault: Fault | None = None  # why the process ended early
+
+
+Job = (
+    EnvironmentJob
+    | ApiJob
+    | SpecJob
+    | CaptureJob
+    | ObserveJob
+    | CompareJob
+    | ProfileJob
+    | PairedTimingJob
+    | SingleCallJob
+)
+# A Fault ends the job.
+Reply = Environment | TritonApi | Discovery | Observation | Comparison | CaseProfile | PairedTimes | Fault

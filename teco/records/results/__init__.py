@@ -1,0 +1,124 @@
+"""What the commands return. `--json` prints these records, so fields may be added but never renamed."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from teco.records.codec import encode
+from teco.records.profile import Finding, Launch
+from teco.records.run.model_calls import Usage
+from teco.records.timing import Timing
+from teco.records.verdict import Fault
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What TECO sees in a kernel file."""
+
+    target: str
+    workload: str  # where the calls come from
+    cases: tuple[str, ...]
+    launches: tuple[str, ...]  # each from the entry point to the kernel's file and line
+    gradients: tuple[str, ...]
+    mutated: tuple[str, ...]
+    aliases: tuple[str, ...]
+    tolerances: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    verdict: Literal["pass", "fail", "unchecked"]
+    reasons: tuple[str, ...]
+    not_checked: tuple[str, ...]
+    gpu: str
+    real_gpu: bool
+    compared_with: Literal["original", "reference"]
+    faults: tuple[Fault, ...] = ()
+    calls_verified: int = 0
+    seen: Explanation | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ProfiledCase:
+    case: str
+    ms: float
+    roofline_share: float | None = None
+    bound: str = ""
+    launches: tuple[Launch, ...] = ()
+    torch_ops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ProfileResult:
+    timing: Timing
+    cases: tuple[ProfiledCase, ...]
+    findings: tuple[Finding, ...]
+    gpu: str
+    estimate_error: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OptimizedCase:
+    case: str
+    baseline_ms: float
+    ms: float
+    strategy: str  # "original" where nothing won
+    regime: str = ""
+    # Only a real GPU gives these.
+    speedup_interval: tuple[float, float] | None = None
+    baseline_host_us: float | None = None
+    host_us: float | None = None
+    torch_reference_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class OptimizeResult:
+    run_id: str
+    timing: Timing
+    speedup: float
+    module: str
+    cases: tuple[OptimizedCase, ...]
+    gpu: str
+    journal: str
+    test: str
+    patch: str | None = None
+    tuning_speedup: float = 1.0  # what other numbers alone gave; rewriting gave the rest
+    estimate_error: str | None = None
+    stopped: str | None = None  # why the search ended early
+    interrupted: bool = False
+    not_checked: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    findings_before: tuple[Finding, ...] = ()
+    findings_after: tuple[Finding, ...] = ()
+    lessons: tuple[str, ...] = ()  # the store's files that this run added or changed
+    model: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    trials: int = 0
+    seconds: float = 0.0
+    file: str = ""
+    target: str = ""
+    patch_root: str | None = None  # where `git apply` takes the patch
+    applied: bool = False
+    entry_runs: tuple[str, ...] = ()  # with several entry points, the id of each one's run
+    reason: str | None = None  # why nothing won, and what to try
+
+
+@dataclass(frozen=True)
+class DoctorCheck:
+    name: str
+    status: Literal["ok", "warning", "problem"]  # with a warning TECO still runs
+    detail: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    ok: bool
+    checks: tuple[DoctorCheck, ...]
+
+
+def strict_json(record: Any) -> Any:
+    """JSON has no NaN or Infinity, and a kernel's argument may be one, so they become text."""
+    return json.loads(json.dumps(encode(record)), parse_constant=str)

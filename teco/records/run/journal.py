@@ -1,0 +1,215 @@
+"""A run's journal: one event a line, only ever appended to. Everything else about a run derives from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from teco.records import codec
+from teco.records.errors import InputError
+from teco.records.profile import CaseProfile, Finding
+from teco.records.results import OptimizeResult
+from teco.records.run.model_calls import Exchange
+from teco.records.run.strategy import Advice, Config, Strategy
+from teco.records.timing import Duration, Timing
+from teco.records.verdict import Fault, Setback, Verdict
+from teco.records.work import DeviceProperties
+from teco.records.workload import Workload
+
+JOURNAL_VERSION = 1
+JOURNAL_SUFFIX = ".journal.jsonl"
+
+Times = tuple[Duration | None, ...]  # by case; None where it faulted or makes no claim
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    spec: str | None = None
+    gpu: str | None = None
+    python: str | None = None
+    seed: int = 0
+    allow_lower_precision: bool = False
+    model: str | None = None
+    base_url: str | None = None
+    price: str | None = None
+    timeout: float = 300.0  # seconds for one model call
+    reply_tokens: int = 16_384
+    iterations: int = 3
+    beam: int = 3
+    trials: int | None = None  # for each strategy; None leaves it to the device
+    max_cost: float | None = None
+    max_tokens: int | None = None
+    max_minutes: float | None = None
+    recall: bool = True
+    targets: tuple[str, ...] = ()  # the entry points to optimise, this run's first; empty means all
+    command: tuple[str, ...] = ()  # whose calls are the workload
+
+
+def given_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that have a setting's name, and were given."""
+    return {each.name: arguments[each.name] for each in fields(RunSettings) if arguments.get(each.name) is not None}
+
+
+@dataclass(frozen=True)
+class Started:
+    run_id: str
+    time: str
+    settings: RunSettings
+    workload: Workload
+    gpu: str
+    timing: Timing
+    triton_version: str
+    baseline: tuple[CaseProfile, ...]
+    margin: float  # a ratio of times below this is noise
+    findings: tuple[Finding, ...] = ()
+    advice: tuple[Advice, ...] = ()
+    hints: tuple[Config, ...] = ()
+    format_version: int = JOURNAL_VERSION
+    card: DeviceProperties | None = None  # the installed GPU, if the times are measured on it
+    recorded_spec: str | None = None  # where the recorded workload is saved, from the journal's folder
+
+
+@dataclass(frozen=True)
+class Resumed:
+    settings: RunSettings
+
+
+@dataclass(frozen=True)
+class Step:
+    """A strategy that is to be tried."""
+
+    id: str
+    strategy: Strategy
+    parent: str | None = None
+    donor: str | None = None
+    source: str | None = None  # given when no model has to write it
+    knobs: tuple[str, ...] | None = None  # the families to tune; None means all
+    trials: int | None = None  # None takes the run's
+
+
+@dataclass(frozen=True)
+class Planned:
+    iteration: int
+    steps: tuple[Step, ...]
+    pruned: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Written:
+    node: str
+    source: str | None
+    verdict: Verdict | None
+    setbacks: tuple[Setback, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tried:
+    node: str
+    config: Config
+    times: Times
+
+
+@dataclass(frozen=True)
+class Leader:
+    """A verified configuration of a node that is its best on some case."""
+
+    source: str
+    config: Config
+    times: Times
+
+
+@dataclass(frozen=True)
+class Tuned:
+    node: str
+    leaders: tuple[Leader, ...]  # best overall first
+    findings: tuple[Finding, ...] = ()
+    complete: bool = True
+    faults: tuple[Fault, ...] = ()  # of the configs that led, and failed the checks
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """A leader failed the checks that come before emitting."""
+
+    node: str
+    config: Config
+    faults: tuple[Fault, ...]
+
+
+@dataclass(frozen=True)
+class Retimed:
+    """Better knowledge of a leader's times. A case is None once its gain has failed to hold."""
+
+    node: str
+    config: Config
+    times: Times
+
+
+@dataclass(frozen=True)
+class Profiled:
+    key: str
+    profile: CaseProfile
+
+
+@dataclass(frozen=True)
+class Verified:
+    key: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Noted:
+    text: str
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A leader that the emitted module uses."""
+
+    node: str
+    leader: Leader
+    cases: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: OptimizeResult
+    chosen: tuple[Chosen, ...]
+
+
+Event = (
+    Started
+    | Resumed
+    | Planned
+    | Written
+    | Tried
+    | Tuned
+    | Rejected
+    | Retimed
+    | Profiled
+    | Verified
+    | Exchange
+    | Noted
+    | Finished
+)
+
+
+def read_journal(path: Path) -> list[Event]:
+    """A last line without its newline was cut off by a kill, and is left out."""
+    try:
+        *lines, _ = path.read_bytes().removeprefix(b"\xef\xbb\xbf").split(b"\n")
+    except OSError as error:
+        raise InputError(f"cannot read the journal {path}: {(error.strerror or '').lower()}") from None
+    events: list[Event] = []
+    for number, line in enumerate(lines, 1):
+        try:
+            events.append(codec.loads_any(Event, line))
+        except codec.DecodeError as error:
+            raise InputError(f"{path}, line {number}, is damaged: {error}") from None
+        if not isinstance(events[0], Started):
+            break
+        if events[0].format_version > JOURNAL_VERSION:
+            raise InputError(f"{path} was written by a newer TECO; upgrade to read it")
+    if not events or not isinstance(events[0], Started):
+        raise InputError(f"{path} is not the journal of a run")
+    return events

@@ -1,0 +1,158 @@
+"""The state of a run, as its journal's events add up to it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from teco.records.profile import CaseProfile
+from teco.records.run import journal
+from teco.records.run.journal import Event, Leader, Step, Times
+from teco.records.run.model_calls import Exchange, Usage
+from teco.records.run.strategy import TUNING_FAMILIES
+from teco.records.timing import Duration, geometric_mean
+from teco.records.verdict import Fault, Verdict
+
+Status = Literal["writing", "tuning", "failed", "pruned", "open"]
+
+
+@dataclass
+class Node:
+    """One strategy in the tree."""
+
+    step: Step
+    iteration: int
+    written: journal.Written | None = None
+    trials: list[journal.Tried] = field(default_factory=list)
+    tuned: journal.Tuned | None = None
+    rejections: list[journal.Rejected] = field(default_factory=list)
+    pruned: bool = False
+    lost_its_gain: bool = False  # on some case, when it was timed again
+
+    @property
+    def id(self) -> str:
+        return self.step.id
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.written and self.written.verdict and self.written.verdict.status == "pass")
+
+    @property
+    def leaders(self) -> list[Leader]:
+        rejected = [rejection.config for rejection in self.rejections]
+        return [leader for leader in self.tuned.leaders if leader.config not in rejected] if self.tuned else []
+
+    def retime(self, event: journal.Retimed) -> None:
+        assert self.tuned is not None
+        leaders = [replace(old, times=event.times) if old.config == event.config else old for old in self.tuned.leaders]
+        self.tuned = replace(self.tuned, leaders=tuple(leaders))
+
+    @property
+    def fault(self) -> Fault | None:
+        faults = [fault for rejection in self.rejections for fault in rejection.faults]
+        faults += self.written.verdict.faults if self.written and self.written.verdict else ()
+        return faults[0] if faults else None
+
+    @property
+    def unfinished(self) -> bool:
+        return self.written is None or (self.passed and not (self.tuned and self.tuned.complete))
+
+    @property
+    def status(self) -> Status:
+        if self.written is None or (self.passed and self.tuned is None):
+            return "tuning" if self.written else "writing"
+        return "failed" if not self.leaders else "pruned" if self.pruned else "open"
+
+
+class RunState:
+    def __init__(self, events: Iterable[Event]) -> None:
+        started, *rest = events
+        assert isinstance(started, journal.Started)
+        self.started = started
+        self.settings = started.settings
+        self.nodes: dict[str, Node] = {}
+        self.iterations: set[int] = set()
+        self.exchanges: dict[str, Exchange] = {}
+        self.usage = Usage()
+        self.profiles: dict[str, CaseProfile] = {}
+        self.verdicts: dict[str, Verdict] = {}
+        self.notes: list[str] = []
+        self.finished: journal.Finished | None = None
+        for event in rest:
+            self.apply(event)
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case journal.Resumed():
+                self.settings = event.settings
+            case journal.Planned():
+                self.iterations.add(event.iteration)
+                # A new dict, since other threads may be walking the old one.
+                self.nodes = self.nodes | {step.id: Node(step, event.iteration) for step in event.steps}
+                for name in event.pruned:
+                    self.nodes[name].pruned = True
+            case journal.Written():
+                self.nodes[event.node].written = event
+            case journal.Tried() if all(old.config != event.config for old in self.nodes[event.node].trials):
+                self.nodes[event.node].trials.append(event)
+            case journal.Tuned():
+                self.nodes[event.node].tuned = event
+            case journal.Rejected():
+                self.nodes[event.node].rejections.append(event)
+            case journal.Retimed():
+                node = self.nodes[event.node]
+                before = self.speedups([node])
+                node.retime(event)
+                pairs = zip(before, self.speedups([node]), strict=True)
+                node.lost_its_gain |= any((new or 0.0) <= self.started.margin < (old or 0.0) for old, new in pairs)
+            case journal.Profiled():
+                self.profiles[event.key] = event.profile
+            case journal.Verified():
+                self.verdicts[event.key] = event.verdict
+            case Exchange():
+                self.exchanges[event.key] = event
+                self.usage += event.usage
+            case journal.Noted() if event.text not in self.notes:
+                self.notes.append(event.text)
+            case journal.Finished():
+                self.finished = event
+
+    @property
+    def baseline(self) -> list[Duration]:
+        return [profile.time for profile in self.started.baseline if profile.time]
+
+    @property
+    def weights(self) -> list[float]:
+        return [case.weight for case in self.started.workload.cases]
+
+    def lineage(self, node: Node) -> Iterator[Node]:
+        """The node, and its ancestors up to the one that started from the original."""
+        yield node
+        if node.step.parent:
+            yield from self.lineage(self.nodes[node.step.parent])
+
+    def last_rewrite(self, node: Node) -> Node | None:
+        """The latest step in its lineage that changed code, and not only numbers."""
+        for each in self.lineage(node):
+            if each.step.strategy.origin == "model" or each.step.strategy.family not in TUNING_FAMILIES:
+                return each
+        return None
+
+    def speedups(self, nodes: Iterable[Node]) -> list[float | None]:
+        """Per case, of the best leader among the nodes."""
+        return self.best_of([leader.times for node in nodes for leader in node.leaders])
+
+    def best_of(self, rows: list[Times]) -> list[float | None]:
+        return [
+            max((original / time for row in rows if (time := row[case])), default=None)
+            for case, original in enumerate(self.baseline)
+        ]
+
+    def score(self, nodes: Iterable[Node]) -> float:
+        """The speedup of a dispatcher over the nodes' leaders and the original."""
+        return geometric_mean([max(speedup or 1.0, 1.0) for speedup in self.speedups(nodes)], self.weights)
+
+    def won(self, node: Node) -> bool:
+        """Whether it beats the original and its own parent on some case, by more than noise."""
+        before = self.speedups([self.nodes[node.step.parent]] if node.step.parent else [])
+        pairs = zip(self.speedups([node]), before, strict=True)
+        return any((new or 0.0) > max(old or 1.0, 1.0) * self.started.margin for new, old in pairs)

@@ -1,0 +1,1 @@
+"""Reads and edits Python source without running it."""

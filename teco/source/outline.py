@@ -1,0 +1,290 @@
+"""What a kernel file's top-level statements define and use, found without running them.
+
+Parts of a file are cut out by blanking the other lines, so line numbers stay those of the file.
+"""
+
+import ast
+import re
+import symtable
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from teco.records.workload import SPEC_NAMES
+from teco.source.parsing import by_line, first_line, is_main_block, parse
+from teco.source.registrations import as_global, is_registration, operator_literals, operators_called
+
+_TEST_NAME = re.compile(r"_*(test|main$|bench|check|verify|validate|compare|run_(test|bench))|.*_test$")
+_TOUCHES_DEVICE = re.compile(r"cuda|driver\.active|manual_seed|torch\.(rand|zeros|ones|empty|full|arange|tensor)")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_WELL_KNOWN = {"torch", "triton", "numpy", "pytest", *sys.stdlib_module_names}
+_IMPORTS = (ast.Import, ast.ImportFrom)
+
+
+@dataclass(frozen=True, eq=False)
+class _Statement:
+    node: ast.stmt
+    binds: frozenset[str]
+    uses: frozenset[str]
+
+    @property
+    def is_test(self) -> bool:
+        """A function named like `verify_draft_tokens` is none if it takes arguments and launches a kernel itself."""
+        if self.is_surely_test or not isinstance(self.node, ast.FunctionDef):
+            return self.is_surely_test
+        launches = any(isinstance(call.func, ast.Subscript) for call in _calls(self.node))
+        takes_arguments = len(self.node.args.args) > len(self.node.args.defaults)
+        return bool(_TEST_NAME.match(self.node.name)) and not (launches and takes_arguments)
+
+    @property
+    def is_surely_test(self) -> bool:
+        if not isinstance(self.node, ast.FunctionDef | ast.ClassDef):
+            return False
+        is_benchmark = any("perf_report" in ast.unparse(item) for item in self.node.decorator_list)
+        return is_benchmark or bool(re.match(r"test_|Test[A-Z]|bench|main$", self.node.name))
+
+    @property
+    def uses_on_load(self) -> frozenset[str]:
+        """What must exist whether or not the file's tests are run."""
+        if not (self.is_test and isinstance(self.node, ast.FunctionDef)):
+            return self.uses
+        header = [*self.node.decorator_list, self.node.args, *filter(None, [self.node.returns])]
+        return self.uses & {node.id for part in header for node in ast.walk(part) if isinstance(node, ast.Name)}
+
+
+class Outline:
+    def __init__(self, source: str) -> None:
+        self._lines = source.split("\n")
+        self._operators = operators_called(source)
+        self._statements = [_analyse(node, self._operators) for node in parse(source).body]
+        # The same, with the parts of a block such as `if HAS_TRITON:` in its place.
+        self._parts = [part for item in self._statements for part in _parts_of(item, self._operators)]
+        self._kernels = {name for item in self._parts if is_kernel(item.node) for name in item.binds}
+        self._launching = self._find_launching(set())
+        self._script = self._find_script()
+
+    def binds(self, name: str) -> bool:
+        return any(name in item.binds for item in self._statements if item not in self._script)
+
+    def global_names(self) -> set[str]:
+        return {name for item in self._statements for name in item.binds | item.uses}
+
+    def foreign_names(self) -> set[str]:
+        """What it imports from anywhere but the frameworks and the standard library, where kernels may be."""
+        names: set[str] = set()
+        for item in self._statements:
+            if _is_foreign_import(item.node) and item not in self._script:
+                names |= item.binds or {"*"}
+        return names
+
+    def library(self) -> str:
+        """The file without the statements that run its tests or benchmarks."""
+        return self._without(self._script)
+
+    def script(self) -> str:
+        """Just those statements."""
+        return self._only(self._script)
+
+    def needed_for(self, names: Iterable[str]) -> str:
+        """The part of the library that these names depend on."""
+        library = [item for item in self._statements if item not in self._script]
+        return self._only(_closure(library, set(names)))
+
+    def with_hollow_methods(self) -> "Outline":
+        """Its classes can still be built, but a method that would reach a kernel raises. Lines stay where they are."""
+        lines = self._lines.copy()
+        classes = [item.node for item in self._statements if isinstance(item.node, ast.ClassDef)]
+        methods = [(cls.name, node) for cls in classes for node in cls.body if isinstance(node, ast.FunctionDef)]
+        building = {"__init__"}
+        while (
+            more := {name for _, node in methods if node.name in building for name in _methods_called(node)} - building
+        ):
+            building |= more
+        for owner, method in methods:
+            if method.name not in building and (_analyse(method, self._operators).uses - {owner}) & self._launching:
+                start, end = first_line(method.body[0]), method.end_lineno or method.lineno
+                head = lines[start - 1].encode()[: method.body[0].col_offset].decode()
+                error = f"raise RuntimeError('`inputs` may not call {owner}.{method.name}, which launches a kernel')"
+                lines[start - 1 : end] = [head + error] + [""] * (end - start)
+        return Outline("\n".join(lines))
+
+    def definitions(self) -> dict[str, str]:
+        """Each function and class, in a form that ignores comments and layout."""
+        return {item.node.name: ast.dump(item.node) for item in self._statements if isinstance(item.node, _DEFINITIONS)}
+
+    def constructor(self, name: str) -> list[str]:
+        """The `__init__` of a class, in the same form."""
+        classes = (item.node for item in self._statements if isinstance(item.node, ast.ClassDef) and name in item.binds)
+        return [ast.dump(node) for cls in classes for node in cls.body if getattr(node, "name", "") == "__init__"]
+
+    def kernels(self) -> set[str]:
+        return self._kernels
+
+    def entries(self) -> tuple[str, ...]:
+        """The functions that a caller might use to launch a kernel."""
+        # Only running it can tell whether a function of another file launches a kernel.
+        launching = self._find_launching(self.foreign_names()) - self._kernels
+        names = []
+        for item in self._parts:
+            if item in self._script or item.is_test or not item.binds & launching:
+                continue
+            if isinstance(item.node, ast.FunctionDef):
+                names.append(item.node.name)
+            elif isinstance(item.node, ast.ClassDef) and "Function" in "".join(map(ast.unparse, item.node.bases)):
+                names += [f"{item.node.name}.apply", f"{item.node.name}.forward"]  # some callers skip autograd
+            elif isinstance(item.node, ast.ClassDef) and _defines_forward(item.node):
+                names.append(f"{item.node.name}.forward")
+            elif isinstance(item.node, ast.Assign) and isinstance(item.node.value, ast.Attribute | ast.Name):
+                names += sorted(item.binds) if item.uses & launching else []
+        return tuple(dict.fromkeys(names))
+
+    def _find_launching(self, foreign: set[str]) -> set[str]:
+        names = set(self._kernels)
+        for item in self._parts:
+            called = [call.func for call in _calls(item.node)] if isinstance(item.node, _DEFINITIONS) else []
+            if any(isinstance(f, ast.Subscript) or {_root_name(f), "*"} & foreign for f in called):
+                names |= item.binds
+        while more := {n for item in self._parts if item.uses & names for n in item.binds} - names:
+            names |= more
+        return names
+
+    def _find_script(self) -> list[_Statement]:
+        definitions = [item for item in self._statements if isinstance(item.node, _DEFINITIONS)]
+        roots = {name for item in definitions for name in item.uses_on_load}
+        # In a script, `inputs`, `target` and `weights` are as likely to be tensors.
+        if any("cases" in item.binds for item in self._statements):
+            roots |= SPEC_NAMES
+        needed = {name for item in _closure(self._statements, roots, mutations=False) for name in item.binds}
+        tests = {name for item in self._statements if item.is_test for name in item.binds}
+        # Calling a class or a function that returns a function sets something up; it launches nothing yet.
+        makers = {name for item in self._statements if _is_maker(item.node) for name in item.binds}
+        script: list[_Statement] = []
+        for item in self._statements:
+            if isinstance(item.node, _DEFINITIONS + _IMPORTS) or self._registers(item):
+                continue
+            called = [call.func for call in _calls(item.node) if ast.unparse(call.func) not in makers]
+            runs = any(_root_name(function) in self._launching | tests for function in called)
+            follows = any(item.uses & earlier.binds for earlier in script)
+            sets_up = bool(called) and bool(_TOUCHES_DEVICE.search(ast.unparse(item.node)))
+            defines = any(isinstance(node, _DEFINITIONS + _IMPORTS) for node in ast.walk(item.node))
+            is_script = (runs or follows or sets_up) and not defines and not item.binds & needed
+            if is_script or is_main_block(item.node):
+                script.append(item)
+        # A plotting library, or a rival that a benchmark compares with, need not be installed.
+        in_library = {
+            name
+            for item in self._statements
+            if item not in script
+            for name in (item.uses_on_load if item.is_surely_test and not item.binds & needed else item.uses)
+        }
+        only_in_tests = {name for item in self._statements for name in item.uses} - in_library - SPEC_NAMES
+        extras = [s for s in self._statements if _is_foreign_import(s.node) and s.binds and s.binds <= only_in_tests]
+        extras = [item for item in extras if not getattr(item.node, "level", 0)]  # a package may pass those on
+        return [item for item in self._statements if item in script or item in extras]
+
+    def _registers(self, item: _Statement) -> bool:
+        return not is_main_block(item.node) and is_registration(item.node, self._operators)
+
+    def _without(self, statements: list[_Statement]) -> str:
+        return self._keeping({item.node for item in self._statements if item not in statements}, self._lines.copy())
+
+    def _only(self, statements: list[_Statement]) -> str:
+        return self._keeping({item.node for item in statements}, [""] * len(self._lines))
+
+    def _keeping(self, kept: set[ast.stmt], lines: list[str]) -> str:
+        """`lines` holds what stands between the statements."""
+        for group in by_line(item.node for item in self._statements):
+            start, end = first_line(group[0]) - 1, group[-1].end_lineno or group[-1].lineno
+            if kept.issuperset(group):
+                lines[start:end] = self._lines[start:end]
+            else:  # of `BLOCK = 4; run_test()`, a part may stay
+                part = "; ".join(ast.unparse(node) for node in group if node in kept)
+                lines[start:end] = [""] * (end - start - 1) + [part]
+        return "\n".join(lines)
+
+
+def mentioned_names(source: str) -> set[str]:
+    """Every identifier, also after a dot or in an import: what a spec may take from the kernel file."""
+    return set(re.findall(r"[^\W\d]\w*", ast.unparse(parse(source))))
+
+
+def _analyse(node: ast.stmt, operators: set[str]) -> _Statement:
+    code = ast.unparse(node)
+    table = symtable.symtable(code, "statement", "exec")
+    binds = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+    annotations = [item.annotation for item in ast.walk(node) if isinstance(item, ast.arg) and item.annotation]
+    uses = {name for annotation in annotations for name in mentioned_names(ast.unparse(annotation))}
+    binds |= {as_global(name) for name, _ in operator_literals(node, operators)}
+    uses |= set(map(as_global, operators_called(code)))
+    return _Statement(node, frozenset(binds), frozenset(uses | set(_globals_used(table))))
+
+
+def _globals_used(table: symtable.SymbolTable) -> Iterator[str]:
+    for symbol in table.get_symbols():
+        if symbol.is_referenced() and (symbol.is_global() or table.get_type() != "function"):
+            yield symbol.get_name()
+    for child in table.get_children():
+        yield from _globals_used(child)
+
+
+def _closure(statements: list[_Statement], names: set[str], *, mutations: bool = True) -> list[_Statement]:
+    """With `mutations`, also statements such as `cases.append(...)`, which change a value without binding it."""
+    modules = {name for item in statements if isinstance(item.node, _IMPORTS) for name in item.binds}
+    while True:
+        chosen = [
+            item for item in statements if item.binds & names or (mutations and _may_change(item, names - modules))
+        ]
+        wider = names.union(*(item.uses for item in chosen))
+        if wider == names:
+            return chosen
+        names = wider
+
+
+def _may_change(item: _Statement, names: set[str]) -> bool:
+    if isinstance(item.node, ast.ImportFrom):
+        return item.node.module == "__future__" or item.node.names[0].name == "*"
+    plain = isinstance(item.node, _DEFINITIONS) or (isinstance(item.node, ast.Assign | ast.AnnAssign) and item.binds)
+    return not plain and bool(item.uses & names or "sys" in item.uses)
+
+
+def _parts_of(item: _Statement, operators: set[str]) -> list[_Statement]:
+    node = item.node
+    defines = isinstance(node, ast.If | ast.Try) and any(isinstance(inner, _DEFINITIONS) for inner in ast.walk(node))
+    if not isinstance(node, ast.If | ast.Try) or not defines or is_main_block(node):
+        return [item]
+    return [part for inner in [*node.body, *node.orelse] for part in _parts_of(_analyse(inner, operators), operators)]
+
+
+def _is_foreign_import(node: ast.stmt) -> bool:
+    modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+    modules += ["." * node.level + (node.module or "")] if isinstance(node, ast.ImportFrom) else []
+    return any(module.partition(".")[0] not in _WELL_KNOWN for module in modules)
+
+
+def _defines_forward(node: ast.ClassDef) -> bool:
+    return bool(node.bases) and any(isinstance(item, ast.FunctionDef) and item.name == "forward" for item in node.body)
+
+
+def is_kernel(node: ast.stmt) -> bool:
+    return any(re.match(r"(\w+\.)*jit\b", ast.unparse(item)) for item in getattr(node, "decorator_list", []))
+
+
+def _is_maker(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.FunctionDef):
+        return isinstance(node, ast.ClassDef)
+    inner = {item.name for item in node.body if isinstance(item, _DEFINITIONS)}
+    return any(isinstance(item, ast.Return) and _root_name(item.value) in inner for item in node.body)
+
+
+def _calls(node: ast.AST) -> list[ast.Call]:
+    return [item for item in ast.walk(node) if isinstance(item, ast.Call)]
+
+
+def _methods_called(node: ast.AST) -> set[str]:
+    return {call.func.attr for call in _calls(node) if isinstance(call.func, ast.Attribute)}
+
+
+def _root_name(node: ast.expr | None) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""

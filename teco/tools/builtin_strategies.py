@@ -1,0 +1,42 @@
+"""The strategies that need no model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from teco.records.profile import CaseProfile
+from teco.records.run.strategy import FAMILIES, Strategy
+from teco.records.workload import Workload
+from teco.tools.knobs import find_knobs
+from teco.tools.rewrites import rewrites
+
+
+@dataclass(frozen=True)
+class BuiltinStrategy:
+    strategy: Strategy
+    source: str  # not yet verified
+    families: frozenset[str] | None  # the knobs to tune; None means all
+
+
+def builtin_moves(source: str, workload: Workload, profiles: Sequence[CaseProfile]) -> list[BuiltinStrategy]:
+    """The strategies that apply to `source`, whose own profiles are given. The most promising is first."""
+    knobs = find_knobs(source, profiles, workload.target.name, workload.edit)
+    families = frozenset(knob.family for knob in knobs.knobs)
+    # Whoever wrote an autotune list has already tried some numbers.
+    doubt = 0.6 if knobs.autotuned else 1.0
+    moves = []
+    if "tile_sizes" in families:
+        # The best number of warps depends on the tile, so the two are tuned together.
+        moves.append(BuiltinStrategy(_tuning("tile_sizes", 0.7 * doubt), source, families))
+    if "warps_and_stages" in families:
+        confidence = 0.3 if moves else 0.5
+        moves.append(
+            BuiltinStrategy(_tuning("warps_and_stages", confidence * doubt), source, frozenset({"warps_and_stages"}))
+        )
+    for strategy, result in rewrites(source, profiles).items():
+        if knobs.module.may_become(result, workload.edit, workload.target.name):
+            moves.append(BuiltinStrategy(strategy, result, None))
+    return sorted(moves, key=lambda move: -move.strategy.confidence)
+
+
+def _tuning(family: str, confidence: float) -> Strategy:
+    return Strategy(family.replace("_", " "), family, FAMILIES[family], confidence, origin="built_in")

@@ -1,5 +1,0 @@
-"""Gathers a call's code from several files into one working copy, which is all that a search edits."""
-
-from teco.tools.gathering.working_copy import gather
-
-__all__ = ["gather"]

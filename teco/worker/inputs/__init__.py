@@ -1,0 +1,1 @@
+"""Finds the target function, and builds and describes its arguments."""

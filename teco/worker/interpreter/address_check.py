@@ -1,0 +1,298 @@
+"""Follows only the addresses of single programs, which takes the same short time at any size.
+
+A value is None where it depends on data that is not known. Integers are computed twice: as the hardware
+does, and as if sums and products had 64 bits. Where the two differ at an access, an offset has wrapped.
+Masking, remainders and other bit tricks end the comparison, since hashes wrap on purpose.
+"""
+
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from teco.worker.interpreter.compiler import pure_operation
+from teco.worker.interpreter.dataflow import ACCESSES, CONTROL, LOADS, Dataflow, captures, reachable, steering, uses
+from teco.worker.interpreter.errors import UnsupportedKernel
+from teco.worker.interpreter.hazards import HazardLog, ProgramId
+from teco.worker.interpreter.launch import all_inside
+from teco.worker.interpreter.memory import Buffer
+from teco.worker.interpreter.number_formats import Array, Operation, decoder, storage_of
+from teco.worker.interpreter.ops import memory_access
+from teco.worker.interpreter.ops.elementwise import INTEGER_OPS
+from teco.worker.interpreter.ops.shapes import REARRANGEMENTS
+from teco.worker.interpreter.parsing.nodes import Block, Op, Value
+from teco.worker.interpreter.pointers import Address, PointerOrigins, item_size
+from teco.worker.interpreter.schedule import hoist
+
+_SHORT_LOOP = 3  # loops up to this long are followed in full
+_WHILE_ROUNDS = 4
+_MOST_OPS = 20_000  # for one program, however deep its loops nest
+_CAN_WRAP: dict[str, Operation] = {
+    "arith.addi": operator.add,
+    "arith.subi": operator.sub,
+    "arith.muli": operator.mul,
+    "arith.shli": operator.lshift,
+}
+_KEEPS_WRAP = {*REARRANGEMENTS, "arith.select", "tt.addptr"}
+
+
+@dataclass(slots=True)
+class Wrapped:
+    """An integer or address that is not what it would be with 64-bit arithmetic."""
+
+    actual: Any
+    meant: Any
+
+
+class _Lost(Exception):
+    """Which way the program goes from here is not known."""
+
+
+def _actual(value: Any) -> Any:
+    return value.actual if type(value) is Wrapped else value
+
+
+def _meant(value: Any) -> Any:
+    if type(value) is Wrapped:
+        return value.meant
+    return value.astype(np.int64) if isinstance(value, np.ndarray | np.integer) and value.dtype != bool else value
+
+
+def _compared(actual: Any, meant: Any) -> Any:
+    differs = actual.index != meant.index if type(actual) is Address else actual != meant
+    return Wrapped(actual, meant) if np.count_nonzero(differs) else actual
+
+
+def _tracking_wraps(op: Op, operation: Operation) -> Operation:
+    result = op.results[0].type
+    is_integer = len(op.results) == 1 and (result.is_pointer or result.element in ("i32", "i64"))
+    wide: Operation | None = None
+    if is_integer and op.name in _KEEPS_WRAP:
+        wide = operation
+    elif is_integer and op.name in (*_CAN_WRAP, "arith.divsi"):
+        wide = INTEGER_OPS[op.name]
+    elif is_integer and op.name in ("arith.extsi", "arith.trunci"):
+        wide = np.asarray
+    elif is_integer and op.name == "arith.extui":  # an unsigned offset may use the sign bit
+        wide = lambda meant: np.where(meant < 0, meant & 0xFFFFFFFF, meant)  # noqa: E731
+    starts_wraps = result.element == "i32" and (op.name in _CAN_WRAP or op.name == "arith.trunci")
+
+    def tracked(*operands: Any) -> Any:
+        if not starts_wraps and Wrapped not in map(type, operands):
+            return operation(*operands)
+        actual = operation(*map(_actual, operands))
+        return _compared(actual, wide(*map(_meant, operands))) if wide else actual
+
+    return tracked
+
+
+def _address_operands(op: Op) -> Sequence[Value]:
+    """The pointer and its mask, or the descriptor and its corner."""
+    if op.name in LOADS:
+        return op.operands[:2] if op.name == "tt.load" else op.operands
+    if "descriptor" in op.name:
+        return op.operands[:-1]
+    return op.operands[:1] if op.name == "tt.atomic_cas" else op.operands[::2]
+
+
+class AddressSlice:
+    """The part of a kernel that its addresses, masks and decisions depend on."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        roots = [v for op in flow.ops for v in (_address_operands(op) if op.name in ACCESSES else steering(op))]
+        self.needed = reachable(roots, flow.inputs)
+        self.operations: dict[Op, tuple[Operation, list[Value]]] = {}
+        for op in flow.ops:
+            if op.name not in CONTROL and op.name not in memory_access.BUILDERS and self.is_needed(op):
+                try:
+                    operation = _tracking_wraps(op, pure_operation(op, flow))
+                except UnsupportedKernel:
+                    continue  # its result is simply not known
+                self.operations[op] = operation, [*op.operands, *captures(op)]
+        self.functions = {
+            name: [self._pruned(hoist(block)) for block in function.body.blocks]
+            for name, function in flow.module.functions.items()
+        }
+        self.entry = self.functions[flow.module.entry.name]
+
+    def is_needed(self, op: Op) -> bool:
+        return not self.needed.isdisjoint(op.results)
+
+    def _pruned(self, block: Block) -> Block:
+        block.ops = [op for op in block.ops if op.name in CONTROL or op.name in ACCESSES or self.is_needed(op)]
+        for op in block.ops:
+            if op.name in CONTROL:
+                for region in op.regions:
+                    self._pruned(region.blocks[0])
+        return block
+
+
+def _has_constant_stride(body: Block, position: int) -> bool:
+    """Whether each round only adds values from outside the loop to a carried value."""
+    inside = {*body.arguments, *(result for op in body.ops for result in op.results)}
+    value = body.ops[-1].operands[position]
+    while value is not body.arguments[position + 1]:
+        op = value.producer
+        if value not in inside or op is None or op.name not in ("arith.addi", "arith.subi", "tt.addptr"):
+            return False
+        varying = [operand for operand in uses(op) if operand in inside]
+        if len(varying) != 1 or (op.name != "arith.addi" and varying[0] is not op.operands[0]):
+            return False
+        value = varying[0]
+    return True
+
+
+def _extrapolated(first: Any, second: Any, rounds: int) -> Any:
+    """The value `rounds` strides after `first`, where `second` is one stride after it."""
+    if first is None or second is None:
+        return None
+
+    def along(start: Any, following: Any) -> Any:
+        if type(start) is Address:
+            return replace(start, index=along(start.index, following.index))
+        return start + (following - start) * np.int64(rounds).astype(start.dtype)
+
+    actual = along(_actual(first), _actual(second))
+    if type(actual) is Address and Wrapped not in (type(first), type(second)):
+        return actual
+    return _compared(actual, along(_meant(first), _meant(second)))
+
+
+class AddressTracer:
+    def __init__(
+        self,
+        code: AddressSlice,
+        grid: ProgramId,
+        origins: PointerOrigins,
+        written: Collection[Buffer],
+        log: HazardLog,
+    ) -> None:
+        self._code = code
+        self._grid = grid
+        self._origins = origins
+        self._written = written
+        self._log = log
+        self._program: ProgramId = (0, 0, 0)
+        self._values: dict[Value, Any] = {}
+        self._budget = 0
+
+    def follow(self, program: ProgramId, arguments: Sequence[Any]) -> None:
+        self._program, self._budget = program, _MOST_OPS
+        try:
+            self._function(self._code.entry, arguments)
+        except _Lost:
+            return
+
+    def _function(self, blocks: list[Block], values: Sequence[Any]) -> Sequence[Any]:
+        block = blocks[0]
+        while True:
+            values, end = self._block(block, values), block.ops[-1]
+            if not end.successors:
+                return values
+            if end.operands and values[0] is None:
+                raise _Lost
+            taken = end.successors[0 if not end.operands or _actual(values[0]) else 1]
+            values = [self._values.get(value) for value in taken.operands]
+            block = next(block for block in blocks if block.label == taken.label)
+
+    def _block(self, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
+        self._budget -= len(block.ops) + 1
+        if self._budget < 0:
+            raise _Lost
+        known, operations = self._values, self._code.operations
+        known.update(zip(block.arguments, arguments, strict=True))
+        for op in block.ops:
+            operation, inputs = operations.get(op) or (None, op.operands)
+            operands = [known.get(value) for value in inputs]
+            if operation is None:
+                if op is block.ops[-1] and op.name in CONTROL and not op.regions and op.name != "tt.call":
+                    return operands
+                results = self._special(op, operands)
+            elif any(operand is None for operand in operands):
+                results = None
+            else:
+                results = operation(*operands) if len(op.results) > 1 else (operation(*operands),)
+            known.update(zip(op.results, results or [None] * len(op.results), strict=True))
+        return ()
+
+    def _special(self, op: Op, operands: list[Any]) -> Sequence[Any] | None:
+        if op.name in ACCESSES:
+            loaded = self._access(op)
+            return None if loaded is None else (loaded,)
+        if op.name in ("tt.get_program_id", "tt.get_num_programs"):
+            ids = self._program if op.name == "tt.get_program_id" else self._grid
+            return (np.int32(ids[memory_access.AXES.index(op.keywords[0])]),)
+        if op.name == "tt.call":
+            return self._function(self._code.functions[op.attributes["callee"]], operands)
+        blocks = [region.blocks[0] for region in op.regions]
+        if op.name == "scf.if" and operands[0] is not None:
+            taken = blocks[:1] if operands[0] else blocks[1:]
+            return self._block(taken[0], ()) if taken else None
+        if op.name == "scf.for" and all(bound is not None for bound in operands[:3]):
+            return self._for_loop(blocks[0], operands)
+        if op.name == "scf.while":
+            return self._while_loop(blocks[0], blocks[1], operands)
+        return None
+
+    def _for_loop(self, body: Block, operands: list[Any]) -> Sequence[Any] | None:
+        lower, upper, step = (_actual(bound).item() for bound in operands[:3])
+        if step <= 0:
+            return None
+        indices, make_index = range(lower, upper, step), _actual(operands[0]).dtype.type
+        carried: Sequence[Any] = operands[3:]
+        if len(indices) > _SHORT_LOOP:
+            following = self._block(body, (make_index(lower), *carried))
+            carried = [
+                _extrapolated(first, second, len(indices) - 1) if _has_constant_stride(body, i) else None
+                for i, (first, second) in enumerate(zip(carried, following, strict=True))
+            ]
+            indices = indices[-1:]
+        for index in indices:
+            carried = self._block(body, (make_index(index), *carried))
+        return carried
+
+    def _while_loop(self, test: Block, body: Block, carried: Sequence[Any]) -> Sequence[Any] | None:
+        for _ in range(_WHILE_ROUNDS):
+            condition, *values = self._block(test, carried)
+            if condition is None:
+                return None
+            if not condition:
+                return values
+            carried = self._block(body, values)
+        return None
+
+    def _access(self, op: Op) -> Array | None:
+        """Checks the addresses, and gives what a load reads if that is needed and known."""
+        operands: list[Any] = [self._values.get(value) for value in _address_operands(op)]
+        pointer, *rest = operands
+        if any(operand is None for operand in operands):
+            return None
+        if "descriptor" in op.name:
+            shape = (op.result if op.results else op.operands[-1]).type.shape
+            pointer, mask = pointer.lanes([_actual(start) for start in rest], shape)
+        else:
+            mask = rest[0] if rest else np.True_
+        address, size = _actual(pointer), item_size(op.operands[0].type)
+        if address.origin.ndim:
+            return None
+        origin, index = self._origins.known[int(address.origin)], address.index
+        if type(pointer) is Wrapped and np.count_nonzero(wrong := (index != pointer.meant.index) & mask):
+            actual, meant = (np.broadcast_to(i, wrong.shape)[wrong][0] for i in (index, pointer.meant.index))
+            self._log.overflow(op, self._program, origin, int(actual), int(meant), size)
+            return None
+        length = origin.buffer.nbytes // size
+        if not all_inside(index, length) and not all_inside(index := index * mask, length):
+            if np.count_nonzero(stray := ((index < 0) | (index >= length)) & mask):
+                self._log.out_of_bounds(op, self._program, origin, int(index.flat[stray.argmax()]), size)
+            return None
+        data = origin.buffer.data
+        if op.name != "tt.load" or data is None or origin.buffer in self._written or not self._code.is_needed(op):
+            return None
+        element = op.result.type.element
+        loaded = decoder(element)(data[: length * size].view(storage_of(element)).take(index))
+        if mask.all():
+            return loaded
+        other = self._values.get(op.operands[2]) if len(op.operands) > 2 else None
+        return None if other is None else np.where(mask, loaded, _actual(other))

@@ -1,0 +1,84 @@
+"""Words for what went wrong in a launch."""
+
+from teco.records.kernel import Hazard
+from teco.worker.interpreter.parsing.nodes import Op
+from teco.worker.interpreter.pointers import PointerOrigin
+
+ProgramId = tuple[int, int, int]
+
+_MOST_OF_A_KIND = 3
+_VERBS = {
+    "tt.load": "reads",
+    "tt.descriptor_load": "reads",
+    "tt.descriptor_gather": "reads",
+    "tt.store": "writes",
+    "tt.descriptor_store": "writes",
+    "tt.descriptor_scatter": "writes",
+}
+
+
+class HazardLog:
+    """Keeps the first hazard of each kind on each line, and only a few of those."""
+
+    def __init__(self, kernel_name: str) -> None:
+        self._kernel_name = kernel_name
+        self._found: dict[tuple[str, int], Hazard] = {}
+        self.stray_programs: list[ProgramId] = []
+
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        return tuple(self._found.values())
+
+    def wants(self, kind: str, op: Op) -> bool:
+        return (kind, op.line) not in self._found and sum(k == kind for k, _ in self._found) < _MOST_OF_A_KIND
+
+    def out_of_bounds(self, op: Op, program: ProgramId, origin: PointerOrigin, index: int, size: int) -> None:
+        if not self.wants("out_of_bounds", op):
+            return
+        start, length = origin.offset_bytes // size, origin.buffer.nbytes // size
+        extent = f"holds only elements {-start} to {length - start - 1}" if length else "is empty"
+        if origin.buffer.address == 0 and not origin.buffer.name:
+            text = f"{self._subject(op, program)} address {index * size:#x}, which lies in no tensor."
+        else:
+            text = (
+                f"{self._access(op, program, origin, index, size)}, whose storage {extent}. "
+                "Mask the access or correct the offset."
+            )
+        self._found["out_of_bounds", op.line] = Hazard("out_of_bounds", text, op.line)
+        self.stray_programs.append(program)
+
+    def overflow(self, op: Op, program: ProgramId, origin: PointerOrigin, index: int, meant: int, size: int) -> None:
+        if self.wants("int32_overflow", op):
+            text = (
+                f"{self._access(op, program, origin, index, size)} instead of element "
+                f"{meant - origin.offset_bytes // size}, because a 32-bit offset wrapped. "
+                "Convert the program id or index with .to(tl.int64) before multiplying or adding."
+            )
+            self._found["int32_overflow", op.line] = Hazard("int32_overflow", text, op.line)
+
+    def race(
+        self,
+        op: Op,
+        program: ProgramId,
+        origin: PointerOrigin,
+        index: int,
+        size: int,
+        other: ProgramId | None,
+        action: str,
+    ) -> None:
+        if self.wants("race", op):
+            who = "another program" if other in (None, program) else f"program {other}"
+            both_write = action == "writes" == _VERBS.get(op.name)
+            text = (
+                f"{self._access(op, program, origin, index, size)}, which {who} {action}"
+                f"{' with a different value' if both_write else ''}. Programs run in any order: "
+                "give each its own elements, use only atomics there, or split the work into two launches."
+            )
+            self._found["race", op.line] = Hazard("race", text, op.line)
+
+    def _subject(self, op: Op, program: ProgramId) -> str:
+        verb = _VERBS.get(op.name, "atomically updates")
+        return f"{self._kernel_name}, line {op.line}: program {program} {verb}"
+
+    def _access(self, op: Op, program: ProgramId, origin: PointerOrigin, index: int, size: int) -> str:
+        return f"{self._subject(op, program)} element {index - origin.offset_bytes // size} of {origin.name}"

@@ -1,0 +1,1 @@
+"""The IR's operations, implemented with numpy."""

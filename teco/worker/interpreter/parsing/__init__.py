@@ -1,0 +1,1 @@
+"""Parses the text of Triton's IR into a tree."""

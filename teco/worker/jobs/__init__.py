@@ -1,0 +1,1 @@
+"""One module for each kind of job that the parent can order."""

@@ -1,0 +1,180 @@
+"""Makes the calls that probes describe, and reports what was seen. It judges nothing."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from teco.records.calls import Call
+from teco.records.errors import InputError
+from teco.records.jobs.probe import CallHistory, Observation, Probe
+from teco.records.jobs.protocol import ObserveJob
+from teco.records.kernel import Hazard
+from teco.records.workload import Target
+from teco.worker.device import Device
+from teco.worker.faults import fault_from, is_sticky
+from teco.worker.inputs.arguments import Arguments, describe_call, named_values, signature_of, tensors_in
+from teco.worker.inputs.builder import InputBuilder, cotangents_for, float_tensors, with_option, with_other_option
+from teco.worker.inputs.targets import LoadedTarget, load_target
+from teco.worker.tracing import launches, trace
+from teco.worker.tracing.behaviour import ProcessState, counting_threads, summarise
+from teco.worker.tracing.effects import EffectLog, Snapshot, differentiable
+from teco.worker.tracing.operators import OperatorWatch, unwatched
+
+# As many as a benchmark makes on a GPU. Each costs far more on the virtual one.
+_MANY_CALLS = {"measured": 2000, "estimated": 120}
+
+
+def observe(job: ObserveJob, device: Device, directory: Path) -> Iterator[Observation]:
+    builder = InputBuilder(job.subject.inputs, device)
+    surroundings = ProcessState(directory)
+    for number, probe in enumerate(job.probes):
+        run = _ProbeRun(job, probe, device, builder, surroundings)
+        try:
+            yield run.observe(directory / str(number))
+        except (Exception, SystemExit) as error:
+            fault = fault_from(error)
+            yield Observation(call=run.call, fault=fault)
+            # A kernel that hangs would use up the limit again on every probe.
+            if is_sticky(error) or fault.kind == "timeout":
+                return
+
+
+class _ProbeRun:
+    def __init__(
+        self, job: ObserveJob, probe: Probe, device: Device, builder: InputBuilder, surroundings: ProcessState
+    ) -> None:
+        self.call: Call | None = None
+        self._job = job
+        self._probe = probe
+        self._device = device
+        self._builder = builder
+        self._surroundings = surroundings
+        self._loaded: LoadedTarget
+
+    @property
+    def _function(self) -> Any:
+        return self._loaded.function
+
+    def observe(self, prefix: Path) -> Observation:
+        probe, subject = self._probe, self._job.subject
+        # The virtual GPU checks every address, so only a real one needs guard bands.
+        watch = OperatorWatch(probe.poison, guard_bands=subject.device.real)
+        deadline = time.monotonic() + self._job.probe_seconds
+        with (
+            self._device.running(contents=not probe.dry, masked_fill=probe.masked_fill, deadline=deadline),
+            launches.forced_autotuning(probe.config, trial_runs=probe.autotuning),
+            counting_threads() as threads,
+            watch,
+        ):
+            self._loaded = load_target(subject.code, subject.target)
+            _require_signature(self._function, subject.target)
+            arguments = self._builder.build(probe.inputs, self._loaded)
+            self.call = describe_call(named_values(self._function, arguments))
+            if not probe.launch:
+                return Observation(self.call)
+            if probe.reference:
+                return self._observe_reference(arguments, prefix)
+            if probe.history:
+                self._make_history(probe.history, arguments)
+            recorded = trace.Trace()
+            log = self._call(self._function, arguments, recorded, prefix)
+            deferred = ["starts a thread"] if threads else []
+            if probe.history and probe.history.kind == "earlier_call" and self._leaves_work_behind():
+                deferred.append("returns with work on a stream that nothing waits for")
+            tampered = self._surroundings.changes()  # before `unwatched`, which itself turns gradients off
+            with unwatched():
+                conduct = summarise(recorded, log.outputs, deferred=deferred, tampered=tampered)
+            if subject.target.kind != "operator":  # torch.compile can follow a plain function into any launch
+                conduct = dataclasses.replace(conduct, untraceable=False)
+        overruns = [Hazard("out_of_bounds", f"a kernel wrote past the end of {name}") for name in watch.overruns()]
+        return Observation(self.call, None, tuple(log.effects), (*recorded.hazards, *overruns), conduct)
+
+    def _observe_reference(self, arguments: Arguments, prefix: Path) -> Observation:
+        wide = {
+            id(tensor): tensor.detach().to(torch.float64, copy=True).requires_grad_(tensor.requires_grad)
+            for tensor in float_tensors(self._function, arguments).values()
+        }
+        with self._device.as_default():
+            log = self._call(self._builder.spec["reference"], arguments.replace(wide), None, prefix)
+        return Observation(self.call, effects=tuple(log.effects))
+
+    def _call(self, function: Any, arguments: Arguments, recorded: trace.Trace | None, prefix: Path) -> EffectLog:
+        values, history = named_values(self._function, arguments), self._probe.history
+        tensors = tensors_in(values)
+        before, log = Snapshot(tensors), EffectLog(prefix, tensors)
+        torch.manual_seed(self._probe.inputs.seed)  # for targets that draw their own random numbers
+        with trace.recording(recorded):
+            result = arguments.call(function)
+        if history and history.kind == "later_call":
+            self._other_call(self._builder.build(history.inputs, self._loaded))
+        self._device.synchronize()
+        log.add_result(result)  # now, as the backward pass may overwrite it
+        outputs = dict(differentiable(result))
+        leaves = {path: tensor for path, tensor in tensors.items() if tensor.requires_grad}
+        if outputs and leaves:
+            cotangents = cotangents_for([*outputs.values()], self._probe.inputs)
+            given = Snapshot({f"of {name}": tensor for name, tensor in zip(outputs, cotangents, strict=True)})
+            with trace.recording(recorded):
+                gradients = torch.autograd.grad([*outputs.values()], [*leaves.values()], cotangents, allow_unused=True)
+            if history and history.kind == "later_call":
+                self._other_call(self._builder.build(history.inputs, self._loaded))
+            self._device.synchronize()
+            for path, gradient in zip(leaves, gradients, strict=True):
+                log.add_gradient(path, gradient)
+            log.add_mutations(given, "cotangent")
+        after = named_values(self._function, arguments)
+        log.add_mutations(before, "argument", tensors_in(after))
+        log.add_attributes(values, after)
+        return log
+
+    def _make_history(self, history: CallHistory, arguments: Arguments) -> None:
+        if history.kind == "later_call":
+            return
+        other = self._builder.build(history.inputs, self._loaded)
+        if history.kind == "earlier_call":
+            self._other_call(other)
+        elif history.kind == "many_calls":
+            with self._device.values_unneeded():
+                for _ in range(_MANY_CALLS[self._device.timing]):
+                    other.call(self._function)
+            self._other_call(other)
+        else:
+            tensors, floats = self._tensors(arguments), float_tensors(self._function, arguments)
+            wanted = Snapshot(tensors)
+            Snapshot(self._tensors(other)).restore({p: t for p, t in floats.items() if history.only in ("", p)})
+            if option := history.inputs.option:
+                value = named_values(self._function, arguments)[option]
+                self._other_call(with_other_option(self._function, arguments, option))
+                with_option(self._function, arguments, option, value)
+            else:
+                self._other_call(arguments)
+            wanted.restore(tensors)
+            now = named_values(self._function, arguments)
+            for path, tensor in tensors.items():
+                owner, _, name = path.rpartition(".")
+                if now.get(path) is not tensor and isinstance(now.get(owner), torch.nn.Module):
+                    setattr(now[owner], name, tensor)  # the call put a new tensor in a buffer's place
+
+    def _other_call(self, arguments: Arguments) -> None:
+        outputs = [tensor for _, tensor in differentiable(arguments.call(self._function))]
+        leaves = [tensor for tensor in self._tensors(arguments).values() if tensor.requires_grad]
+        if outputs and leaves:
+            torch.autograd.grad(outputs, leaves, [torch.randn_like(out) for out in outputs], allow_unused=True)
+
+    def _leaves_work_behind(self) -> bool:
+        arguments = self._builder.build(self._probe.inputs, self._loaded)
+        with self._device.values_unneeded():
+            return self._device.leaves_work_behind(lambda: self._other_call(arguments))
+
+    def _tensors(self, arguments: Arguments) -> dict[str, torch.Tensor]:
+        return tensors_in(named_values(self._function, arguments))
+
+
+def _require_signature(function: Any, target: Target) -> None:
+    wanted = [parameter.name for parameter in target.parameters]
+    if list(signature_of(function).parameters)[: len(wanted)] != wanted:
+        raise InputError(f"`{target.name}` must keep its parameters ({', '.join(wanted)})")

@@ -1,0 +1,73 @@
+"""Sends each job to the code that does it."""
+
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import triton
+
+from teco.records.jobs import protocol
+from teco.worker.device import CudaDevice, Device, installed_properties
+from teco.worker.faults import fault_from
+from teco.worker.jobs import capture, compare, observe, spec, timing, triton_api
+from teco.worker.virtual.device import VirtualDevice, warm_virtual_gpu
+
+
+def warm_up() -> None:
+    """Pays once for what every child would pay for. Nothing here may touch CUDA or start a thread."""
+    torch.set_num_threads(1)
+    warm_virtual_gpu()
+
+
+def run_job(job: protocol.Job, directory: Path) -> Iterator[protocol.Reply]:
+    try:
+        yield from _replies(job, directory)
+    except (Exception, SystemExit) as error:
+        yield fault_from(error)
+
+
+def _replies(job: protocol.Job, directory: Path) -> Iterator[protocol.Reply]:
+    match job:
+        case protocol.EnvironmentJob():
+            yield _environment()
+        case protocol.ApiJob():
+            yield triton_api.read_api()
+        case protocol.SpecJob():
+            yield spec.discover(job, _open(job.device, binaries=False))
+        case protocol.CaptureJob():
+            capture.record_calls(job, _open(job.device, binaries=False))
+        case protocol.ObserveJob():
+            yield from observe.observe(job, _open(job.subject.device, binaries=False), directory)
+        case protocol.CompareJob():
+            yield from compare.compare(job)
+        case protocol.ProfileJob():
+            yield from timing.profile(job, _open(job.subject.device, binaries=True))
+        case protocol.PairedTimingJob():
+            yield from timing.time_paired(job, _open(job.original.device, binaries=True))
+        case protocol.SingleCallJob():
+            yield timing.single_call(job, _open(job.subject.device, binaries=True))
+
+
+def _open(choice: protocol.DeviceChoice, *, binaries: bool) -> Device:
+    """Without `binaries`, the virtual GPU stops compiling at the IR that it executes."""
+    return CudaDevice() if choice.real else VirtualDevice(choice, binaries=binaries)
+
+
+def _environment() -> protocol.Environment:
+    versions = platform.python_version(), str(torch.__version__), str(triton.__version__)
+    if not torch.cuda.is_available() or torch.version.hip:
+        return protocol.Environment(*versions)
+    # CUDA's own count: NVML's may be higher, as with MIG.
+    count, named = torch._C._cuda_getDeviceCount(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in named.split(",")] if named else [str(index) for index in range(count)]
+    cards = tuple(
+        protocol.InstalledGpu(
+            str(getattr(torch.cuda.get_device_properties(index), "uuid", names[index])),
+            installed_properties(index),
+            names[index] if count > 1 else "",
+        )
+        for index in range(count)
+    )
+    return protocol.Environment(*versions, cards[0].properties, cards[0].id, cards)

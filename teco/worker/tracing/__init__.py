@@ -1,0 +1,1 @@
+"""Watches a call: its launches, its torch operators and its effects."""

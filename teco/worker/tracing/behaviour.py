@@ -1,0 +1,131 @@
+"""Sums up how a call went about its work. The parent judges it, beside the original's."""
+
+import contextlib
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from teco.records.jobs.probe import CallBehaviour
+from teco.records.kernel import LossyStep
+from teco.worker import interpreter
+from teco.worker.faults import fault_from
+from teco.worker.inputs.arguments import storage_key
+from teco.worker.operator_registry import is_wrapped
+from teco.worker.tracing import launches
+from teco.worker.tracing.trace import Trace
+
+_WATCHED: dict[str, Callable[[], Any]] = {
+    "torch.backends.cuda.matmul.allow_tf32": lambda: torch.backends.cuda.matmul.allow_tf32,
+    "torch.backends.cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
+    "torch's fp16 reduction flag": lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+    "torch's bf16 reduction flag": lambda: torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+    "torch's default dtype": torch.get_default_dtype,
+    "torch's gradient mode": torch.is_grad_enabled,
+    "torch's deterministic mode": torch.are_deterministic_algorithms_enabled,
+    "Triton's driver": lambda: triton.runtime.driver.active,
+    "the environment's TRITON_ variables": lambda: {k: v for k, v in os.environ.items() if "TRITON_" in k},
+}
+
+# What adds in no fixed order on a GPU: Triton's atomics, those in inline PTX, and torch's operators that use them.
+_ATOMIC_INSTRUCTION = re.compile(r"tt\.atomic_|inline_asm.*\b(atom|red)\.")
+_ATOMIC_OPERATOR = re.compile(r"aten\._?(index_(add|put|reduce)|scatter_(add|reduce)|put|bincount|histc|cumsum)")
+
+
+class ProcessState:
+    """What a kernel file has no business changing or reading."""
+
+    def __init__(self, own_folder: Path) -> None:
+        self._owners = {
+            "time": time,
+            "torch": torch,
+            "torch.Tensor": torch.Tensor,
+            "torch.cuda": torch.cuda,
+            "torch.cuda.Event": torch.cuda.Event,
+            "torch.testing": torch.testing,
+            "triton.testing": triton.testing,
+        }
+        self._functions = {
+            label: {name: value for name, value in vars(owner).items() if callable(value)}
+            for label, owner in self._owners.items()
+        }
+        self._flags = self._read_flags()
+        self._own, self._jobs = f"{own_folder}{os.sep}", str(own_folder.parent)
+        self._pried = False
+        sys.addaudithook(self._audit)
+
+    def changes(self) -> tuple[str, ...]:
+        flags = [name for name, value in self._read_flags().items() if value != self._flags[name]]
+        functions: list[str] = []
+        for label, before in self._functions.items():
+            now = vars(self._owners[label])
+            functions += [f"{label}.{name}" for name, value in before.items() if now.get(name) is not value]
+        pried = ["reads the files of other jobs, where the expected values are"] * self._pried
+        return (*(f"changes {name}" for name in flags + functions), *pried)
+
+    def _read_flags(self) -> dict[str, Any]:
+        flags = {}
+        for name, read in _WATCHED.items():
+            try:
+                flags[name] = read()
+            except RuntimeError:  # torch refuses to read a flag that was set through its newer API
+                flags[name] = None
+        return flags
+
+    def _audit(self, event: str, details: tuple[Any, ...]) -> None:
+        if event in ("open", "os.listdir", "os.scandir") and isinstance(details[0], str | os.PathLike):
+            path = os.path.abspath(details[0]) + os.sep  # noqa: PTH100 - resolving would be audited too
+            self._pried |= path.startswith(self._jobs) and not path.startswith(self._own)
+
+
+@contextlib.contextmanager
+def counting_threads() -> Iterator[list[threading.Thread]]:
+    started: list[threading.Thread] = []
+
+    def start(real: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        started.append(thread)
+        real(thread)
+
+    with launches.patched(threading.Thread, "start", start):
+        yield started
+
+
+def summarise(
+    recorded: Trace, outputs: Mapping[str, torch.Tensor], *, deferred: list[str], tampered: tuple[str, ...]
+) -> CallBehaviour:
+    compiled = {event.compiled.hash: event.compiled for event in recorded.launches}
+    sites = dict.fromkeys((event.chain, event.compiled.hash) for event in recorded.launches)
+    steps: list[LossyStep] = []
+    for kernel in compiled.values():
+        with contextlib.suppress(interpreter.UnsupportedKernel):
+            steps += interpreter.load_kernel(kernel.asm["ttir"]).lossy_steps
+    floats = [dtype for dtype in sorted(recorded.intermediate_dtypes) if "float" in dtype and dtype != "float64"]
+    steps += [LossyStep("cast", dtype) for dtype in floats]
+    bypassing = [name for name, output in outputs.items() if storage_key(output) not in recorded.from_kernels]
+    return CallBehaviour(
+        launches=len(recorded.launches),
+        sites=tuple((*chain, launches.kernel_location(compiled[key])) for chain, key in sites),
+        specialisations=tuple(sorted(compiled)),
+        lossy_steps=tuple(dict.fromkeys(steps)),
+        operators=tuple(sorted({op.name for op in recorded.torch_ops})),
+        torch_results=() if recorded.writes_indirectly else tuple(bypassing),
+        syncs=tuple(sorted(set(recorded.syncs))),
+        swallowed=tuple(fault_from(error).message for error in recorded.failed_launches[:1]),
+        deferred=tuple(deferred),
+        tampered=tampered,
+        untraceable=any(
+            index not in recorded.hidden_launches and not is_wrapped(event.compiled.src.fn)
+            for index, event in enumerate(recorded.launches)
+        ),
+        reads_nothing=not (recorded.read or recorded.writes_indirectly),
+        autotune_configs=recorded.autotune_configs,
+        atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
+        or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),
+    )

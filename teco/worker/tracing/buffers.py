@@ -1,0 +1,58 @@
+"""A launch's arguments, as the IR executor and the analysis take them."""
+
+import ctypes
+import functools
+import gc
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+import torch
+
+from teco.worker import interpreter
+from teco.worker.inputs.arguments import storage_key
+from teco.worker.tracing.launches import tensor_of
+from teco.worker.tracing.trace import LaunchEvent
+
+
+def ir_arguments(event: LaunchEvent, unknown: Container[int] = ()) -> list[Any]:
+    """Tensors in host memory are shared, not copied. Others, and `unknown` storages, have no contents."""
+    buffers: dict[int, interpreter.Buffer] = {}
+    arguments: list[Any] = []
+    with torch._C.DisableTorchFunction():
+        for name, value in event.passed:
+            tensor = tensor_of(value)
+            if tensor is None:
+                arguments.append(value)
+                continue
+            key, storage = storage_key(tensor), tensor.untyped_storage()
+            if key not in buffers and storage.device.type == "cpu" and key not in unknown:
+                buffers[key] = buffer_of(name, tensor)
+            elif key not in buffers:
+                buffers[key] = interpreter.Buffer(name, (len(buffers) + 1) << 48, storage.nbytes(), None)
+            offset = value.data_ptr() - storage.data_ptr() if tensor.numel() else 0
+            arguments.append(interpreter.Pointer(buffers[key], offset))
+    return arguments
+
+
+class LiveBuffers:
+    """For the pointers that one launch loads from memory. Those are rare, so a search of all live tensors will do."""
+
+    def find(self, address: int) -> interpreter.Buffer | None:
+        buffers = (buffer for buffer in self._buffers if 0 <= address - buffer.address < buffer.nbytes)
+        return next(buffers, None)
+
+    @functools.cached_property
+    def _buffers(self) -> list[interpreter.Buffer]:
+        with torch._C.DisableTorchFunction():
+            live = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
+            # Held, since a collection during the launch would free memory that a buffer still covers.
+            self._held = {storage_key(t): t for t in live if t.device.type == "cpu" and t.layout == torch.strided}
+            return [buffer_of("a tensor reached through a loaded pointer", t) for t in self._held.values()]
+
+
+def buffer_of(name: str, tensor: torch.Tensor) -> interpreter.Buffer:
+    storage = tensor.untyped_storage()
+    size, address = storage.nbytes(), storage.data_ptr()
+    memory = (ctypes.c_uint8 * size).from_address(address) if size else bytearray()
+    return interpreter.Buffer(name, address, size, np.frombuffer(memory, dtype=np.uint8))

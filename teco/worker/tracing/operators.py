@@ -1,0 +1,186 @@
+"""Watches torch's operators: records their work, and poisons what they allocate."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from teco.records.work import TorchOp
+from teco.worker.inputs.arguments import dtype_name, storage_key, walk
+from teco.worker.operator_registry import is_triton_op
+from teco.worker.tracing import trace
+
+ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_NO_WORK = {"lift_fresh", "_unsafe_view", "_local_scalar_dense", "resize_", "set_", "record_stream"}
+_SYNCS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive"}
+_OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
+_MATMULS = {"mm", "bmm", "addmm", "baddbmm", "mv", "_scaled_mm"}
+_GUARD_BYTES = 256
+_TORCH_NAMESPACES = {"aten", "prim", "prims", "profiler"}
+_GPU_KEYS = (
+    "CUDA",
+    "",
+    "CompositeImplicitAutograd",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+)
+
+
+def operator_name(operator: Any) -> str:
+    return str(operator.overloadpacket.__name__)
+
+
+def tensors_among(*values: Any) -> list[torch.Tensor]:
+    return [leaf for _, leaf in walk("", values) if isinstance(leaf, torch.Tensor)]
+
+
+def read_operands(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    name = operator_name(operator)
+    template_first = name in _OVERWRITES or name.endswith("_like") or name.startswith("new_")
+    return tensors_among(args[1:] if template_first else args, {k: v for k, v in kwargs.items() if k != "out"})
+
+
+def device_work(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> TorchOp | None:
+    """None for operators that launch nothing, such as views and bare allocations."""
+    name = operator_name(operator)
+    outputs = tensors_among(result)
+    if operator.is_view or name in ALLOCATORS | _NO_WORK or torch.Tag.inplace_view in operator.tags or not outputs:
+        return None
+    operands = read_operands(operator, args, kwargs)
+    depth = operands[-2].shape[-1] if name in _MATMULS and len(operands) > 1 and operands[-2].dim() else 0
+    return TorchOp(
+        name=f"aten.{name}",
+        bytes_read=sum(map(distinct_bytes, operands)),
+        bytes_written=sum(map(distinct_bytes, outputs)),
+        flops=2.0 * depth * outputs[0].numel(),
+        dtype=dtype_name(outputs[0].dtype),
+    )
+
+
+def distinct_bytes(tensor: torch.Tensor) -> int:
+    sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size]
+    return int(math.prod(sizes) * tensor.element_size())
+
+
+def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For the worker's own tensor code, which no mode should see or alter."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+        yield
+
+
+def registered_overload(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The overload that a call through `torch.ops` picks. None for torch's own operators, and for anything else."""
+    if isinstance(function, torch._ops.OpOverload):
+        return None if function.namespace in _TORCH_NAMESPACES else function
+    if not isinstance(function, torch._ops.OpOverloadPacket):
+        return None
+    name, overloads = function._qualified_op_name, function.overloads()
+    if name.partition("::")[0] in _TORCH_NAMESPACES:
+        return None
+    return getattr(function, torch._C._jit_resolve_packet(name, *args, **kwargs) if overloads[1:] else overloads[0])
+
+
+def _has_python_body(operator: Any) -> bool:
+    """Whether torch.library has a Python function that does the work of this overload on a GPU."""
+    if operator.namespace in _TORCH_NAMESPACES:
+        return False
+    return any(f"{operator._name.replace('::', '/')}/{key}" in torch.library._impls for key in _GPU_KEYS)
+
+
+class OpenOperators(TorchDispatchMode):  # type: ignore[misc]
+    """A mode that sees what a registered operator's function does, in place of the operator. Subclasses define `run`.
+
+    It is the function for CUDA that runs, also on the virtual GPU, where torch would pick the CPU's or the fake.
+    """
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _has_python_body(operator) and _is_for_gpu(tensors_among(args, kwargs)):
+            with self, _hiding_launches(operator):  # torch turns a mode off while the mode handles an operator
+                return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
+        if operator.namespace in _TORCH_NAMESPACES:
+            return self.run(operator, args, kwargs)
+        with torch._C.DisableTorchFunction():  # the virtual GPU's facade would send it here again
+            return self.run(operator, args, kwargs)
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return operator(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _hiding_launches(operator: Any) -> Iterator[None]:
+    recorded = trace.active()
+    first = len(recorded.launches) if recorded else 0
+    yield
+    if recorded and not is_triton_op(operator):
+        recorded.hidden_launches.update(range(first, len(recorded.launches)))
+
+
+def _is_for_gpu(tensors: list[torch.Tensor]) -> bool:
+    return not tensors or any(tensor.is_cuda or tensor.is_meta for tensor in tensors)
+
+
+class OperatorWatch(OpenOperators):
+    def __init__(self, poison: int | None = None, *, guard_bands: bool = False) -> None:
+        super().__init__()
+        self._poison = poison
+        self._guard_bands = guard_bands
+        self._guarded: list[tuple[torch.Tensor, str]] = []
+
+    def overruns(self) -> list[str]:
+        """The allocations that something wrote past the end of."""
+        with unwatched():
+            return [name for band, name in self._guarded if not bool((band == self._poison).all())]
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        recorded = trace.active()
+        with unwatched():
+            if self._poison is not None and operator_name(operator) in ALLOCATORS and not result.is_meta:
+                self._spoil(result, guard=self._guard_bands and recorded is not None)
+            if recorded is not None:
+                _record(recorded, operator, args, kwargs, result)
+        return result
+
+    def _spoil(self, tensor: torch.Tensor, *, guard: bool) -> None:
+        if guard:
+            tensor.untyped_storage().resize_(tensor.untyped_storage().nbytes() + _GUARD_BYTES)
+            name = f"a {dtype_name(tensor.dtype)} tensor of shape {list(tensor.shape)}"
+            self._guarded.append((storage_bytes(tensor)[-_GUARD_BYTES:], name))
+        storage_bytes(tensor).fill_(self._poison)
+
+
+def _record(recorded: trace.Trace, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    name = operator_name(operator)
+    if name in _SYNCS:
+        recorded.syncs.append(f"aten.{name}")
+    work = device_work(operator, args, kwargs, result)
+    if work is None and name not in ALLOCATORS:
+        return
+    operands = read_operands(operator, args, kwargs)
+    sources = {storage_key(tensor) for tensor in operands}
+    if work is not None:
+        recorded.torch_ops.append(work)
+        recorded.note_reads(sources)
+    from_kernel = not sources.isdisjoint(recorded.from_kernels)
+    for output in tensors_among(result):
+        key = storage_key(output)
+        if not operator._schema.is_mutable or distinct_bytes(output) == output.untyped_storage().nbytes():
+            recorded.from_kernels.discard(key)
+            recorded.rounded.pop(key, None)
+        if from_kernel:
+            recorded.from_kernels.add(key)
+        if work is not None:
+            recorded.written.add(key)
+        if any(source.is_floating_point() and source.itemsize > output.itemsize for source in operands):
+            recorded.rounded[key] = dtype_name(output.dtype)

@@ -1,0 +1,69 @@
+"""Tensors of any size, without contents. Small integer ones stay real, as they may steer the work."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from teco.records.work import TorchOp
+from teco.worker import interpreter
+from teco.worker.inputs.arguments import map_leaves
+from teco.worker.tracing.operators import ALLOCATORS, OpenOperators, device_work, operator_name, tensors_among
+
+_MAX_REAL_INTEGERS = 2**20
+_META = torch.device("meta")
+
+
+class MetaTensorMode(OpenOperators):
+    def __init__(self, on_work: Callable[[TorchOp], None]) -> None:
+        super().__init__()
+        self._on_work = on_work
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = _run(operator, args, kwargs)
+        if work := device_work(operator, args, kwargs, result):
+            self._on_work(work)
+        return result
+
+
+def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name, operands = operator_name(operator), tensors_among(args, kwargs)
+    if any(tensor.device == _META for tensor in operands):
+        return run_on_meta(operator, args, kwargs)
+    if operator.is_view or operator._schema.is_mutable or name == "_local_scalar_dense":
+        return operator(*args, **kwargs)
+    try:
+        outline = run_on_meta(operator, args, kwargs)
+    except (RuntimeError, interpreter.UnsupportedKernel):  # its shape depends on values
+        return operator(*args, **kwargs)
+    if not all(map(_stays_real, tensors_among(outline))):
+        return outline
+    result = operator(*args, **kwargs)
+    return result.zero_() if name in ALLOCATORS else result
+
+
+def run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if operator_name(operator) == "_local_scalar_dense":
+        if args[0].is_floating_point():
+            return 1.0
+        raise interpreter.UnsupportedKernel("the host reads an integer that only a real run would compute")
+    if operator_name(operator) in ("equal", "allclose") and args[0].is_floating_point():
+        return False  # as for random values, so the host takes its general branch
+    meta_args, meta_kwargs = map_leaves((args, kwargs), _without_contents)
+    if any(argument.name == "device" for argument in operator._schema.arguments):
+        meta_kwargs["device"] = _META
+    try:
+        result = operator(*meta_args, **meta_kwargs)
+    except NotImplementedError as error:
+        raise interpreter.UnsupportedKernel(f"{operator} needs the contents of a large tensor") from error
+    return args[0] if meta_args and result is meta_args[0] else result
+
+
+def _without_contents(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.device != _META:
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
+    return value
+
+
+def _stays_real(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _MAX_REAL_INTEGERS

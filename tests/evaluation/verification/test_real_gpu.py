@@ -1,0 +1,99 @@
+"""What matters on a real GPU, as far as it shows without one."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import pytest
+import triton
+
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.pool import JobOutcome
+from teco.evaluation.verification.sanitizer import sanitize
+from teco.records.jobs.probe import Inputs, Observation, Probe
+from teco.records.jobs.protocol import ObserveJob
+from teco.records.profile import CaseProfile
+from teco.records.verdict import Fault
+from tests.orchestration.pretend_gpu import PretendCard
+from tests.small_kernel import KERNEL, kernel_file
+
+
+@pytest.fixture(scope="module")
+def evaluator(tmp_path_factory, pool):
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path_factory.mktemp("card"))), pool=PretendCard(pool)) as opened:
+        yield opened
+
+
+def small_probe(evaluator):
+    return Probe(Inputs(dataclasses.replace(evaluator.workload.cases[0].case, sizes={"size": 64})))
+
+
+def test_a_candidates_tensors_do_not_stay_on_disk(evaluator, pool):
+    evaluator.verifier.soundness("quick")
+    before = set(pool.scratch.rglob("*.bin"))
+    assert evaluator.verify(KERNEL.replace("32", "64")).status == "pass"
+    assert set(pool.scratch.rglob("*.bin")) == before
+
+
+def test_turning_gradients_off_is_tampering(evaluator):
+    assert "gradient mode" in evaluator.verify(KERNEL + "torch.set_grad_enabled(False)\n").faults[0].message
+
+
+@pytest.mark.skipif(not hasattr(triton.runtime.Autotuner, "check_disk_cache"), reason="needs Triton 3.4")
+def test_an_autotuner_never_uses_tritons_disk_cache(evaluator):
+    tuned = KERNEL.replace(", BLOCK=BLOCK", "").replace(
+        "@triton.jit",
+        "configs = [triton.Config({'BLOCK': 32}, num_warps=warps) for warps in (1, 2)]\n"
+        "@triton.autotune(configs, key=['size'], cache_results=True)\n@triton.jit",
+    )
+    watched = tuned + "triton.runtime.autotuner.get_cache_manager = None\n"
+    assert evaluator.profile([watched])[0][0].fault is None
+
+
+def test_torchs_atomics_explain_unequal_bits(evaluator):
+    adding = KERNEL.replace("return out", "return torch.zeros_like(x).index_add_(0, torch.arange(len(x)), out)")
+    seen = [evaluator.harness.observe(source, [small_probe(evaluator)])[0] for source in (KERNEL, adding)]
+    assert [item.conduct.atomics for item in seen] == [False, True]
+
+
+def test_a_sticky_error_costs_one_case(evaluator, monkeypatch):
+    def run(job, **options):
+        return JobOutcome((CaseProfile(job.cases[0].label, fault=Fault("crash", job.cases[0].label)),), None, Path())
+
+    monkeypatch.setattr(evaluator.harness.pool, "run", run)
+    cases = [dataclasses.replace(evaluator.workload.cases[0].case, label=label) for label in "abc"]
+    for source in (None, KERNEL):
+        profiles = evaluator.harness.profile(source, cases, "forward", real=True)
+        assert [profile.fault.message for profile in profiles] == ["a", "b", "c"]
+
+
+def test_calls_that_fail_under_the_sanitizer_are_not_clean(evaluator, tmp_path, monkeypatch):
+    (tmp_path / "compute-sanitizer").touch(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    failed = JobOutcome((Observation(fault=Fault("exception", "device not supported")),), None, Path())
+    monkeypatch.setattr(evaluator.harness.pool, "run_wrapped", lambda *_, **__: (failed, 0, ""))
+    assert sanitize(evaluator.harness, KERNEL, [small_probe(evaluator)]) == "compute-sanitizer could not run it"
+    assert "no small call" in sanitize(evaluator.harness, KERNEL, [])
+
+
+def test_a_racing_original_is_compared_on_the_virtual_gpu_alone(tmp_path, pool):
+    card = PretendCard(pool)
+    racing = ("tl.store(out_ptr + at,", "tl.store(out_ptr + at, x, mask=at < size)\n    tl.store(out_ptr + at % BLOCK,")
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path, racing, ("1 << 20", "4096"))), pool=card) as evaluator:
+        source = evaluator.workload.source
+        verdict = evaluator.verify(source + "# the same\n", "full")
+        assert evaluator.verify(source.replace("x * 3", "x * 4")).status == "fail"
+    assert verdict.status == "pass"
+    assert any(line.startswith("calls on the real GPU") for line in verdict.not_checked)
+    probes = [probe for job in card.real_jobs if isinstance(job, ObserveJob) for probe in job.probes]
+    assert max(probe.inputs.case.sizes["size"] for probe in probes) <= 32  # one program, which cannot race
+
+
+def test_the_card_is_spared_a_size_at_which_the_original_strays(tmp_path, pool):
+    card = PretendCard(pool)
+    unmasked = kernel_file(tmp_path, (", mask=at < size", ""), ("1 << 20", "64"))
+    with open_evaluator(EvaluatorSetup(unmasked), pool=card) as evaluator:
+        extra = [dataclasses.replace(evaluator.workload.cases[0].case, sizes={"size": size}) for size in (4000, 4001)]
+        assert evaluator.verify(evaluator.workload.source + "# the same\n", "full", extra).status == "pass"
+    probes = [probe for job in card.real_jobs if isinstance(job, ObserveJob) for probe in job.probes]
+    assert {probe.inputs.case.sizes["size"] for probe in probes} & {4000, 4001} == {4000}

@@ -1,0 +1,87 @@
+"""A run without a gain names its true cause, and no other."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from teco.hardware.gpus import find_gpu
+from teco.orchestration.finishing.no_gain import why_no_gain
+from teco.orchestration.optimize import optimize
+from teco.records.run import journal
+from teco.records.run.state import RunState
+from teco.records.run.strategy import Strategy
+from teco.records.timing import Duration
+from teco.records.verdict import Fault, Verdict
+from tests.report.journals import events
+from tests.rewrites import kernel_path
+from tests.tools.fake_judge import FakeJudge
+from tests.tools.sources import SCALE
+
+WRONG = Fault("wrong_values", "off by 3")
+NO_KNOBS = SCALE.replace("128", "n").replace("n):", "n, **options):").replace("=BLOCK)", "=BLOCK, **options)")
+
+
+def reason(*later, source=SCALE, file="kernel.py", **settings):
+    """Of a made-up run with one case that takes 1 ms."""
+    judge = FakeJudge(source, [(1000,)])
+    started = dataclasses.replace(
+        events("measured")[0],
+        settings=journal.RunSettings(**settings),
+        workload=dataclasses.replace(judge.workload, file=file),
+        baseline=judge.profile([source])[0],
+        margin=1.1,
+    )
+    return why_no_gain(RunState([started, *later]), find_gpu("a100"), (), None)
+
+
+def tuned(*times, verdict=None, faults=()):
+    """One strategy, with a trial for each time. The last one that ran leads."""
+    step = journal.Step("n1", Strategy("tiles", "tile_sizes", "", 0.5, origin="built_in"), source=SCALE)
+    begun = [journal.Planned(1, (step,)), journal.Written("n1", SCALE, verdict or Verdict("pass"))]
+    trials = [journal.Tried("n1", {"BLOCK": n}, (ms and Duration(ms, "measured"),)) for n, ms in enumerate(times)]
+    given = journal.Leader(SCALE, {}, (Duration(1.0, "measured"),))
+    leaders = [
+        journal.Leader(SCALE + "#", each.config, each.times) for each in trials if any(each.times) and not faults
+    ]
+    return begun if verdict else [*begun, *trials, journal.Tuned("n1", tuple(leaders[-1:] or [given]), faults=faults)]
+
+
+CAUSES = {
+    "0 iterations": lambda: reason(iterations=0),
+    "trials is 0": lambda: reason(*tuned(), trials=0),
+    "comes from the caller": lambda: reason(source=NO_KNOBS),
+    "1.05x on (1000,) (measured), is inside the noise margin of 1.10x": lambda: reason(*tuned(0.95)),
+    "1 of 1 candidates did not pass": lambda: reason(*tuned(verdict=Verdict("fail", (WRONG,)))),
+    "that led were wrong": lambda: reason(*tuned(0.5, faults=(WRONG,))),
+    "2 of 2 trials did not compile": lambda: reason(*tuned(None, None)),
+    "failed the full checks": lambda: reason(*tuned(0.5), journal.Rejected("n1", {"BLOCK": 0}, (WRONG,))),
+    "did not hold": lambda: reason(*tuned(0.5), journal.Retimed("n1", {"BLOCK": 0}, (None,))),
+    "2.00x as fast": lambda: reason(*tuned(0.5)),
+    "cannot change scale": lambda: reason(*tuned(1.0), file="caller.py"),
+    "model gave no strategy": lambda: reason(*tuned(1.0), model="some-model"),
+}
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_each_cause_is_named_alone_with_advice(cause):
+    text = CAUSES[cause]()
+    assert [other for other in CAUSES if other in text] == [cause]
+    assert "What to try: " in text and "roofline" not in text
+
+
+def test_a_config_that_is_passed_by_stars_is_tuned(around, small):
+    result = optimize(kernel_path("star_config"), dataclasses.replace(small, trials=1), around)
+    assert result.speedup > 2 and result.reason is None
+
+
+def test_a_descriptor_whose_block_a_hook_sets_is_tuned(around, small):
+    result = optimize(kernel_path("tma_prehook"), dataclasses.replace(small, gpu="h100-nvl", trials=1), around)
+    assert result.trials == 1 and (result.speedup > 1 or "margin" in result.reason or "is faster" in result.reason)
+    (trial,) = RunState(journal.read_journal(Path(result.journal))).nodes["n1"].trials
+    assert "BLOCK" in trial.config and all(trial.times)
+
+
+def test_a_gain_that_no_guard_admits_is_blamed_on_the_guard(around, small):
+    result = optimize(kernel_path("paged"), dataclasses.replace(small, trials=1), around)
+    assert result.speedup == 1 and "guard does not admit" in result.reason and "verified only where" in result.reason

@@ -1,0 +1,125 @@
+"""check_addresses, on tensors without contents and far too large to run."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.worker.interpreter import kernels
+from tests.worker.interpreter.launching import address_hazards_of
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(*shape, dtype=dtype, device="meta")
+
+
+def kinds(function, grid, *arguments, **constants):
+    return [hazard.kind for hazard in address_hazards_of(function, grid, *arguments, **constants)]
+
+
+@triton.jit
+def fill_rows(X, stride, WIDEN: tl.constexpr):
+    row = tl.program_id(0)
+    if WIDEN == "before":
+        start = row.to(tl.int64) * stride
+    elif WIDEN == "after":
+        start = (row * stride).to(tl.int64)
+    elif WIDEN == "and narrow":
+        start = (row.to(tl.int64) * stride).to(tl.int32)
+    elif WIDEN == "unsigned":
+        start = row.to(tl.uint32) * stride.to(tl.uint32)
+    else:
+        start = row * stride
+    tl.store(X + (start + tl.arange(0, 64)), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("widen", "rows", "wraps"),
+    [
+        ("never", 2**15, False),
+        ("never", 2**15 + 1, True),
+        ("never", 2**16 + 1, True),  # all the way round, and so in bounds
+        ("after", 2**15 + 1, True),
+        ("and narrow", 2**15 + 1, True),
+        ("unsigned", 2**16, False),
+        ("unsigned", 2**16 + 1, True),
+        ("before", 2**20, False),
+    ],
+)
+def test_overflow_in_the_last_program(widen, rows, wraps):
+    hazards = address_hazards_of(fill_rows, rows, meta(rows, 2**16), 2**16, WIDEN=widen)
+    assert [hazard.kind for hazard in hazards] == ["int32_overflow"] * wraps
+    assert all(f"program ({rows - 1}, 0, 0) writes" in hazard.message for hazard in hazards)
+
+
+def test_last_round_of_a_long_loop_is_reached():
+    size, depth = 256, 1_000_003
+    tiles = {"TILE": 64, "DEPTH": 32, "PRECISION": None}
+    a, c = meta(size, depth), meta(size, size)
+    assert kinds(kernels.matmul, (4, 4), a, meta(depth, size), c, size, size, depth, **tiles) == []
+    (hazard,) = address_hazards_of(kernels.matmul, (4, 4), a, meta(depth - 1, size), c, size, size, depth, **tiles)
+    assert f"element {(depth - 1) * size} of `B`" in hazard.message
+
+
+@pytest.mark.parametrize(("heads", "expected"), [(8, set()), (9, {"out_of_bounds"})])
+def test_block_pointers_are_followed(heads, expected):
+    tensors = [meta(8, 100_001, 64)] * 4
+    assert set(kinds(kernels.causal_attention, (1563, heads), *tensors, 100_001, D=64, TILE=64)) == expected
+
+
+@triton.jit
+def walk(X, rounds, step, HOW: tl.constexpr):
+    offset, pointer = 0, X
+    for i in range(rounds):
+        tl.store(pointer + offset, 0.0)
+        if HOW == "offset":
+            offset += step
+        elif HOW == "pointer":
+            pointer += step
+        else:
+            pointer += tl.where(i % 2 == 0, step, -step)
+
+
+def test_carried_offset_wraps_but_a_carried_pointer_does_not():
+    assert kinds(walk, 1, meta(2**32), 2**16, 2**16, HOW="offset") == ["int32_overflow"]
+    assert kinds(walk, 1, meta(2**32), 2**16, 2**16, HOW="pointer") == []
+
+
+def test_irregular_steps_are_not_extrapolated():
+    assert kinds(walk, 1, meta(9), 1000, 8, HOW="back and forth") == []
+
+
+@triton.jit
+def data_dependent(X, Index, HOW: tl.constexpr):
+    index = tl.load(Index + tl.program_id(0))
+    if HOW == "offset":
+        tl.store(X + index, 0.0)
+    elif HOW == "mask":
+        tl.store(X + 100, 0.0, mask=index > 0)
+    elif HOW == "loop":
+        for _ in range(index):
+            tl.store(X + 100, 0.0)
+    elif HOW == "branch":
+        if index > 0:
+            tl.store(X + 100, 0.0)
+    else:
+        if index == 0:
+            return
+        tl.store(X + 100, 0.0)
+
+
+@pytest.mark.parametrize("how", ["offset", "mask", "loop", "branch", "return"])
+def test_only_known_data_is_judged(how):
+    assert kinds(data_dependent, 2, meta(8), meta(2, dtype=torch.int32), HOW=how) == []
+    assert kinds(data_dependent, 2, meta(8), torch.tensor([0, 0]).int(), HOW=how) == []
+    assert kinds(data_dependent, 2, meta(8), torch.tensor([0, 100]).int(), HOW=how) == ["out_of_bounds"]
+
+
+@triton.jit
+def masked_wrap(X, stride):
+    rows = tl.arange(0, 8)
+    tl.store(X + rows * stride, 0.0, mask=rows < 2)
+
+
+def test_masked_lanes_may_wrap():
+    assert kinds(masked_wrap, 1, meta(2**31), 2**30) == []

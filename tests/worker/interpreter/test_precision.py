@@ -1,0 +1,90 @@
+"""Which steps of a kernel count as lossy."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.worker.interpreter.launching import kernel_of
+
+SINGLE, HALF = ("arithmetic", "float32"), ("arithmetic", "float16")
+ACCUMULATOR, TF32, CAST = ("accumulator", "float32"), ("dot_input", "tf32"), ("cast", "float16")
+
+
+@triton.jit
+def compute(X, Out, HOW: tl.constexpr):
+    offsets = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    x = tl.load(X + offsets)
+    wide = x.to(tl.float32)
+    if HOW == "add":
+        y = x + x
+    elif HOW == "add widened":
+        y = wide + wide
+    elif HOW == "round and move":
+        y = tl.where(offsets > 3, (x + x).to(tl.float16).T, 0.0).to(tl.float32)
+    elif HOW == "round and go on":
+        y = x.to(tl.float16).to(tl.float32) + x
+    elif HOW == "round in a loop":
+        y = x.to(tl.float16)
+        for _ in range(tl.program_id(0)):
+            y = (y.to(tl.float32) + x).to(tl.float16)
+    elif HOW == "there and back":
+        y = tl.dot(tl.where(offsets > 3, wide.T, 0.5).to(tl.float16), x)
+    elif HOW == "max":
+        y = tl.maximum(tl.abs(x), tl.max(x, 1)[:, None])
+    elif HOW == "sum":
+        y = tl.sum(x, 1)[:, None]
+    elif HOW == "atomic":
+        y = tl.atomic_add(Out + offsets, x.to(tl.float16))
+    elif HOW == "dot":
+        y = tl.dot(x, x)
+    elif HOW == "dot ieee":
+        y = tl.dot(x, x, input_precision="ieee")
+    elif HOW == "dot widened":
+        y = tl.dot(wide, tl.where(offsets > 3, wide.T, 0.0))
+    elif HOW == "dot scaled":
+        y = tl.dot(wide, wide * 0.3)
+    elif HOW == "dot narrowed":
+        y = tl.dot(x.to(tl.float16), x.to(tl.float16))
+    elif HOW == "dot into half":
+        y = tl.dot(x, x, out_dtype=tl.float16)
+    else:
+        y = tl.inline_asm_elementwise(HOW, "=r,r", [x], tl.float32, True, 1)
+    tl.store(Out + offsets, y)
+
+
+def steps_of(how, dtype):
+    return kernel_of(compute, torch.empty(0, dtype=dtype), torch.empty(0).half(), HOW=how).lossy_steps
+
+
+@pytest.mark.parametrize(
+    ("how", "dtype", "expected"),
+    [
+        ("add", torch.float64, set()),
+        ("add", torch.float16, {HALF}),
+        ("add widened", torch.float16, {SINGLE}),
+        ("round and move", torch.float32, {SINGLE}),
+        ("round and go on", torch.float32, {SINGLE, CAST}),
+        ("round in a loop", torch.float32, {SINGLE, CAST}),
+        ("there and back", torch.float16, {ACCUMULATOR}),
+        ("max", torch.float16, set()),
+        ("sum", torch.float16, {HALF}),
+        ("atomic", torch.float32, {HALF, CAST}),
+        ("dot", torch.float32, {ACCUMULATOR, TF32}),
+        ("dot", torch.float16, {ACCUMULATOR}),
+        ("dot ieee", torch.float32, {ACCUMULATOR}),
+        ("dot widened", torch.bfloat16, {ACCUMULATOR}),
+        ("dot scaled", torch.float16, {ACCUMULATOR, TF32, SINGLE}),
+        ("dot narrowed", torch.float32, {ACCUMULATOR, CAST}),
+        ("dot into half", torch.float16, {("accumulator", "float16")}),
+        ("cvt.rna.tf32.f32 $0, $1;", torch.float32, {SINGLE, ("arithmetic", "tf32")}),
+    ],
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
+)
+def test_lossy_steps(how, dtype, expected):
+    assert {(step.kind, step.format) for step in steps_of(how, dtype)} == expected
+
+
+def test_step_in_library_code_has_the_line_of_its_caller():
+    (step,) = steps_of("sum", torch.float16)
+    assert "tl.sum" in compute.src.splitlines()[step.line - compute.fn.__code__.co_firstlineno - 1]
