@@ -40,7 +40,7 @@ def reach_of(file: Path, pool: WorkerPool) -> Reach:
             reach.checked = bool(verdict.verified)
             reach.unsound = tuple(one_line(str(fault), 600) for fault in verdict.faults)
             if not reach.checked:
-                reach.reason = one_line("; ".join(line for line in verdict.not_checked if "own calls" in line), 600)
+                reach.reason = one_line("; ".join(evaluator.verifier.skipped_own_calls()), 600)
     except TecoError as error:
         reach.reason = gist(str(error), 600)
     except Exception as error:

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import teco
-from tests.commands import teco_json
+from tests.command_line import teco_json
 from tests.small_kernel import kernel_file
 
 

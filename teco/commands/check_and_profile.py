@@ -8,6 +8,7 @@ from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.verification.baseline import Expectation
+from teco.evaluation.verification.verifier import VIRTUAL_GPU_LIMITS
 from teco.hardware.roofline import roofline
 from teco.orchestration.finishing.result import estimate_error
 from teco.orchestration.run import DEFAULT_OUT, make_folder, saved_note
@@ -49,7 +50,9 @@ def check(
                 on_status(f"checking the candidate's {name}")
                 verdict = _joined(verdict, _verdict_on_entry(name, setup, evaluator, text), name)
                 notes.append(f"the verdict also covers {name}")
-        unchecked = [text for text in verdict.not_checked if verdict.status == "unchecked" and "real GPU" not in text]
+        unchecked = [
+            text for text in verdict.not_checked if verdict.status == "unchecked" and text not in VIRTUAL_GPU_LIMITS
+        ]
         return CheckResult(
             verdict=verdict.status,
             reasons=(*map(str, verdict.faults), *unchecked[-3:]),

@@ -8,10 +8,10 @@ from pathlib import Path
 from teco.commands.report_data import read_dossier
 from teco.knowledge.claims import Lesson
 from teco.knowledge.schema import RunRecord
-from teco.knowledge.storage.files import write_atomically
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.experience import find_journal
 from teco.records.errors import InputError
+from teco.records.files import write_atomically
 from teco.records.results.bench import BENCH_FILE, BenchEntry, read_bench
 from teco.records.results.report import ListedRun, ReportFormat, ReportResult, RunList
 from teco.records.run.journal import JOURNAL_SUFFIX

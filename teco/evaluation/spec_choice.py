@@ -26,7 +26,7 @@ class SpecTrial:
 def trial_of(verifier: Verifier, workload: Workload) -> SpecTrial:
     """It passes if the original is sound, and can be compared, on its own calls."""
     verdict, own = verifier.soundness("quick"), verifier.own_expectations()
-    dropped = [text for text in verdict.not_checked if "own calls" in text and verdict.status == "unchecked"]
+    dropped = verifier.skipped_own_calls() if verdict.status == "unchecked" else []
     stuck = [
         floor >= model.base.case.sizes[name] and not model.is_free(name)
         for model in verifier.size_models

@@ -16,6 +16,7 @@ from teco.evaluation.evaluator import EvaluationCache, Evaluator
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.timing.statistics import SMALLEST_GAIN
+from teco.evaluation.verification.verifier import Verifier
 from teco.hardware.cost import model_error
 from teco.knowledge.schema import Recall
 from teco.knowledge.store import KnowledgeStore
@@ -134,7 +135,7 @@ def new_run(
         if confirming and not _is_same_code(confirming.started.workload.source, evaluator.workload.source):
             raise InputError(f"{file} has changed since that run; optimise it again")
         around.observer.status("checking the original")
-        notes = _require_checkable(evaluator.verifier.soundness("quick"))
+        notes = _require_checkable(evaluator.verifier)
         make_folder(folder)
         spec = evaluator.recorded.keep(Path(evaluator.workload.file), folder) if evaluator.recorded else None
         notes += [saved_note(spec)] if spec else []
@@ -250,9 +251,10 @@ def _is_same_code(then: str, now: str) -> bool:
     return len(before) == len(after) and all(old == new or (not new and line in may_go) for line, (old, new) in pairs)
 
 
-def _require_checkable(soundness: Verdict) -> list[str]:
+def _require_checkable(verifier: Verifier) -> list[str]:
+    soundness = verifier.soundness("quick")
     if not soundness.verified:
-        reasons = [*(text for text in soundness.not_checked if "own calls" in text), *map(str, soundness.faults)]
+        reasons = [*verifier.skipped_own_calls(), *map(str, soundness.faults)]
         raise UncheckableError(f"no values of the original can be compared here: {'; '.join(reasons)}")
     return [f"the original is unsound, and only its defined values are compared: {fault}" for fault in soundness.faults]
 

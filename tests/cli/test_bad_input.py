@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests import scripted_server as scripted
-from tests.commands import teco, teco_json
+from tests.command_line import teco, teco_json
 from tests.small_kernel import kernel_file
 
 

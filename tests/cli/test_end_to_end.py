@@ -13,7 +13,7 @@ import pytest
 from teco.records.run.journal import read_journal
 from teco.records.run.state import RunState
 from tests import scripted_server as scripted
-from tests.commands import command, gpu_flag, teco, teco_json
+from tests.command_line import command, gpu_flag, teco, teco_json
 from tests.rewrites import ROW_TILE_SOFTMAX, SPLIT_SOFTMAX, kernel_path, rewrite
 from tests.small_kernel import kernel_file
 

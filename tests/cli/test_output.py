@@ -10,7 +10,7 @@ from teco.records.calls import Argument
 from teco.records.results import OptimizedCase, OptimizeResult
 from teco.records.run.model_calls import Usage
 from teco.report.terminal import show_optimization
-from tests.commands import teco
+from tests.command_line import teco
 
 
 def test_an_infinite_argument_is_still_json(capsys):

@@ -9,7 +9,7 @@ from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.experience import run_record
 from teco.records.errors import InputError
 from teco.records.run.state import RunState
-from tests.commands import teco, teco_json
+from tests.command_line import teco, teco_json
 from tests.knowledge import samples
 from tests.report.journals import events, save, save_bench
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from teco.commands.capture import CaptureSettings, capture
-from tests.commands import command
+from tests.command_line import command
 from tests.workload.recorded.programs import write
 
 ROTATE = """

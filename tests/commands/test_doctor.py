@@ -5,7 +5,7 @@ import pytest
 from teco.commands.doctor import examine_setup
 from teco.evaluation.opening import read_environment
 from tests import scripted_server as scripted
-from tests.commands import teco, teco_json
+from tests.command_line import teco, teco_json
 
 
 @pytest.fixture

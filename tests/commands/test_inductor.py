@@ -14,7 +14,7 @@ from teco.source.parsing import parse
 from teco.tools.knobs import find_knobs
 from teco.workload.inductor.config import starting_config
 from teco.workload.inductor.kernel import InductorKernel
-from tests.commands import teco, teco_json
+from tests.command_line import teco, teco_json
 
 pytestmark = pytest.mark.xdist_group("inductor")
 pinned_torch = pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="uses private parts of torch 2.11")

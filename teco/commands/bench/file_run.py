@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from teco.knowledge.storage.files import write_atomically
 from teco.orchestration import optimize as runs
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
+from teco.records.files import write_atomically
 from teco.records.results import OptimizeResult
 from teco.records.results.bench import BenchEntry, located
 from teco.records.run.journal import JOURNAL_SUFFIX, RunSettings, read_journal

@@ -18,7 +18,6 @@ from teco.evaluation.opening import choose_device, read_environment
 from teco.evaluation.runner.gpus import cards_named
 from teco.evaluation.runner.pool import WorkerPool
 from teco.hardware.cost import model_error
-from teco.knowledge.storage.files import write_atomically
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.context import Observer
 from teco.orchestration.entry_points import with_every_entry
@@ -26,6 +25,7 @@ from teco.orchestration.model_connection import ModelConnection
 from teco.orchestration.run import Services, without_secrets
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
+from teco.records.files import write_atomically
 from teco.records.results.bench import BENCH_FILE, BENCH_TABLE, BenchEntry, BenchResult, read_bench
 from teco.records.run.journal import RunSettings
 from teco.records.run.model_calls import Usage

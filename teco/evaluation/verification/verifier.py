@@ -27,7 +27,7 @@ _DOUBT = (
     "whether this is a fault of the original or of the guess by which its call was shrunk, "
     "which editing the spec would settle"
 )
-_VIRTUAL_LIMITS = (
+VIRTUAL_GPU_LIMITS = (
     "nothing ran on a real GPU: values come from executing the compiler's IR, at reduced sizes",
     "races between the threads of one program, and the accuracy of the hardware's approximate math",
     "whether the promises of tl.multiple_of, tl.max_contiguous and tl.assume are true",
@@ -65,6 +65,11 @@ class Verifier:
             tuple(self._not_checked(expectations)),
             _calls(compared),
         )
+
+    def skipped_own_calls(self) -> list[str]:
+        """Which of the workload's own calls could not be checked, and why."""
+        planned = [item for _, items in self._plan(Domain(), "quick", ()) for item in items]
+        return list(_skipped([item for item in planned if item.check.own and item.seen != real_gpu.NOT_RUN]))
 
     def own_expectations(self) -> list[Expectation]:
         """The original on its own calls, on the most real device where they can be compared."""
@@ -189,18 +194,8 @@ class Verifier:
 
     def _not_checked(self, expectations: Sequence[Expectation]) -> Iterator[str]:
         if self._real is None:
-            yield from _VIRTUAL_LIMITS
-        dropped: dict[str, list[Fault]] = {}
-        for item in expectations:
-            if item.dropped and (item.check.own or item.check.means != "int32_overflow"):
-                dropped.setdefault(_subject_of(item), []).append(item.dropped)
-        for subject, faults in dropped.items():
-            more = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
-            # A compiler's complaint comes last.
-            reason = one_line(faults[0].of_original.strip().rpartition("\n")[2], 160)
-            if faults[0].kind == "layout_assumed":
-                reason = "it seems to assume contiguous tensors, as the same values in another layout change its result"
-            yield f"{subject} where the original is no guide ({faults[0].input}{more}): {reason}"
+            yield from VIRTUAL_GPU_LIMITS
+        yield from _skipped(expectations)
         known = {fault.kind for item in expectations if item.check.own and not item.doubted for fault in item.unsound}
         doubts = [fault for item in expectations if item.doubted for fault in item.unsound if fault.kind not in known]
         yield from (f"{_DOUBT}: {one_line(str(fault), 400)}" for fault in doubts[:1])
@@ -211,6 +206,20 @@ class Verifier:
         yield from dict.fromkeys(f"{reason} (blind)" for item in usable if item.check.own for reason in item.blind)
         if any(e.file and e.tensor and e.stored_shape != e.tensor.shape for item in usable for e in item.seen.effects):
             yield "very large tensors in full: evenly spaced rows were compared, with the first and the last"
+
+
+def _skipped(expectations: Sequence[Expectation]) -> Iterator[str]:
+    dropped: dict[str, list[Fault]] = {}
+    for item in expectations:
+        if item.dropped and (item.check.own or item.check.means != "int32_overflow"):
+            dropped.setdefault(_subject_of(item), []).append(item.dropped)
+    for subject, faults in dropped.items():
+        more = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
+        # A compiler's complaint comes last.
+        reason = one_line(faults[0].of_original.strip().rpartition("\n")[2], 160)
+        if faults[0].kind == "layout_assumed":
+            reason = "it seems to assume contiguous tensors, as the same values in another layout change its result"
+        yield f"{subject} where the original is no guide ({faults[0].input}{more}): {reason}"
 
 
 def _inside(domain: Domain, expectations: list[Expectation]) -> list[Expectation]:

@@ -5,8 +5,8 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from teco.knowledge.storage.files import write_atomically
 from teco.records.errors import TecoError
+from teco.records.files import write_atomically
 
 
 class LocalCache:

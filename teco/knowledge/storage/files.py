@@ -1,10 +1,9 @@
-"""Reading and writing the store's files so that no reader ever sees half of one."""
+"""Reads the store's files, and locks the store for writing."""
 
 import codecs
 import fcntl
 import os
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,6 @@ from pathlib import Path
 from teco.knowledge.schema import FORMAT_VERSION
 from teco.records.errors import InputError
 
-_PARTIAL = ".partial"
 _BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _CONFLICT = re.compile(r"(?:\A\ufeff?|[\r\n])<{7}(?:\s)")
 
@@ -64,27 +62,6 @@ def readable(text: str) -> str:
     except UnicodeEncodeError:
         text = to_bytes(text, "utf-8").decode("cp1252", "replace")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
-    """Write, then rename. A `durable` file is on disk before it replaces the old one."""
-    path = path.resolve()  # keeps a symbolic link a link
-    partial = path.with_name(f".{os.getpid()}-{threading.get_ident()}{_PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            if path.exists():
-                os.fchmod(file.fileno(), path.stat().st_mode)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def is_partial(name: str) -> bool:
-    return name.startswith(".") and name.endswith(_PARTIAL)
 
 
 @contextmanager

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 from teco.knowledge.claims import Conditions, Evidence, Hypothesis, Lesson
 from teco.knowledge.names import normal_gpu
 from teco.knowledge.schema import FORMAT_VERSION
-from teco.knowledge.storage.files import DamagedFileError, check_format, is_partial, write_atomically
+from teco.knowledge.storage.files import DamagedFileError, check_format
 from teco.knowledge.storage.run_index import RunDigest, RunIndex, Totals
 from teco.records.codec import encode
+from teco.records.files import is_partial, write_atomically
 from teco.records.run.strategy import FAMILIES
 from teco.records.text import one_line
 

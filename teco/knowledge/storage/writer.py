@@ -14,11 +14,12 @@ from typing import Any
 from teco.knowledge.claims import Evidence, Hypothesis, Lesson, survivor
 from teco.knowledge.schema import RunRecord
 from teco.knowledge.storage import formats, markdown, patterns
-from teco.knowledge.storage.files import DamagedFileError, is_partial, write_atomically
+from teco.knowledge.storage.files import DamagedFileError
 from teco.knowledge.storage.index import StoreIndex, pattern_key, pattern_path
 from teco.knowledge.storage.markdown import MarkdownFile
 from teco.knowledge.storage.run_index import RunDigest
 from teco.records.errors import InputError
+from teco.records.files import is_partial, write_atomically
 from teco.records.text import one_line, printable
 
 _GIT_FILES = {

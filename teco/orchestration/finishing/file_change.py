@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 import re
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from teco.dispatch.codegen.patch import applied, patched_text, unified_diff
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.project_tests import run_own_tests
 from teco.records.errors import InputError
+from teco.records.files import write_atomically
 from teco.records.packages import install_folder, place_of, project_root
 from teco.records.results import OptimizeResult
 from teco.records.workload import Workload
@@ -118,15 +118,10 @@ def apply_result(result: OptimizeResult) -> OptimizeResult:
     if not result.patch:
         return dataclasses.replace(result, notes=(*result.notes, "there is no patch to apply"))
     file = Path(result.file)
-    draft = file.with_name(f".{file.name}.{os.getpid()}")
     try:
         encoding = saved_encoding(file)
-        draft.write_bytes(
-            applied(Path(result.patch).read_bytes().decode(encoding), read_as_saved(file)).encode(encoding)
-        )
-        shutil.copymode(file, draft)
-        draft.replace(file)
+        patched = applied(Path(result.patch).read_bytes().decode(encoding), read_as_saved(file))
+        write_atomically(file, patched.encode(encoding))
     except (InputError, OSError) as error:
-        draft.unlink(missing_ok=True)
         raise InputError(f"{result.patch} was written, but cannot be applied to {file}: {error}") from None
     return dataclasses.replace(result, applied=True)

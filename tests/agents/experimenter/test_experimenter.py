@@ -13,7 +13,7 @@ from teco.records.errors import InputError
 from teco.records.profile import Finding
 from tests import scripted_server as scripted
 from tests.agents.scripted_models import with_model
-from tests.commands import teco, teco_json
+from tests.command_line import teco, teco_json
 from tests.knowledge.samples import run
 from tests.orchestration.pretend_gpu import PretendCard
 from tests.small_kernel import kernel_file

@@ -25,7 +25,7 @@ from teco.records.run.journal import RunSettings
 from teco.report.bench import show_bench
 from teco.report.bench_progress import BenchProgress
 from tests import scripted_server as scripted
-from tests.commands import command
+from tests.command_line import command
 from tests.orchestration.pretend_gpu import A100, PretendCard
 from tests.small_kernel import SPEC, kernel_file
 

@@ -22,7 +22,7 @@ from teco.records.jobs.protocol import Code, CompareJob, DeviceChoice, Environme
 from teco.records.results.bench import read_bench
 from teco.records.run.journal import RunSettings, read_journal
 from teco.records.run.state import RunState
-from tests.commands import command
+from tests.command_line import command
 from tests.commands.bench.test_bench import quiet
 from tests.evaluation.runner.ray_nodes import RayNode, environment
 from tests.small_kernel import kernel_file

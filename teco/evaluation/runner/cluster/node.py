@@ -21,6 +21,7 @@ from teco.evaluation.runner.cluster.messages import (
 from teco.evaluation.runner.pool import JobLimits, WorkerPool
 from teco.records import codec
 from teco.records.errors import TecoError
+from teco.records.files import write_atomically
 from teco.records.jobs.probe import Effect
 
 
@@ -96,6 +97,4 @@ def _write(files: Mapping[str, bytes], root: Path) -> None:
     for name, data in files.items():
         path = Path(f"{root}{name}")
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(".partial")  # a running job may be importing the file
-        partial.write_bytes(data)
-        partial.replace(path)
+        write_atomically(path, data, durable=False)  # a running job may be importing the file
