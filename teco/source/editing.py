@@ -10,44 +10,27 @@ from dataclasses import dataclass
 
 from teco.records.errors import TecoError
 from teco.records.workload import SPEC_NAMES
-from teco.source.parsing import by_line, first_line, is_main_block, parse, with_newlines
+from teco.source.parsing import with_newlines
+from teco.source.splicing import Edit, span_of, spliced
+from teco.source.statements import Statement, read_statements
 
 # The parser's remarks on foreign text are not for the user, and catch_warnings is unsafe in threads.
 warnings.filterwarnings("ignore", module="<unknown>")
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_IMPORTS = (ast.Import, ast.ImportFrom)
+_Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 
 
 class EditError(TecoError):
     """The edit cannot be applied. The message tells its author what to change."""
 
 
-@dataclass(frozen=True)
-class EditedStatement:
-    """A top-level statement, or several that share a line."""
-
-    lead: str  # the blank lines and comments before it
-    text: str
-    node: ast.stmt  # the first
-    binds: frozenset[str]
-    uses: frozenset[str]
-
-    @property
-    def is_import(self) -> bool:
-        return isinstance(self.node, _IMPORTS)
-
-    @property
-    def is_definition(self) -> bool:
-        return isinstance(self.node, _DEFINITIONS)
-
-    @property
-    def is_main_block(self) -> bool:
-        return is_main_block(self.node)
-
-
-def statements(source: str) -> list[EditedStatement]:
-    return _split(source)[0]
+def statements(source: str) -> list[Statement]:
+    try:
+        return read_statements(source)
+    except SyntaxError as error:
+        raise EditError(f"not valid Python: {error.msg}, at `{(error.text or '').strip()}`") from error
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise EditError(f"not valid Python: {error}") from error
 
 
 def replace_text(source: str, old: str, new: str) -> str:
@@ -72,6 +55,7 @@ def replace_definitions(source: str, code: str) -> str:
     """Puts each top-level statement of `code` in place of its namesake, and adds those that have none."""
     module, tail = _split(source)
     replacements: dict[int, str] = {}
+    shared: list[tuple[int, Statement]] = []  # new statements whose namesake must stay, as it does more
     before = [""] * (len(module) + 1)
     after_imports = next((at for at, old in enumerate(module) if not _is_preamble(old)), len(module))
     known = {ast.dump(old.node) for old in module}
@@ -79,15 +63,20 @@ def replace_definitions(source: str, code: str) -> str:
     # Backwards, so that what is added lands ahead of every later statement of `code` that may need it.
     anchor = len(module)
     for new in reversed(statements(textwrap.dedent(with_newlines(code)))):
-        namesakes = [at for at, old in enumerate(module) if new.binds and old.binds == new.binds]
+        places = _counterparts(module, new)
         if new.is_import:
             imports = imports if ast.dump(new.node) in known else new.text + imports
-        elif namesakes:
-            replacements.setdefault(namesakes[-1], new.text)
-            anchor = min(anchor, namesakes[-1])
+        elif places and not new.is_main_block:
+            anchor = min(anchor, places[0])
+            if all(module[at].binds <= new.binds and _is_update(module[at]) == _is_update(new) for at in places):
+                replacements = dict.fromkeys(places, "") | {places[0]: new.text} | replacements
+            elif ast.dump(new.node) not in known:
+                shared.insert(0, (places[-1], new))
         elif not (ast.dump(new.node) in known or new.is_main_block or _is_preamble(new)):
             _refuse_method(module, new)
             before[anchor] = f"\n\n{new.lead.lstrip()}{new.text}{before[anchor]}"
+    for at, new in shared:
+        replacements[at] = _overridden(replacements.get(at, module[at].text), new)
     parts = []
     for at, old in enumerate(module):
         lead = "\n\n" + old.lead.lstrip("\n") if before[at] else old.lead
@@ -101,8 +90,8 @@ class Excerpt:
     """A module without its spec and tests, which cost tokens and invite overfitting in a prompt."""
 
     text: str
-    _omitted: tuple[EditedStatement, ...] = ()
-    _imports: tuple[EditedStatement, ...] = ()  # those that the omitted statements use
+    _omitted: tuple[Statement, ...] = ()
+    _imports: tuple[Statement, ...] = ()  # those that the omitted statements use
 
     @classmethod
     def of(cls, source: str, entry_points: Collection[str]) -> "Excerpt":
@@ -138,57 +127,50 @@ class Excerpt:
         )
 
 
-def _split(source: str) -> tuple[list[EditedStatement], str]:
+def _split(source: str) -> tuple[list[Statement], str]:
     """The statements, and the text after the last."""
-    source = with_newlines(source).removesuffix("\n")
-    lines = [line + "\n" for line in source.split("\n")]
-    found, position = [], 0
-    for group in by_line(_parse(source).body):
-        start = first_line(group[0]) - 1
-        end = group[-1].end_lineno or group[-1].lineno
-        binds = frozenset(name for node in group for name in _bound_names(node))
-        uses = frozenset(name for node in group for name in _used_names(node))
-        found.append(EditedStatement("".join(lines[position:start]), "".join(lines[start:end]), group[0], binds, uses))
-        position = end
-    return found, "".join(lines[position:])
+    found, lines = statements(source), with_newlines(source).removesuffix("\n").split("\n")
+    return found, "".join(f"{line}\n" for line in lines[found[-1].last if found else 0 :])
 
 
-def _parse(source: str) -> ast.Module:
-    try:
-        return parse(source)
-    except SyntaxError as error:
-        raise EditError(f"not valid Python: {error.msg}, at `{(error.text or '').strip()}`") from error
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise EditError(f"not valid Python: {error}") from error
+def _counterparts(module: Sequence[Statement], new: Statement) -> list[int]:
+    """The statements that give its names their values. `N *= 2` can only take the place of another update."""
+    is_plain = new.is_definition or isinstance(new.node, _Assignment)
+    eligible = [at for at, old in enumerate(module) if old.binds == new.binds or (is_plain and not old.is_import)]
+    found = set()
+    for name in new.binds:
+        binders = [at for at in eligible if name in module[at].binds and not module[at].is_main_block]
+        found.update(([at for at in binders if _is_update(module[at]) == _is_update(new)] or binders)[-1:])
+    return sorted(found)
 
 
-def _bound_names(node: ast.AST) -> Iterable[str]:
-    if isinstance(node, _DEFINITIONS):
-        yield node.name
-    elif isinstance(node, _IMPORTS):
-        yield from ((alias.asname or alias.name).partition(".")[0] for alias in node.names)
-    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        yield node.id
-    elif not isinstance(node, ast.comprehension | ast.Lambda):
-        for child in ast.iter_child_nodes(node):
-            yield from _bound_names(child)
+def _is_update(statement: Statement) -> bool:
+    is_assignment = len(statement.nodes) == 1 and isinstance(statement.node, _Assignment)
+    return is_assignment and bool(statement.binds & statement.uses_on_import)
 
 
-def _used_names(node: ast.AST) -> set[str]:
-    """The module-level names that it reads. A parameter called `inputs` is not the spec's."""
-    if isinstance(node, ast.Name):
-        return {node.id} if isinstance(node.ctx, ast.Load) else set()
-    if not isinstance(node, ast.FunctionDef):
-        return {name for child in ast.iter_child_nodes(node) for name in _used_names(child)}
-    local = {argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)}
-    local |= {name for child in node.body for name in _bound_names(child)}
-    local -= {name for child in ast.walk(node) if isinstance(child, ast.Global) for name in child.names}
-    inside = {name for child in node.body for name in _used_names(child)} - local
-    header = [node.args, *node.decorator_list, *([node.returns] if node.returns else [])]
-    return inside.union(*map(_used_names, header))
+def _overridden(text: str, new: Statement) -> str:
+    """`BM, BN = 128, 64` for `BM, BN = 64, 64` and `BM = 128`. Where it is not so simple, `new` follows the text."""
+    old, wanted = statements(text), _assigned_values(new)
+    present = {name: value for statement in old for name, value in _assigned_values(statement).items()}
+    if not new.binds <= wanted.keys() & present.keys() or any(new.uses & statement.binds for statement in old):
+        return text + new.text
+    edits = [Edit(*span_of(present[name]), ast.unparse(value)) for name, value in wanted.items()]
+    return spliced(text, edits)
 
 
-def _reach(module: Sequence[EditedStatement], starts: Iterable[int]) -> set[int]:
+def _assigned_values(statement: Statement) -> dict[str, ast.expr]:
+    pairs: list[tuple[ast.expr, ast.expr]] = []
+    for node in statement.nodes:
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                pairs += zip(targets, values, strict=True)
+            case ast.Assign([target], value):
+                pairs.append((target, value))
+    return {target.id: value for target, value in pairs if isinstance(target, ast.Name)}
+
+
+def _reach(module: Sequence[Statement], starts: Iterable[int]) -> set[int]:
     """The given statements and all that they depend on."""
     reached: set[int] = set()
     pending = set(starts)
@@ -199,17 +181,17 @@ def _reach(module: Sequence[EditedStatement], starts: Iterable[int]) -> set[int]
     return reached
 
 
-def _is_harness(statement: EditedStatement) -> bool:
+def _is_harness(statement: Statement) -> bool:
     named = any(name in SPEC_NAMES or name.lower().startswith("test") for name in statement.binds)
     return named or statement.is_main_block
 
 
-def _is_preamble(statement: EditedStatement) -> bool:
+def _is_preamble(statement: Statement) -> bool:
     node = statement.node
     return statement.is_import or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
-def _refuse_method(module: Sequence[EditedStatement], new: EditedStatement) -> None:
+def _refuse_method(module: Sequence[Statement], new: Statement) -> None:
     for old in module:
         members = old.node.body if isinstance(old.node, ast.ClassDef) else []
         if any(isinstance(member, ast.FunctionDef) and member.name in new.binds for member in members):

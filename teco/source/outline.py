@@ -1,58 +1,27 @@
-"""What a kernel file's top-level statements define and use, found without running them.
+"""Finds the parts of a kernel file without running it.
 
 Parts of a file are cut out by blanking the other lines, so line numbers stay those of the file.
 """
 
 import ast
 import re
-import symtable
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 
 from teco.records.workload import SPEC_NAMES
-from teco.source.parsing import by_line, first_line, is_main_block, parse
-from teco.source.registrations import as_global, is_registration, operator_literals, operators_called
+from teco.source.parsing import by_line, first_line, parse
+from teco.source.registrations import is_registration, operators_called
+from teco.source.statements import AnyDefinition, AnyImport, Statement, analyse, is_kernel, root_name
 
 _TEST_NAME = re.compile(r"_*(test|main$|bench|check|verify|validate|compare|run_(test|bench))|.*_test$")
 _TOUCHES_DEVICE = re.compile(r"cuda|driver\.active|manual_seed|torch\.(rand|zeros|ones|empty|full|arange|tensor)")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _WELL_KNOWN = {"torch", "triton", "numpy", "pytest", *sys.stdlib_module_names}
-_IMPORTS = (ast.Import, ast.ImportFrom)
-
-
-@dataclass(frozen=True, eq=False)
-class _Statement:
-    node: ast.stmt
-    binds: frozenset[str]
-    uses: frozenset[str]
-
-    @property
-    def is_test(self) -> bool:
-        """A function named like `verify_draft_tokens` is none if it takes arguments and launches a kernel itself."""
-        if self.is_surely_test or not isinstance(self.node, ast.FunctionDef):
-            return self.is_surely_test
-        launches = any(isinstance(call.func, ast.Subscript) for call in _calls(self.node))
-        takes_arguments = len(self.node.args.args) > len(self.node.args.defaults)
-        return bool(_TEST_NAME.match(self.node.name)) and not (launches and takes_arguments)
-
-    @property
-    def is_surely_test(self) -> bool:
-        if not isinstance(self.node, ast.FunctionDef | ast.ClassDef):
-            return False
-        is_benchmark = any("perf_report" in ast.unparse(item) for item in self.node.decorator_list)
-        return is_benchmark or bool(re.match(r"test_|Test[A-Z]|bench|main$", self.node.name))
-
-    @property
-    def uses_on_load(self) -> frozenset[str]:
-        """What must exist whether or not the file's tests are run."""
-        if not (self.is_test and isinstance(self.node, ast.FunctionDef)):
-            return self.uses
-        header = [*self.node.decorator_list, self.node.args, *filter(None, [self.node.returns])]
-        return self.uses & {node.id for part in header for node in ast.walk(part) if isinstance(node, ast.Name)}
 
 
 class Outline:
+    """A kernel file, told apart into its library, its script of tests and benchmarks, and its entry points."""
+
     def __init__(self, source: str) -> None:
         self._lines = source.split("\n")
         self._operators = operators_called(source)
@@ -110,7 +79,9 @@ class Outline:
 
     def definitions(self) -> dict[str, str]:
         """Each function and class, in a form that ignores comments and layout."""
-        return {item.node.name: ast.dump(item.node) for item in self._statements if isinstance(item.node, _DEFINITIONS)}
+        return {
+            item.node.name: ast.dump(item.node) for item in self._statements if isinstance(item.node, AnyDefinition)
+        }
 
     def constructor(self, name: str) -> list[str]:
         """The `__init__` of a class, in the same form."""
@@ -126,7 +97,7 @@ class Outline:
         launching = self._find_launching(self.foreign_names()) - self._kernels
         names = []
         for item in self._parts:
-            if item in self._script or item.is_test or not item.binds & launching:
+            if item in self._script or _is_test(item) or not item.binds & launching:
                 continue
             if isinstance(item.node, ast.FunctionDef):
                 names.append(item.node.name)
@@ -141,54 +112,54 @@ class Outline:
     def _find_launching(self, foreign: set[str]) -> set[str]:
         names = set(self._kernels)
         for item in self._parts:
-            called = [call.func for call in _calls(item.node)] if isinstance(item.node, _DEFINITIONS) else []
-            if any(isinstance(f, ast.Subscript) or {_root_name(f), "*"} & foreign for f in called):
+            called = [call.func for call in _calls(item.node)] if item.is_definition else []
+            if any(isinstance(f, ast.Subscript) or {root_name(f), "*"} & foreign for f in called):
                 names |= item.binds
         while more := {n for item in self._parts if item.uses & names for n in item.binds} - names:
             names |= more
         return names
 
-    def _find_script(self) -> list[_Statement]:
-        definitions = [item for item in self._statements if isinstance(item.node, _DEFINITIONS)]
-        roots = {name for item in definitions for name in item.uses_on_load}
+    def _find_script(self) -> list[Statement]:
+        definitions = [item for item in self._statements if item.is_definition]
+        roots = {name for item in definitions for name in _uses_without_tests(item)}
         # In a script, `inputs`, `target` and `weights` are as likely to be tensors.
         if any("cases" in item.binds for item in self._statements):
             roots |= SPEC_NAMES
         needed = {name for item in _closure(self._statements, roots, mutations=False) for name in item.binds}
-        tests = {name for item in self._statements if item.is_test for name in item.binds}
+        tests = {name for item in self._statements if _is_test(item) for name in item.binds}
         # Calling a class or a function that returns a function sets something up; it launches nothing yet.
         makers = {name for item in self._statements if _is_maker(item.node) for name in item.binds}
-        script: list[_Statement] = []
+        script: list[Statement] = []
         for item in self._statements:
-            if isinstance(item.node, _DEFINITIONS + _IMPORTS) or self._registers(item):
+            if item.is_definition or item.is_import or self._registers(item):
                 continue
             called = [call.func for call in _calls(item.node) if ast.unparse(call.func) not in makers]
-            runs = any(_root_name(function) in self._launching | tests for function in called)
+            runs = any(root_name(function) in self._launching | tests for function in called)
             follows = any(item.uses & earlier.binds for earlier in script)
             sets_up = bool(called) and bool(_TOUCHES_DEVICE.search(ast.unparse(item.node)))
-            defines = any(isinstance(node, _DEFINITIONS + _IMPORTS) for node in ast.walk(item.node))
+            defines = any(isinstance(node, AnyDefinition | AnyImport) for node in ast.walk(item.node))
             is_script = (runs or follows or sets_up) and not defines and not item.binds & needed
-            if is_script or is_main_block(item.node):
+            if is_script or item.is_main_block:
                 script.append(item)
         # A plotting library, or a rival that a benchmark compares with, need not be installed.
         in_library = {
             name
             for item in self._statements
             if item not in script
-            for name in (item.uses_on_load if item.is_surely_test and not item.binds & needed else item.uses)
+            for name in (_uses_without_tests(item) if _is_surely_test(item) and not item.binds & needed else item.uses)
         }
         only_in_tests = {name for item in self._statements for name in item.uses} - in_library - SPEC_NAMES
         extras = [s for s in self._statements if _is_foreign_import(s.node) and s.binds and s.binds <= only_in_tests]
         extras = [item for item in extras if not getattr(item.node, "level", 0)]  # a package may pass those on
         return [item for item in self._statements if item in script or item in extras]
 
-    def _registers(self, item: _Statement) -> bool:
-        return not is_main_block(item.node) and is_registration(item.node, self._operators)
+    def _registers(self, item: Statement) -> bool:
+        return not item.is_main_block and is_registration(item.node, self._operators)
 
-    def _without(self, statements: list[_Statement]) -> str:
+    def _without(self, statements: list[Statement]) -> str:
         return self._keeping({item.node for item in self._statements if item not in statements}, self._lines.copy())
 
-    def _only(self, statements: list[_Statement]) -> str:
+    def _only(self, statements: list[Statement]) -> str:
         return self._keeping({item.node for item in statements}, [""] * len(self._lines))
 
     def _keeping(self, kept: set[ast.stmt], lines: list[str]) -> str:
@@ -208,28 +179,38 @@ def mentioned_names(source: str) -> set[str]:
     return set(re.findall(r"[^\W\d]\w*", ast.unparse(parse(source))))
 
 
-def _analyse(node: ast.stmt, operators: set[str]) -> _Statement:
-    code = ast.unparse(node)
-    table = symtable.symtable(code, "statement", "exec")
-    binds = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
-    annotations = [item.annotation for item in ast.walk(node) if isinstance(item, ast.arg) and item.annotation]
-    uses = {name for annotation in annotations for name in mentioned_names(ast.unparse(annotation))}
-    binds |= {as_global(name) for name, _ in operator_literals(node, operators)}
-    uses |= set(map(as_global, operators_called(code)))
-    return _Statement(node, frozenset(binds), frozenset(uses | set(_globals_used(table))))
+def _analyse(node: ast.stmt, operators: set[str]) -> Statement:
+    """Here operators count as globals, and so do the names in a quoted annotation."""
+    item = analyse([node], operators)
+    annotations = [inner.annotation for inner in ast.walk(node) if isinstance(inner, ast.arg) and inner.annotation]
+    quoted = {name for annotation in annotations for name in mentioned_names(ast.unparse(annotation))}
+    return replace(item, binds=item.binds | item.registers, uses=item.uses | item.calls | quoted)
 
 
-def _globals_used(table: symtable.SymbolTable) -> Iterator[str]:
-    for symbol in table.get_symbols():
-        if symbol.is_referenced() and (symbol.is_global() or table.get_type() != "function"):
-            yield symbol.get_name()
-    for child in table.get_children():
-        yield from _globals_used(child)
+def _is_test(item: Statement) -> bool:
+    """A function named like `verify_draft_tokens` is none if it takes arguments and launches a kernel itself."""
+    if _is_surely_test(item) or not isinstance(item.node, ast.FunctionDef):
+        return _is_surely_test(item)
+    launches = any(isinstance(call.func, ast.Subscript) for call in _calls(item.node))
+    takes_arguments = len(item.node.args.args) > len(item.node.args.defaults)
+    return bool(_TEST_NAME.match(item.node.name)) and not (launches and takes_arguments)
 
 
-def _closure(statements: list[_Statement], names: set[str], *, mutations: bool = True) -> list[_Statement]:
+def _is_surely_test(item: Statement) -> bool:
+    if not isinstance(item.node, ast.FunctionDef | ast.ClassDef):
+        return False
+    is_benchmark = any("perf_report" in ast.unparse(decorator) for decorator in item.node.decorator_list)
+    return is_benchmark or bool(re.match(r"test_|Test[A-Z]|bench|main$", item.node.name))
+
+
+def _uses_without_tests(item: Statement) -> frozenset[str]:
+    """What must exist whether or not the file's tests are run."""
+    return item.uses_on_import if _is_test(item) and isinstance(item.node, ast.FunctionDef) else item.uses
+
+
+def _closure(statements: list[Statement], names: set[str], *, mutations: bool = True) -> list[Statement]:
     """With `mutations`, also statements such as `cases.append(...)`, which change a value without binding it."""
-    modules = {name for item in statements if isinstance(item.node, _IMPORTS) for name in item.binds}
+    modules = {name for item in statements if item.is_import for name in item.binds}
     while True:
         chosen = [
             item for item in statements if item.binds & names or (mutations and _may_change(item, names - modules))
@@ -240,17 +221,17 @@ def _closure(statements: list[_Statement], names: set[str], *, mutations: bool =
         names = wider
 
 
-def _may_change(item: _Statement, names: set[str]) -> bool:
+def _may_change(item: Statement, names: set[str]) -> bool:
     if isinstance(item.node, ast.ImportFrom):
         return item.node.module == "__future__" or item.node.names[0].name == "*"
-    plain = isinstance(item.node, _DEFINITIONS) or (isinstance(item.node, ast.Assign | ast.AnnAssign) and item.binds)
+    plain = item.is_definition or (isinstance(item.node, ast.Assign | ast.AnnAssign) and item.binds)
     return not plain and bool(item.uses & names or "sys" in item.uses)
 
 
-def _parts_of(item: _Statement, operators: set[str]) -> list[_Statement]:
+def _parts_of(item: Statement, operators: set[str]) -> list[Statement]:
     node = item.node
-    defines = isinstance(node, ast.If | ast.Try) and any(isinstance(inner, _DEFINITIONS) for inner in ast.walk(node))
-    if not isinstance(node, ast.If | ast.Try) or not defines or is_main_block(node):
+    defines = isinstance(node, ast.If | ast.Try) and any(isinstance(inner, AnyDefinition) for inner in ast.walk(node))
+    if not isinstance(node, ast.If | ast.Try) or not defines or item.is_main_block:
         return [item]
     return [part for inner in [*node.body, *node.orelse] for part in _parts_of(_analyse(inner, operators), operators)]
 
@@ -265,15 +246,11 @@ def _defines_forward(node: ast.ClassDef) -> bool:
     return bool(node.bases) and any(isinstance(item, ast.FunctionDef) and item.name == "forward" for item in node.body)
 
 
-def is_kernel(node: ast.stmt) -> bool:
-    return any(re.match(r"(\w+\.)*jit\b", ast.unparse(item)) for item in getattr(node, "decorator_list", []))
-
-
 def _is_maker(node: ast.stmt) -> bool:
     if not isinstance(node, ast.FunctionDef):
         return isinstance(node, ast.ClassDef)
-    inner = {item.name for item in node.body if isinstance(item, _DEFINITIONS)}
-    return any(isinstance(item, ast.Return) and _root_name(item.value) in inner for item in node.body)
+    inner = {item.name for item in node.body if isinstance(item, AnyDefinition)}
+    return any(isinstance(item, ast.Return) and root_name(item.value) in inner for item in node.body)
 
 
 def _calls(node: ast.AST) -> list[ast.Call]:
@@ -282,9 +259,3 @@ def _calls(node: ast.AST) -> list[ast.Call]:
 
 def _methods_called(node: ast.AST) -> set[str]:
     return {call.func.attr for call in _calls(node) if isinstance(call.func, ast.Attribute)}
-
-
-def _root_name(node: ast.expr | None) -> str:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else ""

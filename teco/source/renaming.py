@@ -9,9 +9,9 @@ import libcst as cst
 from libcst.metadata import Assignment, GlobalScope, MetadataWrapper, ScopeProvider
 
 from teco.records.errors import InputError
-from teco.source.definitions import Edit, edited, span_of, split_lines
 from teco.source.parsing import parse
 from teco.source.registrations import operator_literals, with_calls_renamed
+from teco.source.splicing import Edit, span_of, spliced
 
 
 class Namespace:
@@ -72,7 +72,7 @@ def _with_operators_renamed(source: str, operators: Mapping[str, str]) -> str:
         if name in operators:
             text = ast.get_source_segment(source, literal) or ""
             edits.append(Edit(*span_of(literal), re.sub(rf"\b{name}\b(?!::)", operators[name], text, count=1)))
-    return with_calls_renamed("".join(edited(split_lines(source), edits)), operators)
+    return with_calls_renamed(spliced(source, edits), operators)
 
 
 class _Renamer(cst.CSTTransformer):

@@ -57,6 +57,35 @@ def test_of_two_namesakes_the_one_in_force_is_replaced():
     assert replace_definitions("def f(): 1\ndef f(): 2\n", "def f(): 3\ndef f(): 4") == "def f(): 1\ndef f(): 4\n"
 
 
+@pytest.mark.parametrize(
+    ("before", "edit", "after"),
+    [
+        ("BM, BN = 64, 64  # tiles", "BM = 128", "BM, BN = 128, 64  # tiles"),
+        ("BM, BN = 64, 64", "BN = 32\nBM = 128", "BM, BN = 128, 32"),
+        ("BM = 64; BN = 64", "BN = 32", "BM = 64; BN = 32"),
+        ("BM = BN = 64", "BM = 128", "BM = BN = 64\nBM = 128"),
+        ("BM, BN = divmod(9, 4)", "BM = 128", "BM, BN = divmod(9, 4)\nBM = 128"),
+        ("BM, BN = 64, 64", "BM = 2 * BN", "BM, BN = 64, 64\nBM = 2 * BN"),
+        ("BM = 64\nBN = 64", "BM, BN = 128, 32", "BM, BN = 128, 32"),
+        ("BM = 64\nBN = 64", "BM *= 2", "BM = 64\nBM *= 2\nBN = 64"),
+        ("BM = BN = 64\nBM *= 2", "BM *= 4", "BM = BN = 64\nBM *= 4"),
+        ("BN = 1\nBM = 64\nBM *= 2", "BM = 32", "BN = 1\nBM = 32\nBM *= 2"),
+        ("if True:\n    BM, BN = 64, 64", "BM = 128", "if True:\n    BM, BN = 64, 64\nBM = 128"),
+    ],
+)
+def test_a_constant_gets_its_new_value_before_anything_reads_it(before, edit, after):
+    assert replace_definitions(f"{before}\nAREA = BM * BN\n", edit) == f"{after}\nAREA = BM * BN\n"
+
+
+def test_a_function_that_is_wrapped_later_stays_wrapped():
+    assert replace_definitions("def f(): 1\nf = cache(f)\n", "def f(): 2") == "def f(): 2\nf = cache(f)\n"
+
+
+def test_sending_the_module_as_it_is_changes_nothing():
+    source = "a = 1\nb = f(a)\nfor a in b:\n    c = a\na, d = 2, 3\na *= d\n"
+    assert replace_definitions(source, source) == source
+
+
 @pytest.mark.parametrize("test", ["__name__ == '__main__'", "('__main__' == __name__)"])
 def test_a_main_block_is_not_carried_in(test):
     assert replace_definitions(KERNEL, f"if {test}:\n    double(1)\n") == KERNEL

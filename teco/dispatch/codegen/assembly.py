@@ -12,9 +12,11 @@ from teco.dispatch.plan import ORIGINAL, DispatchPlan
 from teco.records.errors import InputError
 from teco.records.packages import spelled_in
 from teco.records.workload import Target, Workload
-from teco.source.definitions import Definitions, Statement, with_newlines
+from teco.source.definitions import Definitions
+from teco.source.parsing import with_newlines
 from teco.source.registrations import as_global
 from teco.source.renaming import Namespace, slug
+from teco.source.statements import Statement
 
 
 @dataclass(frozen=True)

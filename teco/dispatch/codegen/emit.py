@@ -12,9 +12,11 @@ from teco.dispatch.codegen.entry_point import in_place_edits
 from teco.dispatch.plan import DispatchPlan
 from teco.records.timing import Timing
 from teco.records.workload import Workload
-from teco.source.definitions import Definitions, edited, split_lines, with_newlines
+from teco.source.definitions import Definitions
+from teco.source.parsing import with_newlines
 from teco.source.registrations import calls_on_import
 from teco.source.renaming import rename_globals
+from teco.source.splicing import edited, split_lines
 
 _CODING = re.compile(r"[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
 

@@ -17,7 +17,8 @@ from teco.records.calls import Call, TensorMeta
 from teco.records.packages import place_of
 from teco.records.text import one_line
 from teco.records.workload import Case, Workload
-from teco.source.definitions import Definitions, with_newlines
+from teco.source.definitions import Definitions
+from teco.source.parsing import with_newlines
 from teco.source.renaming import slug
 
 _LOAD = """\

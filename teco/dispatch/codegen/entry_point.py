@@ -7,7 +7,8 @@ from teco.dispatch.codegen.assembly import ModuleLayout
 from teco.dispatch.codegen.formatting import bracketed, indent
 from teco.dispatch.codegen.in_place import gradient_edits, instance_classes, opening_edits
 from teco.records.workload import Parameter, Workload
-from teco.source.definitions import Edit, Function
+from teco.source.splicing import Edit
+from teco.source.statements import Function
 
 _STARS = {"var_positional": "*", "var_keyword": "**"}
 _ANYTHING = ["*args", "**kwargs"]

@@ -14,9 +14,11 @@ from dataclasses import dataclass
 from teco.dispatch.codegen.formatting import bracketed, indent
 from teco.records.errors import InputError
 from teco.records.workload import Workload
-from teco.source.definitions import Definitions, Edit, Function, edited, span_of, split_lines
+from teco.source.definitions import Definitions
 from teco.source.parsing import first_line, is_main_block, parse, with_newlines
 from teco.source.registrations import operator_literals
+from teco.source.splicing import Edit, edited, span_of, split_lines
+from teco.source.statements import Function
 
 _TWIN = """
 

@@ -7,8 +7,11 @@ from teco.dispatch.plan import Variant
 from teco.records.errors import InputError
 from teco.records.text import one_line
 from teco.records.workload import GatheredDefinition
-from teco.source.definitions import Definitions, Function, Import, Statement, split_lines, with_newlines
+from teco.source.definitions import Definitions
+from teco.source.parsing import with_newlines
 from teco.source.renaming import Namespace, rename_globals, slug
+from teco.source.splicing import split_lines
+from teco.source.statements import Function, Import, Statement
 
 
 @dataclass(frozen=True)

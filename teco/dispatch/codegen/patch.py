@@ -10,7 +10,9 @@ from teco.dispatch.plan import DispatchPlan
 from teco.records.errors import InputError
 from teco.records.timing import Timing
 from teco.records.workload import Workload
-from teco.source.definitions import Definitions, split_lines, with_newlines
+from teco.source.definitions import Definitions
+from teco.source.parsing import with_newlines
+from teco.source.splicing import split_lines
 
 _BOM = "\ufeff"
 _NO_NEWLINE = "\\ No newline at end of file\n"

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from teco.records.errors import InputError
 from teco.records.packages import PackageLocation, place_of, project_root, spelled_in
-from teco.source.definitions import Definitions, Import, Statement
+from teco.source.definitions import Definitions
 from teco.source.files import read_source
+from teco.source.statements import Import, Statement
 
 _FRAMEWORKS = ("torch", "triton", "numpy")
 

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from teco.records.kernel import Location
 from teco.records.workload import GatheredDefinition, Workload
-from teco.source.definitions import Function, Import, Statement, split_lines
 from teco.source.files import read_source
 from teco.source.gathering.project import Definition, Project, ProjectFile
-from teco.source.outline import Outline, is_kernel
+from teco.source.outline import Outline
 from teco.source.renaming import Namespace, rename_globals
+from teco.source.splicing import Edit, edited, span_of, split_lines
+from teco.source.statements import Import, Statement, is_kernel, registering_decorators
 
 
 def gather(workload: Workload, trace: Sequence[Location]) -> Workload:
@@ -47,10 +48,10 @@ class _Gatherer:
         rewritten = {statement.first: self._transplant(self._entry, statement) for statement in reached}
         gathered = {item.name for item in self.borrowed}
         # The section goes after the last import that leads into it, so that changes to sys.path have been made.
-        users = [s.first for s in reached if (s.uses & gathered) or rewritten[s.first] != _text(self._entry, s)]
+        users = [s.first for s in reached if (s.uses & gathered) or rewritten[s.first] != s.text]
         importing = [s for s in definitions.statements if s.imports and s.first < min(users, default=len(lines))]
         for statement in definitions.statements:
-            text = rewritten.get(statement.first, "".join(lines[statement.first - 1 : statement.last]))
+            text = rewritten.get(statement.first, statement.text)
             if gathered & {item.binds for item in statement.imports}:
                 text = "".join(f"{item.code()}\n" for item in statement.imports if item.binds not in gathered)
             lines[statement.first - 1 : statement.last] = [text] + [""] * (statement.last - statement.first)
@@ -60,7 +61,7 @@ class _Gatherer:
         return "".join(lines)
 
     def _transplant(self, file: ProjectFile, statement: Statement) -> str:
-        """The statement as the working copy spells it. Whatever it needs is brought along first."""
+        """The statement as it stands in the working copy. Whatever it needs is gathered first."""
         edits: list[tuple[ast.expr | ast.stmt, str]] = []
         for node in _dotted_names(statement):
             found = self._project.definition(file, ast.unparse(node))
@@ -114,12 +115,13 @@ class _Gatherer:
         if found.file is self._entry or needs & (found.file.rebound | {"__file__", "__name__"}):
             return False
         node = statements[0].nodes[0]
-        if self._project.imports_entry(found.file) or _registers_itself(node):
+        # A variant of a function that registers itself would take its place for every caller, with no guard.
+        if self._project.imports_entry(found.file) or registering_decorators(node):
             return False
         decorators = [item for inner in _nodes(user) for item in getattr(inner, "decorator_list", ())]
         if any(ast.unparse(item.func if isinstance(item, ast.Call) else item) == spelling for item in decorators):
             return False
-        if isinstance(node, Function | ast.ClassDef) and (is_kernel(node) or self._is_traced(found)):
+        if statements[0].is_definition and (is_kernel(node) or self._is_traced(found)):
             return len(statements) == 1
         sets_up_kernel = spelling.partition(".")[0] in user.uses_on_import
         if sets_up_kernel and any("Config(" in statement.code for statement in statements):
@@ -139,11 +141,6 @@ class _Gatherer:
 
 def _nodes(statement: Statement) -> Iterator[ast.AST]:
     return (node for top in statement.nodes for node in ast.walk(top))
-
-
-def _registers_itself(node: ast.stmt) -> bool:
-    """A variant of it would take its place for every caller, with no guard."""
-    return any("register" in ast.unparse(item).partition("(")[0] for item in getattr(node, "decorator_list", ()))
 
 
 def _dotted_names(statement: Statement) -> Iterator[ast.Attribute]:
@@ -170,21 +167,9 @@ def _portable(project: Project, file: ProjectFile, statement: Statement) -> Iter
             yield annotation, repr(ast.unparse(annotation))
 
 
-def _text(file: ProjectFile, statement: Statement) -> str:
-    return _spliced(file, statement, [])
-
-
 def _spliced(file: ProjectFile, statement: Statement, edits: Sequence[tuple[ast.expr | ast.stmt, str]]) -> str:
-    lines = [line.encode() for line in split_lines(file.definitions.source)[statement.first - 1 : statement.last]]
-    data = b"".join(lines)  # ast counts columns in bytes
-
-    def offset(line: int | None, column: int | None) -> int:
-        return sum(map(len, lines[: (line or 0) - statement.first])) + (column or 0)
-
-    for node, text in sorted(edits, key=lambda edit: offset(edit[0].lineno, edit[0].col_offset), reverse=True):
-        start, end = offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)
-        data = data[:start] + text.encode() + data[end:]
-    return data.decode()
+    lines = edited(split_lines(file.definitions.source), [Edit(*span_of(node), text) for node, text in edits])
+    return "".join(lines[statement.first - 1 : statement.last])
 
 
 def _renamed(text: str, names: Mapping[str, str]) -> str:
