@@ -5,9 +5,9 @@
 
 import importlib
 import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
-
-from teco.moves import OldPathFinder
 
 if TYPE_CHECKING:
     from teco.api import (
@@ -40,7 +40,19 @@ __all__ = [
     "to_json",
 ]
 
-sys.meta_path.insert(0, OldPathFinder())
+
+class _OldPathFinder:
+    """The import hook that serves the paths of released versions from teco/moves.py."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith("teco.") or name == "teco.moves":
+            return None
+        from teco.moves import find_old_path
+
+        return find_old_path(name, path)
+
+
+sys.meta_path.insert(0, _OldPathFinder())
 
 
 def __getattr__(name: str) -> Any:

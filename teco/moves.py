@@ -4,7 +4,6 @@ import importlib
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import Path
 from types import ModuleType
 
 
@@ -46,7 +45,13 @@ MOVES = {
     "dispatch": _Move(Plan="DispatchPlan", Sample="BoundarySample"),
     "dispatch.assembly": _Move("dispatch.codegen.assembly", Names="DispatcherNames", Assembly="ModuleLayout"),
     "dispatch.conditions": _Move(Facts="CallProperties"),
-    "dispatch.definitions": _Move("source.definitions"),
+    "dispatch.definitions": _Move(
+        "source.definitions",
+        Function="source.statements:Function",
+        split_lines="source.splicing:split_lines",
+        Import="source.statements:Import",
+        Statement="source.statements:Statement",
+    ),
     "dispatch.dispatcher": _Move("dispatch.codegen.dispatcher"),
     "dispatch.emit": _Move("dispatch.codegen.emit"),
     "dispatch.formatting": _Move("dispatch.codegen.formatting"),
@@ -76,7 +81,12 @@ MOVES = {
     "evaluation.interface": _Move(Judge="SourceEvaluator"),
     "evaluation.judging": _Move("evaluation.verification.judging", Trial="CheckOutcome", Judging="CandidateJudge"),
     "evaluation.on_card": _Move("evaluation.verification.real_gpu"),
-    "evaluation.opening": _Move(Setup="EvaluatorSetup"),
+    "evaluation.opening": _Move(
+        Setup="EvaluatorSetup",
+        open_harness="evaluation.machine:open_harness",
+        read_environment="evaluation.machine:read_environment",
+        choose_device="evaluation.machine:choose_device",
+    ),
     "evaluation.own_tests": _Move("evaluation.project_tests"),
     "evaluation.pool": _Move("evaluation.runner.pool", Limits="JobLimits", Outcome="JobOutcome"),
     "evaluation.sanitizer": _Move("evaluation.verification.sanitizer"),
@@ -88,7 +98,11 @@ MOVES = {
     "hardware.calibration": _Move(ModelError="CostModelError"),
     "knowledge.cache": _Move("knowledge.storage.cache", Cache="LocalCache"),
     "knowledge.configs": _Move("knowledge.retrieval.configs", Observation="ConfigHistory"),
-    "knowledge.files": _Move("knowledge.storage.files"),
+    "knowledge.files": _Move(
+        "knowledge.storage.files",
+        write_atomically="records.files:write_atomically",
+        is_partial="records.files:is_partial",
+    ),
     "knowledge.formats": _Move("knowledge.storage.formats"),
     "knowledge.index": _Move("knowledge.storage.index", Problem="SkippedFile", Index="StoreIndex"),
     "knowledge.ledger": _Move("knowledge.storage.run_index", Ledger="RunIndex"),
@@ -158,7 +172,7 @@ MOVES = {
     "report.pieces": _Move("report.rendering"),
     "report.visible": _Move("report.escaping"),
     "tools.builtin": _Move("tools.builtin_strategies", Move="BuiltinStrategy"),
-    "tools.editing": _Move("source.editing", Statement="EditedStatement"),
+    "tools.editing": _Move("source.editing", Statement="source.statements:Statement"),
     "tools.gathering": _Move("source.gathering"),
     "tools.gathering.project": _Move("source.gathering.project", File="ProjectFile"),
     "tools.gathering.working_copy": _Move("source.gathering.working_copy"),
@@ -243,17 +257,15 @@ MOVES = {
 }
 
 
-class OldPathFinder:
-    """The import hook for the paths in MOVES. An old path gives the new module itself, so patching it works too."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if not name.startswith("teco.") or name.removeprefix("teco.") not in MOVES:
-            return None
-        place = Path(__file__).parent.joinpath(*name.split(".")[1:])
-        is_in_use = place.with_suffix(".py").is_file() or (place / "__init__.py").is_file()
-        spec = (PathFinder.find_spec(name, path) if is_in_use else None) or ModuleSpec(name, None)
-        spec.loader = _OldPathLoader(name, spec.origin or "")
-        return spec
+def find_old_path(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """An old path gives the new module itself, so that patching it works too."""
+    if name.removeprefix("teco.") not in MOVES:
+        return None
+    spec, own = PathFinder.find_spec(name, path), name.replace(".", "/")
+    if spec is None or not (spec.origin or "").endswith((f"{own}.py", f"{own}/__init__.py")):
+        spec = ModuleSpec(name, None)
+    spec.loader = _OldPathLoader(name, spec.origin or "")
+    return spec
 
 
 class _OldPathLoader(SourceFileLoader):
@@ -271,7 +283,7 @@ class _OldPathLoader(SourceFileLoader):
         def old_name(name: str) -> object:
             home, _, new_name = move.names.get(name, name).rpartition(":")
             # A module that became a package leaves its submodules, and its special names, to the import system.
-            is_own = name.startswith("__") or Path(module.__file__ or "").with_name(f"{name}.py").is_file()
+            is_own = name.startswith("__") or PathFinder.find_spec(name, vars(module).get("__path__", []))
             if name in move.names or (successor != module.__name__ and not is_own):
                 return getattr(importlib.import_module(f"teco.{home}" if home else successor), new_name)
             if earlier:

@@ -1,1 +1,1 @@
-"""The search loop and its state."""
+"""One optimise run. Read optimize.py, then run.py, beam_search.py and finishing/."""

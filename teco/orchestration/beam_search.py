@@ -1,6 +1,6 @@
-"""The search loop: plan steps, write each, tune each, and go round again.
+"""The search loop: propose, write, verify, tune, prune, and go round again.
 
-Every stage first asks the context what is already done, so a resumed run takes the same path.
+Every step first asks the journal what is already done, so a resumed run takes the same path.
 """
 
 import dataclasses
@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from teco.agents.optimizer.brief import brief_for
-from teco.agents.optimizer.strategist import Brief, Strategist
+from teco.agents.optimizer.strategist import Brief, CandidateDraft, Strategist
 from teco.evaluation.evaluator import Evaluator
+from teco.orchestration import policy
 from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.planners import Proposal, built_in_proposal, model_proposal
-from teco.orchestration.policy import share_if_at_roofline
 from teco.records.errors import ModelError
 from teco.records.profile import CaseProfile, Finding
 from teco.records.run.journal import Leader, Planned, Step, Times, Tried, Tuned, Written
@@ -31,6 +31,8 @@ _DEFAULT_TRIALS = {"measured": 20, "estimated": 8}
 
 @dataclasses.dataclass
 class BeamSearch:
+    """The beam search of one run. It grows the tree of strategies in `context`."""
+
     context: OptimizationContext
     evaluator: Evaluator
     budget: Budget
@@ -39,45 +41,56 @@ class BeamSearch:
     on_interrupt: Callable[[], None] = lambda: None
 
     def run(self, known: Sequence[Step]) -> str | None:
-        """`known` are candidates from earlier runs. Returns why the search ended early, if it did."""
+        """Iteration 0 checks the `known` winners of earlier runs. Returns why the search ended early, if it did."""
+        context, beam = self.context, policy.Beam()
         try:
-            for iteration in range(self.context.settings.iterations + 1):
-                if iteration not in self.context.iterations:
-                    if reason := self.budget.stop_reason() or self._nothing_left():
+            for iteration in range(context.settings.iterations + 1):
+                if iteration not in context.iterations:
+                    if reason := self.budget.stop_reason() or self._at_roofline():
                         return reason
-                    steps = self._plan(iteration, known)
+                    steps = self._propose(iteration, beam, known)
                     if iteration and not steps:
                         break
-                self._carry_out([node for node in self.context.nodes.values() if node.unfinished])
+                self._in_parallel(self._write_verify_tune, [node for node in context.nodes.values() if node.unfinished])
+                beam = policy.prune(context)
         except KeyboardInterrupt:
             self.interrupt()
         return self.budget.stop_reason() or (self.budget.spent_reason() if self.agent else None)
 
+    def _write_verify_tune(self, node: Node) -> None:
+        if node.written is None and not self.budget.stop_reason() and (draft := self._write(node)):
+            verdict = draft.verdict or (None if draft.source is None else self._verify(draft.source))
+            self.context.record(Written(node.id, draft.source, verdict, draft.setbacks))
+        if node.passed:
+            self._tune(node)
+
     def take(self, proposal: Proposal) -> list[Node]:
-        """One more round, of steps that were planned outside the loop."""
+        """One more iteration, with steps that an agent proposed over MCP."""
         steps = self._record_plan(max(self.context.iterations, default=0) + 1, [proposal])
         nodes = [self.context.nodes[step.id] for step in steps]
-        self._carry_out(nodes)
+        self._in_parallel(self._write_verify_tune, nodes)
         return nodes
 
     def interrupt(self) -> None:
-        """Answers a Ctrl-C. The second one is passed on."""
+        """The first Ctrl-C ends the search with the best so far. The second is raised again."""
         if self.budget.interrupted.is_set():
             raise KeyboardInterrupt
         self.budget.interrupted.set()
         self.context.observer.status("interrupted: keeping the best so far (Ctrl-C again leaves at once)")
         self.on_interrupt()
 
-    def _plan(self, iteration: int, known: Sequence[Step]) -> tuple[Step, ...]:
+    def _propose(self, iteration: int, beam: policy.Beam, known: Sequence[Step]) -> tuple[Step, ...]:
         context = self.context
         if iteration or known:
             context.observer.status(
                 f"iteration {iteration} of {context.settings.iterations}" if iteration else "checking earlier winners"
             )
-        proposals = [built_in_proposal(context, self.evaluator, iteration) if iteration else Proposal(tuple(known))]
+        proposals = [
+            built_in_proposal(context, self.evaluator, iteration, beam) if iteration else Proposal(tuple(known))
+        ]
         if iteration and self.agent and not self.budget.spent_reason():
             try:
-                proposals.append(model_proposal(context, self.agent, self._brief(), iteration))
+                proposals.append(model_proposal(context, self.agent, self._brief(), iteration, beam))
             except ModelError as error:
                 context.note(f"the model did not plan iteration {iteration}: {error}")
         return self._record_plan(iteration, proposals)
@@ -90,10 +103,10 @@ class BeamSearch:
             context.record(Planned(iteration, steps, tuple(name for each in proposals for name in each.pruned)))
         return steps
 
-    def _carry_out(self, nodes: Sequence[Node]) -> None:
-        """Side by side, so that one node is evaluated while the model writes another."""
+    def _in_parallel(self, work: Callable[[Node], None], nodes: Sequence[Node]) -> None:
+        """So that one node is evaluated while the model writes another."""
         threads = ThreadPoolExecutor(max(1, len(nodes)))
-        futures = [threads.submit(self._develop, node) for node in nodes]
+        futures = [threads.submit(work, node) for node in nodes]
         threads.shutdown(wait=False)  # a second Ctrl-C must not wait for them
         try:
             wait(futures)
@@ -102,36 +115,26 @@ class BeamSearch:
         for future in futures:
             future.result()
 
-    def _develop(self, node: Node) -> None:
-        if node.written is None and not self.budget.stop_reason():
-            self._write(node)
-        if node.passed:
-            self._tune(node)
-
-    def _write(self, node: Node) -> None:
+    def _write(self, node: Node) -> CandidateDraft | None:
+        """A model verifies and repairs its code as it writes. None leaves the node for --resume."""
         step, context = node.step, self.context
         if step.source is not None:
-            context.record(Written(node.id, step.source, self._check(step.source)))
-            return
+            return CandidateDraft(step.source)
         if self.agent is None:
-            return
+            return None
         if any(name and not context.nodes[name].leaders for name in (step.parent, step.donor)):  # rejected since
-            context.record(Written(node.id, None, None))
-            return
+            return CandidateDraft()
         parent, donor = (context.nodes[name].leaders[0].source if name else None for name in (step.parent, step.donor))
+        start = parent or self.evaluator.workload.source
         try:
-            draft = self.agent.write(
-                self._brief(), step.strategy, parent or self.evaluator.workload.source, self._check, donor
-            )
+            draft = self.agent.write(self._brief(), step.strategy, start, self._verify, donor)
         except ModelError as error:
             context.note(f"the model did not write {step.strategy.name}: {error}")
-        else:
-            # Repairs that a limit cut short are left for --resume.
-            cut_short = self.budget.stop_reason() or self.budget.spent_reason()
-            if not cut_short or (draft.verdict and draft.verdict.status == "pass"):
-                context.record(Written(node.id, draft.source, draft.verdict, draft.setbacks))
+            return None
+        was_cut_short = self.budget.stop_reason() or self.budget.spent_reason()
+        return draft if not was_cut_short or (draft.verdict and draft.verdict.status == "pass") else None
 
-    def _check(self, source: str) -> Verdict:
+    def _verify(self, source: str) -> Verdict:
         return self.evaluator.verify(source, "quick")
 
     def _tune(self, node: Node) -> None:
@@ -166,8 +169,8 @@ class BeamSearch:
             counters = [found if index == worst else None for index in timed]
         return diagnose(self.evaluator.gpu, [profiles[index] for index in timed], counters)
 
-    def _nothing_left(self) -> str | None:
-        share = share_if_at_roofline(self.context, self.evaluator.gpu, self.context.nodes.values())
+    def _at_roofline(self) -> str | None:
+        share = policy.share_if_at_roofline(self.context, self.evaluator.gpu, self.context.nodes.values())
         if share is not None and self.context.iterations:
             return f"every case is at {share:.0%} of the roofline or more ({self.evaluator.timing})"
         return None

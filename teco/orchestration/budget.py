@@ -8,8 +8,12 @@ from teco.records.run.journal import RunSettings
 from teco.records.run.model_calls import Usage
 from teco.records.run.state import RunState
 
+INTERRUPTED = "interrupted"  # the one reason to stop that is no limit
+
 
 class Budget:
+    """A run's limits of time, money and tokens, and its Ctrl-C."""
+
     def __init__(self, state: RunState, began: float) -> None:
         self.interrupted = threading.Event()
         self._state = state
@@ -22,7 +26,7 @@ class Budget:
     def stop_reason(self) -> str | None:
         minutes = self._state.settings.max_minutes
         if self.interrupted.is_set():
-            return "interrupted"
+            return INTERRUPTED
         if minutes is not None and self.seconds >= minutes * 60:
             return f"the limit of {minutes:g} minutes was reached"
         return None

@@ -14,7 +14,7 @@ from teco.records.run.state import RunState
 
 
 class Observer(Protocol):
-    """Called from several threads."""
+    """Shows a run's progress. It is called from several threads."""
 
     def status(self, text: str) -> None: ...
 
@@ -35,6 +35,8 @@ class SilentObserver:
 
 
 class OptimizationContext(RunState):
+    """A run's state together with its journal, which this object alone writes."""
+
     def __init__(self, path: Path, observer: Observer, started: Started | None = None) -> None:
         """Starts a journal with `started`, or goes on with the one at `path`."""
         self.path = path

@@ -7,8 +7,8 @@ from pathlib import Path
 from teco.dispatch import ORIGINAL
 from teco.orchestration.entry_folders import entry_folder, journals_with
 from teco.orchestration.finishing.file_change import FileChange, pass_own_tests
-from teco.orchestration.optimize import optimize, resume
-from teco.orchestration.run import CompletedRun, Services
+from teco.orchestration.run import CompletedRun, Services, reopened_run
+from teco.orchestration.spec_drafting import new_run_with_spec
 from teco.records.errors import Interrupted, TecoError
 from teco.records.results import OptimizedCase, OptimizeResult
 from teco.records.run.journal import JOURNAL_SUFFIX, RunSettings
@@ -17,11 +17,11 @@ from teco.records.timing import geometric_mean
 
 
 def with_every_entry(around: Services) -> Services:
-    """Surroundings in which a run goes on to the file's other entry points."""
-    return dataclasses.replace(around, afterwards=lambda first: _go_on(first, around))
+    return dataclasses.replace(around, every_entry=True)
 
 
-def _go_on(first: CompletedRun, around: Services) -> OptimizeResult:
+def optimize_other_entries(first: CompletedRun, around: Services) -> OptimizeResult:
+    """Returns the result for the whole file."""
     workload, runs, notes = first.evaluator.workload, [first], []
     others = [
         name for name in dict.fromkeys(first.settings.targets or workload.entries) if name != workload.target.name
@@ -32,19 +32,15 @@ def _go_on(first: CompletedRun, around: Services) -> OptimizeResult:
         run_id = whole.name.removesuffix(JOURNAL_SUFFIX)
         notes.append(f"this is one entry point of several. For them all: teco optimize --resume {run_id}")
 
-    def keep(completed: CompletedRun) -> OptimizeResult:
-        runs.append(completed)
-        return completed.result
-
     recording = first.evaluator.recorded.recording if first.evaluator.recorded else None
-    around = dataclasses.replace(around, pool=first.evaluator.harness.pool, afterwards=keep, recording=recording)
+    around = dataclasses.replace(around, pool=first.evaluator.harness.pool, recording=recording)
     for name in others:
         if runs[-1].result.interrupted:
             notes.append(f"{name} was not reached")
             continue
         around.observer.status(f"going on to {name}")
         try:
-            _run_entry(name, first, _what_is_left(first.settings, name, runs), around)
+            runs.append(_run_entry(name, first, _what_is_left(first.settings, name, runs), around))
         except Interrupted:
             raise Interrupted(f"interrupted. To go on: teco optimize --resume {first.result.run_id}") from None
         except TecoError as error:
@@ -53,13 +49,15 @@ def _go_on(first: CompletedRun, around: Services) -> OptimizeResult:
     return dataclasses.replace(result, notes=(*result.notes, *notes))
 
 
-def _run_entry(name: str, first: CompletedRun, settings: RunSettings, around: Services) -> None:
+def _run_entry(name: str, first: CompletedRun, settings: RunSettings, around: Services) -> CompletedRun:
     folder = entry_folder(Path(first.result.journal), name)
     file = Path(first.evaluator.workload.file)
     if any(folder.glob(f"*{JOURNAL_SUFFIX}")):
-        resume(str(folder), lambda _: settings, around, file=file)
+        opening = reopened_run(str(folder), lambda _: settings, around, file)
     else:
-        optimize(file, settings, around, out=folder)
+        opening = new_run_with_spec(file, settings, around, folder)
+    with opening as run:
+        return run.search_and_finish()
 
 
 def _what_is_left(settings: RunSettings, name: str, runs: Sequence[CompletedRun]) -> RunSettings:

@@ -1,4 +1,4 @@
-"""Between a run and the store: what the run is told, and what is kept of it."""
+"""What a run recalls from the knowledge store, and the record that the store keeps of it."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -30,6 +30,8 @@ def model_settings(settings: RunSettings) -> ModelSettings | None:
 
 
 class ModelConnection:
+    """Gives a run its model, journals every exchange, and answers from the journal on resume and replay."""
+
     def __init__(self, settings: RunSettings, earlier: RunState | None = None, *, offline: bool = True) -> None:
         """Requests that `earlier` made are answered from it. If `offline`, no others are answered."""
         self._settings = settings

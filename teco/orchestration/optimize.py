@@ -1,14 +1,14 @@
-"""A whole run: open the kernel, recall, search, emit, and remember."""
+"""`teco optimize`, with and without --resume, and `teco confirm`."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from teco.orchestration import experience
+from teco.orchestration.entry_points import optimize_other_entries
 from teco.orchestration.model_connection import ModelConnection
-from teco.orchestration.run import Run, Services, new_run, reopened_run, with_recorded_spec
-from teco.orchestration.spec_drafting import provide_spec
-from teco.records.errors import Interrupted, NoWorkloadError
+from teco.orchestration.run import CompletedRun, Services, new_run, reopened_run, with_recorded_spec
+from teco.orchestration.spec_drafting import new_run_with_spec
 from teco.records.results import OptimizeResult
 from teco.records.run.journal import RunSettings, Step, read_journal
 from teco.records.run.state import RunState
@@ -27,19 +27,9 @@ def optimize(
     if recorded:
         spec, gpu = settings.spec or recorded.settings.spec, recorded.started.gpu
         settings = dataclasses.replace(recorded.settings, spec=spec, python=settings.python, gpu=gpu, base_url=None)
-    file, link = locate(file, settings.python), ModelConnection(settings, recorded)
-
-    def run(settings: RunSettings) -> OptimizeResult:
-        with new_run(file, settings, around, out, link, replayed=recorded) as opened:
-            return _search_and_finish(opened, opened.known, around)
-
-    try:
-        return run(settings)
-    except NoWorkloadError:
-        if not around.may_write_spec:
-            raise
-        drafted = provide_spec(file, settings, link, out=out, pool=around.pool, on_status=around.observer.status)
-    return run(dataclasses.replace(settings, spec=str(drafted)))
+    file = locate(file, settings.python)
+    with new_run_with_spec(file, settings, around, out, recorded) as opened:
+        return _result(opened.search_and_finish(), around)
 
 
 def resume(
@@ -47,7 +37,7 @@ def resume(
 ) -> OptimizeResult:
     """Goes on from the journal, and repeats no paid call. `changes` may raise the limits or move the endpoint."""
     with reopened_run(run, changes, around, file) as opened:
-        return _search_and_finish(opened, (), around)
+        return _result(opened.search_and_finish(), around)
 
 
 def confirm(
@@ -76,15 +66,12 @@ def confirm(
     settings = with_recorded_spec(settings, earlier.started, journal)
     file = file or Path(earlier.started.workload.file)
     with new_run(file, settings, around, out, ModelConnection(settings), confirming=earlier) as opened:
-        return _search_and_finish(opened, _shortlist(earlier), around)
+        opened.known = _shortlist(earlier)
+        return _result(opened.search_and_finish(), around)
 
 
-def _search_and_finish(run: Run, known: Sequence[Step], around: Services) -> OptimizeResult:
-    try:
-        completed = run.finish(run.search.run(known))
-    except KeyboardInterrupt:
-        raise Interrupted(f"interrupted. To go on: teco optimize --resume {run.context.started.run_id}") from None
-    return around.afterwards(completed)
+def _result(completed: CompletedRun, around: Services) -> OptimizeResult:
+    return optimize_other_entries(completed, around) if around.every_entry else completed.result
 
 
 def _shortlist(run: RunState) -> list[Step]:

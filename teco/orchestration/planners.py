@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from teco.agents.optimizer.strategist import Branch, Brief, Strategist
 from teco.evaluation.evaluator import Evaluator
 from teco.orchestration import policy
+from teco.orchestration.policy import Beam
 from teco.records.run.journal import Step
 from teco.records.run.state import Node, RunState
 from teco.records.run.strategy import TUNING_FAMILIES
@@ -16,14 +17,16 @@ from teco.tools.builtin_strategies import builtin_moves
 
 @dataclass(frozen=True)
 class Proposal:
+    """The steps to try in an iteration, and the branches to give up."""
+
     steps: tuple[Step, ...] = ()  # without ids as yet
     pruned: tuple[str, ...] = ()
 
 
-def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int) -> Proposal:
-    """Each move is tried once from the original, and then on top of the best branch that lacks it."""
+def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int, beam: Beam | None = None) -> Proposal:
+    """Each built-in strategy is tried once from the original, and then on top of the best branch that lacks it."""
     own = [node for node in state.nodes.values() if node.step.strategy.origin != "model"]
-    kept = policy.survivors(state, own, state.settings.beam)
+    kept = (beam or policy.prune(state)).built_in
     parent = next(iter(policy.case_leaders(state, kept)), None)
     source = parent.leaders[0].source if parent else evaluator.workload.source
     # A stored winner has not been tuned in this run. Any other node has, so only rewrites can add to it.
@@ -40,19 +43,21 @@ def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int) -> 
     return Proposal(tuple(steps[: max(1, state.settings.beam + 1 - iteration)]), pruned)
 
 
-def model_proposal(state: RunState, agent: Strategist, brief: Brief, iteration: int) -> Proposal:
-    beam = state.settings.beam
+def model_proposal(
+    state: RunState, agent: Strategist, brief: Brief, iteration: int, beam: Beam | None = None
+) -> Proposal:
+    width = state.settings.beam
     nodes = list(state.nodes.values())
     written = [node for node in nodes if node.step.strategy.origin == "model"]
     if not written:
-        return Proposal(tuple(Step("", strategy) for strategy in agent.propose(brief, beam)))
+        return Proposal(tuple(Step("", strategy) for strategy in agent.propose(brief, width)))
     leaders = policy.case_leaders(state, nodes)
-    kept = policy.survivors(state, written, beam) + leaders
-    decisions = agent.review(brief, [_branch(state, node, node in kept) for node in nodes], beam + 1)
+    kept = (beam or policy.prune(state)).model
+    decisions = agent.review(brief, [_branch(state, node, node in kept) for node in nodes], width + 1)
     steps = [Step("", each.strategy, each.branch, each.donor) for each in decisions if each.strategy]
     doubted = {each.branch for each in decisions if each.action == "prune"} - {node.id for node in leaders}
     pruned = [node.id for node in written if node.status == "open" and (node not in kept or node.id in doubted)]
-    return Proposal(tuple(policy.choose_steps(state, steps, beam)), tuple(pruned))
+    return Proposal(tuple(policy.choose_steps(state, steps, width)), tuple(pruned))
 
 
 def _branch(state: RunState, node: Node, can_deepen: bool) -> Branch:

@@ -1,7 +1,8 @@
-"""Which branches live on, and which steps are taken. A model's confidence is the prior; measurements overrule it."""
+"""Which branches survive, and which steps are taken. A model's confidence is the prior; measurements overrule it."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import roofline
@@ -11,6 +12,22 @@ from teco.records.run.state import Node, RunState
 _PRIOR_WEIGHT = 2.0  # a confidence counts as much as this many results of its family
 _SAME_LINEAGE = 0.5  # the discount for each step already chosen in a lineage
 _REACHABLE = 0.88  # of a datasheet's peak
+
+
+@dataclass(frozen=True)
+class Beam:
+    """The branches that survive an iteration. The rules and the model each keep a beam of their own."""
+
+    built_in: Sequence[Node] = ()
+    model: Sequence[Node] = ()  # with every case's leader, whoever wrote it
+
+
+def prune(state: RunState) -> Beam:
+    """The journal records the dropped branches with the next iteration's plan."""
+    nodes, width = list(state.nodes.values()), state.settings.beam
+    by_model = [node for node in nodes if node.step.strategy.origin == "model"]
+    built_in = [node for node in nodes if node.step.strategy.origin != "model"]
+    return Beam(survivors(state, built_in, width), survivors(state, by_model, width) + case_leaders(state, nodes))
 
 
 def case_leaders(state: RunState, nodes: Sequence[Node]) -> list[Node]:
@@ -38,15 +55,15 @@ def choose_steps(state: RunState, steps: Sequence[Step], count: int) -> list[Ste
     chosen: list[Step] = []
     lineages: Counter[str | None] = Counter()
 
-    def worth(step: Step) -> float:
+    def expected_gain(step: Step) -> float:
         tried = [node for node in state.nodes.values() if node.step.strategy.family == step.strategy.family]
         wins = sum(map(state.won, tried))
         belief = (_PRIOR_WEIGHT * step.strategy.confidence + wins) / (_PRIOR_WEIGHT + len(tried))
-        footing = state.score([state.nodes[step.parent]]) if step.parent else 1.0
-        return belief * footing * _SAME_LINEAGE ** lineages[_root(state, step.parent)]
+        parent_score = state.score([state.nodes[step.parent]]) if step.parent else 1.0
+        return belief * parent_score * _SAME_LINEAGE ** lineages[_root(state, step.parent)]
 
     while len(chosen) < count and (rest := [step for step in steps if step not in chosen]):
-        chosen.append(best := max(rest, key=worth))
+        chosen.append(best := max(rest, key=expected_gain))
         lineages[_root(state, best.parent)] += best.parent is not None
     return chosen
 

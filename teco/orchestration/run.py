@@ -1,4 +1,4 @@
-"""A run while it is open: its journal, its evaluator and its search. Whoever holds it decides what is tried."""
+"""Starts a run, or reopens one from its journal, and finishes it."""
 
 import ast
 import contextlib
@@ -28,7 +28,7 @@ from teco.orchestration.finishing.compiled_code import keep_ir
 from teco.orchestration.finishing.finisher import Finisher
 from teco.orchestration.finishing.result import conclude
 from teco.orchestration.model_connection import ModelConnection
-from teco.records.errors import InputError, UncheckableError
+from teco.records.errors import InputError, Interrupted, UncheckableError
 from teco.records.profile import CaseProfile
 from teco.records.results import OptimizeResult
 from teco.records.run.journal import JOURNAL_SUFFIX, Finished, Profiled, Resumed, RunSettings, Started, Step, Verified
@@ -48,7 +48,7 @@ WITHHELD = "(withheld)"
 
 @dataclasses.dataclass(frozen=True)
 class CompletedRun:
-    """A finished run whose worker is still there."""
+    """A finished run whose evaluator can still be used."""
 
     result: OptimizeResult
     settings: RunSettings
@@ -58,18 +58,20 @@ class CompletedRun:
 
 @dataclasses.dataclass(frozen=True)
 class Services:
-    """What a run works with, apart from its settings."""
+    """What a run works with: the store, the observer of its progress, and the workers."""
 
     store: KnowledgeStore
     observer: Observer = dataclasses.field(default_factory=SilentObserver)
     pool: WorkerPool | None = None  # None: the run starts its own
-    afterwards: Callable[[CompletedRun], OptimizeResult] = lambda completed: completed.result
+    every_entry: bool = False  # go on to the file's other entry points
     may_write_spec: bool = False  # beside a file that has no workload
     recording: Recording | None = None  # of the file's calls, from the run of another entry point
 
 
 @dataclasses.dataclass
 class Run:
+    """An open run: its journal, evaluator and search. `optimize`, `confirm` and the MCP server each hold one."""
+
     context: OptimizationContext
     evaluator: Evaluator
     settings: RunSettings  # with the credentials that the journal lacks
@@ -86,6 +88,12 @@ class Run:
         self.budget = Budget(context, self.began)
         agent = self.link.agent(context, self.budget, docs_search(self.store, self.evaluator.harness.pool))
         self.search = BeamSearch(context, self.evaluator, self.budget, self.ncu, agent, self.link.close)
+
+    def search_and_finish(self) -> CompletedRun:
+        try:
+            return self.finish(self.search.run(self.known))
+        except KeyboardInterrupt:
+            raise Interrupted(f"interrupted. To go on: teco optimize --resume {self.context.started.run_id}") from None
 
     def finish(self, stopped: str | None = None) -> CompletedRun:
         """Emits the best so far, and stores the run with its lessons."""

@@ -1,17 +1,18 @@
-"""Gives a bare kernel file a spec: a model's draft that the original accepts, or else a template to fill in."""
+"""Gives a kernel file without a workload a spec: a model's draft that the original accepts, or a template."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from teco.evaluation.opening import EvaluatorSetup
 from teco.evaluation.runner.pool import WorkerPool
 from teco.orchestration.model_connection import ModelConnection
-from teco.orchestration.run import DEFAULT_OUT
+from teco.orchestration.run import DEFAULT_OUT, Run, Services, new_run
 from teco.orchestration.spec_trial import try_spec
 from teco.records.errors import InputError, NoWorkloadError, TecoError
 from teco.records.run.journal import RunSettings
+from teco.records.run.state import RunState
 from teco.records.text import one_line
 from teco.records.workload import Workload
 from teco.report.rendering import cost_in_words
@@ -21,6 +22,24 @@ from teco.workload.discovery import spec_beside
 from teco.workload.saving import free_name, save, shown, spec_home
 from teco.workload.template import spec_template
 from teco.workload.unfilled import FILL_IN, require_filled, unfilled_lines
+
+
+@contextlib.contextmanager
+def new_run_with_spec(
+    file: Path, settings: RunSettings, around: Services, out: Path | None, replayed: RunState | None = None
+) -> Iterator[Run]:
+    """Starts a run. If the file turns out to have no workload, it gets a spec first, where that is allowed."""
+    link = ModelConnection(settings, replayed)
+    with contextlib.ExitStack() as stack:
+        try:
+            run = stack.enter_context(new_run(file, settings, around, out, link, replayed=replayed))
+        except NoWorkloadError:
+            if not around.may_write_spec:
+                raise
+            spec = provide_spec(file, settings, link, out=out, pool=around.pool, on_status=around.observer.status)
+            settings = dataclasses.replace(settings, spec=str(spec))
+            run = stack.enter_context(new_run(file, settings, around, out, link, replayed=replayed))
+        yield run
 
 
 def provide_spec(
@@ -79,7 +98,7 @@ def _drafted(
         trial = try_spec(dataclasses.replace(setup, spec=path), pool)
         if trial.verdict != "pass" or trial.workload is None:
             return "; ".join(trial.reasons).replace(str(path), home.name) or "no values could be compared"
-        return _weakness(trial.workload, outline)
+        return _why_too_weak(trial.workload, outline)
 
     link.preflight()
     if link.live_model is None:
@@ -97,8 +116,8 @@ def _drafted(
     raise TecoError(f"the model drafted no usable spec ({cost}): {one_line(draft.problem, 600)}. {advice}")
 
 
-def _weakness(workload: Workload, kernel: Outline) -> str | None:
-    """By what the worker found, since the text of a spec need not show every name that it sets."""
+def _why_too_weak(workload: Workload, kernel: Outline) -> str | None:
+    """A model may not loosen the checks. This goes by what the worker found, as a spec can hide a name."""
     found = dict(
         compare=workload.has_compare, reference=workload.has_reference, scratch=workload.scratch, tests=workload.tests
     )

@@ -48,7 +48,7 @@ def distinct_launches(profiles: Iterable[CaseProfile]) -> list[Launch]:
 
 def _copy(launch: Launch, folder: Path) -> None:
     for file in Path(launch.cache).glob("*.ptx") if launch.cache else ():
-        # The folder is the worker's word, and may be another machine's. Only the code that was timed will do.
+        # The folder may be another machine's, so the hash must show that this is the code that was timed.
         if binary_of(ptx := _read(file)) != launch.binary:
             continue
         texts = {"ttgir": _LOCATIONS.sub("", _read(file.with_suffix(".ttgir"))), "ptx": bare_ptx(ptx)}

@@ -31,7 +31,7 @@ class EmittedFiles:
 
 
 class FileChange:
-    """One dispatcher for each entry point of a file. Each goes into the text that the one before it left."""
+    """The change to one kernel file: a dispatcher for each entry point, each added on top of the one before."""
 
     def __init__(self, evaluator: Evaluator, parts: Sequence[tuple[Workload, DispatchPlan]]) -> None:
         self._gpu, self._timing, self._file = evaluator.gpu, evaluator.timing, Path(evaluator.workload.file)
@@ -69,7 +69,7 @@ class FileChange:
             copy = folder / f"{stem}_working_copy.py"
             copy.write_text(workload.source, encoding="utf-8")
             modules = ", ".join(dict.fromkeys(item.module for item in workload.borrowed))
-            note(f"code from {modules} was searched in {copy.name}, whose lines the findings name")
+            note(f"code from {modules} was searched in {copy.name}, and the findings give its line numbers")
         patch = self._write_patch(folder / f"{name}.patch", note)
         return EmittedFiles(str(module), str(tests[0]), patch, str(self._root()) if patch else None)
 

@@ -39,7 +39,10 @@ class _Contender:
 
 
 class Finisher:
-    """Each round that fails takes a contender or one of its cases away, so the worst outcome is the original."""
+    """Chooses the winners of a search, and checks and times the module that holds them.
+
+    Each round that fails takes a candidate or one of its cases away, so the worst outcome is the original.
+    """
 
     def __init__(self, context: OptimizationContext, evaluator: Evaluator) -> None:
         self._context = context
@@ -72,7 +75,7 @@ class Finisher:
         harness, workload = self._evaluator.harness, self._evaluator.workload
 
         def retime(name: str, cases: list[int]) -> list[float | None]:
-            self._context.observer.status("timing the front runners again")
+            self._context.observer.status("timing the fastest candidates again")
             chosen = [workload.cases[case].case for case in cases]
             profiles = harness.profile(self._contenders[name].leader.source, chosen, workload.mode, real=True)
             return [profile.time.ms if profile.time else None for profile in profiles]
@@ -125,7 +128,7 @@ class Finisher:
         return plan_dispatch(self._evaluator.workload, self._context.baseline, finalists, margin=margin, probe=probe)
 
     def _sample(self, low: int, high: int, fraction: float, names: Sequence[str]) -> BoundarySample | None:
-        self._context.observer.status("placing the boundaries between regimes")
+        self._context.observer.status("finding the sizes at which the winner changes")
         between = call_between(self._evaluator, low, high, fraction)
         if between is None:
             return None

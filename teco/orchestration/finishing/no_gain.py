@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import roofline
+from teco.orchestration.budget import INTERRUPTED
 from teco.orchestration.policy import share_if_at_roofline
 from teco.records.run.state import Node, RunState
 from teco.records.text import one_line
@@ -17,6 +18,8 @@ _WITH_A_MODEL = "name a model with --model, which can restructure the code"
 
 @dataclass(frozen=True)
 class Cause:
+    """One reason why a run has no gain, and what to try about it."""
+
     fact: str
     advice: str | None = None
 
@@ -26,7 +29,9 @@ def why_no_gain(state: RunState, gpu: Gpu, obstacles: Sequence[Cause], limit: st
     causes = [*obstacles[:1], *_lost_gains(state, explained=bool(obstacles))]
     if limit:
         resume = f"go on with `teco optimize --resume {state.started.run_id}`"
-        causes.append(Cause(f"the search stopped early: {limit}", resume + " and a higher limit" * ("limit" in limit)))
+        causes.append(
+            Cause(f"the search stopped early: {limit}", resume + " and a higher limit" * (limit != INTERRUPTED))
+        )
     # If something was faster, how the rest of the search went is beside the point.
     if len(causes) == bool(limit):
         causes += _of_the_search(state, gpu, cut_short=bool(limit))
@@ -115,7 +120,7 @@ def _of_failures(state: RunState) -> Iterator[Cause]:
         fact = f"{len(failed)} of {len(nodes)} candidates did not pass the checks, such as {_name(failed[0])}: {fault}"
         yield Cause(fact, _see_report(state))
     if faults := [fault for node in nodes if node.tuned for fault in node.tuned.faults]:
-        yield Cause(f"configs that led were wrong: {one_line(str(faults[0]), 300)}", _see_report(state))
+        yield Cause(f"configs that were fastest were wrong: {one_line(str(faults[0]), 300)}", _see_report(state))
     trials = [trial for node in nodes for trial in node.trials]
     if broken := sum(not any(trial.times) for trial in trials):
         yield Cause(f"{broken} of {len(trials)} trials did not compile or run")

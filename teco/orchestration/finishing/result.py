@@ -1,4 +1,4 @@
-"""Sums a run up."""
+"""Writes a run's files, and sums the run up as an OptimizeResult."""
 
 from collections.abc import Iterator
 

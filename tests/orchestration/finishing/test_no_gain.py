@@ -53,7 +53,7 @@ CAUSES = {
     "comes from the caller": lambda: reason(source=NO_KNOBS),
     "1.05x on (1000,) (measured), is inside the noise margin of 1.10x": lambda: reason(*tuned(0.95)),
     "1 of 1 candidates did not pass": lambda: reason(*tuned(verdict=Verdict("fail", (WRONG,)))),
-    "that led were wrong": lambda: reason(*tuned(0.5, faults=(WRONG,))),
+    "were fastest were wrong": lambda: reason(*tuned(0.5, faults=(WRONG,))),
     "2 of 2 trials did not compile": lambda: reason(*tuned(None, None)),
     "failed the full checks": lambda: reason(*tuned(0.5), journal.Rejected("n1", {"BLOCK": 0}, (WRONG,))),
     "did not hold": lambda: reason(*tuned(0.5), journal.Retimed("n1", {"BLOCK": 0}, (None,))),
