@@ -15,16 +15,7 @@ Limit = Literal[
     "issue", "fp32", "integer", "special", "fp64", "tensor", "l1_and_shared", "l2",
     "dram", "atomics", "latency", "dispatch", "launch",
 ]  # fmt: skip
-_SM_UNITS: tuple[Limit, ...] = (
-    "issue",
-    "fp32",
-    "integer",
-    "special",
-    "fp64",
-    "tensor",
-    "l1_and_shared",
-    "l2",
-)
+_SM_UNITS: tuple[Limit, ...] = ("issue", "fp32", "integer", "special", "fp64", "tensor", "l1_and_shared", "l2")
 
 _INTEGER_LANES, _SPECIAL_LANES = 64, 16  # per SM, on every architecture since Ampere
 _WAVEFRONT_BYTES = 128

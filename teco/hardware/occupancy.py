@@ -30,7 +30,7 @@ def occupancy(gpu: Gpu, resources: Resources) -> Occupancy:
     limits: dict[Limiter, int] = {
         "warps": warp_slots // warps if warps <= MAX_WARPS_PER_BLOCK else 0,
         "blocks": gpu.max_blocks_per_sm,
-        "registers": _warps_by_registers(resources.registers) // warps,
+        "registers": warps_by_registers(resources.registers) // warps,
         "shared_memory": (gpu.max_shared_per_block + RESERVED_SHARED_BYTES)
         // _round_up(resources.shared_bytes + RESERVED_SHARED_BYTES, _SHARED_GRANULE),
     }
@@ -39,7 +39,8 @@ def occupancy(gpu: Gpu, resources: Resources) -> Occupancy:
     return Occupancy(programs, programs * warps, programs * warps / warp_slots, limiter)
 
 
-def _warps_by_registers(registers: int) -> int:
+def warps_by_registers(registers: int) -> int:
+    """How many warps fit in an SM's register file, if each thread needs this many registers."""
     per_warp = _round_up(max(registers, 1) * WARP_SIZE, _REGISTER_GRANULE)
     return REGISTERS_PER_SM // SCHEDULERS_PER_SM // per_warp * SCHEDULERS_PER_SM
 

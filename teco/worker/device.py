@@ -24,21 +24,17 @@ class Device(Protocol):
         self, *, contents: bool, masked_fill: MaskedFill = "zero", deadline: float | None = None
     ) -> AbstractContextManager[None]:
         """Surrounds all user code. Without `contents`, tensors may be of any size and hold nothing."""
-        ...
 
     def as_default(self) -> AbstractContextManager[None]:
         """Inside, tensors that name no device are made on this one."""
-        ...
 
     def values_unneeded(self) -> AbstractContextManager[None]:
         """Inside, launches need not compute anything."""
-        ...
 
     def synchronize(self) -> None: ...
 
     def leaves_work_behind(self, call: Callable[[], Any]) -> bool:
         """Whether `call` returns with work on a stream that the current one does not wait for."""
-        ...
 
 
 class CudaDevice:

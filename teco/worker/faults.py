@@ -9,6 +9,7 @@ import triton
 
 from teco.records.errors import InputError
 from teco.records.verdict import Fault, FaultKind
+from teco.worker.interpreter import UnsupportedKernel
 from teco.worker.loading import is_user_file, shown_file
 from teco.worker.missing_api import missing_api
 
@@ -35,14 +36,14 @@ _FLOAT8 = {
 def fault_from(error: BaseException) -> Fault:
     if isinstance(error, InputError):
         return Fault("invalid_source", str(error))
-    if error.__cause__ and type(error.__cause__).__name__ == "UnsupportedKernel":  # a library wrapped it
+    if isinstance(error.__cause__, UnsupportedKernel):  # a library wrapped it
         return fault_from(error.__cause__)
     frames = traceback.extract_tb(error.__traceback__)
     kind = next((_KINDS[base.__name__] for base in type(error).__mro__ if base.__name__ in _KINDS), None)
-    if kind is None and not is_sticky(error) and any(_COMPILER.search(frame.filename) for frame in frames):
-        kind = "compile_error"
     if kind is None and is_sticky(error):
         kind = "crash"
+    if kind is None and any(_COMPILER.search(frame.filename) for frame in frames):
+        kind = "compile_error"
     text = _describe(error)
     own = [frame for frame in frames if is_user_file(frame.filename) and frame.filename != ast.__file__]
     place = own[-1] if own else None

@@ -19,7 +19,9 @@ _TRITONS = re.compile(r"(tl|triton|libdevice)(\.\w+)+")
 
 def missing_api(error: BaseException) -> str:
     """The name or keyword that the user's code asked of Triton in vain, if that is what went wrong."""
-    *_, error = _causes(error)
+    # Down to the innermost error that still knows its place in the source.
+    while (cause := error.__cause__) is not None and (hasattr(cause, "node") or not hasattr(error, "node")):
+        error = cause
     frames = traceback.extract_tb(error.__traceback__)
     node = getattr(error, "node", None)  # a CompilationError's
     # Triton 3.1 meets a kernel's names first when it visits them for the cache's key.
@@ -40,14 +42,6 @@ def missing_api(error: BaseException) -> str:
                 function = _usual(ast.unparse(call.func))
                 return f"{function}({found[1]}=)" if _TRITONS.fullmatch(function) else ""
     return ""
-
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    """Down to the innermost error that still knows its place."""
-    yield error
-    cause = error.__cause__
-    if cause is not None and (hasattr(cause, "node") or not hasattr(error, "node")):
-        yield from _causes(cause)
 
 
 def _calls_at(frame: traceback.FrameSummary) -> Iterator[ast.Call]:

@@ -49,8 +49,7 @@ def serve(scratch: Path) -> None:
         with contextlib.suppress(BrokenPipeError):
             _supervise(children, receipts)
     finally:
-        while _kill_descendants(spare=set()):
-            pass
+        _kill_descendants(spare=set())
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # tearing torch down takes a second
 
@@ -80,25 +79,19 @@ def _supervise(children: dict[int, _Child], receipts: int) -> None:
             *lines, pending = (pending + data).split(b"\n")
             for line in lines:
                 order = codec.loads(JobOrder, line)
-                children[_fork(order, (receipts, wake_read, wake_write))] = _Child(order)
+                if (pid := os.fork()) == 0:
+                    _be_child(order, (receipts, wake_read, wake_write))
+                children[pid] = _Child(order)
         for pid, child in list(children.items()):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 del children[pid]
-                while _kill_descendants(spare=set(children)):
-                    pass
+                _kill_descendants(spare=set(children))
                 receipt = JobReceipt(child.order.directory, child.fault or _exit_fault(status))
                 os.write(receipts, codec.dumps(receipt).encode() + b"\n")
             elif child.fault is None and (fault := _broken_limit(pid, child)):
                 child.fault = fault
                 os.kill(pid, signal.SIGKILL)
-
-
-def _fork(order: JobOrder, private: tuple[int, ...]) -> int:
-    pid = os.fork()
-    if pid == 0:
-        _be_child(order, private)
-    return pid
 
 
 def _be_child(order: JobOrder, private: tuple[int, ...]) -> NoReturn:
@@ -148,14 +141,13 @@ def _exit_fault(status: int) -> Fault | None:
     return Fault("crash", f"the process exited with status {code}") if code else None
 
 
-def _kill_descendants(spare: set[int]) -> bool:
-    """Orphans of a job become this process's children, as it is a subreaper. True if there were any."""
-    strays = set(_children_of(os.getpid())) - spare
-    for pid in strays:
-        with contextlib.suppress(ProcessLookupError, ChildProcessError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-    return bool(strays)
+def _kill_descendants(spare: set[int]) -> None:
+    """Repeats until none is left: this process is a subreaper, so the children of those it kills become its own."""
+    while orphans := set(_children_of(os.getpid())) - spare:
+        for pid in orphans:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
 
 
 def _children_of(pid: int) -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from teco.worker.analysis.ptx import Instruction
+from teco.worker.interpreter.ops.elementwise import RELATIONS
 
 Lanes = NDArray[np.int64]
 
@@ -36,12 +37,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "selp": lambda a, b, chosen: np.where(chosen & 1, a, b),
     "bfe.u32": lambda a, start, length: (a >> start) & ((1 << length) - 1),
     "bfe.s32": lambda a, start, length: (a << (64 - start - length)) >> (64 - length),
-    "setp.eq": operator.eq,
-    "setp.ne": operator.ne,
-    "setp.lt": operator.lt,
-    "setp.le": operator.le,
-    "setp.gt": operator.gt,
-    "setp.ge": operator.ge,
+    **{f"setp.{name}": relation for name, relation in RELATIONS.items()},
 }
 
 

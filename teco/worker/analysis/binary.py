@@ -19,6 +19,7 @@ from teco.worker.analysis.ptx import BasicBlock, Instruction, basic_blocks, loca
 from teco.worker.analysis.structure import Structure, has_constant_trips
 from teco.worker.interpreter.parsing.nodes import Block, Op
 from teco.worker.interpreter.parsing.parser import parse_module
+from teco.worker.interpreter.pointers import item_size
 
 _PTX_KINDS: dict[str, Kind] = {"ld": "load", "cp": "load", "st": "store", "atom": "atomic", "red": "atomic"}
 
@@ -137,7 +138,7 @@ def _sites(structure: Structure, layouts: Layouts, code: list[Instruction]) -> I
         layout = options[seen[key] % len(options)] if options else None
         seen[key] += 1
         compiled = by_line[key[:2]]
-        element = max(1, pointer.bits // 8)
+        element = item_size(pointer)
         adjacent = layout.elements_per_thread[layout.order[0]] if layout else pointer.size
         width = min(max((instruction.width for instruction in compiled), default=16), adjacent * element)
         bypass = "descriptor" in op.name or any(".cg" in instruction.opcode for instruction in compiled)

@@ -16,8 +16,8 @@ from teco.worker.analysis.structure import is_dot, loop_body
 from teco.worker.analysis.tiles import SECTOR, measure_tile
 from teco.worker.analysis.traffic import AccessStream
 from teco.worker.analysis.values import Array
-from teco.worker.analysis.walk import GOLDEN_RATIO, Argument, SamplingPlan, Walk
-from teco.worker.interpreter.memory import Pointer
+from teco.worker.analysis.walk import GOLDEN_RATIO, SamplingPlan, Walk
+from teco.worker.interpreter.memory import Argument, Pointer
 from teco.worker.interpreter.parsing.nodes import Block, Op
 
 Grid = tuple[int, int, int]

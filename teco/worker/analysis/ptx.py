@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+from teco.worker.interpreter.dataflow import reachable
+
 _REGISTER = re.compile(r"%[a-z]+\d+")
 _BLOCK_START = re.compile(r"\$?L__(BB\d+_\d+):|// %bb\.\d+:")
 _ENCLOSING_LOOP = re.compile(r"in Loop: Header=(BB\d+_\d+)")
@@ -120,12 +122,7 @@ def _mark_loops(blocks: list[BasicBlock]) -> None:
 def _reached(
     start: list[BasicBlock], edges: dict[BasicBlock, list[BasicBlock]], without: BasicBlock
 ) -> set[BasicBlock]:
-    seen, pending = {without}, list(start)
-    while pending:
-        if (block := pending.pop()) not in seen:
-            seen.add(block)
-            pending += edges[block]
-    return seen - {without}
+    return reachable(start, lambda block: () if block is without else edges[block]) - {without}
 
 
 def without_slow_paths(blocks: list[BasicBlock]) -> list[BasicBlock]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from teco.hardware.occupancy import WARP_SIZE
 from teco.worker.analysis.layouts import ThreadLayout
-from teco.worker.analysis.values import Array, axis_points, element_bytes
+from teco.worker.analysis.values import Array, axis_points
 from teco.worker.analysis.walk import AccessVisit, LoopVisit
 from teco.worker.interpreter.parsing.nodes import Type
+from teco.worker.interpreter.pointers import item_size
 
 SECTOR, DRAM_ATOM, LINE = 32, 64, 128  # bytes
-_WARP_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def measure_tile(visit: AccessVisit, pointer: Type, steps: int) -> Tile | None:
     origins = visit.pointers.array[(0,) * rank]
     loops = tuple(_loop_axis(loop, origins, runs, fullest) for loop in visit.loops)
     fill = float((executed * runs).sum() / runs.sum()) / math.prod(axis.count for axis in axes)
-    return Tile(element_bytes(pointer), axes, loops, int(addresses.flat[0]), fill)
+    return Tile(item_size(pointer), axes, loops, int(addresses.flat[0]), fill)
 
 
 def _at(array: Array, sample: tuple[int | slice, ...]) -> Array:
@@ -119,7 +120,7 @@ def first_request(axes: tuple[Axis, ...], element: int, width: int, layout: Thre
     order = layout.order if layout else sorted(range(len(axes)), key=lambda i: axes[i].stride or math.inf)
     for position, index in enumerate(order):
         each = layout.elements_per_thread[index] if layout else width // element if position == 0 else 1
-        lanes = layout.lanes[index] if layout else _WARP_SIZE // len(offsets)
+        lanes = layout.lanes[index] if layout else WARP_SIZE // len(offsets)
         lanes = min(lanes, math.ceil(axes[index].count / each))
         offsets = [offset + lane * each * axes[index].stride for lane in range(lanes) for offset in offsets]
     starts = {int(offset) // width * width for offset in offsets}

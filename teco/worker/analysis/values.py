@@ -15,7 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from teco.worker.interpreter.memory import Buffer
+from teco.worker.interpreter.ops.elementwise import RELATIONS
 from teco.worker.interpreter.parsing.nodes import Op, Type, Value
+from teco.worker.interpreter.parsing.syntax import integers
+from teco.worker.interpreter.pointers import item_size
 
 Array = NDArray[Any]
 
@@ -31,6 +34,7 @@ class SampledValue:
     extents: tuple[tuple[Array, Array], ...] = ()  # of a tensor descriptor: each axis's size and stride
 
 
+# Not the interpreter's tables: here every integer is an int64 and every float a float64, and signedness is ignored.
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     f"{dialect}.{name}": function
     for dialect, names, function in (
@@ -58,7 +62,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     )
     for name in names.split()
 }
-_COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 @functools.cache
@@ -73,10 +76,6 @@ def axis_points(size: int, steps: int) -> tuple[Array, Array]:
         }
     points = np.array(sorted(chosen), dtype=np.int64)
     return points, np.diff(points, append=size).astype(np.float64)
-
-
-def element_bytes(type_: Type) -> int:
-    return max(1, type_.bits // 8)
 
 
 class IndexEvaluator:
@@ -121,7 +120,7 @@ class IndexEvaluator:
         addresses, inside = descriptor.array, np.array(True)
         for axis, ((size, stride), start) in enumerate(zip(descriptor.extents, corner, strict=True)):
             index = start.array + self._indices(type_.shape, axis)
-            addresses, inside = addresses + index * stride * element_bytes(type_), inside & (index < size)
+            addresses, inside = addresses + index * stride * item_size(type_), inside & (index < size)
         return SampledValue(addresses, descriptor.guessed, descriptor.base), SampledValue(np.asarray(inside))
 
     def _indices(self, shape: tuple[int, ...], axis: int) -> Array:
@@ -135,10 +134,10 @@ class IndexEvaluator:
         match op.name:
             case "arith.constant":
                 return self._literal(op.attributes["value"], type_)
-            case "arith.cmpi" | "arith.cmpf" if op.keywords[0][-2:] in _COMPARISONS:
-                return np.asarray(_COMPARISONS[op.keywords[0][-2:]](*arrays))
+            case "arith.cmpi" | "arith.cmpf" if op.keywords[0][-2:] in RELATIONS:
+                return np.asarray(RELATIONS[op.keywords[0][-2:]](*arrays))
             case "tt.addptr":
-                return np.asarray(arrays[0] + arrays[1] * element_bytes(type_))
+                return np.asarray(arrays[0] + arrays[1] * item_size(type_))
             case "tt.make_range":
                 return self._indices(type_.shape, 0) + int(op.attributes["start"])
             case "tt.splat":
@@ -146,7 +145,7 @@ class IndexEvaluator:
             case "tt.expand_dims":
                 return np.expand_dims(arrays[0], int(op.attributes["axis"]))
             case "tt.trans":
-                order = [int(axis) for axis in op.attributes["order"].rpartition(":")[2].strip(" >").split(",")]
+                order = integers(op.attributes["order"])
                 return arrays[0].transpose(*order, *range(len(order), arrays[0].ndim))
             case "tt.reshape" | "tt.unsplat":
                 return self._reshape(arrays[0], op.operands[0].type, type_)
@@ -171,7 +170,7 @@ class IndexEvaluator:
         # The sampled elements no longer line up, so indices are taken to be dense and masks to be uniform.
         result: Array = array[(0,) * rank].reshape((1,) * len(target.shape) + array.shape[rank:])
         if array.dtype == np.int64 and math.prod(array.shape[:rank]) > 1:
-            unit = element_bytes(target) if target.is_pointer else 1
+            unit = item_size(target) if target.is_pointer else 1
             for axis in range(len(target.shape)):
                 result = result + self._indices(target.shape, axis) * unit * math.prod(target.shape[axis + 1 :])
         return result
@@ -191,7 +190,7 @@ class IndexEvaluator:
     def _load(self, op: Op, operands: Sequence[SampledValue]) -> SampledValue:
         pointers, type_ = operands[0], op.result.type
         buffer = self._buffers.get(pointers.base) if pointers.base else None
-        size = element_bytes(type_)
+        size = item_size(type_)
         if type_.is_float:
             return self.guess(op.result)
         if buffer is None or buffer.data is None or buffer.nbytes < size:

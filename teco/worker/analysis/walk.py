@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from teco.worker.analysis.structure import Structure, address_operands, loop_body, yielded
+from teco.worker.analysis.structure import Structure, loop_body, yielded
 from teco.worker.analysis.values import Array, IndexEvaluator, SampledValue
-from teco.worker.interpreter.memory import Pointer
+from teco.worker.interpreter.dataflow import address_operands, reachable
+from teco.worker.interpreter.memory import Argument, Pointer
 from teco.worker.interpreter.parsing.nodes import Block, Op, Region, Value
 
-Argument = Pointer | int | float | bool
 GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly, whatever period a kernel's indices have
 _MAX_SAMPLED_DEPTH = 4
 
@@ -242,13 +242,9 @@ class Walk:
 
 
 def _size(block: Block, blocks: dict[str, Block]) -> int:
-    """The ops on the longest way from a block to the end of its function, counting branches as they come."""
-    ahead, seen = [block], set()
-    while ahead:
-        if (current := ahead.pop()) not in seen:
-            seen.add(current)
-            ahead += [blocks[successor.label] for successor in current.ops[-1].successors]
-    return sum(len(each.ops) for each in seen)
+    """The number of ops in all blocks that can be reached from this one."""
+    ahead = reachable([block], lambda each: [blocks[successor.label] for successor in each.ops[-1].successors])
+    return sum(len(each.ops) for each in ahead)
 
 
 def _merge(condition: Array, chosen: Sequence[SampledValue], other: Sequence[SampledValue]) -> list[SampledValue]:

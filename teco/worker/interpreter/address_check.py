@@ -5,15 +5,16 @@ does, and as if sums and products had 64 bits. Where the two differ at an access
 Masking, remainders and other bit tricks end the comparison, since hashes wrap on purpose.
 """
 
-import operator
+import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from teco.worker.interpreter import dataflow
 from teco.worker.interpreter.compiler import pure_operation
-from teco.worker.interpreter.dataflow import ACCESSES, CONTROL, LOADS, Dataflow, captures, reachable, steering, uses
+from teco.worker.interpreter.dataflow import ACCESSES, CONTROL, Dataflow, address_operands, captures, steering, uses
 from teco.worker.interpreter.errors import UnsupportedKernel
 from teco.worker.interpreter.hazards import HazardLog, ProgramId
 from teco.worker.interpreter.launch import all_inside
@@ -29,12 +30,7 @@ from teco.worker.interpreter.schedule import hoist
 _SHORT_LOOP = 3  # loops up to this long are followed in full
 _WHILE_ROUNDS = 4
 _MOST_OPS = 20_000  # for one program, however deep its loops nest
-_CAN_WRAP: dict[str, Operation] = {
-    "arith.addi": operator.add,
-    "arith.subi": operator.sub,
-    "arith.muli": operator.mul,
-    "arith.shli": operator.lshift,
-}
+_CAN_WRAP = {"arith.addi", "arith.subi", "arith.muli", "arith.shli"}
 _KEEPS_WRAP = {*REARRANGEMENTS, "arith.select", "tt.addptr"}
 
 
@@ -88,21 +84,12 @@ def _tracking_wraps(op: Op, operation: Operation) -> Operation:
     return tracked
 
 
-def _address_operands(op: Op) -> Sequence[Value]:
-    """The pointer and its mask, or the descriptor and its corner."""
-    if op.name in LOADS:
-        return op.operands[:2] if op.name == "tt.load" else op.operands
-    if "descriptor" in op.name:
-        return op.operands[:-1]
-    return op.operands[:1] if op.name == "tt.atomic_cas" else op.operands[::2]
-
-
 class AddressSlice:
     """The part of a kernel that its addresses, masks and decisions depend on."""
 
     def __init__(self, flow: Dataflow) -> None:
-        roots = [v for op in flow.ops for v in (_address_operands(op) if op.name in ACCESSES else steering(op))]
-        self.needed = reachable(roots, flow.inputs)
+        roots = [v for op in flow.ops for v in (address_operands(op) if op.name in ACCESSES else steering(op))]
+        self.needed = dataflow.reachable(roots, flow.inputs)
         self.operations: dict[Op, tuple[Operation, list[Value]]] = {}
         for op in flow.ops:
             if op.name not in CONTROL and op.name not in memory_access.BUILDERS and self.is_needed(op):
@@ -160,30 +147,25 @@ def _extrapolated(first: Any, second: Any, rounds: int) -> Any:
     return _compared(actual, along(_meant(first), _meant(second)))
 
 
+@dataclass(eq=False)
 class AddressTracer:
-    def __init__(
-        self,
-        code: AddressSlice,
-        grid: ProgramId,
-        origins: PointerOrigins,
-        written: Collection[Buffer],
-        log: HazardLog,
-    ) -> None:
-        self._code = code
-        self._grid = grid
-        self._origins = origins
-        self._written = written
-        self._log = log
+    """Runs a kernel's AddressSlice for one program at a time, and logs out-of-bounds accesses and int32 overflows."""
+
+    code: AddressSlice
+    grid: ProgramId
+    origins: PointerOrigins
+    written: Collection[Buffer]
+    log: HazardLog
+
+    def __post_init__(self) -> None:
         self._program: ProgramId = (0, 0, 0)
         self._values: dict[Value, Any] = {}
         self._budget = 0
 
     def follow(self, program: ProgramId, arguments: Sequence[Any]) -> None:
         self._program, self._budget = program, _MOST_OPS
-        try:
-            self._function(self._code.entry, arguments)
-        except _Lost:
-            return
+        with contextlib.suppress(_Lost):
+            self._function(self.code.entry, arguments)
 
     def _function(self, blocks: list[Block], values: Sequence[Any]) -> Sequence[Any]:
         block = blocks[0]
@@ -201,7 +183,7 @@ class AddressTracer:
         self._budget -= len(block.ops) + 1
         if self._budget < 0:
             raise _Lost
-        known, operations = self._values, self._code.operations
+        known, operations = self._values, self.code.operations
         known.update(zip(block.arguments, arguments, strict=True))
         for op in block.ops:
             operation, inputs = operations.get(op) or (None, op.operands)
@@ -222,10 +204,10 @@ class AddressTracer:
             loaded = self._access(op)
             return None if loaded is None else (loaded,)
         if op.name in ("tt.get_program_id", "tt.get_num_programs"):
-            ids = self._program if op.name == "tt.get_program_id" else self._grid
+            ids = self._program if op.name == "tt.get_program_id" else self.grid
             return (np.int32(ids[memory_access.AXES.index(op.keywords[0])]),)
         if op.name == "tt.call":
-            return self._function(self._code.functions[op.attributes["callee"]], operands)
+            return self._function(self.code.functions[op.attributes["callee"]], operands)
         blocks = [region.blocks[0] for region in op.regions]
         if op.name == "scf.if" and operands[0] is not None:
             taken = blocks[:1] if operands[0] else blocks[1:]
@@ -265,7 +247,7 @@ class AddressTracer:
 
     def _access(self, op: Op) -> Array | None:
         """Checks the addresses, and gives what a load reads if that is needed and known."""
-        operands: list[Any] = [self._values.get(value) for value in _address_operands(op)]
+        operands: list[Any] = [self._values.get(value) for value in address_operands(op)]
         pointer, *rest = operands
         if any(operand is None for operand in operands):
             return None
@@ -277,18 +259,18 @@ class AddressTracer:
         address, size = _actual(pointer), item_size(op.operands[0].type)
         if address.origin.ndim:
             return None
-        origin, index = self._origins.known[int(address.origin)], address.index
+        origin, index = self.origins.known[int(address.origin)], address.index
         if type(pointer) is Wrapped and np.count_nonzero(wrong := (index != pointer.meant.index) & mask):
             actual, meant = (np.broadcast_to(i, wrong.shape)[wrong][0] for i in (index, pointer.meant.index))
-            self._log.overflow(op, self._program, origin, int(actual), int(meant), size)
+            self.log.overflow(op, self._program, origin, int(actual), int(meant), size)
             return None
         length = origin.buffer.nbytes // size
         if not all_inside(index, length) and not all_inside(index := index * mask, length):
             if np.count_nonzero(stray := ((index < 0) | (index >= length)) & mask):
-                self._log.out_of_bounds(op, self._program, origin, int(index.flat[stray.argmax()]), size)
+                self.log.out_of_bounds(op, self._program, origin, int(index.flat[stray.argmax()]), size)
             return None
         data = origin.buffer.data
-        if op.name != "tt.load" or data is None or origin.buffer in self._written or not self._code.is_needed(op):
+        if op.name != "tt.load" or data is None or origin.buffer in self.written or not self.code.is_needed(op):
             return None
         element = op.result.type.element
         loaded = decoder(element)(data[: length * size].view(storage_of(element)).take(index))

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from teco.worker.interpreter.ops.inline_asm import is_fence
 from teco.worker.interpreter.parsing.nodes import IrFunction, IrModule, Op, Value
+
+_Node = TypeVar("_Node")
 
 LOADS = frozenset({"tt.load", "tt.descriptor_load", "tt.descriptor_gather"})
 STORES = frozenset({"tt.store", "tt.descriptor_store", "tt.descriptor_scatter"})
@@ -12,17 +15,7 @@ ATOMICS = frozenset({"tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_reduce"})
 ACCESSES = LOADS | STORES | ATOMICS
 # Ops that only hand values on, apart from their `steering` operands.
 CONTROL = frozenset(
-    {
-        "scf.for",
-        "scf.while",
-        "scf.if",
-        "scf.yield",
-        "scf.condition",
-        "cf.br",
-        "cf.cond_br",
-        "tt.call",
-        "tt.return",
-    }
+    {"scf.for", "scf.while", "scf.if", "scf.yield", "scf.condition", "cf.br", "cf.cond_br", "tt.call", "tt.return"}
 )
 
 
@@ -33,30 +26,34 @@ def steering(op: Op) -> Sequence[Value]:
     return op.operands[:1] if op.name in ("scf.if", "scf.condition", "cf.cond_br") else ()
 
 
+def mask_of(access: Op) -> Value | None:
+    position = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2}.get(access.name, len(access.operands))
+    return access.operands[position] if position < len(access.operands) else None
+
+
+def address_operands(access: Op) -> list[Value]:
+    """The pointer and its mask, or the descriptor and the block's offsets."""
+    if "descriptor" in access.name:
+        return list(access.operands if access.name in LOADS else access.operands[:-1])
+    mask = mask_of(access)
+    return [access.operands[0], mask] if mask else [access.operands[0]]
+
+
 def uses(op: Op) -> list[Value]:
     """Every value that the op reads, in its regions too."""
-    found = [*op.operands, *(value for successor in op.successors for value in successor.operands)]
-    for region in op.regions:
-        for block in region.blocks:
-            for inner in block.ops:
-                found += uses(inner)
-    return found
+    return [value for each in (op, *op.nested_ops()) for value in _direct_uses(each)]
 
 
 def captures(op: Op) -> list[Value]:
     """The values from outside that the op's regions read."""
-    inside: set[Value] = set()
-    read: list[Value] = []
-    for region in op.regions:
-        inside.update(argument for block in region.blocks for argument in block.arguments)
-        for inner in region.walk():
-            inside.update(inner.results)
-            inside.update(a for nested in inner.regions for block in nested.blocks for a in block.arguments)
-        read += [value for block in region.blocks for inner in block.ops for value in uses(inner)]
-    return [value for value in dict.fromkeys(read) if value not in inside]
+    nested = op.nested_ops()
+    blocks = [block for each in (op, *nested) for region in each.regions for block in region.blocks]
+    inside = {value for block in blocks for value in block.arguments}
+    inside.update(result for inner in nested for result in inner.results)
+    return list(dict.fromkeys(value for inner in nested for value in _direct_uses(inner) if value not in inside))
 
 
-def reachable(starts: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+def reachable(starts: Iterable[_Node], neighbours: Callable[[_Node], Iterable[_Node]]) -> set[_Node]:
     seen = set(starts)
     pending = list(seen)
     while pending:
@@ -77,7 +74,7 @@ class Dataflow:
         self.handed_to: dict[Value, list[Value]] = defaultdict(list)
         for function in module.functions.values():
             for op in function.body.walk():
-                for value in (*op.operands, *(v for successor in op.successors for v in successor.operands)):
+                for value in _direct_uses(op):
                     self.users[value].append(op)
                 if op.name in CONTROL:
                     self._link(op, function)
@@ -138,6 +135,10 @@ class Dataflow:
             for block in function.body.blocks:
                 if block.label == successor.label:
                     self._hand(successor.operands, block.arguments)
+
+
+def _direct_uses(op: Op) -> list[Value]:
+    return [*op.operands, *(value for successor in op.successors for value in successor.operands)]
 
 
 def _is_address(value: Value) -> bool:

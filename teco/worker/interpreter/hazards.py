@@ -1,20 +1,14 @@
 """Words for what went wrong in a launch."""
 
 from teco.records.kernel import Hazard
+from teco.worker.interpreter.dataflow import LOADS, STORES
 from teco.worker.interpreter.parsing.nodes import Op
 from teco.worker.interpreter.pointers import PointerOrigin
 
 ProgramId = tuple[int, int, int]
 
 _MOST_OF_A_KIND = 3
-_VERBS = {
-    "tt.load": "reads",
-    "tt.descriptor_load": "reads",
-    "tt.descriptor_gather": "reads",
-    "tt.store": "writes",
-    "tt.descriptor_store": "writes",
-    "tt.descriptor_scatter": "writes",
-}
+_VERBS = dict.fromkeys(LOADS, "reads") | dict.fromkeys(STORES, "writes")
 
 
 class HazardLog:
@@ -68,7 +62,7 @@ class HazardLog:
     ) -> None:
         if self.wants("race", op):
             who = "another program" if other in (None, program) else f"program {other}"
-            both_write = action == "writes" == _VERBS.get(op.name)
+            both_write = action == "writes" and op.name in STORES
             text = (
                 f"{self._access(op, program, origin, index, size)}, which {who} {action}"
                 f"{' with a different value' if both_write else ''}. Programs run in any order: "

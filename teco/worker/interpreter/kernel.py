@@ -15,15 +15,13 @@ from teco.worker.interpreter.dataflow import ATOMICS, LOADS, STORES, Dataflow
 from teco.worker.interpreter.errors import UnsupportedKernel
 from teco.worker.interpreter.hazards import HazardLog, ProgramId
 from teco.worker.interpreter.launch import LaunchState
-from teco.worker.interpreter.memory import Buffer, Pointer
+from teco.worker.interpreter.memory import Argument, Buffer, Pointer
 from teco.worker.interpreter.number_formats import scalar
 from teco.worker.interpreter.ops.descriptors import Descriptor
 from teco.worker.interpreter.parsing.parser import ParseError, parse_module
 from teco.worker.interpreter.pointers import PointerOrigins, item_size
 from teco.worker.interpreter.precision import find_lossy_steps
 from teco.worker.interpreter.schedule import Grouping
-
-Argument = Pointer | int | float | bool
 
 _RISKY_INTEGER = 1 << 16  # two of these multiply to something that wraps all the way round
 

@@ -20,3 +20,6 @@ class Buffer:
 class Pointer:
     buffer: Buffer
     offset_bytes: int = 0
+
+
+Argument = Pointer | int | float | bool

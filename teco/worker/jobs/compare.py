@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from teco.records.jobs.probe import POISON_LARGE, Comparison, Corruption, Effect, Pairing, RelativeErrors
@@ -136,11 +137,7 @@ def _bias(values: torch.Tensor, truth: torch.Tensor, usable: torch.Tensor) -> fl
 
 def _worst(badness: torch.Tensor, expected: torch.Tensor, actual: torch.Tensor, stored: torch.Tensor) -> str:
     position = int(badness.argmax())
-    index: list[int] = []
-    rest = position // (2 if stored.is_complex() else 1)
-    for size in reversed(stored.shape):
-        rest, coordinate = divmod(rest, size)
-        index.insert(0, coordinate)
+    index = list(map(int, np.unravel_index(position // (2 if stored.is_complex() else 1), stored.shape)))
     got, wanted = actual.reshape(-1)[position].item(), expected.reshape(-1)[position].item()
     return f"element {index} is {got:.7g} where the original has {wanted:.7g}"
 

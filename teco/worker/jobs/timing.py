@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,33 +32,28 @@ _BLOCK_CALLS = (3, 50)
 _HOST_CALLS = 100
 
 
+@dataclass(eq=False)
 class _TimedCall:
     """One call as it is timed: the forward pass, and the backward pass where the workload has one."""
 
-    def __init__(
-        self,
-        loaded: LoadedTarget,
-        function: Any,
-        arguments: Arguments,
-        tensors: dict[str, torch.Tensor],
-        inputs: Inputs,
-        mode: Mode,
-    ) -> None:
-        self.tensors = tensors
-        self._loaded = loaded
-        self._function = function
-        self._arguments = arguments
-        self._inputs = inputs
-        self._leaves = [t for t in tensors.values() if t.requires_grad] if mode == "forward_backward" else []
-        self.cotangents: list[torch.Tensor] = []
+    loaded: LoadedTarget
+    function: Any
+    arguments: Arguments
+    tensors: dict[str, torch.Tensor]
+    inputs: Inputs
+    mode: Mode
+    cotangents: list[torch.Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._leaves = [t for t in self.tensors.values() if t.requires_grad] if self.mode == "forward_backward" else []
 
     def __call__(self) -> Any:
-        self._loaded.activate()
-        result = self._arguments.call(self._function)
+        self.loaded.activate()
+        result = self.arguments.call(self.function)
         if not self._leaves or not (outputs := [tensor for _, tensor in differentiable(result)]):
             return result
         if not self.cotangents:
-            self.cotangents += cotangents_for(outputs, self._inputs)  # in place, since calls may share the list
+            self.cotangents += cotangents_for(outputs, self.inputs)  # in place, since calls may share the list
         return result, torch.autograd.grad(outputs, self._leaves, self.cotangents, allow_unused=True)
 
 
@@ -117,10 +113,8 @@ def _sharing(builder: InputBuilder, versions: list[LoadedTarget], inputs: Inputs
     original.activate()
     arguments = builder.build(inputs, original)
     tensors = tensors_in(named_values(original.function, arguments))
-    calls = [_TimedCall(each, each.function, each.adopt(arguments), tensors, inputs, mode) for each in versions]
-    for call in calls:
-        call.cotangents = calls[0].cotangents
-    return calls
+    shared: list[torch.Tensor] = []
+    return [_TimedCall(each, each.function, each.adopt(arguments), tensors, inputs, mode, shared) for each in versions]
 
 
 def _profile(call: _TimedCall, case: Case, device: Device) -> CaseProfile:

@@ -6,7 +6,7 @@ import functools
 import linecache
 import math
 import sys
-import types
+import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -156,7 +156,7 @@ def _load_and_watch(load: Callable[[Any], None], compiled: Any) -> None:
 def _record(recorded: trace.Trace, event: LaunchEvent) -> None:
     if not math.prod(event.grid):
         return
-    frames = list(_frames())
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     chain = tuple(
         Location(shown_file(frame.f_code.co_filename), frame.f_lineno, frame.f_code.co_name)
         for frame in reversed(frames)
@@ -190,13 +190,6 @@ def _chosen(tuner: Any) -> ChosenConfig:
         options={name: value for name, value in options.items() if value},
         pre_hook=config.pre_hook and getattr(config.pre_hook, "__qualname__", "<callable>"),
     )
-
-
-def _frames() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _note_failures(run: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,12 +15,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
 from teco.hardware.gpus import Gpu
+from teco.hardware.occupancy import MAX_WARPS_PER_BLOCK, REGISTERS_PER_SM, WARP_SIZE, warps_by_registers
 from teco.worker.tracing.launches import launch_event
 from teco.worker.tracing.trace import LaunchEvent
 from teco.worker.triton_versions import time_on_the_virtual_clock, triton_version
 from teco.worker.virtual.streams import Streams
 
-_REGISTERS_PER_SM = 65536
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 # do_bench repeats until its clock has run for 100 ms. Estimates do not vary, so once is enough.
 _CACHE_FLUSH_MS = 1000.0
@@ -67,7 +67,7 @@ class VirtualDriver:
         bus_bits = 4096  # any width will do, as long as the clock gives the true bandwidth
         return {
             "max_shared_mem": self._gpu.max_shared_per_block,
-            "max_num_regs": _REGISTERS_PER_SM,
+            "max_num_regs": REGISTERS_PER_SM,
             "multiprocessor_count": self._gpu.sm_count,
             "warpSize": 32,
             "sm_clock_rate": int(self._gpu.clock_mhz * 1e3),
@@ -78,8 +78,8 @@ class VirtualDriver:
     def load_binary(self, name: str, cubin: bytes, shared: int, device: int) -> tuple[Any, ...]:
         """The module, the function, registers, spilled words and, from Triton 3.4, the thread limit."""
         registers, spilled_bytes = (32, 0) if cubin == _NO_BINARY else _resource_usage(cubin)
-        warps = _REGISTERS_PER_SM // (-(-max(registers, 1) // 8) * 8 * 32)
-        loaded = (name, name, registers, spilled_bytes // 4, min(1024, warps // 4 * 4 * 32))
+        max_threads = min(MAX_WARPS_PER_BLOCK, warps_by_registers(registers)) * WARP_SIZE
+        loaded = (name, name, registers, spilled_bytes // 4, max_threads)
         return loaded if triton_version() >= (3, 4) else loaded[:4]
 
     def unload_module(self, module: str) -> None:

@@ -19,7 +19,7 @@ from teco.worker.tracing.operators import unwatched
 from teco.worker.tracing.trace import LaunchEvent
 from teco.worker.virtual.device import VirtualDevice
 from teco.worker.virtual.placeholders import Placeholders, ScalarShortcut
-from teco.worker.virtual.torch_cuda import CudaFacade
+from teco.worker.virtual.torch_cuda import CudaFacade, stand_in_class
 
 _LAUNCH_SECONDS = 4.0
 # Of all launches together. Integers may be the indices of a later call, while floats only feed a test's assertions.
@@ -94,7 +94,8 @@ def _install_stand_ins(facade: CudaFacade) -> None:
         construct(context, "cpu", dtype or (torch.float16 if device_type == "cuda" else None), *args, **kwargs)
 
     torch.autocast.__init__ = autocast_on_the_cpu
-    torch.Generator = _AnyGenerator("Generator", (), {"real": torch.Generator, "__module__": "torch"})
+    torch.Generator = stand_in_class(torch.Generator)  # on the CPU, whichever device is named
+    torch.Generator.__module__ = "torch"
     run_backward = torch.autograd._engine_run_backward
 
     def backward_on_the_gpu(*args: Any, **kwargs: Any) -> Any:
@@ -108,18 +109,6 @@ def _install_stand_ins(facade: CudaFacade) -> None:
         torch.accelerator.synchronize = torch.cuda.synchronize
     torch.cuda.graph = lambda *_, **__: contextlib.nullcontext()
     torch.cuda.CUDAGraph = _Graph
-
-
-class _AnyGenerator(type):
-    """Stands for `torch.Generator`, and makes every one on the CPU."""
-
-    real: Any
-
-    def __call__(cls, device: Any = None) -> Any:
-        return cls.real()
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, cls.real)
 
 
 class _Graph:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from teco.hardware.gpus import RESERVED_SHARED_BYTES, Gpu
+from teco.hardware.occupancy import REGISTERS_PER_SM
 from teco.worker.inputs.arguments import map_leaves
 from teco.worker.tracing import trace
 from teco.worker.tracing.operators import OpenOperators, registered_overload
@@ -125,17 +126,17 @@ def install_default_device(facade: CudaFacade) -> None:
     DeviceContext.__enter__, DeviceContext.__exit__ = entered, left
 
 
-def _bound_class(kind: type, streams: Streams) -> type:
-    """It takes torch's arguments, and works in annotations and in `isinstance`."""
+def stand_in_class(kind: type, *arguments: Any) -> type:
+    """A class that makes `kind(*arguments)` whatever it is given, and works in annotations and in `isinstance`."""
 
-    class Bound(type):
+    class StandIn(type):
         def __call__(cls, *_: Any, **__: Any) -> Any:
-            return kind(streams)
+            return kind(*arguments)
 
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, kind)
 
-    return Bound(kind.__name__, (), {})
+    return StandIn(kind.__name__, (), {})
 
 
 def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
@@ -147,7 +148,7 @@ def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
         total_memory=gpu.memory_bytes,
         L2_cache_size=gpu.l2_bytes,
         max_threads_per_multi_processor=gpu.max_threads_per_sm,
-        regs_per_multiprocessor=65536,
+        regs_per_multiprocessor=REGISTERS_PER_SM,
         shared_memory_per_block_optin=gpu.max_shared_per_block,
         shared_memory_per_multiprocessor=gpu.max_shared_per_block + RESERVED_SHARED_BYTES,
         shared_memory_per_block=48 * 1024,
@@ -181,7 +182,7 @@ def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
     torch.cuda.current_stream = lambda device=None: streams.current
     torch.cuda.stream = streams.using
     torch.cuda.set_stream = lambda stream: setattr(streams, "current", stream)
-    torch.cuda.Stream, torch.cuda.Event = _bound_class(Stream, streams), _bound_class(Event, streams)
+    torch.cuda.Stream, torch.cuda.Event = stand_in_class(Stream, streams), stand_in_class(Event, streams)
     torch.cuda.cudart = lambda: types.SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0)
     # What Inductor's generated code calls in place of the public functions.
     torch._C._cuda_getCurrentRawStream = lambda device: 0

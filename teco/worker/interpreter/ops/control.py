@@ -44,11 +44,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def while_loop(op: Op, test: Body, body: Body) -> Body:
-    polls = any(
-        inner.name in ATOMICS or inner.attributes.get("isVolatile") == "true"
-        for region in op.regions
-        for inner in region.walk()
-    )
+    polls = any(inner.name in ATOMICS or inner.attributes.get("isVolatile") == "true" for inner in op.nested_ops())
     reason = "waits for a program that has not run yet" if polls else "never ends"
 
     def run(frame: Frame, carried: Sequence[Any]) -> Sequence[Any]:
@@ -68,7 +64,7 @@ def while_loop(op: Op, test: Body, body: Body) -> Body:
 
 
 def branch(op: Op, then: Body, otherwise: Body | None = None) -> Body:
-    is_pure = not any(inner.name in ACCESSES for region in op.regions for inner in region.walk())
+    is_pure = not any(inner.name in ACCESSES for inner in op.nested_ops())
 
     def run(frame: Frame, operands: Sequence[Any]) -> Sequence[Any]:
         condition = operands[0]

@@ -91,16 +91,9 @@ ROUNDED_FLOAT_OPS: dict[str, Operation] = {
         for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sqrt", "rsqrt", "erf")
     },
 }
-_RELATIONS: dict[str, Operation] = {
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "lt": operator.lt,
-    "le": operator.le,
-    "gt": operator.gt,
-    "ge": operator.ge,
-}
+RELATIONS: dict[str, Operation] = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ORDERED: dict[str, Operation] = {
-    **_RELATIONS,
+    **RELATIONS,
     "ne": lambda a, b: (a < b) | (a > b),
     "rd": lambda a, b: (a == a) & (b == b),
 }
@@ -160,7 +153,7 @@ def _float_arithmetic(op: Op) -> Operation:
 
 def _compare_integers(op: Op) -> Operation:
     predicate = op.keywords[0]
-    relation = _RELATIONS[predicate[-2:]]
+    relation = RELATIONS[predicate[-2:]]
     if predicate.startswith("u"):
         return lambda a, b: relation(unsigned(a), unsigned(b))
     if op.operands[0].type.element == "i1":

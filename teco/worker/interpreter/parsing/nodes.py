@@ -105,6 +105,10 @@ class Op:
     def line(self) -> int:
         return self.location.line if self.location else 0
 
+    def nested_ops(self) -> list[Op]:
+        """The ops in its regions, at any depth."""
+        return [inner for region in self.regions for inner in region.walk()]
+
 
 @dataclass(eq=False, slots=True)
 class IrFunction:
