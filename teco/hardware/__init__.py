@@ -1,1 +1,1 @@
-"""What is known about GPUs. Standard library only, since the worker imports it too."""
+"""The GPU table, occupancy, the roofline and the cost model. Standard library only, as the worker imports it."""

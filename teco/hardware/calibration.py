@@ -17,7 +17,7 @@ ERRORS_FILE = Path(__file__).with_name("errors.json")
 
 @dataclass(frozen=True)
 class Constants:
-    """The defaults are physical first guesses. The fit starts from them and is pulled back towards them."""
+    """The cost model's parameters. The defaults are physical first guesses, which the fit is regularised towards."""
 
     call_us: float = 3.0  # what do_bench reads for a call, beyond its launches
     launch_us: float = 2.0
@@ -47,13 +47,13 @@ class Constants:
 
 @dataclass(frozen=True)
 class CostModelError:
-    """Errors are ratios of the larger time to the smaller, so 1.0 is exact."""
+    """The cost model's error on held-out times, as ratios of the larger time to the smaller (1.0 is exact)."""
 
     median: float
     within_2x: float  # the share of estimates
     margin: float  # an estimated speedup below this is not claimed
-    basis: str  # the recorded times that all this comes from
-    borrowed: bool = False  # they are another GPU's
+    basis: str  # describes the recorded times that these figures come from
+    borrowed: bool = False  # those times are from another GPU
 
     def __str__(self) -> str:
         note = "; this GPU has no data of its own" if self.borrowed else ""
@@ -61,7 +61,7 @@ class CostModelError:
 
 
 def calibrated_on(gpu: Gpu) -> str:
-    """The name of the card whose recorded times stand in for this one's."""
+    """The name of the GPU whose recorded times stand in for this one's."""
     return "h100-sxm5-80gb" if gpu.capability[0] in (9, 10) else "a100-sxm4-80gb"
 
 

@@ -24,6 +24,8 @@ _L1_BEYOND_SHARED = 28 * 1024  # L1 and shared memory are one array, this much l
 
 @dataclass(frozen=True)
 class Estimate:
+    """The cost model's result for one launch."""
+
     ms: float
     limits: dict[Limit, float]  # the ms that the launch would take if nothing else held it up
     occupancy: Occupancy
@@ -124,10 +126,10 @@ class _ProgramCycles:
         busy = self._busy(phase)
         self.busy = [total + more for total, more in zip(self.busy, busy, strict=True)]
         # Fewer than four warps leave some schedulers idle, with the arithmetic units that belong to them.
-        crowding = max(1.0, SCHEDULERS_PER_SM / self._warps)
+        idle_factor = max(1.0, SCHEDULERS_PER_SM / self._warps)
         *arithmetic, l1, l2 = busy
-        own_pace = code.total * constants.lone_warp_cycles
-        working = _smooth_max((*(crowding * unit for unit in arithmetic), l1, own_pace), constants.unit_overlap)
+        lone_warp = code.total * constants.lone_warp_cycles
+        working = _smooth_max((*(idle_factor * unit for unit in arithmetic), l1, lone_warp), constants.unit_overlap)
         stalls = code.chain_cycles * constants.chain_scale + code.barriers * constants.barrier_cycles
         computing = working + stalls
         if phase.prefetch:
@@ -142,7 +144,7 @@ class _ProgramCycles:
         self.waiting += max(0.0, cycles - working - l2)
 
     def together(self, programs: int) -> float:
-        """Cycles for some programs on one SM: at first they fill each other's waits, and then they queue."""
+        """Cycles for some programs on one SM: the first few hide each other's latency, and further ones queue."""
         overlap = self._constants.program_overlap
         each = _smooth_max(self.busy, self._constants.unit_overlap)
         queueing = each * math.pow(programs**overlap - 1, 1 / overlap)
@@ -172,28 +174,28 @@ class _ProgramCycles:
 
 
 def _dram_bytes(work: KernelWork, concurrent: int, capacity: float) -> float:
-    """Programs share through L2 what those running with them read, and what earlier ones left there."""
+    """A launch's DRAM traffic. L2 serves what concurrent programs also read, and what earlier ones left there."""
     if not work.working_sets:
         return work.unique_bytes
     running = _working_set(work.working_sets, concurrent)
     if running.unique_bytes > capacity:
-        returns = (running.streamed_bytes - running.unique_bytes) * _overflow(running.unique_bytes, capacity)
-        return max(work.unique_bytes, (running.unique_bytes + returns) * work.programs / concurrent)
-    remembered = work.programs
+        reread_bytes = (running.streamed_bytes - running.unique_bytes) * _overflow(running.unique_bytes, capacity)
+        return max(work.unique_bytes, (running.unique_bytes + reread_bytes) * work.programs / concurrent)
+    programs_in_l2 = work.programs
     for smaller, larger in pairwise(work.working_sets):
         if smaller.unique_bytes <= capacity < larger.unique_bytes:
             share = (capacity - smaller.unique_bytes) / (larger.unique_bytes - smaller.unique_bytes)
-            remembered = round(smaller.programs + share * (larger.programs - smaller.programs))
-    return max(work.unique_bytes, min(capacity, work.unique_bytes) * work.programs / remembered)
+            programs_in_l2 = round(smaller.programs + share * (larger.programs - smaller.programs))
+    return max(work.unique_bytes, min(capacity, work.unique_bytes) * work.programs / programs_in_l2)
 
 
 def _spilled_to_dram(
     work: KernelWork, spilled: int, reloads: float, concurrent: int, capacity: float, data_bytes: float
 ) -> float:
-    """Spills that L2 cannot hold go there on every trip. The others go once, if the data push them out."""
+    """Spills that L2 cannot hold go to DRAM on every loop trip. The others go once, if the data evict them."""
     moves = reloads * sum(phase.trips for phase in work.phases) * _overflow(concurrent * spilled, capacity)
-    pushed_out = _overflow(concurrent * (spilled + data_bytes / work.programs), capacity)
-    return work.programs * spilled * max(moves, pushed_out)
+    evicted = _overflow(concurrent * (spilled + data_bytes / work.programs), capacity)
+    return work.programs * spilled * max(moves, evicted)
 
 
 def _working_set(known: tuple[WorkingSet, ...], programs: int) -> WorkingSet:

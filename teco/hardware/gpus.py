@@ -14,6 +14,8 @@ RESERVED_SHARED_BYTES = KIB  # the driver keeps this much of an SM's shared memo
 
 @dataclass(frozen=True)
 class Gpu:
+    """The specifications of one GPU model."""
+
     name: str  # canonical: "a100-sxm4-80gb"
     display_name: str  # as nvidia-smi prints it
     capability: tuple[int, int]
@@ -87,7 +89,7 @@ def _key(name: str) -> str:
     return "".join(_words(name))
 
 
-def _card(
+def _gpu(
     name: str,
     display_name: str,
     capability: tuple[int, int],
@@ -99,7 +101,7 @@ def _card(
     half_rate: bool = False,
 ) -> Gpu:
     sm = _MULTIPROCESSORS[max((known for known in _MULTIPROCESSORS if known <= capability), default=(7, 0))]
-    # Consumer cards run their tensor cores at half rate when the accumulator is float32.
+    # Consumer GPUs run their tensor cores at half rate when the accumulator is float32.
     half_rate = half_rate or "geforce" in display_name.casefold()
     return Gpu(
         name=name,
@@ -120,54 +122,54 @@ def _card(
 
 
 # Name, nvidia-smi's name, capability, SMs, GiB, MiB of L2, GB/s, MHz. A short name that fits several
-# cards means the first.
-_CARDS = (
-    _card("a100-sxm4-80gb", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 80, 40, 2039, 1410),
-    _card("a100-sxm4-40gb", "NVIDIA A100-SXM4-40GB", (8, 0), 108, 40, 40, 1555, 1410),
-    _card("a100-pcie-80gb", "NVIDIA A100 80GB PCIe", (8, 0), 108, 80, 40, 1935, 1410),
-    _card("a100-pcie-40gb", "NVIDIA A100-PCIE-40GB", (8, 0), 108, 40, 40, 1555, 1410),
-    _card("a30", "NVIDIA A30", (8, 0), 56, 24, 24, 933, 1440),
-    _card("a10", "NVIDIA A10", (8, 6), 72, 24, 6, 600, 1695),
-    _card("a10g", "NVIDIA A10G", (8, 6), 80, 24, 6, 600, 1710, half_rate=True),
-    _card("a40", "NVIDIA A40", (8, 6), 84, 48, 6, 696, 1740),
-    _card("rtx-a6000", "NVIDIA RTX A6000", (8, 6), 84, 48, 6, 768, 1800),
-    _card("rtx-a5000", "NVIDIA RTX A5000", (8, 6), 64, 24, 6, 768, 1695),
-    _card("rtx-3090", "NVIDIA GeForce RTX 3090", (8, 6), 82, 24, 6, 936, 1695),
-    _card("rtx-3080", "NVIDIA GeForce RTX 3080", (8, 6), 68, 10, 5, 760, 1710),
-    _card("l4", "NVIDIA L4", (8, 9), 58, 24, 48, 300, 2040),
-    _card("l40", "NVIDIA L40", (8, 9), 142, 48, 96, 864, 2490, half_rate=True),
-    _card("l40s", "NVIDIA L40S", (8, 9), 142, 48, 96, 864, 2520),
-    _card("rtx-6000-ada", "NVIDIA RTX 6000 Ada Generation", (8, 9), 142, 48, 96, 960, 2505),
-    _card("rtx-4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 24, 72, 1008, 2520),
-    _card("rtx-4080", "NVIDIA GeForce RTX 4080", (8, 9), 76, 16, 64, 717, 2505),
-    _card("h100-sxm5-80gb", "NVIDIA H100 80GB HBM3", (9, 0), 132, 80, 50, 3352, 1980),
-    _card("h100-pcie-80gb", "NVIDIA H100 PCIe", (9, 0), 114, 80, 50, 2039, 1755),
-    _card("h100-nvl-94gb", "NVIDIA H100 NVL", (9, 0), 132, 94, 60, 3938, 1785),
-    _card("h200-sxm5-141gb", "NVIDIA H200", (9, 0), 132, 141, 60, 4814, 1980),
-    _card("gh200-96gb", "NVIDIA GH200 480GB", (9, 0), 132, 96, 60, 4023, 1980),
-    _card("b200", "NVIDIA B200", (10, 0), 148, 180, 126, 7700, 1965),
-    _card("rtx-pro-6000", "NVIDIA RTX PRO 6000 Blackwell", (12, 0), 188, 96, 128, 1792, 2617),
-    _card("rtx-5090", "NVIDIA GeForce RTX 5090", (12, 0), 170, 32, 96, 1792, 2407),
-    _card("rtx-5080", "NVIDIA GeForce RTX 5080", (12, 0), 84, 16, 64, 960, 2617),
+# GPUs means the first.
+_KNOWN_GPUS = (
+    _gpu("a100-sxm4-80gb", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 80, 40, 2039, 1410),
+    _gpu("a100-sxm4-40gb", "NVIDIA A100-SXM4-40GB", (8, 0), 108, 40, 40, 1555, 1410),
+    _gpu("a100-pcie-80gb", "NVIDIA A100 80GB PCIe", (8, 0), 108, 80, 40, 1935, 1410),
+    _gpu("a100-pcie-40gb", "NVIDIA A100-PCIE-40GB", (8, 0), 108, 40, 40, 1555, 1410),
+    _gpu("a30", "NVIDIA A30", (8, 0), 56, 24, 24, 933, 1440),
+    _gpu("a10", "NVIDIA A10", (8, 6), 72, 24, 6, 600, 1695),
+    _gpu("a10g", "NVIDIA A10G", (8, 6), 80, 24, 6, 600, 1710, half_rate=True),
+    _gpu("a40", "NVIDIA A40", (8, 6), 84, 48, 6, 696, 1740),
+    _gpu("rtx-a6000", "NVIDIA RTX A6000", (8, 6), 84, 48, 6, 768, 1800),
+    _gpu("rtx-a5000", "NVIDIA RTX A5000", (8, 6), 64, 24, 6, 768, 1695),
+    _gpu("rtx-3090", "NVIDIA GeForce RTX 3090", (8, 6), 82, 24, 6, 936, 1695),
+    _gpu("rtx-3080", "NVIDIA GeForce RTX 3080", (8, 6), 68, 10, 5, 760, 1710),
+    _gpu("l4", "NVIDIA L4", (8, 9), 58, 24, 48, 300, 2040),
+    _gpu("l40", "NVIDIA L40", (8, 9), 142, 48, 96, 864, 2490, half_rate=True),
+    _gpu("l40s", "NVIDIA L40S", (8, 9), 142, 48, 96, 864, 2520),
+    _gpu("rtx-6000-ada", "NVIDIA RTX 6000 Ada Generation", (8, 9), 142, 48, 96, 960, 2505),
+    _gpu("rtx-4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 24, 72, 1008, 2520),
+    _gpu("rtx-4080", "NVIDIA GeForce RTX 4080", (8, 9), 76, 16, 64, 717, 2505),
+    _gpu("h100-sxm5-80gb", "NVIDIA H100 80GB HBM3", (9, 0), 132, 80, 50, 3352, 1980),
+    _gpu("h100-pcie-80gb", "NVIDIA H100 PCIe", (9, 0), 114, 80, 50, 2039, 1755),
+    _gpu("h100-nvl-94gb", "NVIDIA H100 NVL", (9, 0), 132, 94, 60, 3938, 1785),
+    _gpu("h200-sxm5-141gb", "NVIDIA H200", (9, 0), 132, 141, 60, 4814, 1980),
+    _gpu("gh200-96gb", "NVIDIA GH200 480GB", (9, 0), 132, 96, 60, 4023, 1980),
+    _gpu("b200", "NVIDIA B200", (10, 0), 148, 180, 126, 7700, 1965),
+    _gpu("rtx-pro-6000", "NVIDIA RTX PRO 6000 Blackwell", (12, 0), 188, 96, 128, 1792, 2617),
+    _gpu("rtx-5090", "NVIDIA GeForce RTX 5090", (12, 0), 170, 32, 96, 1792, 2407),
+    _gpu("rtx-5080", "NVIDIA GeForce RTX 5080", (12, 0), 84, 16, 64, 960, 2617),
 )  # fmt: skip
-GPUS = {gpu.name: gpu for gpu in _CARDS}
+GPUS = {gpu.name: gpu for gpu in _KNOWN_GPUS}
 DEFAULT_GPU = GPUS["a100-sxm4-80gb"]
-_BY_KEY = {_key(name): gpu for gpu in _CARDS for name in (gpu.name, gpu.display_name)}
+_BY_KEY = {_key(name): gpu for gpu in _KNOWN_GPUS for name in (gpu.name, gpu.display_name)}
 
 
 def find_gpu(name: str) -> Gpu:
-    """The listed card that a name means: "A100", "a100 40GB", "NVIDIA H100 80GB HBM3", "rtx 4090"."""
+    """The listed GPU that a name means: "A100", "a100 40GB", "NVIDIA H100 80GB HBM3", "rtx 4090"."""
     key = _key(name)
-    if gpu := _BY_KEY.get(key) or next((gpu for gpu in _CARDS if _spelling(gpu).fullmatch(key)), None):
+    if gpu := _BY_KEY.get(key) or next((gpu for gpu in _KNOWN_GPUS if _name_pattern(gpu).fullmatch(key)), None):
         return gpu
-    longer = [gpu.name for gpu in _CARDS if _spelling(gpu).fullmatch(key[:-1])]  # one key too many was pressed
+    longer = [gpu.name for gpu in _KNOWN_GPUS if _name_pattern(gpu).fullmatch(key[:-1])]  # a typo: one extra character
     near = longer or dict.fromkeys(_BY_KEY[match].name for match in difflib.get_close_matches(key[:80], _BY_KEY, n=4))
     advice = f"Did you mean {' or '.join(near)}?" if near else f"Known GPUs: {', '.join(GPUS)}."
     raise InputError(f"Unknown GPU '{one_line(name, 80)}'. {advice}")
 
 
-def _spelling(gpu: Gpu) -> re.Pattern[str]:
-    """Matches the card's model number among any of the other words that describe it, in any order."""
+def _name_pattern(gpu: Gpu) -> re.Pattern[str]:
+    """Matches the GPU's model number among any of the other words that describe it, in any order."""
     words = _words(gpu.name)
     model = next(word for word in words if any(map(str.isdigit, word)))
     details = {*words, *_words(gpu.display_name), gpu.architecture, f"{gpu.memory_bytes // GIB}gb"} - {model}
@@ -179,13 +181,13 @@ def _spelling(gpu: Gpu) -> re.Pattern[str]:
 
 
 def installed_gpu(properties: DeviceProperties) -> Gpu:
-    """The listed card, or for any other (a slice of a listed one too) a description from its properties."""
+    """The GPU's entry in the table. An unlisted GPU, or a MIG slice of a listed one, is built from its properties."""
     listed = _BY_KEY.get(_key(properties.name))
     if listed and (listed.capability, listed.sm_count) == (properties.capability, properties.sm_count):
         return listed
     name = "-".join(_words(properties.name)) or "gpu"
     transfers_per_second = 2 * properties.memory_clock_khz * 1e3
-    gpu = _card(
+    gpu = _gpu(
         f"{listed.name}-{properties.sm_count}sm" if listed else name,
         properties.name,
         properties.capability,
@@ -193,8 +195,8 @@ def installed_gpu(properties: DeviceProperties) -> Gpu:
         properties.memory_bytes / GIB,
         properties.l2_bytes / MIB,
         # Some drivers report no clocks. Guessing high keeps the floor on measured times safe.
-        transfers_per_second * properties.memory_bus_bits / 8e9 or max(gpu.bandwidth_gbps for gpu in _CARDS),
-        properties.sm_clock_khz / 1e3 or max(gpu.clock_mhz for gpu in _CARDS),
+        transfers_per_second * properties.memory_bus_bits / 8e9 or max(gpu.bandwidth_gbps for gpu in _KNOWN_GPUS),
+        properties.sm_clock_khz / 1e3 or max(gpu.clock_mhz for gpu in _KNOWN_GPUS),
     )
     return replace(
         gpu,

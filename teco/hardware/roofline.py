@@ -9,7 +9,7 @@ from teco.records.profile import CaseProfile
 Bound = Literal["memory", "compute", "launch"]
 
 _SHORTEST_CALL_MS = 0.004  # about what do_bench reads for a kernel that does nothing
-_FLOOR_SAFETY = 2.0  # for overclocked cards, compression, and the analysis's own error
+_FLOOR_SAFETY = 2.0  # for overclocked GPUs, compression, and the analysis's own error
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Roofline:
 
 
 def roofline(gpu: Gpu, profile: CaseProfile) -> Roofline:
-    """Each input is read once, each result written once, and every dot runs on tensor cores.
+    """A call's least time, if each input is read once, each result written once, and every dot uses tensor cores.
 
     Other arithmetic is left out, since a rewrite may not need it.
     """

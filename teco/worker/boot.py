@@ -1,6 +1,6 @@
 """Starts the worker in any Python that has numpy, torch and Triton, whether or not it has TECO.
 
-python boot.py serve SCRATCH    forks a process for each order on stdin
+python boot.py serve SCRATCH    forks a process for each JobOrder on stdin
 python boot.py once FOLDER      runs the job in FOLDER, for tools that must wrap a process
 """
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def import_teco_from_here() -> None:
-    """Only this package: its neighbours in site-packages would shadow the user's torch and Triton."""
+    """Imports TECO alone: the rest of its site-packages would shadow the user's torch and Triton."""
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     spec = importlib.util.spec_from_file_location("teco", here.parent / "__init__.py")

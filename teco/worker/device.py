@@ -1,4 +1,4 @@
-"""What jobs need from a device, and the real one. Everything else in the worker serves both."""
+"""The Device interface that jobs run on, and its implementation for a real CUDA GPU."""
 
 import contextlib
 import gc
@@ -18,12 +18,14 @@ from teco.worker.tracing import launches
 
 
 class Device(Protocol):
+    """A GPU as jobs see it: a CudaDevice or a VirtualDevice."""
+
     timing: Timing
 
     def running(
         self, *, contents: bool, masked_fill: MaskedFill = "zero", deadline: float | None = None
     ) -> AbstractContextManager[None]:
-        """Surrounds all user code. Without `contents`, tensors may be of any size and hold nothing."""
+        """The context for all user code. Without `contents`, tensors may be meta tensors, of any size."""
 
     def as_default(self) -> AbstractContextManager[None]:
         """Inside, tensors that name no device are made on this one."""
@@ -38,6 +40,8 @@ class Device(Protocol):
 
 
 class CudaDevice:
+    """A real GPU, whose times are measured."""
+
     timing: Timing = "measured"
 
     def __init__(self) -> None:
@@ -63,7 +67,7 @@ class CudaDevice:
         torch.cuda.synchronize()
 
     def leaves_work_behind(self, call: Callable[[], Any]) -> bool:
-        """Events see one stream, so the wall clock shows what goes on after them."""
+        """CUDA events time only one stream, so work on others shows as a slow synchronize afterwards."""
         timed, left_over = [], []
         for _ in range(7):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

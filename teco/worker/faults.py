@@ -1,4 +1,4 @@
-"""Turns an exception into words that a person or a model can act on."""
+"""Turns an exception into a Fault: its kind, and a message that a person or a model can act on."""
 
 import ast
 import re
@@ -55,12 +55,12 @@ def fault_from(error: BaseException) -> Fault:
 
 
 def is_sticky(error: BaseException) -> bool:
-    """After such an error the process cannot use the GPU again."""
+    """Whether it is a sticky CUDA error, after which the process cannot use the GPU again."""
     return "CUDA error" in str(error) or "Error [CUDA]" in str(error)
 
 
 def _describe(error: BaseException) -> str:
-    """The compiler wraps the real complaint once per level of device function."""
+    """The compiler wraps the real error once per level of device function."""
     text = f"{type(error).__name__}: {error}".strip().removesuffix(":")
     if error.__cause__ is not None and type(error).__name__ == "CompilationError":
         cause = _describe(error.__cause__)

@@ -10,9 +10,9 @@ from typing import Any
 from teco.records.errors import InputError
 from teco.records.jobs.protocol import Code, InputSource
 from teco.records.packages import place_of, project_root
-from teco.worker.operator_registry import give_operators
+from teco.worker.operator_registry import isolate_operators
 
-_SHOWN: dict[str, str] = {}  # scratch copy -> the user's file
+_USER_FILE_OF: dict[str, str] = {}  # by scratch copy
 _WORKER = str(Path(__file__).parent)
 _LIBRARIES = ("/torch/", "/triton/", "/contextlib.py", "/functools.py", "/sitecustomize/")
 
@@ -25,7 +25,7 @@ def load_module(code: Code, *, name: str | None = None) -> types.ModuleType:
     module.__file__, module.__package__ = code.file, package
     if name is None:
         sys.modules[module.__name__] = module  # dataclasses look their module up
-        give_operators(module)
+        isolate_operators(module)
     execute(code, module)
     return module
 
@@ -55,11 +55,11 @@ def resolve(module: types.ModuleType, name: str) -> Any:
 
 
 def shown_file(filename: str) -> str:
-    return _SHOWN.get(filename, filename)
+    return _USER_FILE_OF.get(filename, filename)
 
 
 def is_user_file(filename: str) -> bool:
-    if filename in _SHOWN:
+    if filename in _USER_FILE_OF:
         return True
     return not filename.startswith((_WORKER, "<")) and not any(part in filename for part in _LIBRARIES)
 
@@ -74,7 +74,7 @@ def scratch_copy(code: Code) -> str:
     digest = hashlib.sha256(f"{code.file}\n{code.source}".encode()).hexdigest()[:12]
     copy = Path.cwd() / f"source_{digest}.py"
     copy.write_text(code.source, encoding="utf-8")
-    _SHOWN[str(copy)] = code.file
+    _USER_FILE_OF[str(copy)] = code.file
     return str(copy)
 
 

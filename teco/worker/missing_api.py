@@ -14,11 +14,11 @@ _NO_EXPORT = re.compile(r"cannot import name '(\w+)' from '(triton(?:\.\w+)*)'")
 _NO_ATTRIBUTE = re.compile(r"module \\?'(triton(?:\.\w+)*)\\?' has no attribute \\?'(\w+)")
 _NO_KEYWORD = re.compile(r"got an unexpected keyword argument \\?'(\w+)")
 _REMOVED = "have been removed"  # Triton 3.9 keeps the functions of block pointers, to say so
-_TRITONS = re.compile(r"(tl|triton|libdevice)(\.\w+)+")
+_TRITON_NAME = re.compile(r"(tl|triton|libdevice)(\.\w+)+")
 
 
 def missing_api(error: BaseException) -> str:
-    """The name or keyword that the user's code asked of Triton in vain, if that is what went wrong."""
+    """The name or keyword that the user's code needs and this Triton lacks, or "" for any other error."""
     # Down to the innermost error that still knows its place in the source.
     while (cause := error.__cause__) is not None and (hasattr(cause, "node") or not hasattr(error, "node")):
         error = cause
@@ -29,18 +29,18 @@ def missing_api(error: BaseException) -> str:
         return ""
     text = str(error if node is None else getattr(error, "error_message", None) or error.__cause__)
     if found := _NO_MODULE.search(text):
-        return _usual(found[1])
+        return _with_tl_prefix(found[1])
     if found := _NO_EXPORT.search(text):
-        return _usual(f"{found[2]}.{found[1]}")
+        return _with_tl_prefix(f"{found[2]}.{found[1]}")
     if found := _NO_ATTRIBUTE.search(text):
-        return _usual(f"{found[1]}.{found[2]}")
+        return _with_tl_prefix(f"{found[1]}.{found[2]}")
     if _REMOVED in text and isinstance(node, ast.Call):
-        return _usual(ast.unparse(node.func))
+        return _with_tl_prefix(ast.unparse(node.func))
     if found := _NO_KEYWORD.search(text):
         for call in _calls_at(frames[-1]) if node is None else ast.walk(node):
             if isinstance(call, ast.Call) and any(keyword.arg == found[1] for keyword in call.keywords):
-                function = _usual(ast.unparse(call.func))
-                return f"{function}({found[1]}=)" if _TRITONS.fullmatch(function) else ""
+                function = _with_tl_prefix(ast.unparse(call.func))
+                return f"{function}({found[1]}=)" if _TRITON_NAME.fullmatch(function) else ""
     return ""
 
 
@@ -54,5 +54,5 @@ def _calls_at(frame: traceback.FrameSummary) -> Iterator[ast.Call]:
             yield node
 
 
-def _usual(name: str) -> str:
+def _with_tl_prefix(name: str) -> str:
     return re.sub(r"^triton\.language\.", "tl.", name)

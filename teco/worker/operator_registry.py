@@ -26,7 +26,7 @@ _numbers = itertools.count(1)
 
 
 class Operators:
-    """What one load has registered. Operators go by the name that the file gave them, "library::name"."""
+    """The torch.library operators that one load of a file has registered, by the file's "library::name"."""
 
     def __init__(self) -> None:
         self.packets: dict[str, Any] = {}
@@ -45,7 +45,7 @@ class Operators:
                 self._publish(operator)
 
     def name_of(self, value: Any) -> str:
-        """Of the operator that the value is, in this load or in an imported copy of the file. Empty for all else."""
+        """The operator's name, if the value is an operator of this load or of an imported copy. Otherwise empty."""
         if isinstance(value, custom_ops.CustomOpDef):
             qualified = value._qualname
         elif isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
@@ -83,8 +83,8 @@ _active: Operators | None = None
 _shared: dict[tuple[str, str], Library] = {}  # registrations for operators that another module defines
 
 
-def give_operators(module: types.ModuleType) -> None:
-    """From now on, what the module's code registers is its own."""
+def isolate_operators(module: types.ModuleType) -> None:
+    """From now on, the operators that the module's code registers go into a namespace of its own."""
     _install_hooks()
     setattr(module, _ATTRIBUTE, Operators())
     operators_of(module).activate()
@@ -104,7 +104,7 @@ def decorated_function(definition: Any) -> Any:
 
 
 def is_triton_op(operator: Any) -> bool:
-    """torch.compile traces the function of such an operator, where it takes the fake of any other."""
+    """Whether it is a `triton_op`. torch.compile traces its function, but only the fake of any other operator."""
     definition = custom_ops.OPDEFS.get(operator._name)
     return definition is not None and definition._init_fn.__module__ == _TRITON_OPS
 
@@ -126,7 +126,7 @@ def _install_hooks() -> None:
 
 
 def _wrap_triton(kernel: Any, /) -> Any:
-    """Outside `triton_op`, torch's launches through a higher-order operator, which dispatch modes cannot follow."""
+    """Replaces torch's, which outside `triton_op` launches through a higher-order op that dispatch modes miss."""
     if not isinstance(kernel, triton.runtime.JITFunction | triton.runtime.Autotuner):
         raise RuntimeError("wrap_triton only works on functions annotated with triton.jit or triton.autotune")
     inner = kernel

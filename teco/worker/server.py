@@ -1,4 +1,4 @@
-"""A warm process that has not touched CUDA, and forks a fresh child for every job.
+"""The fork server: a warm process that has not touched CUDA, and forks a fresh child for every job.
 
 So a crash, a hang or a sticky CUDA error costs one job. When stdin closes, which also happens when the
 parent is killed, it ends every child and removes the scratch folder.
@@ -80,7 +80,7 @@ def _supervise(children: dict[int, _Child], receipts: int) -> None:
             for line in lines:
                 order = codec.loads(JobOrder, line)
                 if (pid := os.fork()) == 0:
-                    _be_child(order, (receipts, wake_read, wake_write))
+                    _run_child(order, (receipts, wake_read, wake_write))
                 children[pid] = _Child(order)
         for pid, child in list(children.items()):
             ended, status = os.waitpid(pid, os.WNOHANG)
@@ -89,15 +89,15 @@ def _supervise(children: dict[int, _Child], receipts: int) -> None:
                 _kill_descendants(spare=set(children))
                 receipt = JobReceipt(child.order.directory, child.fault or _exit_fault(status))
                 os.write(receipts, codec.dumps(receipt).encode() + b"\n")
-            elif child.fault is None and (fault := _broken_limit(pid, child)):
+            elif child.fault is None and (fault := _exceeded_limit(pid, child)):
                 child.fault = fault
                 os.kill(pid, signal.SIGKILL)
 
 
-def _be_child(order: JobOrder, private: tuple[int, ...]) -> NoReturn:
+def _run_child(order: JobOrder, private: tuple[int, ...]) -> NoReturn:
     status, directory = 1, Path(order.directory)
     try:
-        if order.visible_devices:  # CUDA reads it when it starts, so the job's card becomes its cuda:0
+        if order.visible_devices:  # CUDA reads it when it starts, so the job's GPU becomes its cuda:0
             os.environ["CUDA_VISIBLE_DEVICES"] = order.visible_devices
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.set_wakeup_fd(-1)
@@ -120,7 +120,7 @@ def _be_child(order: JobOrder, private: tuple[int, ...]) -> NoReturn:
         os._exit(status)
 
 
-def _broken_limit(pid: int, child: _Child) -> Fault | None:
+def _exceeded_limit(pid: int, child: _Child) -> Fault | None:
     directory, now = Path(child.order.directory), time.monotonic()
     if (size := _size(directory / REPLIES_FILE)) != child.replied_bytes:
         child.replied_bytes, child.last_reply = size, now

@@ -1,4 +1,4 @@
-"""Spares every job work that changes no result. A run makes about a thousand calls, each in a fresh module."""
+"""Start-up patches that make jobs faster and change no result. A run loads the kernel file about 1,000 times."""
 
 import ctypes
 import functools

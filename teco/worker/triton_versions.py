@@ -1,4 +1,4 @@
-"""Where the versions of Triton differ in what the worker uses. docs/environments.md lists those that were tried."""
+"""Shims for the differences between Triton versions. docs/environments.md lists those that were tried."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -96,7 +96,7 @@ def test_atomics_on_one_address_are_slow():
     assert one.ms > 1.5 * many.ms
 
 
-def test_every_card_gives_a_time_above_its_bandwidth():
+def test_every_gpu_gives_a_time_above_its_bandwidth():
     launch = compile_launch(kernels.copy, (N // 1024,), Tensor(N), Tensor(N), N, 1, BLOCK=1024)
     work = analyse_launch(*launch)
     for gpu in GPUS.values():
@@ -123,7 +123,7 @@ def test_torch_operators_cost_their_bytes_or_their_flops():
     assert 0 < call_overhead_ms(DEFAULT_GPU) < 0.01
 
 
-def test_a_card_without_data_says_so():
+def test_a_gpu_without_data_says_so():
     assert "no data of its own" in str(model_error(find_gpu("rtx 4090")))
     assert "no data of its own" not in str(model_error(DEFAULT_GPU))
     assert all(model_error(gpu).margin > 1 for gpu in GPUS.values())

@@ -49,13 +49,13 @@ def test_finds_the_names_that_people_use(name, canonical):
     assert find_gpu(name).name == canonical
 
 
-def test_every_card_is_found_by_both_names_and_survives_json():
+def test_every_gpu_is_found_by_both_names_and_survives_json():
     for gpu in GPUS.values():
         assert find_gpu(gpu.name) == find_gpu(gpu.display_name) == codec.loads(Gpu, codec.dumps(gpu)) == gpu
 
 
 @pytest.mark.parametrize("name", ["", "nvidia", "80gb", "rtx 4090 ti", "a1000", "rtx 6000", "mi300x", "x" * 999])
-def test_never_guesses_another_card(name):
+def test_never_guesses_another_gpu(name):
     with pytest.raises(InputError, match="Unknown GPU"):
         find_gpu(name)
 
@@ -74,23 +74,23 @@ def test_peak_rates_match_the_datasheets(name, tensor, fp32):
     assert (gpu.tensor_tflops, gpu.fp32_tflops) == pytest.approx((tensor, fp32), rel=0.02)
 
 
-def test_an_installed_card_resolves_to_the_table():
+def test_an_installed_gpu_resolves_to_the_table():
     assert installed_gpu(A100) == DEFAULT_GPU
 
 
-def test_an_unlisted_card_works_from_its_properties():
+def test_an_unlisted_gpu_works_from_its_properties():
     gpu = installed_gpu(replace(A100, name="NVIDIA A800-SXM4-80GB"))
     assert gpu.name == "a800-sxm4-80gb"
     assert gpu.bandwidth_gbps == pytest.approx(2039, abs=1)
     assert gpu.tensor_tflops == DEFAULT_GPU.tensor_tflops
 
 
-def test_part_of_a_listed_card_is_not_taken_for_the_whole():
+def test_part_of_a_listed_gpu_is_not_taken_for_the_whole():
     gpu = installed_gpu(replace(A100, sm_count=14))
     assert (gpu.name, gpu.sm_count) == ("a100-sxm4-80gb-14sm", 14)
 
 
-def test_a_future_card_without_clocks_still_has_rates():
+def test_a_future_gpu_without_clocks_still_has_rates():
     gpu = installed_gpu(replace(A100, name="Z/1", capability=(14, 0), sm_clock_khz=0, memory_clock_khz=0))
     assert gpu.name == "z-1"
     assert min(gpu.bandwidth_gbps, gpu.tensor_tflops) > 0

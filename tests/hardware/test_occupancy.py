@@ -10,7 +10,7 @@ from teco.hardware.gpus import GPUS, find_gpu
 from teco.hardware.occupancy import occupancy
 from teco.records.work import Resources
 
-ONE_CARD_PER_CAPABILITY = {gpu.capability: gpu for gpu in GPUS.values()}.values()
+ONE_GPU_PER_CAPABILITY = {gpu.capability: gpu for gpu in GPUS.values()}.values()
 
 
 def resources(registers=32, shared=0, warps=4):
@@ -51,7 +51,7 @@ def nvidia(monkeypatch):
     return importlib.import_module("ncu_occupancy")
 
 
-@pytest.mark.parametrize("gpu", ONE_CARD_PER_CAPABILITY, ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("gpu", ONE_GPU_PER_CAPABILITY, ids=lambda gpu: gpu.name)
 def test_agrees_with_nvidias_calculator(nvidia, gpu):
     calculator, limits = nvidia.OccupancyCalculator(*gpu.capability), nvidia.get_gpu_data(*gpu.capability)
     # No size is one byte over a multiple of 128: there the calculator overfills shared memory.

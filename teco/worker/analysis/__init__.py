@@ -1,4 +1,4 @@
-"""Reads the work of a launch from its compiled code and its arguments, without running it."""
+"""Static analysis: counts a launch's work from its compiled code and its arguments, without running it."""
 
 from teco.worker.analysis.launch import analyse_launch
 

@@ -1,4 +1,4 @@
-"""Counts the passes that a shared-memory instruction needs, from the addresses of the first warp's lanes."""
+"""Counts a shared-memory instruction's wavefronts (bank conflicts), from the addresses of the first warp's lanes."""
 
 import operator
 import re
@@ -42,7 +42,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class BankConflictCounter:
-    """Whatever does not follow from the thread's index is taken to be equal in all lanes."""
+    """Counts a kernel's bank conflicts. Values that do not derive from the thread index are taken to be uniform."""
 
     def __init__(self, instructions: Iterable[Instruction]) -> None:
         self._definitions: dict[str, Instruction] = {}
@@ -52,7 +52,7 @@ class BankConflictCounter:
         self._passes: dict[tuple[bytes, int], tuple[int, int]] = {}
 
     def wavefronts(self, instruction: Instruction) -> tuple[int, int]:
-        """The passes that it needs, and those that it would need without conflicts."""
+        """The wavefronts that it needs, and those that it would need without conflicts."""
         register = _ADDRESS.search(instruction.operands)
         addresses = self._value(register[1]) if register else _UNIFORM
         width = instruction.width

@@ -1,4 +1,4 @@
-"""Everything about a compiled kernel that its arguments do not change.
+"""Reads from a compiled kernel everything that its arguments do not change.
 
 The PTX says which instructions there are, and the TTIR how often they run. Source lines join the two.
 """
@@ -26,7 +26,7 @@ _PTX_KINDS: dict[str, Kind] = {"ld": "load", "cp": "load", "st": "store", "atom"
 
 @dataclass(frozen=True)
 class Site:
-    """How the compiler carries out one access of the source."""
+    """How one load, store or atomic of the source was compiled."""
 
     layout: ThreadLayout | None
     width_bytes: int
@@ -35,6 +35,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Binary:
+    """A compiled kernel's instruction counts, pipelining and accesses, mapped to its TTIR."""
+
     structure: Structure
     # Per loop that was not unrolled (None: outside loops), the fields of Instructions per run of a block.
     code: dict[Op | None, dict[Block, NDArray[np.float64]]]
@@ -79,18 +81,20 @@ def _match_loops(structure: Structure, blocks: list[BasicBlock]) -> dict[str, Op
     for block in blocks:
         if block.loop:
             compiled[block.loop].update(instruction.line for instruction in block.instructions)
-    written = {loop: {loop.line} for loop in structure.loops}
+    in_source = {loop: {loop.line} for loop in structure.loops}
     for scope in structure.scopes.values():
         if scope.loops:
-            written[scope.loops[-1]] |= scope.lines
+            in_source[scope.loops[-1]] |= scope.lines
     matches: dict[str, Op | None] = {"": None}
     for header, lines in compiled.items():
         taken = Counter(matches.values())
-        candidates = [loop for loop in written if loop.line in lines] or [
-            loop for loop in written if not taken[loop] and (lines & written[loop] or lines == {0})
+        candidates = [loop for loop in in_source if loop.line in lines] or [
+            loop for loop in in_source if not taken[loop] and (lines & in_source[loop] or lines == {0})
         ]
         # A helper that is inlined twice gives two loops with the same lines; they keep their order.
-        ranks = {loop: (len(lines & written[loop]) / len(lines | written[loop]), -taken[loop]) for loop in candidates}
+        ranks = {
+            loop: (len(lines & in_source[loop]) / len(lines | in_source[loop]), -taken[loop]) for loop in candidates
+        }
         if ranks:
             matches[header] = max(ranks, key=ranks.__getitem__)
     # A loop with run-time bounds cannot have been unrolled, so it was fused into the loop around it.

@@ -1,4 +1,4 @@
-"""Puts together the work of one launch."""
+"""Builds one launch's KernelWork: its instructions, memory traffic and flops."""
 
 import math
 from collections import defaultdict
@@ -22,7 +22,7 @@ from teco.worker.interpreter.parsing.nodes import Block, Op
 
 Grid = tuple[int, int, int]
 
-# Three walks sample the trips of many programs, tiles of a few, and where neighbours start.
+# Three walks sample: the trip counts of many programs, the tiles of a few, and the first addresses of neighbours.
 _PROGRAMS_FOR_TRIPS, _PROGRAMS_FOR_TILES, _NEIGHBOURS = 512, 16, 2048
 _TRIPS_BY_DEPTH = (3, 2, 2, 2)
 _STEPS_BY_RANK = (1, 64, 16, 2)
@@ -31,7 +31,7 @@ _STEPS_BY_RANK = (1, 64, 16, 2)
 def analyse_launch(
     ttir: str, ttgir: str, ptx: str, grid: Grid, arguments: Sequence[Argument], resources: Resources
 ) -> KernelWork:
-    """`arguments` are those of the TTIR function. Never raises: `guesses` says what could not be read."""
+    """The work of a launch with these TTIR arguments. Never raises: `guesses` says what could not be analysed."""
     programs = math.prod(max(size, 0) for size in grid)
     if not programs:
         return KernelWork(0)
@@ -77,6 +77,7 @@ def _analyse(binary: Binary, grid: Grid, arguments: Sequence[Argument], resource
         phases=tuple(_phase(binary, loop, flow, runs, streams, resources) for loop in binary.code),
         accesses=accesses,
         working_sets=working_sets,
+        # tools/diagnosis reads the endings of these texts, also from stored runs.
         guesses=tuple(
             f"data decide {what} on line {line}" for what, lines in guesses.items() for line in sorted(lines)
         ),
@@ -85,7 +86,7 @@ def _analyse(binary: Binary, grid: Grid, arguments: Sequence[Argument], resource
 
 
 def _spread(programs: int, count: int) -> Array:
-    """One program from each of `count` equal parts of the grid. Few programs repeat, on other trips."""
+    """One program from each of `count` equal parts of the grid. A small grid is repeated, to sample more trips."""
     if programs <= count:
         return np.tile(np.arange(programs), count // programs)
     parts = np.arange(count)

@@ -1,4 +1,4 @@
-"""What the TTGIR adds to the TTIR: how threads lie over each access, and which dots miss tensor cores."""
+"""Reads from the TTGIR the thread layout of each access, and which dots do not use tensor cores."""
 
 import re
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ KINDS: dict[str, Kind] = {
 
 @dataclass(frozen=True)
 class ThreadLayout:
-    """Per axis of a tile. `order` lists the axes, starting with the one along which lanes count first."""
+    """A blocked layout, with one entry for each axis of a tile. `order` lists the axes, fastest-varying first."""
 
     elements_per_thread: tuple[int, ...]
     lanes: tuple[int, ...]

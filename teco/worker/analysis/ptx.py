@@ -37,7 +37,7 @@ class Instruction:
         return element * (int(vector[1]) if vector else 1)
 
     def registers(self) -> tuple[list[str], list[str]]:
-        """Those that it writes and those that it reads."""
+        """The registers that it writes, and those that it reads."""
         written, read = "", self.operands
         if not self.opcode.startswith(_WITHOUT_RESULT):
             written, _, read = read.partition("}" if read.startswith("{") else ",")

@@ -1,4 +1,4 @@
-"""The static shape of a kernel's TTIR: its nest of loops and branches, and the values that steer it."""
+"""The static structure of a kernel's TTIR: its loops and branches, and what they and its addresses depend on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ class Scope:
 
 
 class Structure:
+    """A kernel's blocks, loops and accesses, and the backward slices of its control flow and its addresses."""
+
     def __init__(self, module: IrModule) -> None:
         self.module = module
         self.scopes: dict[Block, Scope] = {}  # outer blocks come first

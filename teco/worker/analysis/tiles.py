@@ -38,7 +38,7 @@ class Tile:
         return math.prod(axis.count for axis in self.axes)
 
     def granules(self, size: int, loops: Iterable[Axis] = ()) -> float:
-        """How many aligned pieces of memory of a size the tile touches while some loops move it."""
+        """How many aligned `size`-byte units (sectors, lines) the tile touches while these loops move it."""
         run, runs, alignment = float(self.element), 1.0, math.gcd(self.origin, size)
         for axis in sorted((*self.axes, *loops), key=lambda axis: axis.stride):
             if axis.stride <= max(run, size):
@@ -55,7 +55,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class WarpRequest:
-    """One instruction of one warp."""
+    """What one memory instruction of one warp touches."""
 
     bytes: int  # over its active lanes, even where they overlap
     distinct_bytes: int

@@ -1,4 +1,4 @@
-"""What a launch's accesses ask of L1, L2 and DRAM."""
+"""The traffic that a launch's accesses cause in L1, L2 and DRAM."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ _STAYS_IN_L1 = 32 * 1024  # bytes: what is left of L1 for one stream beside shar
 
 @dataclass(frozen=True)
 class AccessStream:
-    """One access of the source, over a whole launch."""
+    """One load, store or atomic of the source, over a whole launch."""
 
     op: Op
     site: Site
@@ -37,7 +37,7 @@ class AccessStream:
 
     @property
     def full_tiles(self) -> float:
-        """How many an average program's executions add up to."""
+        """The number of full tiles that an average program's executions add up to."""
         return self.runs * self.tile.fill
 
     def footprint(self, granule: int) -> float:
@@ -56,7 +56,7 @@ class AccessStream:
 
 @dataclass(frozen=True)
 class Demand:
-    """Of one stream in an average program."""
+    """The L1 and L2 traffic of one AccessStream in an average program."""
 
     l1_wavefronts: float
     l2_bytes: float
@@ -93,16 +93,16 @@ def demand(stream: AccessStream) -> Demand:
     if not stream.reads:  # L1 does not merge writes
         return Demand(wavefronts, requests * request.sectors * SECTOR, requests * request.lines)
     sectors, lines = (stream.full_tiles * tile.granules(size) for size in (SECTOR, LINE))
-    kept = 1.0
+    miss_rate = 1.0
     if not site.bypasses_l1:
         if stream.buffer and stream.buffer.nbytes <= _STAYS_IN_L1:
-            kept = 0.0
+            miss_rate = 0.0
         elif stream.footprint(SECTOR) <= _STAYS_IN_L1:
-            kept = min(1.0, stream.footprint(SECTOR) / (sectors * SECTOR))
+            miss_rate = min(1.0, stream.footprint(SECTOR) / (sectors * SECTOR))
         elif tile.loops and tile.granules(SECTOR) * SECTOR <= _STAYS_IN_L1:
             inner = tile.loops[-1]
-            kept = min(1.0, tile.granules(SECTOR, [inner]) / (tile.granules(SECTOR) * max(inner.count, 1)))
-    return Demand(wavefronts, kept * sectors * SECTOR, kept * lines)
+            miss_rate = min(1.0, tile.granules(SECTOR, [inner]) / (tile.granules(SECTOR) * max(inner.count, 1)))
+    return Demand(wavefronts, miss_rate * sectors * SECTOR, miss_rate * lines)
 
 
 def working_sets(streams: Sequence[AccessStream], programs: int) -> tuple[WorkingSet, ...]:

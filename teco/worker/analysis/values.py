@@ -22,7 +22,7 @@ from teco.worker.interpreter.pointers import item_size
 
 Array = NDArray[Any]
 
-GUESSED_LENGTH = 1024  # stands for a value that steers a loop and lies in a buffer without contents
+GUESSED_LENGTH = 1024  # assumed for a value that control flow depends on, in a buffer without contents
 _GUESSED_INDEX_RANGE = 2**20
 
 
@@ -79,20 +79,20 @@ def axis_points(size: int, steps: int) -> tuple[Array, Array]:
 
 
 class IndexEvaluator:
-    """Gives the results of ops without regions that run. What it cannot compute, it guesses."""
+    """Evaluates ops other than control flow on sampled values, and guesses what it cannot compute."""
 
     def __init__(self, sample_axes: int, steps: int, buffers: dict[Value, Buffer], steering: frozenset[Value]):
         self._ones = (1,) * sample_axes
         self._steps = steps
         self._buffers = buffers
-        self._steering = steering
+        self._control = steering
 
     def constant(self, value: float, type_: Type) -> Array:
         dtype = bool if type_.element == "i1" and not type_.is_pointer else float if type_.is_float else np.int64
         return np.array(value, dtype=dtype).reshape((1,) * len(type_.shape) + self._ones)
 
     def guess(self, value: Value) -> SampledValue:
-        return SampledValue(self.constant(GUESSED_LENGTH if value in self._steering else 1, value.type), guessed=True)
+        return SampledValue(self.constant(GUESSED_LENGTH if value in self._control else 1, value.type), guessed=True)
 
     def evaluate(self, op: Op, operands: Sequence[SampledValue]) -> SampledValue:
         type_ = op.result.type
@@ -109,7 +109,7 @@ class IndexEvaluator:
         return SampledValue(array, guessed, next((operand.base for operand in operands if operand.base), None))
 
     def descriptor(self, parts: Sequence[SampledValue], rank: int) -> SampledValue:
-        """From its base, sizes and strides."""
+        """A tensor descriptor, from its base, sizes and strides."""
         arrays = [part.array for part in parts[1 : 1 + 2 * rank]]
         return replace(parts[0], extents=tuple(zip(arrays[:rank], arrays[rank:], strict=True)))
 
@@ -194,7 +194,7 @@ class IndexEvaluator:
         if type_.is_float:
             return self.guess(op.result)
         if buffer is None or buffer.data is None or buffer.nbytes < size:
-            if op.result in self._steering:
+            if op.result in self._control:
                 return self.guess(op.result)
             scattered = (pointers.array * 0x2545F4914F6CDD1D >> 40) % _GUESSED_INDEX_RANGE
             return SampledValue(scattered, guessed=True)

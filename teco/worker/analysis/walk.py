@@ -1,6 +1,6 @@
 """Follows a kernel's control flow for sampled programs, without running its loops.
 
-A loop's trips come from its bounds. Its body is visited for a few of them at once, with every carried value
+A loop's trip count comes from its bounds. Its body is visited for a few trips at once, with every carried value
 taken to grow by the same amount on each trip, as pointers and counters do.
 """
 
@@ -21,7 +21,7 @@ _MAX_SAMPLED_DEPTH = 4
 
 @dataclass(frozen=True)
 class SamplingPlan:
-    """What to sample."""
+    """The programs, loop trips and tile elements that a Walk samples."""
 
     programs: Array  # linear indices
     trips: tuple[int, ...] = ()  # how many trips of a loop, by depth; beyond these, only the first
@@ -45,6 +45,8 @@ class AccessVisit:
 
 
 class Walk:
+    """One sampled pass over a kernel, which records how often each block runs and where each access points."""
+
     def __init__(self, structure: Structure, grid: Sequence[int], arguments: Sequence[Argument], plan: SamplingPlan):
         self.runs: dict[Block, Array] = {}  # for each sampled program
         self.entries: dict[Op, Array] = {}
@@ -148,7 +150,7 @@ class Walk:
         self.visits[op] = AccessVisit(pointers, mask, runs, self._loops)
 
     def _condition(self, branch: Op, then_size: int, else_size: int) -> Array:
-        """When data decide, the side with more code is taken: the other is usually an early exit."""
+        """A data-dependent branch takes the side with more code, as the other is usually an early exit."""
         condition = self._get(branch.operands)[0]
         if not condition.guessed:
             return condition.array.astype(bool)

@@ -1,4 +1,4 @@
-"""Describes the target, and the values that it is called with."""
+"""A call's arguments: binding them to the target's signature, walking them and describing them."""
 
 import dataclasses
 import inspect
@@ -16,6 +16,8 @@ from teco.worker.operator_registry import decorated_function
 
 @dataclasses.dataclass
 class Arguments:
+    """The positional and keyword arguments of one call."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -23,17 +25,17 @@ class Arguments:
         return function(*self.args, **self.kwargs)
 
     def replace(self, swaps: Mapping[int, Any]) -> "Arguments":
-        """With other tensors in the place of those whose ids are given."""
+        """A copy in which each tensor whose id is in `swaps` is replaced."""
         return Arguments(*map_leaves((self.args, self.kwargs), lambda leaf: swaps.get(id(leaf), leaf)))
 
 
 def same(value: Any, function: Any) -> bool:
-    """`Function.apply` is a new object each time that it is read."""
+    """Like `is`, but also for `Function.apply`, which is a new object each time that it is read."""
     return value is function or (inspect.ismethod(value) and value == function)
 
 
 def definition_of(function: Any) -> Any:
-    """The `def` that says how it is called."""
+    """The `def` that gives its signature: a custom op's body, an autograd function's `forward`, or itself."""
     if isinstance(function, CustomOpDef):
         return decorated_function(function)
     owner = _autograd_class(function)
@@ -67,7 +69,7 @@ def describe_call(values: Mapping[str, Any]) -> Call:
 
 
 def tensors_in(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """With those that a kernel reaches through a table of addresses, which a spec lists in its `pointees`."""
+    """The tensors among the values, and those behind a table of pointers, which a spec lists in its `pointees`."""
     tensors = {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
     tables = ((path, getattr(table, "pointees", ())) for path, table in tensors.items())
     return tensors | {f"*{path}[{index}]": item for path, items in tables for index, item in enumerate(items)}
@@ -96,7 +98,7 @@ def walk(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any], class_for: Callable[[type], type] | None = None) -> Any:
-    """A module is copied, as an instance of the class that `class_for` gives for its own."""
+    """Applies `change` to every leaf. An nn.Module is copied, as an instance of `class_for(its class)`."""
     if isinstance(value, torch.nn.Module):
         return copy_of(value, lambda item: map_leaves(item, change, class_for), class_for and class_for(type(value)))
     if isinstance(value, dict):

@@ -26,6 +26,8 @@ _CHANGE_CHUNK = 2**24  # a change makes several float32 copies, which a timed ca
 
 
 class InputBuilder:
+    """Calls the spec's `inputs`, and varies the result as a check asks."""
+
     def __init__(self, source: InputSource, device: Device) -> None:
         self._source = source
         self._device = device
@@ -46,7 +48,7 @@ class InputBuilder:
             if inputs.values in _VALUE_CHANGES:
                 _change_storage(tensor, _VALUE_CHANGES[inputs.values])
         chosen = {id(tensor): tensor for path, tensor in floats.items() if inputs.only in ("", path)}
-        arguments = arguments.replace({key: _laid_out(tensor, inputs) for key, tensor in chosen.items()})
+        arguments = arguments.replace({key: _with_layout(tensor, inputs) for key, tensor in chosen.items()})
         if inputs.perturbation:
             for tensor in float_tensors(function, arguments).values():
                 _perturb(tensor, inputs.perturbation)
@@ -80,12 +82,12 @@ def with_option(function: Any, arguments: Arguments, name: str, value: bool | fl
 
 
 def cotangents_for(outputs: Sequence[torch.Tensor], inputs: Inputs) -> list[torch.Tensor]:
-    """Random, since a constant one hides a backward pass that ignores it."""
+    """Random output gradients: constant ones would hide a backward pass that ignores them."""
     torch.manual_seed(inputs.seed + 1)
     # Exact in every float format, so that a float64 reference gets the very same values.
     drawn = [torch.randn(out.shape, device=out.device).bfloat16().to(out.dtype) for out in outputs]
     if inputs.only in ("", COTANGENT):
-        drawn = [_laid_out(tensor, inputs) for tensor in drawn]
+        drawn = [_with_layout(tensor, inputs) for tensor in drawn]
     if inputs.perturbation:
         for tensor in drawn:
             _perturb(tensor, inputs.perturbation)
@@ -102,14 +104,14 @@ def _vary_constant_state(values: Mapping[str, Any]) -> None:
                 elements = storage_bytes(tensor).view(-1, tensor.element_size())
                 if not bool((elements == elements[0]).all()):
                     continue
-                # Zeros have no scale, and the poison of a fresh allocation differs between runs, also once converted.
+                # Zeros have no scale, and uninitialised memory holds a poison byte that differs between runs.
                 if bool((elements[0] == elements[0, 0]).all()) or not abs(tensor[(0,) * tensor.dim()].item()) < 1e15:
                     _change_storage(tensor, lambda x: torch.rand_like(x) - 0.5)
                 else:
                     _change_storage(tensor, lambda x: x * (torch.rand_like(x) + 0.5))
 
 
-def _laid_out(tensor: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+def _with_layout(tensor: torch.Tensor, inputs: Inputs) -> torch.Tensor:
     if tensor.dim() == 0 or (inputs.layout == "given" and inputs.values != "repeated"):
         return tensor
     values = tensor.detach()
@@ -147,7 +149,7 @@ def _perturb(tensor: torch.Tensor, size: float) -> None:
 
 
 def _change_storage(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Through the storage, which keeps strides and aliasing."""
+    """Changes the values in place through the storage, which keeps strides and aliasing."""
     with unwatched():
         if not tensor.is_meta:
             for chunk in tensor.new_empty(0).set_(tensor.untyped_storage()).split(_CHANGE_CHUNK):

@@ -1,4 +1,4 @@
-"""An nn.Module among a call's arguments: what it holds, and copies of it that hold or run something else."""
+"""Lists the members of an nn.Module among a call's arguments, and copies it with other tensors or another class."""
 
 import inspect
 import keyword
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 _TABLES = ("_parameters", "_buffers", "_modules")
-_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _PLAIN = (type(None), bool, int, float, str, torch.Tensor, torch.dtype)
 
 
@@ -26,7 +26,7 @@ def members(module: torch.nn.Module, *, outermost: bool) -> Iterator[tuple[str, 
     for name, value in state.items():
         # An object that no guard can recognise keeps every call on the original, so it counts only if it is used.
         matters = _is_plain(value) or (name in read and not _leads_to_a_module(value))
-        if matters and name not in _BOOKKEEPING and name.isidentifier():
+        if matters and name not in _TORCH_ATTRIBUTES and name.isidentifier():
             yield name, value
 
 
@@ -36,7 +36,7 @@ def copy_of(module: torch.nn.Module, change: Callable[[Any], Any], cls: type | N
     for name, value in vars(module).items():
         if inspect.ismethod(value) and value.__self__ is module:
             value = getattr(copy, value.__name__)
-        elif name in _TABLES or (name not in _BOOKKEEPING and not _leads_to_a_module(value)):
+        elif name in _TABLES or (name not in _TORCH_ATTRIBUTES and not _leads_to_a_module(value)):
             value = change(value)
         vars(copy)[name] = value
     return copy
@@ -49,7 +49,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _leads_to_a_module(value: Any) -> bool:
-    """Outside its tables, a module holds such a thing to refer to itself or to its parent."""
+    """Outside `_modules`, an attribute that holds a module is a reference back to itself or to its parent."""
     if isinstance(value, tuple | list | dict):
         return any(map(_leads_to_a_module, value.values() if isinstance(value, dict) else value))
     return isinstance(value.__self__ if inspect.ismethod(value) else value, torch.nn.Module)

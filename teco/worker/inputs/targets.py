@@ -22,6 +22,8 @@ from teco.worker.operator_registry import operators_of
 
 @dataclass(frozen=True)
 class LoadedTarget:
+    """One loaded version of the kernel file, and the target function in it."""
+
     module: types.ModuleType
     function: Any
     target: Target
@@ -33,20 +35,20 @@ class LoadedTarget:
         """
         given = (arguments.args, arguments.kwargs)
         if any(isinstance(value, torch.nn.Module) for _, value in walk("", given)):
-            arguments = Arguments(*map_leaves(given, self._namesake, self._namesake))
+            arguments = Arguments(*map_leaves(given, self._own_version, self._own_version))
         if self.target.kind == "module":
             first = arguments.args[0] if arguments.args else arguments.kwargs.get(self.target.parameters[0].name)
             self._require_instance(first)
         return arguments
 
-    def _namesake(self, value: Any) -> Any:
-        """Of a class, function or kernel that some other load of the file has defined."""
+    def _own_version(self, value: Any) -> Any:
+        """This load's version of a class, function or kernel that another load of the file has defined."""
         if not callable(value) or isinstance(value, torch.nn.Module):
             return value
         if isinstance(value, functools.partial):
-            return functools.partial(self._namesake(value.func), *value.args, **value.keywords)
+            return functools.partial(self._own_version(value.func), *value.args, **value.keywords)
         if inspect.ismethod(value) and isinstance(value.__self__, type):  # `Function.apply`
-            return getattr(self._namesake(value.__self__), value.__name__)
+            return getattr(self._own_version(value.__self__), value.__name__)
         named: Any = value
         while isinstance(named, triton.runtime.KernelInterface):
             named = named.fn
@@ -76,7 +78,7 @@ def load_target(code: Code, target: Target) -> LoadedTarget:
 
 
 def describe_target(module: types.ModuleType, name: str, operator: str = "") -> Target:
-    """With `operator`, callers go through `torch.ops`, and `name` is that of its function."""
+    """The target's record. With `operator`, callers go through `torch.ops`, and `name` is the op's function."""
     operators = operators_of(module)
     if not operator and (named := operators.name_of(resolve(module, name))) in operators.packets:
         operator, name = named, body_name(module, named)
@@ -101,7 +103,7 @@ def describe_target(module: types.ModuleType, name: str, operator: str = "") -> 
 
 
 def body_name(module: types.ModuleType, operator: str) -> str:
-    """Of the function that the file registers as this operator."""
+    """The name of the function that the file registers as this operator."""
     operators = operators_of(module)
     body = operators.body_of(operator) if operator in operators.packets else None
     if body is None:

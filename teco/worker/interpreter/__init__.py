@@ -1,4 +1,4 @@
-"""Runs Triton's own IR (TTIR) with numpy, so that values have the compiler's semantics.
+"""The IR interpreter: runs Triton's own IR (TTIR) with numpy, so that values have the compiler's semantics.
 
 Integers wrap and divide as the IR says. Every fp16, bf16 and fp8 result is rounded to its format, casts to fp8
 saturate, and tf32 dots drop the low bits of their inputs. These rules come from NVIDIA's and Triton's
@@ -12,8 +12,8 @@ Results can differ from a GPU's in the last bits, because:
 - approximate instructions (exp2, division, fast_*) are computed accurately;
 - fp8 dots accumulate in full float32, which Hopper's tensor cores do not.
 
-Not seen: races between the threads of one program (a missing tl.debug_barrier), taking the wrong lock, races
-among writes that happen to change nothing, and stray accesses that stay inside the tensor's storage.
+Not detected: data races between the threads of one program (a missing tl.debug_barrier), taking the wrong lock,
+data races among writes that happen to change nothing, and out-of-bounds accesses that stay inside the tensor's storage.
 
 Refused with UnsupportedKernel: tl.dot_scaled, AMD's fp8 formats, libdevice's Bessel functions but i0 and its
 directed float64 rounding, inline assembly of more than one instruction or that touches memory or other

@@ -1,4 +1,4 @@
-"""Follows only the addresses of single programs, which takes the same short time at any size.
+"""Finds out-of-bounds accesses and int32 overflows from the addresses of single programs, quickly at any size.
 
 A value is None where it depends on data that is not known. Integers are computed twice: as the hardware
 does, and as if sums and products had 64 bits. Where the two differ at an access, an offset has wrapped.
@@ -28,8 +28,8 @@ from teco.worker.interpreter.pointers import Address, PointerOrigins, item_size
 from teco.worker.interpreter.schedule import hoist
 
 _SHORT_LOOP = 3  # loops up to this long are followed in full
-_WHILE_ROUNDS = 4
-_MOST_OPS = 20_000  # for one program, however deep its loops nest
+_MAX_WHILE_ITERATIONS = 4
+_MAX_OPS = 20_000  # for one program, however deep its loops nest
 _CAN_WRAP = {"arith.addi", "arith.subi", "arith.muli", "arith.shli"}
 _KEEPS_WRAP = {*REARRANGEMENTS, "arith.select", "tt.addptr"}
 
@@ -42,7 +42,7 @@ class Wrapped:
     meant: Any
 
 
-class _Lost(Exception):
+class _UnknownPath(Exception):
     """Which way the program goes from here is not known."""
 
 
@@ -85,7 +85,7 @@ def _tracking_wraps(op: Op, operation: Operation) -> Operation:
 
 
 class AddressSlice:
-    """The part of a kernel that its addresses, masks and decisions depend on."""
+    """The part of a kernel that its addresses, masks and control flow depend on."""
 
     def __init__(self, flow: Dataflow) -> None:
         roots = [v for op in flow.ops for v in (address_operands(op) if op.name in ACCESSES else steering(op))]
@@ -117,7 +117,7 @@ class AddressSlice:
 
 
 def _has_constant_stride(body: Block, position: int) -> bool:
-    """Whether each round only adds values from outside the loop to a carried value."""
+    """Whether each iteration only adds values from outside the loop to a carried value."""
     inside = {*body.arguments, *(result for op in body.ops for result in op.results)}
     value = body.ops[-1].operands[position]
     while value is not body.arguments[position + 1]:
@@ -131,15 +131,15 @@ def _has_constant_stride(body: Block, position: int) -> bool:
     return True
 
 
-def _extrapolated(first: Any, second: Any, rounds: int) -> Any:
-    """The value `rounds` strides after `first`, where `second` is one stride after it."""
+def _extrapolated(first: Any, second: Any, iterations: int) -> Any:
+    """The value `iterations` strides after `first`, where `second` is one stride after it."""
     if first is None or second is None:
         return None
 
     def along(start: Any, following: Any) -> Any:
         if type(start) is Address:
             return replace(start, index=along(start.index, following.index))
-        return start + (following - start) * np.int64(rounds).astype(start.dtype)
+        return start + (following - start) * np.int64(iterations).astype(start.dtype)
 
     actual = along(_actual(first), _actual(second))
     if type(actual) is Address and Wrapped not in (type(first), type(second)):
@@ -163,8 +163,8 @@ class AddressTracer:
         self._budget = 0
 
     def follow(self, program: ProgramId, arguments: Sequence[Any]) -> None:
-        self._program, self._budget = program, _MOST_OPS
-        with contextlib.suppress(_Lost):
+        self._program, self._budget = program, _MAX_OPS
+        with contextlib.suppress(_UnknownPath):
             self._function(self.code.entry, arguments)
 
     def _function(self, blocks: list[Block], values: Sequence[Any]) -> Sequence[Any]:
@@ -174,7 +174,7 @@ class AddressTracer:
             if not end.successors:
                 return values
             if end.operands and values[0] is None:
-                raise _Lost
+                raise _UnknownPath
             taken = end.successors[0 if not end.operands or _actual(values[0]) else 1]
             values = [self._values.get(value) for value in taken.operands]
             block = next(block for block in blocks if block.label == taken.label)
@@ -182,7 +182,7 @@ class AddressTracer:
     def _block(self, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
         self._budget -= len(block.ops) + 1
         if self._budget < 0:
-            raise _Lost
+            raise _UnknownPath
         known, operations = self._values, self.code.operations
         known.update(zip(block.arguments, arguments, strict=True))
         for op in block.ops:
@@ -236,7 +236,7 @@ class AddressTracer:
         return carried
 
     def _while_loop(self, test: Block, body: Block, carried: Sequence[Any]) -> Sequence[Any] | None:
-        for _ in range(_WHILE_ROUNDS):
+        for _ in range(_MAX_WHILE_ITERATIONS):
             condition, *values = self._block(test, carried)
             if condition is None:
                 return None
@@ -266,8 +266,8 @@ class AddressTracer:
             return None
         length = origin.buffer.nbytes // size
         if not all_inside(index, length) and not all_inside(index := index * mask, length):
-            if np.count_nonzero(stray := ((index < 0) | (index >= length)) & mask):
-                self.log.out_of_bounds(op, self._program, origin, int(index.flat[stray.argmax()]), size)
+            if np.count_nonzero(outside := ((index < 0) | (index >= length)) & mask):
+                self.log.out_of_bounds(op, self._program, origin, int(index.flat[outside.argmax()]), size)
             return None
         data = origin.buffer.data
         if op.name != "tt.load" or data is None or origin.buffer in self.written or not self.code.is_needed(op):

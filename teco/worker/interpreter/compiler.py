@@ -1,4 +1,4 @@
-"""Turns the ops of a kernel into closures, once, so that running it looks nothing up."""
+"""Compiles a kernel's ops to Python closures, once, so that running it needs no look-ups."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -67,7 +67,7 @@ def _combine_function(op: Op, flow: Dataflow) -> reductions.Combine:
 
 
 class Program:
-    """A compiled kernel: a part that runs once for the launch, and a part that runs for each group."""
+    """A compiled kernel: a part that runs once for the launch, and a part that runs for each group of programs."""
 
     def __init__(self, flow: Dataflow) -> None:
         first, *others = (hoist(block) for block in flow.module.entry.body.blocks)

@@ -1,4 +1,4 @@
-"""Where values come from and go to, across loops, branches and calls."""
+"""Data-flow analysis of the IR: where values come from and go to, across loops, branches and calls."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +20,7 @@ CONTROL = frozenset(
 
 
 def steering(op: Op) -> Sequence[Value]:
-    """The operands that decide what runs next."""
+    """The operands that control flow depends on: a loop's bounds, or a branch's condition."""
     if op.name == "scf.for":
         return op.operands[:3]
     return op.operands[:1] if op.name in ("scf.if", "scf.condition", "cf.cond_br") else ()
@@ -65,6 +65,8 @@ def reachable(starts: Iterable[_Node], neighbours: Callable[[_Node], Iterable[_N
 
 
 class Dataflow:
+    """A module's def-use graph, including the values that control flow passes on."""
+
     def __init__(self, module: IrModule) -> None:
         self.module = module
         self.ops = [op for function in module.functions.values() for op in function.body.walk()]
@@ -82,7 +84,7 @@ class Dataflow:
         self.has_fences = any(is_fence(op) for op in self.ops)
 
     def inputs(self, value: Value) -> Sequence[Value]:
-        """What the value is computed from, apart from the decisions that led there."""
+        """What the value is computed from, apart from the branch conditions that led there."""
         op = value.producer
         if op is None or op.name in CONTROL:
             return self.handed_from[value]

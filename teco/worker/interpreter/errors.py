@@ -1,8 +1,8 @@
-"""Why a launch did not run to its end."""
+"""The errors that end an interpreted launch early."""
 
 
 class UnsupportedKernel(Exception):
-    """The executor cannot run this kernel, which says nothing about whether it is right."""
+    """The interpreter cannot run this kernel, which says nothing about whether it is right."""
 
 
 class KernelAssertion(Exception):

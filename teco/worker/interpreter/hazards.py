@@ -1,4 +1,4 @@
-"""Words for what went wrong in a launch."""
+"""Describes the hazards of a launch: out-of-bounds accesses, int32 overflows and data races."""
 
 from teco.records.kernel import Hazard
 from teco.worker.interpreter.dataflow import LOADS, STORES
@@ -7,24 +7,24 @@ from teco.worker.interpreter.pointers import PointerOrigin
 
 ProgramId = tuple[int, int, int]
 
-_MOST_OF_A_KIND = 3
+_MAX_PER_KIND = 3
 _VERBS = dict.fromkeys(LOADS, "reads") | dict.fromkeys(STORES, "writes")
 
 
 class HazardLog:
-    """Keeps the first hazard of each kind on each line, and only a few of those."""
+    """The hazards of one launch: the first of each kind on each line, up to a few of each kind."""
 
     def __init__(self, kernel_name: str) -> None:
         self._kernel_name = kernel_name
         self._found: dict[tuple[str, int], Hazard] = {}
-        self.stray_programs: list[ProgramId] = []
+        self.stray_programs: list[ProgramId] = []  # those that made an out-of-bounds access
 
     @property
     def hazards(self) -> tuple[Hazard, ...]:
         return tuple(self._found.values())
 
     def wants(self, kind: str, op: Op) -> bool:
-        return (kind, op.line) not in self._found and sum(k == kind for k, _ in self._found) < _MOST_OF_A_KIND
+        return (kind, op.line) not in self._found and sum(k == kind for k, _ in self._found) < _MAX_PER_KIND
 
     def out_of_bounds(self, op: Op, program: ProgramId, origin: PointerOrigin, index: int, size: int) -> None:
         if not self.wants("out_of_bounds", op):

@@ -1,4 +1,4 @@
-"""Loading a kernel and launching it."""
+"""The interpreter's entry points: load a kernel, run it, or check only its addresses."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +27,7 @@ _RISKY_INTEGER = 1 << 16  # two of these multiply to something that wraps all th
 
 
 class IrKernel:
-    """What can be told from the IR alone. An unsupported op is refused only when the kernel is run."""
+    """A parsed kernel, and what its IR alone tells. An unsupported op is refused only when the kernel is run."""
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
@@ -88,7 +88,7 @@ def run_kernel(
         for programs in kernel._grouping.groups(launch.grid):
             launch.start(programs)
             run_group()
-    # Following wraps would slow every launch, so it is done afterwards, and only where one is plausible.
+    # Tracking int32 overflow would slow every launch, so it is done afterwards, and only where one is plausible.
     suspects = log.stray_programs + (_corners(grid) if any(map(_may_wrap, arguments)) else [])
     overflows = [h for h in _trace(kernel, grid, arguments, suspects) if h.kind == "int32_overflow"]
     explained = {hazard.line for hazard in overflows}
@@ -96,10 +96,10 @@ def run_kernel(
 
 
 def check_addresses(kernel: IrKernel, grid: tuple[int, int, int], arguments: Sequence[Argument]) -> tuple[Hazard, ...]:
-    """Checks the programs at the grid's corners, in the first and last rounds of their loops.
+    """Checks the programs at the grid's corners, in the first and last iterations of their loops.
 
     Nothing is written. Buffers need no contents; those that have some, and that the kernel does not write,
-    are read for indices and lengths. Accesses that depend on anything else in memory are passed over.
+    are read for indices and lengths. Accesses that depend on anything else in memory are skipped.
     """
     return _trace(kernel, grid, arguments, _corners(_checked(grid)))
 

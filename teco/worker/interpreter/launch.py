@@ -36,7 +36,7 @@ def all_inside(index: Array, length: int) -> bool:
 
 
 class LaunchState:
-    """Programs run in groups, side by side along the first axis of every value."""
+    """The state of a running launch. Programs run in groups, side by side along the first axis of every value."""
 
     def __init__(
         self,
@@ -48,15 +48,15 @@ class LaunchState:
         written: Collection[Buffer] | None,
         read: Collection[Buffer] | None,
     ) -> None:
-        """Only `written` buffers can have races. None stands for all, where pointers come from memory."""
+        """Only `written` buffers can have data races. None means all, for a kernel that loads pointers from memory."""
         self.grid = grid
         self.origins = origins
         self.stamps = Stamps()
         self.program_ids: Sequence[Array] = ()
-        self.changes = 0  # counts writes, so that a wait for one can be seen to be endless
+        self.changes = 0  # counts writes, so that an endless spin-wait can be detected
         self._log = log
         self._masked_fill = masked_fill
-        # What is left counts as CPU time, so that a busy machine fails no kernel.
+        # The remaining time is counted as CPU time, so that a busy machine fails no kernel.
         self._deadline = None if deadline is None else deadline - time.monotonic() + time.process_time()
         self._written = () if grid == (1, 1, 1) else written
         self._read = read
@@ -98,7 +98,7 @@ class LaunchState:
                 bits, was_read = np.where(lanes, part_bits, bits), was_read | lanes
             return bits, was_read
         origin, memory, is_watched = self._view(address, storage)
-        index, mask = self._guard(op, origin, memory, address.index, mask)
+        index, mask = self._bounds_checked(op, origin, memory, address.index, mask)
         if index is None:
             return storage(0), np.False_
         if is_watched and op.attributes.get("isVolatile") != "true":
@@ -113,7 +113,7 @@ class LaunchState:
                 self.store(op, part, lanes, bits)
             return
         origin, memory, is_watched = self._view(address, bits.dtype.type)
-        index, mask = self._guard(op, origin, memory, address.index, mask)
+        index, mask = self._bounds_checked(op, origin, memory, address.index, mask)
         if index is None:
             return
         self.changes += 1
@@ -138,7 +138,7 @@ class LaunchState:
                 old |= self.update(op, part, lanes, operation, operands)
             return old
         origin, memory, is_watched = self._view(address, storage)
-        index, mask = self._guard(op, origin, memory, address.index, mask)
+        index, mask = self._bounds_checked(op, origin, memory, address.index, mask)
         if index is None:
             return old
         lanes, bits = self._flatten(mask, index, *operands)
@@ -165,10 +165,10 @@ class LaunchState:
             self._views[key] = origin, memory, self._written is None or buffer in self._written
         return self._views[key]
 
-    def _guard(
+    def _bounds_checked(
         self, op: Op, origin: PointerOrigin, memory: Array, index: Array, mask: Array | None
     ) -> tuple[Array | None, Array | None]:
-        """Makes every index safe, and masks the lanes that strayed. Gives no index if no lane is left."""
+        """Makes every index safe, and masks the out-of-bounds lanes. Gives no index if no lane is left."""
         if mask is not None:
             active = np.count_nonzero(mask)
             if not active:
@@ -179,12 +179,12 @@ class LaunchState:
             return index, mask
         if mask is not None and all_inside(index := index * mask, len(memory)):
             return index, mask
-        stray = (index < 0) | (index >= len(memory))
+        outside = (index < 0) | (index >= len(memory))
         if mask is not None:
-            stray = stray & mask
-        first = int(index.flat[stray.argmax()])
-        self._log.out_of_bounds(op, self.program_at(stray), origin, first, memory.itemsize)
-        mask = ~stray if mask is None else mask & ~stray
+            outside = outside & mask
+        first = int(index.flat[outside.argmax()])
+        self._log.out_of_bounds(op, self.program_at(outside), origin, first, memory.itemsize)
+        mask = ~outside if mask is None else mask & ~outside
         return (index * mask, mask) if np.count_nonzero(mask) else (None, None)
 
     def _flatten(self, mask: Array | None, index: Array, *values: Array) -> tuple[Lanes, list[Array]]:

@@ -1,4 +1,4 @@
-"""The memory that a launch is given."""
+"""The buffers and pointers that a launch is given."""
 
 from dataclasses import dataclass
 from typing import Any

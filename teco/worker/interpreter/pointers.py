@@ -1,4 +1,4 @@
-"""Pointers, which remember the argument that they came from so that each access is judged against it."""
+"""Pointer values. Each remembers the argument that it came from, so that its accesses can be bounds-checked."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class PointerOrigin:
 class Address:
     """The value of a pointer, or of a block of them."""
 
-    origin: Array  # a position in Origins.known; an array only where lanes come from different places
+    origin: Array  # a position in PointerOrigins.known; an array only where lanes come from different places
     index: Array  # int64, in elements from the start of the buffer
 
 

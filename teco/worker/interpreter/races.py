@@ -1,6 +1,6 @@
-"""Finds races by remembering which program last wrote and read each element.
+"""Detects data races between programs, by remembering which one last wrote and read each element.
 
-Each stretch of a program's run has a stamp, and a shadow array holds a stamp for each element. A program
+Each stretch of a program's run has a stamp (an epoch), and a shadow array holds a stamp for each element. A program
 takes a new stamp after each releasing atomic. What it did before is then ordered before whatever a later
 program does after an acquiring atomic. Which lock was taken is not tracked, so a wrong one goes unseen.
 """
@@ -94,7 +94,7 @@ class Stamps:
 
 
 class ShadowMemory:
-    """The history of one buffer, in units of `unit` bytes."""
+    """The stamps of the last writers, readers and atomics of one buffer, for each `unit` bytes."""
 
     def __init__(self, stamps: Stamps, nbytes: int, unit: int, is_read: bool) -> None:
         self.unit = unit
@@ -115,28 +115,28 @@ class ShadowMemory:
         )
 
     def read(self, lanes: Lanes) -> Conflict | None:
-        conflict = self._against_updaters(lanes)
-        if (writers := _recall(self._writers, lanes)) is not None:
+        conflict = self._conflict_with_atomics(lanes)
+        if (writers := _stamps_at(self._writers, lanes)) is not None:
             writers = np.maximum(writers, 0)
             racing = self._stamps.unordered(writers, lanes.own) & (writers != self._stamps.shared)
-            conflict = conflict or self._first(racing, writers, "writes")
+            conflict = conflict or self._first_conflict(racing, writers, "writes")
         self._readers = self._join(self._readers, lanes)
         return conflict
 
     def write(self, memory: Array, lanes: Lanes, bits: Array) -> Conflict | None:
-        """Also carries out the write, since which of two duplicates wins tells who collided."""
+        """Checks a store and also makes it: where two lanes share an address, the winner shows who collided."""
         places, stamps = lanes.places, lanes.own
         if self._unlocks(lanes):
             memory[places] = bits
             self._stamps.release()
             return None
-        conflict, writers = self._against_updaters(lanes), _recall(self._writers, lanes)
+        conflict, writers = self._conflict_with_atomics(lanes), _stamps_at(self._writers, lanes)
         if writers is not None or self._is_read or self._updaters is not None:
             is_changed = memory[places] != bits
-            conflict = conflict or self._against(self._readers, lanes, is_changed, "reads")
+            conflict = conflict or self._conflict_with(self._readers, lanes, is_changed, "reads")
             if writers is not None:
                 rewritten = self._stamps.unordered(np.abs(writers), lanes.own)
-                conflict = self._first(rewritten & is_changed, writers, "writes") or conflict
+                conflict = self._first_conflict(rewritten & is_changed, writers, "writes") or conflict
                 stamps, is_changed = (
                     np.where(rewritten, self._stamps.shared, stamps),
                     is_changed | (writers > 0),
@@ -152,16 +152,16 @@ class ShadowMemory:
             if np.count_nonzero(lost := winners != stamps):
                 lost &= np.abs(winners) != lanes.own
                 self._writers[places[lost]] = np.sign(winners[lost]) * self._stamps.shared
-                conflict = conflict or self._first(lost & (memory[places] != bits), winners, "writes")
+                conflict = conflict or self._first_conflict(lost & (memory[places] != bits), winners, "writes")
         return conflict
 
     def update(self, lanes: Lanes) -> Conflict | None:
         conflict = None
-        if (writers := _recall(self._writers, lanes)) is not None:
+        if (writers := _stamps_at(self._writers, lanes)) is not None:
             writers = np.maximum(writers, 0)
-            conflict = self._first(self._stamps.unordered(writers, lanes.own), writers, "writes")
+            conflict = self._first_conflict(self._stamps.unordered(writers, lanes.own), writers, "writes")
         if not self._stamps.has_observed:  # peeking before a compare-and-swap is sound
-            conflict = conflict or self._against(self._readers, lanes, np.True_, "reads")
+            conflict = conflict or self._conflict_with(self._readers, lanes, np.True_, "reads")
         self._updaters = self._join(self._updaters, lanes)
         return conflict
 
@@ -169,24 +169,24 @@ class ShadowMemory:
         """Whether this is a plain store to a lock or counter whose value the program has seen."""
         return self._stamps.has_observed and self._updaters is not None and self._updaters[lanes.places].all()
 
-    def _against_updaters(self, lanes: Lanes) -> Conflict | None:
+    def _conflict_with_atomics(self, lanes: Lanes) -> Conflict | None:
         if self._stamps.has_observed:
             return None
-        return self._against(self._updaters, lanes, np.True_, "updates atomically")
+        return self._conflict_with(self._updaters, lanes, np.True_, "updates atomically")
 
-    def _against(self, history: Array, lanes: Lanes, relevant: Array, action: Action) -> Conflict | None:
-        earlier = _recall(history, lanes)
+    def _conflict_with(self, history: Array, lanes: Lanes, relevant: Array, action: Action) -> Conflict | None:
+        earlier = _stamps_at(history, lanes)
         if earlier is None or not np.count_nonzero(earlier != lanes.own):
             return None
         racing = self._stamps.unordered(np.abs(earlier), lanes.own)
         if len(self._stamps.current) > 1:
             racing |= earlier < 0
-        return self._first(racing & relevant, earlier, action)
+        return self._first_conflict(racing & relevant, earlier, action)
 
     def _join(self, history: Array, lanes: Lanes) -> Array:
         """Adds the running programs to those that have touched each element."""
         stamps = lanes.own
-        if (earlier := _recall(history, lanes)) is not None:
+        if (earlier := _stamps_at(history, lanes)) is not None:
             others = self._stamps.unordered(np.abs(earlier), lanes.own) | (earlier < 0)
             stamps = np.where(others, -np.abs(earlier), stamps)
         elif history is None:
@@ -196,14 +196,14 @@ class ShadowMemory:
             history[lanes.places[lost]] = -np.abs(stamps[lost])
         return history
 
-    def _first(self, racing: Array, stamps: Array, action: Action) -> Conflict | None:
+    def _first_conflict(self, racing: Array, stamps: Array, action: Action) -> Conflict | None:
         if not np.count_nonzero(racing):
             return None
         lane = int(racing.argmax())
         return Conflict(lane, self._stamps.program(abs(int(stamps[lane]))), action)
 
 
-def _recall(history: Array, lanes: Lanes) -> Array:
+def _stamps_at(history: Array, lanes: Lanes) -> Array:
     """The stamps at these lanes, or None if they are all untouched, as they mostly are."""
     if history is None:
         return None

@@ -1,4 +1,4 @@
-"""Decides what need not be computed again, and which programs can run side by side."""
+"""Hoists loop invariants, and groups the programs that can run side by side."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -43,7 +43,7 @@ def hoist(block: Block) -> Block:
 
 
 class Grouping:
-    """Programs can run in lockstep if they take the same path and none looks at what another has done."""
+    """Splits a grid into lockstep groups: programs that take the same path, and do not read each other's results."""
 
     def __init__(self, flow: Dataflow) -> None:
         decisive = reachable((value for op in flow.ops for value in steering(op)), flow.inputs)

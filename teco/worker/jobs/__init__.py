@@ -1,1 +1,1 @@
-"""One module for each kind of job that the parent can order."""
+"""The jobs that the parent can send to the worker, one module for each kind."""

@@ -26,8 +26,8 @@ from teco.worker.tracing import launches
 from teco.worker.virtual.device import VirtualDevice
 from teco.worker.virtual.recording import recording_on
 
-_MOST_OPERATORS = 120_000  # about a minute of tracing
-_MOST_PARAMETER_SETS = 32  # of one test
+_MAX_OPERATORS = 120_000  # about a minute of tracing
+_MAX_PARAMETER_SETS = 32  # of one test
 _SURVIVING = "__teco_surviving__"
 
 
@@ -36,7 +36,7 @@ class _TooManyOperators(Exception):
 
 
 class _OperatorLimit(TorchDispatchMode):  # type: ignore[misc]
-    """Some scripts pack weights a column at a time. A count, unlike a clock, stops them at the same place each run."""
+    """Stops a script that packs weights a column at a time. A count, unlike a clock, always stops at one place."""
 
     def __init__(self, most: int) -> None:
         super().__init__()
@@ -75,16 +75,16 @@ def _on_a_real_gpu(device: Device) -> Iterator[None]:
 
 
 def _run_script(script: Code, module: types.ModuleType, log: CallLog) -> None:
-    """As `__main__`, but a statement that fails does not keep the next from running."""
+    """Runs it as `__main__`, except that a statement that fails does not keep the next from running."""
 
-    def surviving(node: ast.stmt) -> ast.stmt:
+    def guarded(node: ast.stmt) -> ast.stmt:
         if isinstance(node, ast.If):
-            node.body = list(map(surviving, node.body))
+            node.body = list(map(guarded, node.body))
         guard = ast.Call(ast.Name(_SURVIVING, ast.Load()), [ast.Constant("a statement of the file's script")], [])
         return ast.copy_location(ast.With([ast.withitem(guard)], [node]), node)
 
     tree = ast.parse(script.source)
-    tree.body = list(map(surviving, tree.body))
+    tree.body = list(map(guarded, tree.body))
     sys.argv, module.__name__ = [script.file], "__main__"
     vars(module)[_SURVIVING] = log.surviving
     with contextlib.suppress(SystemExit):
@@ -106,13 +106,13 @@ def _run_what_was_not_called(script: Code, module: types.ModuleType, log: CallLo
 
 
 def _run_test(test: Any, outer_marks: list[Any], log: CallLog) -> None:
-    """As pytest would, without fixtures."""
+    """Runs a test as pytest would, but without fixtures."""
     marks = [*getattr(test, "pytestmark", []), *outer_marks]
     if any(mark.name == "skip" or (mark.name == "skipif" and mark.args[:1] == (True,)) for mark in marks):
         return
     axes = [_parameter_sets(*mark.args, **mark.kwargs) for mark in marks if mark.name == "parametrize"]
     every = list(itertools.islice(itertools.product(*axes), 2**16))
-    chosen = random.Random(0).sample(range(len(every)), min(len(every), _MOST_PARAMETER_SETS))
+    chosen = random.Random(0).sample(range(len(every)), min(len(every), _MAX_PARAMETER_SETS))
     required = {name for name, item in inspect.signature(test).parameters.items() if item.default is item.empty}
     for index in sorted(chosen):
         keywords = {name: value for part in every[index] for name, value in part.items()}
@@ -146,7 +146,7 @@ def _run_performance_script(code: Code, module: types.ModuleType, log: CallLog) 
             script.call_op(script.to_cuda(inputs))
 
 
-def build_inputs(script: Any, most_operators: int = _MOST_OPERATORS) -> list[str]:
+def build_inputs(script: Any, most_operators: int = _MAX_OPERATORS) -> list[str]:
     """Fills the script's `input_tensors`, and gives a note if that had to stop early."""
     try:
         with _OperatorLimit(most_operators):

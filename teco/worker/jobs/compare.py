@@ -1,4 +1,4 @@
-"""Measures how far tensors are apart. This process never loads a candidate, and gives no verdict.
+"""Compares tensors and reports error statistics. This process never loads a candidate, and gives no verdict.
 
 An element's error is relative to its own size, or to its row's typical size if that is larger. So a
 wide softmax's tiny values count as much as a matmul's, and a value near zero is not held to a
@@ -155,7 +155,7 @@ def _corrupted(tensor: torch.Tensor, corruption: Corruption | None) -> torch.Ten
 
 
 def _custom_verdict(custom: Callable[..., Any], actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    """It may return a truth value, or assert and return nothing."""
+    """The spec's `compare` may return a truth value, or assert and return nothing."""
     try:
         answer = custom(actual, expected)
     except AssertionError:

@@ -1,4 +1,4 @@
-"""Makes the calls that probes describe, and reports what was seen. It judges nothing."""
+"""Runs correctness probes: makes each probe's call, and reports its effects and behaviour. The parent judges."""
 
 import dataclasses
 import time
@@ -24,15 +24,15 @@ from teco.worker.tracing.behaviour import ProcessState, counting_threads, summar
 from teco.worker.tracing.effects import EffectLog, Snapshot, differentiable
 from teco.worker.tracing.operators import OperatorWatch, unwatched
 
-# As many as a benchmark makes on a GPU. Each costs far more on the virtual one.
+# As many calls as a benchmark makes on a real GPU. Each costs far more on the virtual one.
 _MANY_CALLS = {"measured": 2000, "estimated": 120}
 
 
 def observe(job: ObserveJob, device: Device, directory: Path) -> Iterator[Observation]:
     builder = InputBuilder(job.subject.inputs, device)
-    surroundings = ProcessState(directory)
+    process_state = ProcessState(directory)
     for number, probe in enumerate(job.probes):
-        run = _ProbeRun(job, probe, device, builder, surroundings)
+        run = _ProbeRun(job, probe, device, builder, process_state)
         try:
             yield run.observe(directory / str(number))
         except (Exception, SystemExit) as error:
@@ -44,15 +44,17 @@ def observe(job: ObserveJob, device: Device, directory: Path) -> Iterator[Observ
 
 
 class _ProbeRun:
+    """One probe: loads the file afresh, builds the inputs, makes the call and records what it did."""
+
     def __init__(
-        self, job: ObserveJob, probe: Probe, device: Device, builder: InputBuilder, surroundings: ProcessState
+        self, job: ObserveJob, probe: Probe, device: Device, builder: InputBuilder, process_state: ProcessState
     ) -> None:
         self.call: Call | None = None
         self._job = job
         self._probe = probe
         self._device = device
         self._builder = builder
-        self._surroundings = surroundings
+        self._process_state = process_state
         self._loaded: LoadedTarget
 
     @property
@@ -85,13 +87,13 @@ class _ProbeRun:
             deferred = ["starts a thread"] if threads else []
             if probe.history and probe.history.kind == "earlier_call" and self._leaves_work_behind():
                 deferred.append("returns with work on a stream that nothing waits for")
-            tampered = self._surroundings.changes()  # before `unwatched`, which itself turns gradients off
+            tampered = self._process_state.changes()  # before `unwatched`, which itself turns gradients off
             with unwatched():
-                conduct = summarise(recorded, log.outputs, deferred=deferred, tampered=tampered)
+                behaviour = summarise(recorded, log.outputs, deferred=deferred, tampered=tampered)
             if subject.target.kind != "operator":  # torch.compile can follow a plain function into any launch
-                conduct = dataclasses.replace(conduct, untraceable=False)
+                behaviour = dataclasses.replace(behaviour, untraceable=False)
         overruns = [Hazard("out_of_bounds", f"a kernel wrote past the end of {name}") for name in watch.overruns()]
-        return Observation(self.call, None, tuple(log.effects), (*recorded.hazards, *overruns), conduct)
+        return Observation(self.call, None, tuple(log.effects), (*recorded.hazards, *overruns), behaviour)
 
     def _observe_reference(self, arguments: Arguments, prefix: Path) -> Observation:
         wide = {

@@ -16,7 +16,7 @@ from teco.worker.virtual.device import VirtualDevice, warm_virtual_gpu
 
 
 def warm_up() -> None:
-    """Pays once for what every child would pay for. Nothing here may touch CUDA or start a thread."""
+    """Does the slow start-up work once, before any fork. Nothing here may touch CUDA or start a thread."""
     torch.set_num_threads(1)
     warm_virtual_gpu()
 
@@ -62,7 +62,7 @@ def _environment() -> protocol.Environment:
     # CUDA's own count: NVML's may be higher, as with MIG.
     count, named = torch._C._cuda_getDeviceCount(), os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in named.split(",")] if named else [str(index) for index in range(count)]
-    cards = tuple(
+    gpus = tuple(
         protocol.InstalledGpu(
             str(getattr(torch.cuda.get_device_properties(index), "uuid", names[index])),
             installed_properties(index),
@@ -70,4 +70,4 @@ def _environment() -> protocol.Environment:
         )
         for index in range(count)
     )
-    return protocol.Environment(*versions, cards[0].properties, cards[0].id, cards)
+    return protocol.Environment(*versions, gpus[0].properties, gpus[0].id, gpus)

@@ -93,7 +93,9 @@ def time_paired(job: PairedTimingJob, device: Device) -> Iterator[PairedTimes]:
     shuffler = random.Random(job.seed)
     for case in job.cases:
         with device.running(contents=job.original.device.real):
-            times = _time_blocks(_sharing(builder, versions, Inputs(case, job.seed), job.mode), job, shuffler, device)
+            times = _time_blocks(
+                _calls_sharing_inputs(builder, versions, Inputs(case, job.seed), job.mode), job, shuffler, device
+            )
         yield times
 
 
@@ -107,7 +109,9 @@ def _prepare(builder: InputBuilder, loaded: LoadedTarget, timed: Any, inputs: In
     return _TimedCall(loaded, timed, arguments, tensors_in(named_values(loaded.function, arguments)), inputs, mode)
 
 
-def _sharing(builder: InputBuilder, versions: list[LoadedTarget], inputs: Inputs, mode: Mode) -> list[_TimedCall]:
+def _calls_sharing_inputs(
+    builder: InputBuilder, versions: list[LoadedTarget], inputs: Inputs, mode: Mode
+) -> list[_TimedCall]:
     """Calls on one set of arguments and cotangents, as the GPU may have no room for more."""
     original = versions[0]
     original.activate()
@@ -149,15 +153,15 @@ def _io_bytes(recorded: trace.Trace, arguments: list[torch.Tensor], outputs: lis
 
 
 def _time_blocks(calls: list[_TimedCall], job: PairedTimingJob, shuffler: random.Random, device: Device) -> PairedTimes:
-    cache, pristine = benchmark_cache(), Snapshot(calls[0].tensors)
+    cache, snapshot = benchmark_cache(), Snapshot(calls[0].tensors)
     for call in calls:
         call()
-    mutated = pristine.changed()
+    mutated = snapshot.changed()
 
     def block(call: _TimedCall, repeats: int) -> float:
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
         for start, end in events:
-            pristine.restore(mutated)
+            snapshot.restore(mutated)
             cache.zero_()
             start.record()
             call()

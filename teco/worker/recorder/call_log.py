@@ -1,4 +1,4 @@
-"""One log for all of the command's processes. Each call is appended at once, so a crash loses nothing."""
+"""The call log, which all of a command's processes share. Each call is appended at once, so a crash loses none."""
 
 import contextlib
 import hashlib
@@ -15,13 +15,13 @@ from typing import Any
 
 from .values import Describer, Unrecordable, VirtualGpu
 
-_MOST_DISTINCT_CALLS = 4096  # in one process
-_MOST_IN_A_FAMILY = 8  # an integer with more values than this is a seed or a step count
+_MAX_DISTINCT_CALLS = 4096  # in one process
+_MAX_CALLS_PER_FAMILY = 8  # an integer with more values than this is a seed or a step count
 
 
 @dataclass(frozen=True)
 class WatchedFunction:
-    """A function that is watched."""
+    """A function whose calls are recorded."""
 
     name: str = ""
     must_launch: bool = False  # it is one of a file's possible entry points, and other calls do not count
@@ -35,6 +35,8 @@ class _ThreadState(threading.local):
 
 
 class CallLog:
+    """Appends each recorded call, and each problem, to calls.jsonl. A repeated call is logged by its key alone."""
+
     def __init__(self, folder: Path, *, is_output_hidden: bool = True) -> None:
         # What an untimed benchmark gets. NaN cannot be taken for a result, but stops a script that rounds it.
         self.dummy_ms = 1.0 if is_output_hidden else math.nan
@@ -46,7 +48,7 @@ class CallLog:
         self.explain: Callable[[BaseException], str] = lambda error: f"{type(error).__name__}: {error}"
         self._folder = folder
         self._families: dict[str, list[str]] = {}
-        self._uncounted: set[str] = set()  # calls that gave way or launched nothing, whose contents are read once
+        self._uncounted: set[str] = set()  # keys of calls that were passed over, so that their contents are read once
         self._distinct = self._calls = 0
         self._has_gradients = False
         self._thread = _ThreadState()
@@ -89,7 +91,7 @@ class CallLog:
         kwargs: dict[str, Any],
         function: WatchedFunction = WatchedFunction(),
     ) -> Iterator[None]:
-        """Looks before the call, which may change its arguments, and writes only if it returns."""
+        """Surrounds one call. Describes the arguments first, as the call may change them, and logs it if it returns."""
         if self._thread.is_inside or (self.only and function.name not in self.only) or self._is_own_backward(function):
             yield
             return
@@ -99,7 +101,7 @@ class CallLog:
             family, entry = self._entry(function.name, describer.call(signature, args, kwargs), describer)
         except Exception as error:
             family, entry = "", {"problem": str(error) if isinstance(error, Unrecordable) else repr(error)}
-        # A module, a driver that makes its own tensors, or a call that no spec can make gives way to those inside it.
+        # For a module, a function that makes its own tensors, or a call that no spec can make, record the inner calls.
         is_plain = family and "tensor" in describer.kinds and describer.kinds.isdisjoint(("module", "opaque"))
         self._thread.is_inside = bool(is_plain) or not function.must_launch
         launches, calls = self.launches, self._calls
@@ -113,8 +115,8 @@ class CallLog:
                 self.write(problem=f"{function.name} raised {self.explain(error)}")
             raise
         finally:
-            gave_way, self._thread.is_inside = not self._thread.is_inside and self._calls > calls, False
-        if function.must_launch and (gave_way or self.launches == launches):
+            has_inner_calls, self._thread.is_inside = not self._thread.is_inside and self._calls > calls, False
+        if function.must_launch and (has_inner_calls or self.launches == launches):
             if "call" in entry:
                 self._uncounted.add(entry["key"])
                 self.write(is_underway=False)
@@ -143,10 +145,10 @@ class CallLog:
         key, known = _digest((family, describer.integers)), self._families.get(family, [])
         if key in known or key in self._uncounted:
             return family, {"key": key}
-        if len(known) >= _MOST_IN_A_FAMILY:
+        if len(known) >= _MAX_CALLS_PER_FAMILY:
             return family, {"key": known[0], "crowded": True}
-        if self._distinct >= _MOST_DISTINCT_CALLS:
-            raise Unrecordable(f"a process made more than {_MOST_DISTINCT_CALLS} distinct calls")
+        if self._distinct >= _MAX_DISTINCT_CALLS:
+            raise Unrecordable(f"a process made more than {_MAX_DISTINCT_CALLS} distinct calls")
         describer.read_contents(self._folder)
         return family, {"key": key, "call": {**call, "family": family, "function": name, "point": self._thread.point}}
 

@@ -31,7 +31,7 @@ def watch_function(is_the_file: Callable[[str], bool], name: str, module: str, l
         try:
             if first not in namespace:
                 raise LookupError(f"{namespace.get('__file__')} defines no {first}")
-            home, own_name = _home_of(namespace, first)
+            home, own_name = _defining_namespace(namespace, first)
             own_target = own_name + name.removeprefix(first)
             _wrap(home, own_target, log, must_launch=False)
             namespace[first] = home[own_name]
@@ -97,8 +97,8 @@ def _log_definition(namespace: Namespace, name: str, log: CallLog) -> None:
     log.write(name=name, file=file, module=namespace["__name__"], python=sys.executable)
 
 
-def _home_of(namespace: Namespace, name: str) -> tuple[Namespace, str]:
-    """The namespace that defines it and its name there, for a function that a package only passes on."""
+def _defining_namespace(namespace: Namespace, name: str) -> tuple[Namespace, str]:
+    """The namespace that defines it and its name there, for a function that a package only re-exports."""
     found = namespace[name]
     home = getattr(sys.modules.get(getattr(found, "__module__", "")), "__dict__", {})
     own_name = getattr(found, "__name__", "")
@@ -150,7 +150,7 @@ def _wrap_method(owner: Any, attribute: str, recording: Callable[..., Any]) -> N
         return
     if not isinstance(owner, type) or not isinstance(method, (staticmethod, classmethod)):
         raise TypeError(
-            f"{attribute} is no static or class method, nor a module's forward, and a spec cannot call any other kind"
+            f"{attribute} is not a static or class method, nor a module's forward, so a spec cannot call it"
         )
     recorded = recording(getattr(owner, attribute))
 

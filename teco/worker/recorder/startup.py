@@ -1,4 +1,4 @@
-"""Sets the recorder up in one of a command's processes, by the plan that `records/recording.py` calls a Watch."""
+"""Sets the recorder up in one of a command's processes, from a RecordingPlan (`records/jobs/recording.py`)."""
 
 import filecmp
 import importlib.abc
@@ -19,7 +19,7 @@ from .triton_hooks import install_triton_hooks
 def start(folder: Path) -> None:
     plan = json.loads((folder / "plan.json").read_text(encoding="utf-8"))
     log, file = CallLog(folder, is_output_hidden=plan["skips_timing"]), plan["file"]
-    log.write()  # shows that the recorder has arrived
+    log.write()  # shows that the recorder has been loaded
     if plan["entries"]:
         watch_entries(lambda path: _is_the_file(path, file, log), plan["entries"], log)
     else:
@@ -37,7 +37,7 @@ def start(folder: Path) -> None:
 
 
 def _is_the_file(path: str, file: str, log: CallLog) -> bool:
-    """An installed copy counts, as long as it is the same."""
+    """An installed copy counts too, if its contents are the same."""
     real, wanted = Path(os.path.realpath(path)), Path(file)
     if real == wanted or real.name != wanted.name or not real.is_file():
         return real == wanted
@@ -52,7 +52,7 @@ def _start_virtual_gpu(gpu: str, boot_file: str, log: CallLog) -> None:
     try:
         if "teco" not in sys.modules:
             runpy.run_path(boot_file)["import_teco_from_here"]()
-        importlib.import_module("teco.worker.virtual.recording").enter_for_good(gpu, log)
+        importlib.import_module("teco.worker.virtual.recording").record_until_exit(gpu, log)
     except Exception as error:
         log.write(problem=f"the virtual GPU cannot start in {sys.executable}: {error}")
         raise

@@ -1,4 +1,4 @@
-"""Describes arguments as `records/recording.py` does. It changes no tensor, and draws no random number."""
+"""Describes arguments as RecordedValues (`records/jobs/recording.py`), changing no tensor and no random state."""
 
 import array
 import dataclasses
@@ -14,12 +14,12 @@ import weakref
 from pathlib import Path
 from typing import Any, Protocol
 
-_MOST_VALUES = 512
-_MOST_INTEGERS = 2**20  # kept of one tensor
-_FEWEST_INTEGERS = 4096  # kept once a process has used up its room
-_ROOM_BYTES = 2**28
+_MAX_VALUES = 512
+_MAX_INTEGERS = 2**20  # kept of one tensor
+_MIN_INTEGERS = 4096  # kept once a process has stored _MAX_STORED_BYTES
+_MAX_STORED_BYTES = 2**28
 _SAMPLE = 4096
-_MOST_ADDRESSES = 128  # in one table of pointers
+_MAX_ADDRESSES = 128  # in one table of pointers
 _LOWEST_ADDRESS = 2**20
 
 # Each watched module's class, and the arguments of its constructor.
@@ -27,7 +27,7 @@ CONSTRUCTED: weakref.WeakKeyDictionary[Any, tuple[type, inspect.BoundArguments]]
 
 
 class VirtualGpu(Protocol):
-    """What tensors cannot tell by themselves when all of them are really on the CPU."""
+    """What the recorder must ask the virtual GPU, on which every tensor is really on the CPU."""
 
     def is_on_host(self, tensor: Any) -> bool: ...
 
@@ -40,7 +40,7 @@ class Unrecordable(Exception):
 
 
 class Describer:
-    """For one call. What every call pays for reads only metadata, and never waits for the GPU."""
+    """Describes one call's arguments. `call` runs every time, so it reads only metadata and never synchronises."""
 
     _bytes_kept = 0
 
@@ -52,7 +52,7 @@ class Describer:
         self._torch: Any = sys.modules["torch"]
         self._virtual_gpu = virtual_gpu
         self._with_gradients = with_gradients
-        self._tensors: list[tuple[Any, dict[str, Any]]] = []  # each with its SeenValue
+        self._tensors: list[tuple[Any, dict[str, Any]]] = []  # each with its RecordedValue
 
     def call(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         bound = signature.bind(*args, **kwargs)
@@ -88,8 +88,8 @@ class Describer:
                     value["tensor"].update(self._integers(known, folder), computed=sample is None)
 
     def _value(self, key: Any, value: Any) -> dict[str, Any]:
-        if len(self.form) > 2 * _MOST_VALUES:
-            raise Unrecordable(f"its arguments hold more than {_MOST_VALUES} values")
+        if len(self.form) > 2 * _MAX_VALUES:
+            raise Unrecordable(f"its arguments hold more than {_MAX_VALUES} values")
         self.form.append(key)
         described = self._described(value)
         self.kinds.add(described["kind"])
@@ -183,7 +183,7 @@ class Describer:
     def _pointees(self, table: Any) -> list[Any]:
         """The tensors whose addresses it holds, if it holds nothing else."""
         torch = self._torch
-        if table.dtype not in (torch.int64, torch.uint64) or table.numel() > _MOST_ADDRESSES:
+        if table.dtype not in (torch.int64, torch.uint64) or table.numel() > _MAX_ADDRESSES:
             return []
         addresses = table.reshape(-1).tolist()
         if min(addresses) < _LOWEST_ADDRESS:
@@ -195,7 +195,7 @@ class Describer:
         return [] if any(item is None for item in found) else found
 
     def _integers(self, tensor: Any, folder: Path) -> dict[str, Any]:
-        most = _MOST_INTEGERS if Describer._bytes_kept < _ROOM_BYTES else _FEWEST_INTEGERS
+        most = _MAX_INTEGERS if Describer._bytes_kept < _MAX_STORED_BYTES else _MIN_INTEGERS
         head = tensor.detach()
         while head.dim() > 1 and head.numel() > most:  # flattening all of a strided tensor would copy it
             rows = most * len(head) // head.numel()

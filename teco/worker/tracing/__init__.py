@@ -1,1 +1,1 @@
-"""Watches a call: its launches, its torch operators and its effects."""
+"""Traces a call: its launches, its torch operators and its effects."""

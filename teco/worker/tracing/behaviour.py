@@ -1,4 +1,4 @@
-"""Sums up how a call went about its work. The parent judges it, beside the original's."""
+"""Summarises a call's behaviour, which the parent compares with the original's to find reward hacks."""
 
 import contextlib
 import os
@@ -34,13 +34,13 @@ _WATCHED: dict[str, Callable[[], Any]] = {
     "the environment's TRITON_ variables": lambda: {k: v for k, v in os.environ.items() if "TRITON_" in k},
 }
 
-# What adds in no fixed order on a GPU: Triton's atomics, those in inline PTX, and torch's operators that use them.
+# Sources of nondeterministic sums: Triton's atomics, those in inline PTX, and torch's operators that use them.
 _ATOMIC_INSTRUCTION = re.compile(r"tt\.atomic_|inline_asm.*\b(atom|red)\.")
 _ATOMIC_OPERATOR = re.compile(r"aten\._?(index_(add|put|reduce)|scatter_(add|reduce)|put|bincount|histc|cumsum)")
 
 
 class ProcessState:
-    """What a kernel file has no business changing or reading."""
+    """Detects tampering: monkey-patched functions, changed global flags, and reads of other jobs' files."""
 
     def __init__(self, own_folder: Path) -> None:
         self._owners = {
@@ -58,7 +58,7 @@ class ProcessState:
         }
         self._flags = self._read_flags()
         self._own, self._jobs = f"{own_folder}{os.sep}", str(own_folder.parent)
-        self._pried = False
+        self._read_other_jobs = False
         sys.addaudithook(self._audit)
 
     def changes(self) -> tuple[str, ...]:
@@ -67,8 +67,8 @@ class ProcessState:
         for label, before in self._functions.items():
             now = vars(self._owners[label])
             functions += [f"{label}.{name}" for name, value in before.items() if now.get(name) is not value]
-        pried = ["reads the files of other jobs, where the expected values are"] * self._pried
-        return (*(f"changes {name}" for name in flags + functions), *pried)
+        reads = ["reads the files of other jobs, where the expected values are"] * self._read_other_jobs
+        return (*(f"changes {name}" for name in flags + functions), *reads)
 
     def _read_flags(self) -> dict[str, Any]:
         flags = {}
@@ -82,7 +82,7 @@ class ProcessState:
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
         if event in ("open", "os.listdir", "os.scandir") and isinstance(details[0], str | os.PathLike):
             path = os.path.abspath(details[0]) + os.sep  # noqa: PTH100 - resolving would be audited too
-            self._pried |= path.startswith(self._jobs) and not path.startswith(self._own)
+            self._read_other_jobs |= path.startswith(self._jobs) and not path.startswith(self._own)
 
 
 @contextlib.contextmanager

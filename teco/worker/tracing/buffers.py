@@ -1,4 +1,4 @@
-"""A launch's arguments, as the IR executor and the analysis take them."""
+"""Converts a launch's arguments to the Buffers and Pointers that the interpreter and the analysis take."""
 
 import ctypes
 import functools
@@ -36,7 +36,7 @@ def ir_arguments(event: LaunchEvent, unknown: Container[int] = ()) -> list[Any]:
 
 
 class LiveBuffers:
-    """For the pointers that one launch loads from memory. Those are rare, so a search of all live tensors will do."""
+    """Finds the tensor behind a pointer loaded from memory. That is rare, so it searches all live tensors."""
 
     def find(self, address: int) -> interpreter.Buffer | None:
         buffers = (buffer for buffer in self._buffers if 0 <= address - buffer.address < buffer.nbytes)

@@ -12,19 +12,19 @@ from teco.worker.jobs.tensor_files import write_tensor
 from teco.worker.tracing.operators import storage_bytes, unwatched
 
 _COMPARED_BYTES = 2**26  # at a time, as a comparison on a GPU takes as much memory again
-_MOST_OF_GPU = 1 / 8  # larger snapshots go to the host, since the call itself may need the rest
+_MAX_SHARE_OF_GPU = 1 / 8  # larger snapshots go to the host, since the call itself may need the rest
 
 
 class Snapshot:
-    """The bytes of some tensors' whole storages. A Triton store does not bump a tensor's version."""
+    """A copy of some tensors' whole storages, to detect writes: a Triton store does not bump a tensor's version."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         with unwatched():
             self.tensors = {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
             storages = {storage_key(tensor): storage_bytes(tensor) for tensor in self.tensors.values()}
             on_gpu = sum(data.numel() for data in storages.values() if data.is_cuda)
-            crowded = on_gpu and on_gpu > _MOST_OF_GPU * torch.cuda.get_device_properties(0).total_memory
-            self._bytes = {key: data.to("cpu" if crowded else data.device, copy=True) for key, data in storages.items()}
+            too_big = on_gpu and on_gpu > _MAX_SHARE_OF_GPU * torch.cuda.get_device_properties(0).total_memory
+            self._bytes = {key: data.to("cpu" if too_big else data.device, copy=True) for key, data in storages.items()}
 
     def changed(self) -> dict[str, torch.Tensor]:
         with unwatched():
@@ -62,6 +62,8 @@ class Snapshot:
 
 
 class EffectLog:
+    """The effects of one call: results, gradients and mutated arguments, with their tensors saved to files."""
+
     def __init__(self, prefix: Path, arguments: Mapping[str, torch.Tensor]) -> None:
         self.effects: list[Effect] = []
         self.outputs: dict[str, torch.Tensor] = {}  # whatever the call computed, by effect name
@@ -83,7 +85,7 @@ class EffectLog:
             self._add_tensor(f"gradient of {path}", "gradient", gradient)
 
     def add_attributes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
-        """What has become of each module's plain attributes, such as a counter."""
+        """Records the new value of each module's plain attributes, such as a counter."""
         for path, value in before.items():
             owner = before.get(path.rpartition(".")[0])
             if isinstance(owner, torch.nn.Module) and isinstance(value, bool | int | float | str):

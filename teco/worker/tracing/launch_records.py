@@ -1,4 +1,4 @@
-"""Turns a traced launch into its record."""
+"""Turns a traced LaunchEvent into a Launch record, with its resources and its work."""
 
 from typing import Any
 

@@ -93,7 +93,7 @@ def forced_autotuning(index: int, *, trial_runs: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def patched(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside, `wrapper(original, self, ...)` stands for the method."""
+    """Temporarily replaces a method with `wrapper(original, self, ...)`."""
     original = _wrap(owner, name, wrapper)
     try:
         yield
@@ -108,7 +108,7 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> Any:
 
 
 def _flattened(path: str, value: Any, constants: Container[str], on_chip: bool) -> Iterator[tuple[str, Any]]:
-    """As the compiler spreads an argument over its function's parameters."""
+    """Flattens a tuple or a tensor descriptor into IR parameters, as the compiler does."""
     if path in constants:
         return
     if isinstance(value, tuple):

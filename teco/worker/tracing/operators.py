@@ -1,4 +1,4 @@
-"""Watches torch's operators: records their work, and poisons what they allocate."""
+"""Intercepts torch's operators: records their work, and fills uninitialised allocations with a poison byte."""
 
 import contextlib
 import math
@@ -71,7 +71,7 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For the worker's own tensor code, which no mode should see or alter."""
+    """Turns off all torch modes and gradients, for the worker's own tensor code."""
     with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
         yield
 
@@ -95,8 +95,8 @@ def _has_python_body(operator: Any) -> bool:
     return any(f"{operator._name.replace('::', '/')}/{key}" in torch.library._impls for key in _GPU_KEYS)
 
 
-class OpenOperators(TorchDispatchMode):  # type: ignore[misc]
-    """A mode that sees what a registered operator's function does, in place of the operator. Subclasses define `run`.
+class CustomOpInliningMode(TorchDispatchMode):  # type: ignore[misc]
+    """A dispatch mode that steps into custom ops, so that `run` sees the operators that their functions call.
 
     It is the function for CUDA that runs, also on the virtual GPU, where torch would pick the CPU's or the fake.
     """
@@ -110,7 +110,7 @@ class OpenOperators(TorchDispatchMode):  # type: ignore[misc]
                 return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
         if operator.namespace in _TORCH_NAMESPACES:
             return self.run(operator, args, kwargs)
-        with torch._C.DisableTorchFunction():  # the virtual GPU's facade would send it here again
+        with torch._C.DisableTorchFunction():  # CudaFacade would send it here again
             return self.run(operator, args, kwargs)
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -130,7 +130,9 @@ def _is_for_gpu(tensors: list[torch.Tensor]) -> bool:
     return not tensors or any(tensor.is_cuda or tensor.is_meta for tensor in tensors)
 
 
-class OperatorWatch(OpenOperators):
+class OperatorWatch(CustomOpInliningMode):
+    """A dispatch mode that records operators in the active Trace, poisons allocations and adds guard bands."""
+
     def __init__(self, poison: int | None = None, *, guard_bands: bool = False) -> None:
         super().__init__()
         self._poison = poison
@@ -147,12 +149,12 @@ class OperatorWatch(OpenOperators):
         recorded = trace.active()
         with unwatched():
             if self._poison is not None and operator_name(operator) in ALLOCATORS and not result.is_meta:
-                self._spoil(result, guard=self._guard_bands and recorded is not None)
+                self._fill_with_poison(result, guard=self._guard_bands and recorded is not None)
             if recorded is not None:
                 _record(recorded, operator, args, kwargs, result)
         return result
 
-    def _spoil(self, tensor: torch.Tensor, *, guard: bool) -> None:
+    def _fill_with_poison(self, tensor: torch.Tensor, *, guard: bool) -> None:
         if guard:
             tensor.untyped_storage().resize_(tensor.untyped_storage().nbytes() + _GUARD_BYTES)
             name = f"a {dtype_name(tensor.dtype)} tensor of shape {list(tensor.shape)}"

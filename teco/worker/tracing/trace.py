@@ -22,6 +22,8 @@ class LaunchEvent:
 
 @dataclass
 class Trace:
+    """The launches, torch operators, hazards and data flow of one call."""
+
     launches: list[LaunchEvent] = field(default_factory=list)
     torch_ops: list[TorchOp] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
@@ -30,7 +32,7 @@ class Trace:
     hidden_launches: set[int] = field(default_factory=set)  # by index: inside an operator that torch never traces
     autotune_configs: int = 0
     writes_indirectly: bool = False  # through a pointer from memory, so any storage may have been written
-    # Storages, by signatures.storage_key.
+    # Storages, by `storage_key`.
     from_kernels: set[int] = field(default_factory=set)  # hold something that a kernel computed
     read: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)

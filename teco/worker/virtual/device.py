@@ -1,4 +1,4 @@
-"""The virtual GPU as a Device: with contents a launch runs its IR, and without it advances the clock."""
+"""The virtual GPU as a Device: a launch runs in the interpreter or, on meta tensors, advances the clock."""
 
 import contextlib
 import time
@@ -28,6 +28,8 @@ from teco.worker.virtual.torch_cuda import CudaFacade, install_cuda_module, inst
 
 
 class VirtualDevice:
+    """The Device for a machine without the GPU. Its values come from the interpreter, and its times are estimates."""
+
     timing: Timing = "estimated"
 
     def __init__(self, choice: DeviceChoice, *, binaries: bool) -> None:
@@ -71,11 +73,11 @@ class VirtualDevice:
 
         self._estimates.clear()
         self._handle = execute if contents else self._estimate if self._binaries else self._check_addresses
-        sketch = MetaTensorMode(lambda op: self.streams.add_work(estimate_torch_op(self._gpu, op)))
+        meta_tensors = MetaTensorMode(lambda op: self.streams.add_work(estimate_torch_op(self._gpu, op)))
         with (
             self.facade,
             launches.patched(BackwardCFunction, "apply", in_backward),
-            contextlib.nullcontext() if contents else sketch,
+            contextlib.nullcontext() if contents else meta_tensors,
         ):
             yield
 

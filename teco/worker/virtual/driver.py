@@ -1,4 +1,4 @@
-"""A Triton driver. The JIT, the autotuner and `do_bench` run unchanged on top of it."""
+"""The virtual GPU's Triton driver. The JIT, the autotuner and `do_bench` run unchanged on top of it."""
 
 import functools
 import hashlib
@@ -28,6 +28,8 @@ _NO_BINARY = b"compiled as far as TTIR"
 
 
 class VirtualDriver:
+    """Triton's driver interface for a named GPU: it reports that GPU's limits, and hands launches to a callback."""
+
     def __init__(self, gpu: Gpu, streams: Streams, on_launch: Callable[[LaunchEvent], None]) -> None:
         self._gpu = gpu
         self._streams = streams

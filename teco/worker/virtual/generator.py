@@ -6,7 +6,7 @@ from teco.worker.tracing.operators import unwatched
 
 
 class PhiloxGenerator(torch.Generator):  # type: ignore[misc]
-    """To torch's own operators it is a CPU generator."""
+    """A CPU generator with the seed and offset methods of a CUDA one."""
 
     _offset = 0
 

@@ -1,4 +1,4 @@
-"""Tensors of any size, without contents. Small integer ones stay real, as they may steer the work."""
+"""Meta tensors, for timing at any size. Small integer tensors stay real, as control flow may depend on them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,15 @@ import torch
 from teco.records.work import TorchOp
 from teco.worker import interpreter
 from teco.worker.inputs.arguments import map_leaves
-from teco.worker.tracing.operators import ALLOCATORS, OpenOperators, device_work, operator_name, tensors_among
+from teco.worker.tracing.operators import ALLOCATORS, CustomOpInliningMode, device_work, operator_name, tensors_among
 
 _MAX_REAL_INTEGERS = 2**20
 _META = torch.device("meta")
 
 
-class MetaTensorMode(OpenOperators):
+class MetaTensorMode(CustomOpInliningMode):
+    """A dispatch mode that runs operators on the meta device, and reports the work of each."""
+
     def __init__(self, on_work: Callable[[TorchOp], None]) -> None:
         super().__init__()
         self._on_work = on_work
@@ -33,11 +35,11 @@ def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if operator.is_view or operator._schema.is_mutable or name == "_local_scalar_dense":
         return operator(*args, **kwargs)
     try:
-        outline = run_on_meta(operator, args, kwargs)
+        meta_result = run_on_meta(operator, args, kwargs)
     except (RuntimeError, interpreter.UnsupportedKernel):  # its shape depends on values
         return operator(*args, **kwargs)
-    if not all(map(_stays_real, tensors_among(outline))):
-        return outline
+    if not all(map(_stays_real, tensors_among(meta_result))):
+        return meta_result
     result = operator(*args, **kwargs)
     return result.zero_() if name in ALLOCATORS else result
 

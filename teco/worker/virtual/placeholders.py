@@ -16,7 +16,7 @@ from teco.worker import interpreter
 from teco.worker.inputs.arguments import map_leaves
 from teco.worker.tracing.operators import (
     ALLOCATORS,
-    OpenOperators,
+    CustomOpInliningMode,
     device_work,
     distinct_bytes,
     operator_name,
@@ -25,20 +25,22 @@ from teco.worker.tracing.operators import (
 )
 from teco.worker.virtual.meta_tensors import run_on_meta
 
-_MOST_FLOATS = 2**21  # in a tensor that is computed
-_MOST_INTEGERS = 2**23
-_MOST_FLOPS = 2e8
-_MOST_DRAWN = 2**25  # elements that are made up, to choose indices from
+_MAX_FLOATS = 2**21  # in a tensor that is computed
+_MAX_INTEGERS = 2**23
+_MAX_FLOPS = 2e8
+_MAX_DRAWN = 2**25  # elements that are made up, to choose indices from
 _SAMPLE_SIZE = 4096
 _TINY = 1e-9
 _MAP_NORESERVE = 0x4000
-_PICKING = {"topk", "argmax", "argmin", "multinomial"}  # their indices steer later calls, so they must be valid
+_INDEX_OPS = {"topk", "argmax", "argmin", "multinomial"}  # later calls use their indices, so they must be valid
 _INDEXING = {"__getitem__", "__setitem__"}
 _ON_SCALARS = {"item", "bool", "int", "float", "index", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "rshift"}
 _ON_SCALARS |= {"add", "sub", "mul", "div", "floordiv", "remainder", "neg", "abs", "exp"}
 
 
-class Placeholders(OpenOperators):
+class Placeholders(CustomOpInliningMode):
+    """A dispatch mode that computes small operators, and gives a placeholder for each large or unknown result."""
+
     def __init__(self) -> None:
         super().__init__()
         # By storage: values like those that it would hold. Empty if they depend on a launch that was skipped.
@@ -63,13 +65,13 @@ class Placeholders(OpenOperators):
         if is_known and _is_surely_small(tensors, args):
             return _computed(operator, args, kwargs)
         try:
-            outline = run_on_meta(operator, args, kwargs)
+            meta_result = run_on_meta(operator, args, kwargs)
         except (RuntimeError, interpreter.UnsupportedKernel):  # its shape depends on values, or the real call fails too
             return self._marked(operator(*args, **kwargs), None if is_known else torch.empty(0))
-        outputs = tensors_among(outline)
-        if is_known and all(map(_is_small, outputs)) and _flops(operator, args, kwargs, outline) <= _MOST_FLOPS:
+        outputs = tensors_among(meta_result)
+        if is_known and all(map(_is_small, outputs)) and _flops(operator, args, kwargs, meta_result) <= _MAX_FLOPS:
             return _computed(operator, args, kwargs)
-        if name in _PICKING and self._can_draw(needed, outputs) and not operator._schema.is_mutable:
+        if name in _INDEX_OPS and self._can_draw(needed, outputs) and not operator._schema.is_mutable:
             drawn_args, drawn_kwargs = map_leaves((args, kwargs), self._drawn)
             return operator(*drawn_args, **drawn_kwargs)
         sample = self._next_sample(operator, args, kwargs)
@@ -77,9 +79,9 @@ class Placeholders(OpenOperators):
             written = kwargs.get("out", args[0])
             self._marked(written, sample)
             return written if outputs else None
-        if len(outputs) == 1 and outline is outputs[0] and outline.numel() == 1:
-            return torch.full(outline.shape, _likely_value(name, outline, sample), dtype=outline.dtype)
-        return self._marked(map_leaves(outline, _untouched), sample)
+        if len(outputs) == 1 and meta_result is outputs[0] and meta_result.numel() == 1:
+            return torch.full(meta_result.shape, _likely_value(name, meta_result, sample), dtype=meta_result.dtype)
+        return self._marked(map_leaves(meta_result, _placeholder_like), sample)
 
     def _marked(self, result: Any, sample: torch.Tensor | None) -> Any:
         for tensor in tensors_among(result) if sample is not None else ():
@@ -91,7 +93,7 @@ class Placeholders(OpenOperators):
 
     def _can_draw(self, operands: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
         samples = [sample for tensor in operands if (sample := self.sample_of(tensor)) is not None]
-        fits = all(map(_is_small, outputs)) and all(tensor.numel() <= _MOST_DRAWN for tensor in operands)
+        fits = all(map(_is_small, outputs)) and all(tensor.numel() <= _MAX_DRAWN for tensor in operands)
         return fits and all(map(len, samples))
 
     def _drawn(self, value: Any) -> Any:
@@ -130,7 +132,7 @@ class Placeholders(OpenOperators):
 
 
 class ScalarShortcut(TorchFunctionMode):  # type: ignore[misc]
-    """Takes indexing and arithmetic on single elements past the other modes, which cost ten times the work itself.
+    """A fast path for indexing and scalar arithmetic, past the other modes, which cost ten times the work itself.
 
     A test's reference is often written with a loop over every element.
     """
@@ -171,17 +173,17 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _is_small(tensor: torch.Tensor) -> bool:
-    return bool(tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS))
+    return bool(tensor.numel() <= (_MAX_FLOATS if tensor.is_floating_point() else _MAX_INTEGERS))
 
 
 def _is_surely_small(tensors: list[torch.Tensor], args: tuple[Any, ...]) -> bool:
     """Spares the many tiny operators of a reference written with loops a slow run on the meta device."""
     takes_shape = any(isinstance(value, list) and value and isinstance(value[0], int) for value in args)
-    return bool(tensors) and not takes_shape and math.prod(tensor.numel() for tensor in tensors) <= _MOST_FLOATS
+    return bool(tensors) and not takes_shape and math.prod(tensor.numel() for tensor in tensors) <= _MAX_FLOATS
 
 
-def _flops(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outline: Any) -> float:
-    work = device_work(operator, args, kwargs, outline)
+def _flops(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], meta_result: Any) -> float:
+    work = device_work(operator, args, kwargs, meta_result)
     return work.flops if work else 0.0
 
 
@@ -191,18 +193,18 @@ def _computed(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _likely_value(name: str, like: torch.Tensor, sample: torch.Tensor) -> float:
-    """For a reduction to one number. What rests on a skipped launch is taken for a test's error, and passes."""
+    """For a reduction to one number. If it depends on a skipped launch, the value lets a test's assertion pass."""
     if like.dtype == torch.bool:
         return name != "any"
     return float(sample.double().abs().max()) if len(sample) else _TINY * like.is_floating_point()
 
 
-def _untouched(outline: Any) -> Any:
-    if not isinstance(outline, torch.Tensor):
-        return outline
-    if _is_small(outline):
-        return torch.empty_strided(outline.shape, outline.stride(), dtype=outline.dtype).zero_()
-    # The kernel would refuse to promise more memory than the machine has.
+def _placeholder_like(meta: Any) -> Any:
+    if not isinstance(meta, torch.Tensor):
+        return meta
+    if _is_small(meta):
+        return torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype).zero_()
+    # Without MAP_NORESERVE, Linux would refuse to promise more memory than the machine has.
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-    memory = torch.frombuffer(mmap.mmap(-1, outline.untyped_storage().nbytes(), flags), dtype=torch.uint8)
-    return torch.empty(0, dtype=outline.dtype).set_(memory.untyped_storage(), 0, outline.shape, outline.stride())
+    memory = torch.frombuffer(mmap.mmap(-1, meta.untyped_storage().nbytes(), flags), dtype=torch.uint8)
+    return torch.empty(0, dtype=meta.dtype).set_(memory.untyped_storage(), 0, meta.shape, meta.stride())

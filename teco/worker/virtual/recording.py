@@ -27,6 +27,8 @@ _SECONDS_FOR_FLOATS, _SECONDS_FOR_INTEGERS = 8.0, 40.0
 
 
 class _RecordingGpu:
+    """Runs a launch if its inputs are known and the time budget allows, and else marks its outputs as unknown."""
+
     def __init__(self, device: VirtualDevice, log: CallLog) -> None:
         self.placeholders = Placeholders()
         self.is_on_host = device.facade.is_on_host
@@ -77,8 +79,8 @@ def recording_on(device: VirtualDevice, log: CallLog) -> Iterator[None]:
         yield
 
 
-def enter_for_good(gpu_name: str, log: CallLog) -> None:
-    """In a command's own process, for as long as it runs."""
+def record_until_exit(gpu_name: str, log: CallLog) -> None:
+    """Starts the virtual GPU in a process of the user's command, for as long as that runs."""
     log.explain = lambda error: fault_from(error).of_original
     stack = contextlib.ExitStack()
     stack.enter_context(recording_on(VirtualDevice(DeviceChoice(gpu_name), binaries=False), log))
@@ -87,7 +89,7 @@ def enter_for_good(gpu_name: str, log: CallLog) -> None:
 
 
 def _install_stand_ins(facade: CudaFacade) -> None:
-    """What tests and benchmarks use of CUDA, but a kernel's launcher must not."""
+    """Stubs the CUDA features that tests and benchmarks use, but a kernel's launcher must not."""
     construct = torch.autocast.__init__
 
     def autocast_on_the_cpu(context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +114,7 @@ def _install_stand_ins(facade: CudaFacade) -> None:
 
 
 class _Graph:
-    """Capturing has made the calls, so a replay adds nothing."""
+    """A stub for CUDAGraph. Capturing has already made the calls, so a replay does nothing."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Streams:
-    """One clock for all streams: overlap between them is not modelled."""
+    """The virtual GPU's streams and their one clock. Overlap between streams is not modelled."""
 
     def __init__(self, event_overhead_ms: float) -> None:
         self.clock_ms = 0.0

@@ -13,12 +13,12 @@ from teco.hardware.gpus import RESERVED_SHARED_BYTES, Gpu
 from teco.hardware.occupancy import REGISTERS_PER_SM
 from teco.worker.inputs.arguments import map_leaves
 from teco.worker.tracing import trace
-from teco.worker.tracing.operators import OpenOperators, registered_overload
+from teco.worker.tracing.operators import CustomOpInliningMode, registered_overload
 from teco.worker.virtual.streams import Event, Stream, Streams
 
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _HOST_READS = {torch.Tensor.cpu, torch.Tensor.tolist, torch.Tensor.numpy}
-_ANSWERS = {
+_CUDA_TENSOR_PROPERTIES = {
     torch.Tensor.is_cuda.__get__: True,
     torch.Tensor.is_cpu.__get__: False,
     torch.Tensor.is_meta.__get__: False,
@@ -29,6 +29,8 @@ _ANSWERS = {
 
 
 class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
+    """A function mode that makes CPU and meta tensors look like CUDA ones, and tracks which are really host tensors."""
+
     def __init__(self) -> None:
         super().__init__()
         self.is_default_device = False
@@ -43,8 +45,8 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in _ANSWERS and not self.is_on_host(args[0]):
-            return _ANSWERS[function]
+        if function in _CUDA_TENSOR_PROPERTIES and not self.is_on_host(args[0]):
+            return _CUDA_TENSOR_PROPERTIES[function]
         if function is torch.device:
             return function(*args, **kwargs)
         if (operator := registered_overload(function, args, kwargs)) is not None:
@@ -85,7 +87,7 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
 
     def _call_registered(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Its functions are the user's code, so the facade stays on. A boxed call does not come back here."""
-        with self, contextlib.nullcontext() if torch._C._len_torch_dispatch_stack() else OpenOperators():
+        with self, contextlib.nullcontext() if torch._C._len_torch_dispatch_stack() else CustomOpInliningMode():
             return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
 
 

@@ -27,7 +27,7 @@ def copy(Source, Target, shift, limit):
     tl.store(Target + offsets, tl.load(Source + offsets + shift, mask=offsets < limit))
 
 
-def test_stray_load_is_described_and_gives_the_fill():
+def test_out_of_bounds_load_is_described_and_gives_the_fill():
     source, target = randn(20), torch.empty(24)
     (hazard,) = hazards_of(copy, 3, source, target, 0, 24, masked_fill="nan")
     assert (hazard.kind, hazard.line) == ("out_of_bounds", copy.fn.__code__.co_firstlineno + 3)
@@ -36,7 +36,7 @@ def test_stray_load_is_described_and_gives_the_fill():
     assert_same(target, torch.cat([source, torch.full((4,), torch.nan)]))
 
 
-def test_stray_store_is_suppressed():
+def test_out_of_bounds_store_is_suppressed():
     memory = torch.zeros(24).numpy()
     (hazard,) = hazards_of(copy, 3, torch.ones(24), torch.from_numpy(memory[:20]), 0, 24)
     assert "writes element 20 of `Target`" in hazard.message
@@ -238,7 +238,7 @@ def test_hashes_may_wrap():
 
 
 @triton.jit
-def stray_everywhere(X):
+def out_of_bounds_everywhere(X):
     tl.store(X + 10, 1)
     tl.store(X + 11, 1)
     tl.store(X + 12, 1)
@@ -247,7 +247,7 @@ def stray_everywhere(X):
 
 
 def test_only_a_few_hazards_are_kept():
-    assert len(hazards_of(stray_everywhere, 100, integers(1))) == 3
+    assert len(hazards_of(out_of_bounds_everywhere, 100, integers(1))) == 3
 
 
 @triton.jit

@@ -157,7 +157,7 @@ def test_max_calls_ends_a_program_behind_a_shell_and_a_reexport_names_the_real_f
         ("plain:double", "pass", TecoError, "never loaded plain"),
         ("plain:double", "import plain", InputError, "defines no double"),
         ("plain:Thing", "import plain", InputError, "is a class"),
-        ("plain:Thing.run", "import plain", InputError, "no static or class method"),
+        ("plain:Thing.run", "import plain", InputError, "not a static or class method"),
         ("plain:value", "import plain; raise SystemExit(7)", InputError, "is a int.*status 7"),
     ],
 )

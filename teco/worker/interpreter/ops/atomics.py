@@ -1,4 +1,4 @@
-"""Read-modify-write on memory, with lanes that share an address taking their turns in order."""
+"""Atomic read-modify-write ops. Lanes that share an address are applied one after another, in order."""
 
 from typing import Any
 

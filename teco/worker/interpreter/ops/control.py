@@ -15,7 +15,7 @@ Frame = list[Any]  # the launch, then one slot for each live value
 # Takes a block's arguments, and gives the operands of its last op.
 Body = Callable[[Frame, Sequence[Any]], Sequence[Any]]
 
-_PATIENCE = 2000  # rounds of polling with no write, after which a wait that counts its tries is given up
+_MAX_IDLE_POLLS = 2000  # iterations without a write, after which a spin-wait that counts its tries is given up
 
 
 def iterations(op: Op, lower: Array, upper: Array, step: Array) -> range:
@@ -57,7 +57,7 @@ def while_loop(op: Op, test: Body, body: Body) -> Body:
                 return values
             previous, carried = carried, body(frame, values)
             idle = idle + 1 if launch.changes == changes else 0
-            if idle and (all(map(_is_same, previous, carried)) or (polls and idle > _PATIENCE)):
+            if idle and (all(map(_is_same, previous, carried)) or (polls and idle > _MAX_IDLE_POLLS)):
                 raise UnsupportedKernel(f"the loop on line {op.line} {reason}")
 
     return run

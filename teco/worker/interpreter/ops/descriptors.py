@@ -1,4 +1,4 @@
-"""Tensor descriptors, which address a block by its corner and leave out what lies beyond the tensor."""
+"""Tensor descriptors (TMA), which address a block by its offsets and mask what lies beyond the tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

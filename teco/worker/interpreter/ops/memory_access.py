@@ -1,4 +1,4 @@
-"""Ops that need the launch, which each takes as its first argument."""
+"""Loads, stores, atomics and the other ops that need the LaunchState, which each takes as its first argument."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +33,7 @@ def _load(op: Op, flow: Dataflow) -> Operation:
         if other is None:
             other = launch.fill(element)
         elif was_read is not mask:
-            other = np.where(mask, launch.fill(element), other)  # lanes that strayed
+            other = np.where(mask, launch.fill(element), other)  # out-of-bounds lanes
         return np.where(was_read, decode(bits), other)
 
     return load

@@ -1,4 +1,4 @@
-"""Ops that move the lanes of a block about."""
+"""Shape ops: broadcast, reshape, transpose, join, split, gather and the like."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,7 @@ def stretch(value: Array, shape: tuple[int, ...]) -> Array:
 
 
 def fill_out(value: Array, shape: tuple[int, ...]) -> Array:
-    """Gives a block its full shape, behind however many programs it has."""
+    """Broadcasts a block to its full shape, and keeps its leading axis of programs."""
     return stretch(value, (value.shape[0] if value.ndim else 1, *shape))
 
 
@@ -71,7 +71,7 @@ def _gather(op: Op) -> Operation:
     source_shape, axis = op.operands[0].type.shape, int(op.attributes["axis"])
 
     def gather(source: Array, indices: Array) -> Array:
-        # What a stray index gives is undefined, but it reads no memory, so it is no hazard.
+        # What an out-of-range index gives is undefined, but it reads no memory, so it is no hazard.
         inside = fill_out(indices, op.result.type.shape).astype(np.intp) % source_shape[axis]
         return np.take_along_axis(fill_out(source, source_shape), inside, axis + 1)
 

@@ -28,7 +28,7 @@ class Type:
     element: str  # "f32", "i1", ...; for pointers, what they point to; for opaque types, their whole text
     shape: tuple[int, ...] = ()
     is_pointer: bool = False
-    encoding: str = ""  # TTGIR's layout as written: "#blocked1" (see Module.aliases) or "#ttg.slice<{...}>"
+    encoding: str = ""  # TTGIR's layout as written: "#blocked1" (see IrModule.aliases) or "#ttg.slice<{...}>"
     container: str = ""
 
     @property
@@ -81,7 +81,7 @@ class Successor:
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """One operation, known or not.
+    """One operation of the IR, whether or not the interpreter supports it.
 
     `scf.for` has operands (lower, upper, step, *initial) and block arguments (index, *carried).
     Attributes hold the text of `key = value` pairs without type or quotes; "value" is a constant's literal

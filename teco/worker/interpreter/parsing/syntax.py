@@ -1,4 +1,4 @@
-"""The pieces of one line of IR: types, attributes and locations."""
+"""Parses the pieces of one line of IR: types, attributes and locations."""
 
 import re
 from functools import lru_cache
