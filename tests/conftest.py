@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from teco.evaluation.opening import EvaluatorSetup, choose_device, open_evaluator, read_environment
+from teco.evaluation.machine import choose_device, read_environment
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.optimize import Services

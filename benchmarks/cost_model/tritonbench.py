@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.cost_model.points import Half, Point, cached
-from teco.evaluation.opening import Machine
+from teco.evaluation.machine import Machine
 from teco.evaluation.runner.pool import WorkerPool
 from teco.hardware.gpus import DEFAULT_GPU
 from teco.records.errors import InputError, TecoError

@@ -18,7 +18,7 @@ from benchmarks.gpu_run import stages
 from benchmarks.gpu_run.kernels import EXAMPLES, OWN, SUITE, TRITONBENCH
 from benchmarks.gpu_run.record import KernelResult, Report, Stage
 from benchmarks.gpu_run.run import REPORT_FILE, Run
-from teco.evaluation.opening import choose_device, read_environment
+from teco.evaluation.machine import choose_device, read_environment
 from teco.evaluation.runner.pool import WorkerPool
 from teco.records.errors import InputError, TecoError, UncheckableError
 

@@ -9,7 +9,8 @@ from importlib import resources
 from pathlib import Path
 
 from teco.evaluation.evaluator import Evaluator
-from teco.evaluation.opening import EvaluatorSetup, choose_device, open_evaluator, read_environment
+from teco.evaluation.machine import choose_device, read_environment
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
 from teco.knowledge.location import locate_store
 from teco.knowledge.store import KnowledgeStore

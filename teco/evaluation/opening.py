@@ -10,26 +10,25 @@ from pathlib import Path
 
 from teco.evaluation.describing import describe_workload, refusal, require_editable
 from teco.evaluation.evaluator import Evaluator, profile_on
-from teco.evaluation.harness import Harness, replies_of
-from teco.evaluation.recorded_specs import MOST_CASES, RecordedSpecs, untimed_note
-from teco.evaluation.runner.gpus import GpuScheduler, cards_named
-from teco.evaluation.runner.pool import JobOutcome, WorkerPool
+from teco.evaluation.harness import Harness
+from teco.evaluation.machine import Machine
+from teco.evaluation.recorded_specs import MOST_CASES, record_command, untimed_note
+from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.verification.verifier import Verifier
-from teco.hardware.gpus import DEFAULT_GPU, Gpu, find_gpu, installed_gpu
+from teco.hardware.gpus import Gpu
 from teco.records.calls import Call
-from teco.records.errors import InputError, TecoError, UncheckableError
+from teco.records.errors import InputError, UncheckableError
 from teco.records.jobs.probe import Inputs, Probe
-from teco.records.jobs.protocol import CaptureJob, Code, DeviceChoice, Discovery, Environment, EnvironmentJob, SpecJob
-from teco.records.jobs.recording import RecordingPlan
+from teco.records.jobs.protocol import Code
 from teco.records.kernel import Location
 from teco.records.profile import CaseProfile
 from teco.records.text import one_line
 from teco.records.verdict import Fault
-from teco.records.workload import TimedCase, Workload, WorkloadOrigin
-from teco.workload.discovery import KernelFile, capture_job, discover, read_called_file, read_kernel_file
+from teco.records.workload import TimedCase, Workload
+from teco.workload.discovery import read_called_file, read_kernel_file
 from teco.workload.installed_modules import locate
 from teco.workload.recorded.choosing import spread
-from teco.workload.recorded.recording import Recording, nothing_recorded, read_recording, record
+from teco.workload.recorded.recording import Recording
 from teco.workload.recorded.spec import RecordedWorkload
 
 # Gives the workload with a working copy as its source, from the frames and kernels of its launches.
@@ -66,7 +65,7 @@ def open_evaluator(
         workers, recording = pool or stack.enter_context(WorkerPool(setup.python)), setup.recording
         if has_command and recording is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="teco-calls-", ignore_cleanup_errors=True))
-            recording = _record_command(file, setup, Path(folder).resolve(), on_status)
+            recording = record_command(file, setup.command, setup.gpu, Path(folder).resolve(), on_status)
             if not (pool or setup.python) and recording.other_python():  # where the kernel's packages are
                 workers.close()
                 workers = stack.enter_context(WorkerPool(recording.other_python()))
@@ -107,60 +106,6 @@ def open_evaluator(
             yield evaluator_of(workload)
 
 
-class Machine:
-    """A pool of workers, with the GPU that was chosen for it."""
-
-    def __init__(self, pool: WorkerPool, gpu_name: str | None) -> None:
-        self.environment = read_environment(pool)
-        self.gpu, self.device = choose_device(gpu_name, self.environment)
-        self._pool, self._cards = pool, GpuScheduler(cards_named(gpu_name, self.environment))
-
-    def harness(self, file: KernelFile) -> Harness:
-        """For a file with a spec."""
-
-        def read(job: SpecJob, failure: str) -> Discovery:
-            outcome = self._run(job)
-            if outcome.fault or not outcome.replies:
-                raise refusal(f"{file.path.name} {failure}", outcome.fault or Fault("crash", "it exited"))
-            return replies_of(outcome, Discovery)[0]
-
-        found = discover(file, read, self.device)
-        return Harness(self._pool, file.library, found, self.device, self.environment.gpu_id, self._cards)
-
-    def recorded_specs(
-        self, file: KernelFile, recording: Recording | None = None, origin: WorkloadOrigin | None = None
-    ) -> RecordedSpecs:
-        """Without a `recording`, the file's own calls are recorded."""
-        job = capture_job(file, self.device, self._pool.new_folder())
-        if recording is None:
-            fault = self._run(job).fault
-            recording = read_recording(Path(job.folder))
-            if fault and not recording.calls:
-                raise refusal(f"{file.path.name} cannot be run", fault)
-            recording.failures.update([f"the file's own calls stopped early: {fault.message}"] if fault else [])
-        origin = origin or ("tritonbench" if job.performance_script else "own_calls")
-        return RecordedSpecs(file, recording, origin, self.harness, self._pool.new_folder)
-
-    def _run(self, job: SpecJob | CaptureJob) -> JobOutcome:
-        if job.device.real:
-            return self._cards.use(self._pool, lambda _, on: on.run(job, patience=3))
-        return self._pool.run(job, patience=3)
-
-
-def _record_command(
-    file: KernelFile, setup: EvaluatorSetup, folder: Path, on_status: Callable[[str], None]
-) -> Recording:
-    entries = (file.target,) if file.target else file.outline.entries()
-    watch = RecordingPlan(
-        "", file=str(file.path), entries=entries, virtual_gpu=setup.gpu or DEFAULT_GPU.name, skips_timing=True
-    )
-    on_status(f"recording the calls of `{one_line(' '.join(setup.command), 60)}`; Ctrl-C goes on with those so far")
-    recording = record(watch, setup.command, folder, max_calls=None, quiet=True)
-    if not recording.calls:
-        raise nothing_recorded(watch, recording)
-    return recording
-
-
 def _with_working_copy(
     workload: Workload, harness: Harness, gather: Gather, evaluator_of: Callable[[Workload], Evaluator]
 ) -> Evaluator:
@@ -181,27 +126,6 @@ def _with_working_copy(
         reason = str(error)
     note = f"code in other files is not changed, as a copy of it behaves differently: {one_line(reason)}"
     return evaluator_of(dataclasses.replace(workload, notes=(*workload.notes, note)))
-
-
-def open_harness(file: KernelFile, gpu_name: str | None, pool: WorkerPool) -> tuple[Harness, Gpu, Environment]:
-    machine = Machine(pool, gpu_name)
-    harness = machine.harness(file) if file.spec else machine.recorded_specs(file).with_calls().harness
-    return harness, machine.gpu, machine.environment
-
-
-def read_environment(pool: WorkerPool) -> Environment:
-    outcome = pool.run(EnvironmentJob())
-    if outcome.fault:
-        raise TecoError(f"the worker cannot read the GPU's properties: {outcome.fault.message}")
-    return replies_of(outcome, Environment)[0]
-
-
-def choose_device(name: str | None, environment: Environment) -> tuple[Gpu, DeviceChoice]:
-    if (cards := cards_named(name, environment)) and (properties := cards[0].properties):
-        installed = installed_gpu(properties)
-        return installed, DeviceChoice(installed.name, real=True, properties=properties)
-    gpu = find_gpu(name) if name else DEFAULT_GPU
-    return gpu, DeviceChoice(gpu.name)
 
 
 def _time_original(harness: Harness, workload: Workload, gpu: Gpu) -> tuple[Workload, list[CaseProfile]]:

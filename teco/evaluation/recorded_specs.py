@@ -11,16 +11,17 @@ from teco.evaluation.spec_choice import SpecTrial, best_version, trial_of
 from teco.evaluation.verification.checks import LARGEST
 from teco.evaluation.verification.sizing import total_elements
 from teco.evaluation.verification.verifier import Verifier
-from teco.hardware.gpus import Gpu
+from teco.hardware.gpus import DEFAULT_GPU, Gpu
 from teco.records.calls import Call
 from teco.records.errors import InputError, NoWorkloadError
 from teco.records.jobs.probe import Inputs, Probe
 from teco.records.jobs.protocol import Code
-from teco.records.text import gist
+from teco.records.jobs.recording import RecordingPlan
+from teco.records.text import gist, one_line
 from teco.records.verdict import Fault
 from teco.records.workload import Workload, WorkloadOrigin
 from teco.workload.discovery import KernelFile, spec_beside
-from teco.workload.recorded.recording import Recording
+from teco.workload.recorded.recording import Recording, nothing_recorded, record
 from teco.workload.recorded.sizes import Freedom
 from teco.workload.recorded.spec import SIDE_SUFFIX, WrittenSpec, save_spec, write_spec
 from teco.workload.unfilled import unfilled_lines
@@ -117,6 +118,20 @@ class RecordedSpecs:
             describe_workload(file, harness), origin=self._origin, notes=tuple(notes), entries=self._entries
         )
         return OpenedSpec(written, harness, workload)
+
+
+def record_command(
+    file: KernelFile, command: tuple[str, ...], gpu_name: str | None, folder: Path, on_status: Callable[[str], None]
+) -> Recording:
+    entries = (file.target,) if file.target else file.outline.entries()
+    plan = RecordingPlan(
+        "", file=str(file.path), entries=entries, virtual_gpu=gpu_name or DEFAULT_GPU.name, skips_timing=True
+    )
+    on_status(f"recording the calls of `{one_line(' '.join(command), 60)}`; Ctrl-C goes on with those so far")
+    recording = record(plan, command, folder, max_calls=None, quiet=True)
+    if not recording.calls:
+        raise nothing_recorded(plan, recording)
+    return recording
 
 
 def untimed_note(faults: Sequence[Fault]) -> list[str]:

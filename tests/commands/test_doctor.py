@@ -3,7 +3,7 @@ import os
 import pytest
 
 from teco.commands.doctor import examine_setup
-from teco.evaluation.opening import read_environment
+from teco.evaluation.machine import read_environment
 from tests import scripted_server as scripted
 from tests.command_line import teco, teco_json
 

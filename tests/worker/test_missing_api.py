@@ -2,7 +2,8 @@
 
 import pytest
 
-from teco.evaluation.opening import EvaluatorSetup, open_evaluator, read_environment
+from teco.evaluation.machine import read_environment
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.records.errors import InputError
 from tests.small_kernel import KERNEL, SPEC, kernel_file
 

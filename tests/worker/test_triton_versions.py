@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from teco.evaluation.opening import EvaluatorSetup, open_evaluator, read_environment
+from teco.evaluation.machine import read_environment
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.timing.confirmation import confirm_gains
 from teco.records.errors import InputError
 from tests.rewrites import kernel_path

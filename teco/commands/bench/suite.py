@@ -14,7 +14,7 @@ import filelock
 
 from teco.commands.bench.file_run import DECISIVE_SETTINGS, BenchRun
 from teco.commands.bench.files import find_kernels
-from teco.evaluation.opening import choose_device, read_environment
+from teco.evaluation.machine import choose_device, read_environment
 from teco.evaluation.runner.gpus import cards_named
 from teco.evaluation.runner.pool import WorkerPool
 from teco.hardware.cost import model_error

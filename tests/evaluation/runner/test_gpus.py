@@ -10,7 +10,8 @@ from unittest.mock import Mock
 import pytest
 
 from teco.evaluation.harness import Harness
-from teco.evaluation.opening import EvaluatorSetup, choose_device, open_evaluator, read_environment
+from teco.evaluation.machine import choose_device, read_environment
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.gpus import GpuLost, GpuScheduler, cards_named, turn_on_gpu
 from teco.evaluation.runner.pool import JobOutcome, WorkerPool
 from teco.records.errors import TecoError

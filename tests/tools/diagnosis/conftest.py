@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from teco.evaluation.opening import open_harness
+from teco.evaluation.machine import open_harness
 from teco.workload.discovery import read_kernel_file
 
 FAULTS = Path(__file__).with_name("faults.py")

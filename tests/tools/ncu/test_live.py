@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from teco.evaluation.opening import EvaluatorSetup, open_evaluator, open_harness
+from teco.evaluation.machine import open_harness
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.tools.diagnosis import diagnose
 from teco.tools.ncu import Ncu, live, read_report
 from teco.tools.ncu.counters import Metric

@@ -1,0 +1,77 @@
+"""The machine that evaluates: a worker pool, and the choice between its real GPUs and a virtual one."""
+
+from pathlib import Path
+
+from teco.evaluation.describing import refusal
+from teco.evaluation.harness import Harness, replies_of
+from teco.evaluation.recorded_specs import RecordedSpecs
+from teco.evaluation.runner.gpus import GpuScheduler, cards_named
+from teco.evaluation.runner.pool import JobOutcome, WorkerPool
+from teco.hardware.gpus import DEFAULT_GPU, Gpu, find_gpu, installed_gpu
+from teco.records.errors import TecoError
+from teco.records.jobs.protocol import CaptureJob, DeviceChoice, Discovery, Environment, EnvironmentJob, SpecJob
+from teco.records.verdict import Fault
+from teco.records.workload import WorkloadOrigin
+from teco.workload.discovery import KernelFile, capture_job, discover
+from teco.workload.recorded.recording import Recording, read_recording
+
+
+class Machine:
+    """A pool of workers, with the GPU that was chosen for it."""
+
+    def __init__(self, pool: WorkerPool, gpu_name: str | None) -> None:
+        self.environment = read_environment(pool)
+        self.gpu, self.device = choose_device(gpu_name, self.environment)
+        self._pool, self._cards = pool, GpuScheduler(cards_named(gpu_name, self.environment))
+
+    def harness(self, file: KernelFile) -> Harness:
+        """For a file with a spec."""
+
+        def read(job: SpecJob, failure: str) -> Discovery:
+            outcome = self._run(job)
+            if outcome.fault or not outcome.replies:
+                raise refusal(f"{file.path.name} {failure}", outcome.fault or Fault("crash", "it exited"))
+            return replies_of(outcome, Discovery)[0]
+
+        found = discover(file, read, self.device)
+        return Harness(self._pool, file.library, found, self.device, self.environment.gpu_id, self._cards)
+
+    def recorded_specs(
+        self, file: KernelFile, recording: Recording | None = None, origin: WorkloadOrigin | None = None
+    ) -> RecordedSpecs:
+        """Without a `recording`, the file's own calls are recorded."""
+        job = capture_job(file, self.device, self._pool.new_folder())
+        if recording is None:
+            fault = self._run(job).fault
+            recording = read_recording(Path(job.folder))
+            if fault and not recording.calls:
+                raise refusal(f"{file.path.name} cannot be run", fault)
+            recording.failures.update([f"the file's own calls stopped early: {fault.message}"] if fault else [])
+        origin = origin or ("tritonbench" if job.performance_script else "own_calls")
+        return RecordedSpecs(file, recording, origin, self.harness, self._pool.new_folder)
+
+    def _run(self, job: SpecJob | CaptureJob) -> JobOutcome:
+        if job.device.real:
+            return self._cards.use(self._pool, lambda _, on: on.run(job, patience=3))
+        return self._pool.run(job, patience=3)
+
+
+def open_harness(file: KernelFile, gpu_name: str | None, pool: WorkerPool) -> tuple[Harness, Gpu, Environment]:
+    machine = Machine(pool, gpu_name)
+    harness = machine.harness(file) if file.spec else machine.recorded_specs(file).with_calls().harness
+    return harness, machine.gpu, machine.environment
+
+
+def read_environment(pool: WorkerPool) -> Environment:
+    outcome = pool.run(EnvironmentJob())
+    if outcome.fault:
+        raise TecoError(f"the worker cannot read the GPU's properties: {outcome.fault.message}")
+    return replies_of(outcome, Environment)[0]
+
+
+def choose_device(name: str | None, environment: Environment) -> tuple[Gpu, DeviceChoice]:
+    if (cards := cards_named(name, environment)) and (properties := cards[0].properties):
+        installed = installed_gpu(properties)
+        return installed, DeviceChoice(installed.name, real=True, properties=properties)
+    gpu = find_gpu(name) if name else DEFAULT_GPU
+    return gpu, DeviceChoice(gpu.name)
