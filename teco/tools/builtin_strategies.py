@@ -1,4 +1,4 @@
-"""The strategies that need no model."""
+"""The built-in strategies, which need no model: tuning the knobs, and each rewrite that applies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,20 +22,20 @@ def builtin_moves(source: str, workload: Workload, profiles: Sequence[CaseProfil
     knobs = find_knobs(source, profiles, workload.target.name, workload.edit)
     families = frozenset(knob.family for knob in knobs.knobs)
     # Whoever wrote an autotune list has already tried some numbers.
-    doubt = 0.6 if knobs.autotuned else 1.0
-    moves = []
+    discount = 0.6 if knobs.autotuned else 1.0
+    strategies = []
     if "tile_sizes" in families:
         # The best number of warps depends on the tile, so the two are tuned together.
-        moves.append(BuiltinStrategy(_tuning("tile_sizes", 0.7 * doubt), source, families))
+        strategies.append(BuiltinStrategy(_tuning("tile_sizes", 0.7 * discount), source, families))
     if "warps_and_stages" in families:
-        confidence = 0.3 if moves else 0.5
-        moves.append(
-            BuiltinStrategy(_tuning("warps_and_stages", confidence * doubt), source, frozenset({"warps_and_stages"}))
+        confidence = 0.3 if strategies else 0.5
+        strategies.append(
+            BuiltinStrategy(_tuning("warps_and_stages", confidence * discount), source, frozenset({"warps_and_stages"}))
         )
     for strategy, result in rewrites(source, profiles).items():
         if knobs.module.may_become(result, workload.edit, workload.target.name):
-            moves.append(BuiltinStrategy(strategy, result, None))
-    return sorted(moves, key=lambda move: -move.strategy.confidence)
+            strategies.append(BuiltinStrategy(strategy, result, None))
+    return sorted(strategies, key=lambda each: -each.strategy.confidence)
 
 
 def _tuning(family: str, confidence: float) -> Strategy:

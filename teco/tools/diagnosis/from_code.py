@@ -47,13 +47,17 @@ def call_facts(gpu: Gpu, profile: CaseProfile) -> CallFacts:
         operator_ms=tuple(estimate_torch_op(gpu, op) for op in profile.torch_ops),
         times=_ESTIMATED,
         roofline=_roofline(gpu, profile),
-        detours=_detours(gpu, profile),
+        detours=_intermediate_traffic(gpu, profile),
     )
 
 
 def _roofline(gpu: Gpu, profile: CaseProfile) -> Fact | None:
     limit = roofline(gpu, profile)
-    if profile.time is None or limit.bound == "launch" or any(_is_steered(each.work) for each in profile.launches):
+    if (
+        profile.time is None
+        or limit.bound == "launch"
+        or any(_is_data_dependent(each.work) for each in profile.launches)
+    ):
         return None
     work, peak = amount(limit.necessary_bytes), "DRAM"
     if limit.bound == "compute":
@@ -62,7 +66,7 @@ def _roofline(gpu: Gpu, profile: CaseProfile) -> Fact | None:
     return Fact(limit.share, text, _CODE)
 
 
-def _detours(gpu: Gpu, profile: CaseProfile) -> Fact | None:
+def _intermediate_traffic(gpu: Gpu, profile: CaseProfile) -> Fact | None:
     steps: dict[str, float] = defaultdict(float)
     for launch in profile.launches:
         steps[launch.kernel.function] += launch.work.unique_bytes
@@ -133,15 +137,16 @@ def _scatter(work: KernelWork) -> Fact | None:
 
 
 def _is_guessed(work: KernelWork, what: str, line: int) -> bool:
+    """Relies on the wording in worker/analysis/launch.py, which is all that journals hold of a guess."""
     return any(guess.endswith(f"{what} on line {line}") for guess in work.guesses)
 
 
-def _is_steered(work: KernelWork) -> bool:
+def _is_data_dependent(work: KernelWork) -> bool:
     """Whether unknown data decide how much work there is, and not only where it is."""
     return any("access on line" not in guess for guess in work.guesses)
 
 
-def _counts(work: KernelWork) -> Source:
+def _source_of_counts(work: KernelWork) -> Source:
     return _ESTIMATED if work.guesses else _CODE
 
 
@@ -190,11 +195,11 @@ def _atomics(work: KernelWork) -> Fact | None:
         f"makes {work.atomic_sectors:,.0f} atomic updates of 32-byte sectors, {work.atomic_depth:,.0f} to each"
         + f", through {worst.argument}" * bool(worst.argument)
     )
-    return Fact(sum(access.bytes for access in atomics) / work.bytes_moved, text, _counts(work), worst.line)
+    return Fact(sum(access.bytes for access in atomics) / work.bytes_moved, text, _source_of_counts(work), worst.line)
 
 
 def _serial_loop(work: KernelWork) -> Fact | None:
-    """Code that could be read settles the question either way."""
+    """Gives a share of 0 when there is no such loop, so that ncu's guess does not replace it."""
     if not work.phases:
         return None
     waits = sum(phase.instructions.round_trips for phase in work.phases)
@@ -215,7 +220,7 @@ def _serial_loop(work: KernelWork) -> Fact | None:
 
 def _small_programs(launch: Launch) -> Fact | None:
     work, threads = launch.work, launch.resources.num_warps * WARP_SIZE
-    if not work.accesses or _is_steered(work):
+    if not work.accesses or _is_data_dependent(work):
         return None
     largest = max(work.accesses, key=lambda access: access.bytes)
     # Repeated passes over one row count once, and rows that programs share count for each of them.
@@ -252,14 +257,14 @@ def _repeats(work: KernelWork) -> tuple[Fact | None, bool]:
     text = f"moves {amount(moved)} through L2 for {amount(work.unique_bytes)} of data, "
     text += f"loading {name} on lines {', '.join(map(str, lines))}" if by_passes else f"as programs reload {name}"
     line = lines[1] if by_passes else max(most, key=lambda access: access.bytes).line
-    return Fact(excess(moved, work.unique_bytes), text, _counts(work), line), by_passes
+    return Fact(excess(moved, work.unique_bytes), text, _source_of_counts(work), line), by_passes
 
 
 def _fma_products(work: KernelWork) -> Fact:
     line = max(work.phases, key=lambda phase: phase.instructions.fp32).line if work.phases else 0
     if work.fma_dot_flops:
         text = f"runs {work.fma_dot_flops / 1e9:.3g} GFLOP of {work.dot_bits}-bit dots on the FMA units"
-        return Fact(work.fma_dot_flops / work.flops, text, _counts(work), line)
+        return Fact(work.fma_dot_flops / work.flops, text, _source_of_counts(work), line)
     is_product = (
         not work.tensor_flops
         and not work.fp64_flops
@@ -267,7 +272,7 @@ def _fma_products(work: KernelWork) -> Fact:
         and work.flops > _PRODUCT_FLOPS_PER_BYTE * work.unique_bytes
     )
     text = f"has no dot, yet does {work.flops / 1e9:.3g} GFLOP on inputs that it reuses as a matrix product would"
-    return Fact(float(is_product), text, _counts(work), line)
+    return Fact(float(is_product), text, _source_of_counts(work), line)
 
 
 def _tensor_dots(work: KernelWork) -> Fact | None:

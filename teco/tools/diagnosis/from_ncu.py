@@ -64,7 +64,7 @@ def _is_same(kernel: KernelFacts, seen: KernelFacts) -> bool:
     if ours is None or theirs is None:
         return False
     return (ours.programs, ours.registers) == (theirs.programs, theirs.registers) and (
-        # Warp specialisation adds warps, so the name may vouch instead.
+        # Warp specialisation adds warps, so an equal name is enough.
         ours.warps == theirs.warps or kernel.name == seen.name
     )
 
@@ -98,7 +98,7 @@ def _roofline(kernels: tuple[KernelFacts, ...]) -> Fact:
 def _kernel_facts(kernel: KernelCounters) -> KernelFacts:
     values, grid = kernel.values, _grid(kernel.values)
     activity = _activity(values)
-    facts = KernelFacts(
+    return KernelFacts(
         name=kernel.name,
         line=0,
         ms=kernel.ms,
@@ -110,14 +110,9 @@ def _kernel_facts(kernel: KernelCounters) -> KernelFacts:
         atomics=_atomics(values),
         repeated_tiles=_repeats(values),
         fma_products=_fma_products(values, activity),
-    )
-    if grid is None:
-        return facts
-    return replace(
-        facts,
-        narrow=_narrow(values, grid),
-        serial_loop=_serial_loop(values, grid),
-        small_programs=_small_programs(values, grid),
+        narrow=_narrow(values, grid) if grid else None,
+        serial_loop=_serial_loop(values, grid) if grid else None,
+        small_programs=_small_programs(values, grid) if grid else None,
     )
 
 
@@ -151,10 +146,8 @@ def _activity(values: Values) -> Activity:
 def _spills(values: Values) -> Fact | None:
     if Metric.LOCAL_LOAD_SECTORS not in values:
         return None
-    local, others = (
-        _total(values, Metric.LOCAL_LOAD_SECTORS, Metric.LOCAL_STORE_SECTORS),
-        _total(values, Metric.SECTORS),
-    )
+    local = _total(values, Metric.LOCAL_LOAD_SECTORS, Metric.LOCAL_STORE_SECTORS)
+    others = _total(values, Metric.SECTORS)
     text = (
         f"moves {amount(local * _SECTOR_BYTES)} to and from local memory, "
         f"at {_total(values, Metric.REGISTERS):.0f} registers a thread"

@@ -1,4 +1,4 @@
-"""The rules. Each gives a finding whose severity is roughly the share of the time that a cure could save."""
+"""The diagnosis's rules. Each gives a finding whose severity is roughly the share of the time that a fix could save."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -151,7 +151,7 @@ def _spills(kernel: KernelFacts) -> Iterator[Symptom]:
 def _poor_access(kernel: KernelFacts) -> Iterator[Symptom]:
     scatter, narrow, activity = kernel.scatter, kernel.narrow, kernel.activity
     wasted = scatter.share * activity.of("l1", "l2") if scatter else 0.0
-    # Accesses that were split up waste sectors too, and widening them is the cure for both.
+    # Accesses that were split up waste sectors too, and widening them fixes both.
     if narrow and narrow.share > 0.3:
         severity = max(_ALWAYS_WORTH_A_TRY, wasted, narrow.share * activity.slack("dram", "tensor", "fp64") / 2)
         yield Symptom("narrow_access", severity, str(narrow), ("mask_elision", "coalescing"), narrow.line)
@@ -182,14 +182,14 @@ def _underfed_tensor_cores(kernel: KernelFacts) -> Iterator[Symptom]:
         severity = max(_ALWAYS_WORTH_A_TRY, upcast.share * (1 - activity.of("dram")))
         yield Symptom(name, severity, f"{upcast}, which halves their rate at best", ("native_dot_inputs",), upcast.line)
     elif activity.of("dram") / 2 < tensor < 0.6:
-        rival = activity.busiest if activity.slack() < 0.3 and activity.busiest != "tensor" else None
+        bottleneck = activity.busiest if activity.slack() < 0.3 and activity.busiest != "tensor" else None
         evidence = f"keeps the tensor cores busy {tensor:.0%} of the time"
-        evidence += f", while {_busy(activity, rival)}" if rival else f" ({activity.source})"
-        evidence += f"; {dots}" if dots and rival in ("l1", "l2") else ""
-        cures = ("cheaper_math", "mask_elision") if rival in ("instructions", "fp32") else ()
+        evidence += f", while {_busy(activity, bottleneck)}" if bottleneck else f" ({activity.source})"
+        evidence += f"; {dots}" if dots and bottleneck in ("l1", "l2") else ""
+        fixes = ("cheaper_math", "mask_elision") if bottleneck in ("instructions", "fp32") else ()
         # With nothing else busy either, another finding names the cause.
         severity = activity.slack("tensor", "dram") * (1 - activity.slack())
-        yield Symptom(name, severity, evidence, ("tile_sizes", "warps_and_stages", *cures), dots.line if dots else 0)
+        yield Symptom(name, severity, evidence, ("tile_sizes", "warps_and_stages", *fixes), dots.line if dots else 0)
 
 
 def _fp64(kernel: KernelFacts) -> Iterator[Symptom]:

@@ -1,4 +1,4 @@
-"""Finds the numbers that a kernel file may be tuned by, and writes other values for them."""
+"""Finds a kernel file's knobs (block sizes, `num_warps`, `num_stages`), and writes other values for them."""
 
 from teco.tools.knobs.finder import find_knobs
 from teco.tools.knobs.knob import Knob, Knobs

@@ -16,6 +16,8 @@ LAUNCH_OPTIONS = ("num_warps", "num_stages")
 
 @dataclass(frozen=True, eq=False)
 class Autotuner:
+    """A kernel's `@triton.autotune` decorator, with the config that it chose."""
+
     decorator: ast.Call
     configs: ast.expr
     constructor: str  # as the file spells `triton.Config`

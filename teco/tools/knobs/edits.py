@@ -138,7 +138,7 @@ def _with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
 
 
 def only_assigns(statement: ast.stmt, variables: set[str]) -> bool:
-    """Whether it is an assignment to these, or a ladder of conditions that holds nothing else."""
+    """Whether it is an assignment to these, or an if/elif chain that holds nothing else."""
     if isinstance(statement, ast.If):
         return all(only_assigns(inner, variables) for inner in statement.body + statement.orelse)
     return isinstance(statement, ast.Assign) and all(

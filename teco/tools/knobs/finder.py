@@ -1,4 +1,4 @@
-"""Finds the knobs of a source, and leaves out the constants that carry meaning.
+"""Finds the knobs of a source, and leaves out the constants that the result depends on.
 
 A block size may be tuned only if something makes up for a change in it: the grid or a loop must shrink as
 it grows. That rules out head sizes and blocks that have to cover a row. What is left goes to verification.
@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from teco.records.profile import CaseProfile, Launch
-from teco.tools.knobs.autotune import Autotuner, autotuner
+from teco.tools.knobs.autotune import LAUNCH_OPTIONS, Autotuner, autotuner
 from teco.tools.knobs.descriptors import descriptor_blocks
 from teco.tools.knobs.footprint import Footprint, footprint
 from teco.tools.knobs.knob import Kind, Knob, Knobs, KnobUse
@@ -43,11 +43,11 @@ def find_knobs(
         tuner = tuners.setdefault(site.kernel, autotuner(module, site, launches))
         readers.append(_SiteReader(module, site, launches, tuner, target))
     found = [_with_seen_values(knob, reader.launches) for reader in readers for knob in reader.knobs()]
-    meaningful = {setting for reader in readers for setting in reader.meaningful}
+    fixed = {setting for reader in readers for setting in reader.fixed}
     left_alone = [*(text for reader in readers for text in reader.left_alone), *_unseen(launched, profiles or ())]
     footprints = {reader.site: reader.body for reader in readers}
     autotuned = {tuner: tuner.chosen for tuner in tuners.values() if tuner}
-    knobs = [knob for knob in _merge(found) if meaningful.isdisjoint(knob.settings) and len(knob.values) > 1]
+    knobs = [knob for knob in _merge(found) if fixed.isdisjoint(knob.settings) and len(knob.values) > 1]
     named = _named(knobs, qualify=len({site.kernel for site in module.sites}) > 1)
     every = Knobs(module, named, footprints, autotuned)
     if editable:
@@ -71,17 +71,19 @@ def _unseen(sites: Collection[LaunchSite], profiles: Sequence[CaseProfile]) -> I
 
 
 class _SiteReader:
+    """Finds the knobs of one launch site."""
+
     def __init__(
         self, module: KernelModule, site: LaunchSite, launches: list[Launch], tuner: Autotuner | None, target: str
     ) -> None:
         self.module, self.site, self.launches, self.tuner, self.target = module, site, launches, tuner, target
         self.body: Footprint = footprint(site.kernel, module.kernels, descriptor_blocks(module, site, tuner))
         self.left_alone: list[str] = []
-        self.meaningful: set[Setting] = set()  # these must stay, even where another kernel could do with less
+        self.fixed: set[Setting] = set()  # these must stay, even where another kernel could do with less
 
     def knobs(self) -> Iterator[Knob]:
         for parameter in constexprs(self.site.kernel):
-            if parameter not in ("num_warps", "num_stages") and (knob := self._constant(parameter)):
+            if parameter not in LAUNCH_OPTIONS and (knob := self._constant(parameter)):
                 yield knob
         yield from self._option("num_warps", _WARPS)
         # Triton pipelines only the loads that feed a dot in a loop, unless the loop itself asks for more.
@@ -98,13 +100,13 @@ class _SiteReader:
         tuner = None if settings else self.tuner
         is_block = parameter in self.body.block_sizes or (self.body.hidden_blocks and use.divides_grid)
         made_up_for = use.divides_grid or (is_block and (use.trip_counts or parameter in self.body.loop_steps))
-        if made_up_for and not self._is_promised(origin):
+        if made_up_for and not self._host_relies_on(origin):
             in_dot = any(parameter == last_word(size) for dot in self.body.dots for size in (dot.m, dot.k, dot.n))
             in_dot |= self.body.hidden_blocks and bool(self.body.dots)
             values = _DOT_SIZES if in_dot else _BLOCK_SIZES if is_block else _REPEATS
             return Knob(parameter, "tile", values, (use,), settings, tuner, origin.capped)
         if is_block:
-            self.meaningful.update(settings)
+            self.fixed.update(settings)
             self._leave(
                 parameter, "is relied on by the host" if made_up_for else "shortens neither the grid nor a loop"
             )
@@ -135,7 +137,7 @@ class _SiteReader:
         aliases = origin.aliases | {parameter}
         # `kernel[(cdiv(n, 1024),)](..., BLOCK=1024)` says the same thing twice.
         literal = constant(site.arguments.get(parameter))
-        twins = [
+        grid_literals = [
             Setting(divisor, "replace")
             for node in module.sources_of(site.host, [site.grid])
             for dividend, divisor in divisions(node)
@@ -147,8 +149,8 @@ class _SiteReader:
             for name, value in site.arguments.items()
             if name in bounds and name not in self.body.block_sizes and aliases & module.divisors(site.host, value)
         ]
-        divides_grid = bool(twins or aliases & module.grid_divisors(site))
-        return KnobUse(site, parameter, divides_grid, tuple(trip_counts)), (*origin.settings, *twins)
+        divides_grid = bool(grid_literals or aliases & module.grid_divisors(site))
+        return KnobUse(site, parameter, divides_grid, tuple(trip_counts)), (*origin.settings, *grid_literals)
 
     def _tiles(self, parameter: str, length: ast.expr) -> bool:
         """Whether the host's `length` is what the kernel cuts into blocks of `parameter`."""
@@ -158,13 +160,13 @@ class _SiteReader:
         unique = literals.count(constant(self.site.arguments[parameter])) == 1
         return unique or (passed is not None and ast.dump(passed) == ast.dump(length))
 
-    def _is_promised(self, origin: ValueOrigin) -> bool:
+    def _host_relies_on(self, origin: ValueOrigin) -> bool:
         """Whether the host relies on the value: it refuses longer rows, or shapes its result by it."""
         host, aliases = self.site.host, origin.aliases
-        refusals = [
+        raising = [
             node.test for node in ast.walk(host) if isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
         ]
-        if origin.capped and any(aliases & names(test) for test in refusals):
+        if origin.capped and any(aliases & names(test) for test in raising):
             return True
         if not isinstance(host, ast.FunctionDef) or self.module.name_of(host) != self.target:
             return False

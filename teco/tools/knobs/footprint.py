@@ -9,16 +9,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from teco.tools.knobs.syntax import (
-    argument,
-    assignments,
-    bind,
-    called,
-    constant,
-    divisions,
-    names,
-    parameters,
-)
+from teco.tools.knobs.syntax import argument, assignments, bind, called, constant, divisions, names, parameters
 
 Shape = tuple[ast.expr, ...]
 
@@ -57,6 +48,8 @@ class Dot:
 
 @dataclass
 class Footprint:
+    """What one program of a kernel computes and accesses, as its source shows it."""
+
     shapes: list[Shape] = field(default_factory=list)  # of every block that it computes
     loops: list[Loop] = field(default_factory=list)
     accesses: list[BlockAccess] = field(default_factory=list)
@@ -105,6 +98,8 @@ def footprint(
 
 @dataclass
 class _FootprintReader:
+    """Runs a kernel's statements symbolically, and notes their blocks, loops, accesses and dots in `found`."""
+
     found: Footprint
     kernels: Mapping[str, ast.FunctionDef]
     variables: dict[str, _Value]

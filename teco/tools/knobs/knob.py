@@ -35,13 +35,15 @@ class KnobUse:
 
 @dataclass(frozen=True)
 class Knob:
+    """One number that may be tuned, with the values to try and the edits that set it."""
+
     name: str  # "BLOCK_M" in a file with one kernel, otherwise "attention_kernel.BLOCK_M"
     kind: Kind
     values: tuple[int, ...]
     uses: tuple[KnobUse, ...]
     settings: tuple[Setting, ...] = ()  # none when it is autotuned, or left to Triton's default
     autotuner: Autotuner | None = None
-    capped: bool = False
+    capped: bool = False  # the value is a limit: smaller inputs get smaller blocks
 
     @property
     def family(self) -> str:
@@ -50,6 +52,8 @@ class Knob:
 
 @dataclass(frozen=True)
 class Knobs:
+    """All the knobs of one source."""
+
     module: KernelModule
     knobs: tuple[Knob, ...]
     footprints: Mapping[LaunchSite, Footprint]  # of every site that was launched

@@ -47,6 +47,8 @@ class LaunchSite:
 
 
 class KernelModule:
+    """A parsed kernel file: its kernels, its launch sites, and what its variables hold."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.tree = parse(source)
@@ -144,7 +146,11 @@ class KernelModule:
     def sole_value(self, scope: ast.AST, variable: str) -> ast.expr | None:
         """What the variable holds, if it is assigned just once."""
         values = _definitions(scope).get(variable, [])
-        return values[0] if len(values) == 1 and isinstance(values[0], ast.expr) and _plain(scope, variable) else None
+        return (
+            values[0]
+            if len(values) == 1 and isinstance(values[0], ast.expr) and _is_assigned_once(scope, variable)
+            else None
+        )
 
     def sources_of(self, scope: ast.AST, roots: Iterable[ast.AST]) -> list[ast.AST]:
         """The given expressions, and all that the scope's assignments feed into them."""
@@ -257,7 +263,7 @@ def _definitions(scope: ast.AST) -> dict[str, list[ast.AST]]:
     return found
 
 
-def _plain(scope: ast.AST, variable: str) -> bool:
+def _is_assigned_once(scope: ast.AST, variable: str) -> bool:
     """Whether one whole assignment is all that ever sets it: no loop, `+=`, unpacking or parameter."""
     if isinstance(scope, ast.FunctionDef) and variable in [item.arg for item in scope.args.args]:
         return False

@@ -27,9 +27,7 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def called(node: ast.AST | None) -> str:
     """The last word of what a call calls: "load" for `tl.load(...)`. Empty for anything else."""
-    if isinstance(node, ast.Call):
-        return last_word(node.func)
-    return ""
+    return last_word(node.func) if isinstance(node, ast.Call) else ""
 
 
 def last_word(node: ast.AST) -> str:

@@ -37,7 +37,10 @@ class ValueOrigin:
 
 
 class ArgumentTracer:
-    """Each search adds to `origin`. `target` keeps its signature, and `launches` tell which callers matter."""
+    """Finds the edits that would set one kernel argument, and collects them in `origin`.
+
+    `target` keeps its signature, and `launches` tell which callers matter.
+    """
 
     def __init__(self, module: KernelModule, target: str, launches: Sequence[Launch], hops: int = 0) -> None:
         self.module, self.target, self.launches = module, target, launches
@@ -109,7 +112,7 @@ class ArgumentTracer:
             if isinstance(target, ast.Name) and target.id == variable:
                 self.origin.aliases |= {last_word(other) for other, same in assignments(last) if same is value}
                 return self.follow(value)
-        # A ladder of conditions, or one result of a helper.
+        # An if/elif chain, or one result of a helper.
         values = [value for node in ast.walk(last) for target, value in assignments(node) if variable in stored(target)]
         if values and all(called(value) == "min" and variable in names(value) for value in values):
             self.origin.capped = True  # if blocked: BLOCK = min(BLOCK, group)
@@ -117,13 +120,13 @@ class ArgumentTracer:
         if not values or not all(map(self._is_choice, values)):
             return False
         between = [item for item in block[block.index(setters[0]) : block.index(last)] if item not in setters]
-        idle = all(only_assigns(item, {variable}) for item in setters)
-        idle = idle and not any(variable in names(item) for item in between)
-        return self._set(Setting(last, "assign_after", variable, tuple(setters) if idle else ()))
+        replaceable = all(only_assigns(item, {variable}) for item in setters)
+        replaceable = replaceable and not any(variable in names(item) for item in between)
+        return self._set(Setting(last, "assign_after", variable, tuple(setters) if replaceable else ()))
 
     def _parameter(self, function: ast.FunctionDef, variable: str) -> bool:
         default = parameters(function)[variable]
-        if self.module.name_of(function) == self.target:
+        if self._is_target(function):
             # The signature is the callers' contract, so the value changes in the body.
             return bool(constant(default)) and self._set(Setting(_first(function), "assign_before", variable))
         values = [bind(function, call).get(variable, default) for call in self.module.callers(function, self.launches)]
@@ -139,7 +142,7 @@ class ArgumentTracer:
             return self._last_of(parts, key)
         if isinstance(table, ast.Name):
             return self._dict_variable(table, key)
-        return self._hidden(table, key, self.module.scope(table))
+        return self._opaque_dict(table, key, self.module.scope(table))
 
     def _try(self, table: ast.expr, key: str) -> tuple[KeyLookup, ValueOrigin]:
         tracer = ArgumentTracer(self.module, self.target, self.launches, self._hops)
@@ -181,7 +184,7 @@ class ArgumentTracer:
                     read, fallback = True, None
                 elif read and variable in stored(statement):
                     fallback = fallback or statement
-        return max(result, self._hidden(name, key, self.module.tree)) if read else result  # it is imported
+        return max(result, self._opaque_dict(name, key, self.module.tree)) if read else result  # it is imported
 
     def _dict_statement(self, statement: ast.stmt, variable: str, key: str, place: ast.stmt) -> KeyLookup:
         given = dicts.values_given(statement, variable, key)
@@ -197,7 +200,7 @@ class ArgumentTracer:
         return KeyLookup.SHOWN if any(given) else KeyLookup.FORCED
 
     def _dict_parameter(self, function: ast.FunctionDef, variable: str, key: str) -> KeyLookup:
-        if self.module.name_of(function) == self.target:
+        if self._is_target(function):
             return KeyLookup.FOREIGN
         callers = self.module.callers(function, self.launches)
         if not callers:  # a method, or an autograd function's forward
@@ -211,14 +214,13 @@ class ArgumentTracer:
         values = [bind(function, call).get(variable, parameters(function)[variable]) for call in callers]
         return max(self._entry(value, key) if value else KeyLookup.FOREIGN for value in values)
 
-    def _hidden(self, table: ast.expr, key: str, scope: ast.AST) -> KeyLookup:
+    def _opaque_dict(self, table: ast.expr, key: str, scope: ast.AST) -> KeyLookup:
         """A dict that no variable of this file holds. The scope may look the entry up in the same expression."""
         root = table
         while isinstance(root, ast.Subscript | ast.Attribute):
             root = root.value
         host = self.module.scope(table)
-        is_target = isinstance(host, ast.FunctionDef) and self.module.name_of(host) == self.target
-        arguments = parameters(host) if is_target and isinstance(host, ast.FunctionDef) else {}
+        arguments = parameters(host) if isinstance(host, ast.FunctionDef) and self._is_target(host) else {}
         if last_word(root) in arguments.keys() - {"self"}:
             return KeyLookup.FOREIGN
         lookups = [(node, found) for node in ast.walk(scope) if (found := dicts.lookup(node)) and found[1] == key]
@@ -262,6 +264,9 @@ class ArgumentTracer:
             isinstance(value, ast.Call) and isinstance(value.func, ast.Name) and called(value) in self.module.functions
         )
         return helper or bool(constant(value))
+
+    def _is_target(self, function: ast.FunctionDef) -> bool:
+        return self.module.name_of(function) == self.target
 
     def _set(self, setting: Setting) -> bool:
         if setting not in self.origin.settings:

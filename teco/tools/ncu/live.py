@@ -19,10 +19,10 @@ from teco.tools.ncu.report import read_report
 LIGHT_SECTIONS = ("LaunchStats", "Occupancy", "SpeedOfLight", "ComputeWorkloadAnalysis", "WarpStateStats")
 _MOST_LAUNCHES = 64  # the full set replays each about forty times
 _FULL_SECONDS, _LIGHT_SECONDS = 600.0, 180.0
-_MOST_FAILURES = 3  # in a row, before ncu is left alone
+_MOST_FAILURES = 3  # in a row, before ncu is not tried again
 
 # What ncu prints when no profile can succeed on this machine, and the fix.
-_LASTING = {
+_PERMANENT_ERRORS = {
     "ERR_NVGPUCTRPERM": (
         "ncu may not read this GPU's counters (ERR_NVGPUCTRPERM). Run as root, in a container with "
         "--cap-add SYS_ADMIN, or load the nvidia module with NVreg_RestrictProfilingToAdminUsers=0. "
@@ -53,6 +53,8 @@ def command_line(ncu: str, report: Path, *, light: bool) -> list[str]:
 
 
 class Ncu:
+    """Profiles calls under Nsight Compute, and gives up after a few failures in a row."""
+
     def __init__(self, harness: Harness, mode: Mode, folder: Path, on_note: Callable[[str], None]) -> None:
         self._harness, self._mode, self._folder, self._on_note = harness, mode, folder, on_note
         self._lock = threading.Lock()
@@ -70,7 +72,8 @@ class Ncu:
                 counters = self._profile(source, case, name, light)
             except (TecoError, OSError) as error:
                 self._tries_left = 0 if isinstance(error, UncheckableError) else self._tries_left - 1
-                self._explain(error)
+                note = f"{str(error).rstrip('.')}. The diagnosis uses the compiled code instead."
+                self._note_once(type(error).__name__, note)
                 return None
             self._tries_left = _MOST_FAILURES
             return counters
@@ -88,13 +91,10 @@ class Ncu:
             self._folder.mkdir(parents=True, exist_ok=True)
             report = Path(shutil.move(report, kept))
         except OSError as error:
-            self._say("keeping", f"ncu's reports cannot be kept in {self._folder}: {error.strerror}.")
+            self._note_once("keeping", f"ncu's reports cannot be kept in {self._folder}: {error.strerror}.")
         return read_report(report)
 
-    def _explain(self, error: Exception) -> None:
-        self._say(type(error).__name__, f"{str(error).rstrip('.')}. The diagnosis uses the compiled code instead.")
-
-    def _say(self, topic: str, note: str) -> None:
+    def _note_once(self, topic: str, note: str) -> None:
         if topic not in self._explained:
             self._explained.add(topic)
             self._on_note(note)
@@ -102,7 +102,7 @@ class Ncu:
 
 def _failure(case: Case, outcome: JobOutcome, output: str) -> TecoError:
     errors = "\n".join(line for line in output.splitlines() if line.startswith("==ERROR=="))
-    for pattern, note in _LASTING.items():
+    for pattern, note in _PERMANENT_ERRORS.items():
         if re.search(pattern, errors):
             return UncheckableError(note.format(complaint=complaint(errors)))
     reason = complaint(output)

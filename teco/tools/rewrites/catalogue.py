@@ -1,4 +1,4 @@
-"""The rewrites that need no model. Each result is a candidate like any other, and must be verified."""
+"""The list of built-in rewrites. Each result is a candidate like any other, and must be verified."""
 
 import contextlib
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""A source on its way to being rewritten."""
+"""What a built-in rewrite works on, and the questions that several of them ask of a kernel."""
 
 import ast
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,10 @@ from teco.tools.knobs.syntax import argument, called, calls, constant, names, pa
 
 
 class RewriteDraft:
-    """Where no launch is known, as when a file is only read, conditions on launches count as met."""
+    """A kernel file with its launches, and the edits that one rewrite has made so far.
+
+    Where no launch is known, as when a file is only read, conditions on launches count as met.
+    """
 
     def __init__(self, module: KernelModule, launched: Mapping[LaunchSite, list[Launch]]) -> None:
         self.module, self.launched = module, launched

@@ -61,8 +61,8 @@ def _overwritten(draft: RewriteDraft, site: LaunchSite, parameter: str, buffer: 
     if parameter not in parameters(kernel) or parameter in draft.read_through(kernel):
         return None
     stores = [store for store in calls(kernel, "store") if parameter in draft.variables_behind(kernel, address(store))]
-    # Where loaded indices or lengths steer the stores, other inputs than the checks' could leave gaps.
-    steering = [part for store in stores for part in (address(store), argument(store, 2, "mask")) if part]
+    # Where loaded indices or lengths decide what is stored, other inputs than the checks' could leave gaps.
+    deciding = [part for store in stores for part in (address(store), argument(store, 2, "mask")) if part]
     branches = [node for node in ast.walk(kernel) if isinstance(node, ast.If | ast.While | ast.For)]
-    steering += [node.iter if isinstance(node, ast.For) else node.test for node in branches]
-    return allocation if stores and not any(draft.depends_on(kernel, part, "load") for part in steering) else None
+    deciding += [node.iter if isinstance(node, ast.For) else node.test for node in branches]
+    return allocation if stores and not any(draft.depends_on(kernel, part, "load") for part in deciding) else None

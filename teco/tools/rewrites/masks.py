@@ -64,6 +64,8 @@ def elide_masks(draft: RewriteDraft) -> None:
 
 
 class _Prover:
+    """Proves that a comparison in a kernel is always true when the block size divides the length."""
+
     def __init__(self, draft: RewriteDraft, kernel: ast.FunctionDef) -> None:
         self.draft, self.kernel = draft, kernel
         self.algebra = _Algebra(draft.module)

@@ -18,18 +18,7 @@ _REDUCTIONS = ("sum", "max", "min")
 _SHAPE_AWARE = (
     *ATOMICS,
     *("dot", "make_block_ptr", "make_tensor_descriptor", "num_programs", "multiple_of", "max_contiguous"),
-    *(
-        "argmax",
-        "argmin",
-        "reduce",
-        "xor_sum",
-        "cumsum",
-        "cumprod",
-        "associative_scan",
-        "softmax",
-        "sort",
-        "flip",
-    ),
+    *("argmax", "argmin", "reduce", "xor_sum", "cumsum", "cumprod", "associative_scan", "softmax", "sort", "flip"),
     *("reshape", "view", "ravel", "broadcast_to", "expand_dims", "trans", "permute", "cat", "join", "split"),
     *("interleave", "gather", "histogram"),
 )
@@ -54,9 +43,9 @@ def _row_block(draft: RewriteDraft, kernel: ast.FunctionDef) -> str | None:
         return None
     if calls(kernel, *_SHAPE_AWARE, *draft.module.kernels) or not program_ids(kernel, 0):
         return None
-    steering = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)]
+    conditions = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)]
     loops = [node for node in nodes if isinstance(node, ast.For)]
-    if any(draft.depends_on(kernel, node, "program_id", "load") for node in steering + [loop.iter for loop in loops]):
+    if any(draft.depends_on(kernel, node, "program_id", "load") for node in conditions + [loop.iter for loop in loops]):
         return None
     if not all(_carries_only_blocks(kernel, loop) for loop in loops) or not all(map(_is_plain, _reductions(kernel))):
         return None

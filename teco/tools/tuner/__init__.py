@@ -1,4 +1,4 @@
-"""Sets a source's numbers in few trials."""
+"""The tuner: a Bayesian search that finds good values for a source's knobs in few trials."""
 
 from teco.tools.tuner.results import Trial, TunedSource, Tuning
 from teco.tools.tuner.search import tune

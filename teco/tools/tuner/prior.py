@@ -1,4 +1,4 @@
-"""What a launch would need and cost under configs that have not been compiled.
+"""The tuner's prior: what a launch would need and cost under configs that have not been compiled.
 
 The cost model proper reads compiled code, so it cannot rank thousands of configs. This one reads the
 kernel's source, and only has to put trials in a sensible order: its numbers are never shown. Every

@@ -10,26 +10,26 @@ from teco.tools.tuner.prior import Array
 from teco.tools.tuner.space import ConfigEstimates, ConfigSpace, Mask, Row
 from teco.tools.tuner.surrogate import Points, Surrogate
 
-_UNGUIDED_EVERY = 4  # one trial in this many pays no heed to the prior
+_UNGUIDED_EVERY = 4  # one trial in this many ignores the prior
 _FAILURE = math.log(3)  # a config that faults counts as this much slower than the best
 
 
 class Proposer:
-    """Seeks the largest expected gain over each case's best time, since each case may get its own winner."""
+    """Picks the configs with the largest expected gain over each case's best time, as each may get its own winner."""
 
     def __init__(self, space: ConfigSpace, weights: Mapping[int, float], seed: int) -> None:
         self.space, self.weights = space, weights
         self._random = np.random.default_rng(abs(seed))
-        self._spent: set[bytes] = set()
+        self._tried: set[bytes] = set()
         if not any(knob.autotuner for knob in space.knobs.knobs):
             self.claim(space.origin)
 
     def claim(self, row: Row) -> bool:
         """False when the row fits no case, or when the kernels would see what they have seen before."""
         views = [self.space.allowed(np.array([row], dtype=float), case) for case in self.weights]
-        key = np.hstack([outlook.values[0] for _, outlook in views]).tobytes()
-        fresh = key not in self._spent
-        self._spent.add(key)
+        key = np.hstack([estimates.values[0] for _, estimates in views]).tobytes()
+        fresh = key not in self._tried
+        self._tried.add(key)
         return fresh and any(mask[0] for mask, _ in views)
 
     def propose(self, results: Mapping[Row, Sequence[CaseProfile]], done: int, count: int) -> list[Row]:
@@ -44,8 +44,8 @@ class Proposer:
             guided: {case: self._model(results, case, views[case][1], usable, guided) for case in self.weights}
             for guided in {(done + place + 1) % _UNGUIDED_EVERY != 0 for place in range(count)}
         }
-        values = np.hstack([outlook.values[usable] for _, outlook in views.values()])
-        open_rows = np.array([item.tobytes() not in self._spent for item in values], dtype=bool)
+        values = np.hstack([estimates.values[usable] for _, estimates in views.values()])
+        open_rows = np.array([item.tobytes() not in self._tried for item in values], dtype=bool)
         # Among equals, the config that changes least.
         changes = (rows != np.array(self.space.origin)).sum(axis=1)
         picks: list[Row] = []
@@ -57,7 +57,7 @@ class Proposer:
             among = open_rows if guided else self._closest(values, leaders, open_rows)
             index = int(np.argmax(np.where(among, gain * (1 - 1e-6 * changes), -1)))
             picks.append(tuple(int(value) for value in rows[index]))
-            self._spent.add(values[index].tobytes())
+            self._tried.add(values[index].tobytes())
             open_rows &= (values != values[index]).any(axis=1)
             for by_case in models.values():
                 for model in by_case.values():
@@ -73,16 +73,15 @@ class Proposer:
     def _closest(self, values: Array, leaders: list[Row], open_rows: Mask) -> Mask:
         """The untried configs that are the fewest doublings away from a leader."""
         centres = np.hstack([self.space.values(np.array(leaders, dtype=float), case) for case in self.weights])
-        octaves = np.min([np.abs(np.log2(values / centre)).sum(axis=1) for centre in centres], axis=0) / len(
-            self.weights
-        )
+        distances = [np.abs(np.log2(values / centre)).sum(axis=1) for centre in centres]
+        octaves = np.min(distances, axis=0) / len(self.weights)
         return np.asarray(open_rows & (octaves <= max(1, octaves[open_rows].min())))
 
     def _model(
         self,
         results: Mapping[Row, Sequence[CaseProfile]],
         case: int,
-        outlook: ConfigEstimates,
+        estimates: ConfigEstimates,
         usable: Mask,
         guided: bool,
     ) -> Surrogate:
@@ -91,11 +90,11 @@ class Proposer:
         times = [profiles[case].time for profiles in (self.space.start, *results.values())]
         logs = np.array([math.log(max(time.ms, 1e-9)) if time else np.nan for time in times])
         logs = np.nan_to_num(logs, nan=np.nanmin(logs) + _FAILURE)
-        return Surrogate(_points(seen, guided), logs, _points(outlook, guided)[usable])
+        return Surrogate(_points(seen, guided), logs, _points(estimates, guided)[usable])
 
 
-def _points(outlook: ConfigEstimates, guided: bool) -> Points:
-    knobs = np.log2(outlook.values)
+def _points(estimates: ConfigEstimates, guided: bool) -> Points:
+    knobs = np.log2(estimates.values)
     if guided:
-        return Points(np.hstack([knobs, outlook.traits]), outlook.log_cycles)
+        return Points(np.hstack([knobs, estimates.traits]), estimates.log_cycles)
     return Points(knobs, np.zeros(len(knobs)))

@@ -1,4 +1,4 @@
-"""The tuning loop: propose, time, verify whatever leads, and learn from what fails."""
+"""The tuning loop: propose configs, time them, verify the fastest, and rule out what fails."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from teco.tools.tuner.surrogate import NOISE
 
 _BATCH = 3  # compiled side by side; a larger batch learns later
 _MAX_LEADERS = 4
-_STRIKES = 2  # refusals of a value that has never worked, before it is given up
+_MOST_ERRORS = 2  # with a value that has never worked, before it is not tried again
 _TOO_LARGE = Fault("out_of_resources", "its blocks cannot fit an SM at this size, so it was not compiled")
 
 
@@ -44,7 +44,7 @@ def tune(
 
 
 class ConfigSearch:
-    """Over the knobs of a source that has passed verification."""
+    """A search for the fastest values of the knobs of one source, which has passed verification."""
 
     def __init__(
         self,
@@ -117,28 +117,28 @@ class ConfigSearch:
             if kind == "out_of_resources":
                 self.space.note_too_large(row, case)
         if all(kind in ("compile_error", "exception") for kind in kinds):
-            self._refused(row)
+            self._note_error(row)
         if all(kinds):
             return
-        twin = self.binaries.setdefault(_machine_code(variant.profiles), row)
-        differing = [column for column, value in enumerate(row) if value != twin[column]]
+        same_code = self.binaries.setdefault(_machine_code(variant.profiles), row)
+        differing = [column for column, value in enumerate(row) if value != same_code[column]]
         # The config that an autotuner picks repeats its launches, but saves the picking.
-        if twin == row or (twin == self.space.origin and any(knob.autotuner for knob in self.knobs.knobs)):
+        if same_code == row or (same_code == self.space.origin and any(knob.autotuner for knob in self.knobs.knobs)):
             self.contenders[row] = variant
         elif (
             len(differing) == 1
             and not self.knobs.knobs[differing[0]].capped
-            and min(row[differing[0]], twin[differing[0]]) > 2
+            and min(row[differing[0]], same_code[differing[0]]) > 2
         ):
-            self.space.freeze(differing[0], twin[differing[0]])
+            self.space.freeze(differing[0], same_code[differing[0]])
 
-    def _refused(self, row: Row) -> None:
-        """The source itself, or the compiler, will not have this config."""
+    def _note_error(self, row: Row) -> None:
+        """For a config that raises, or does not compile, on every case."""
         worked = [self.space.origin, *self.contenders]
         for column, value in enumerate(row):
             if all(other[column] != value for other in worked):
                 self.strikes[column, value] += 1
-                if self.strikes[column, value] == _STRIKES:
+                if self.strikes[column, value] == _MOST_ERRORS:
                     self.space.bound(column, value)
         if not any(self._same_tiles(row, other) for other in worked):
             self.space.forbid_tiles(row)
@@ -148,7 +148,7 @@ class ConfigSearch:
         while unchecked := [variant for variant in self._leaders() if variant.source not in self.passed]:
             row = next(row for row, variant in self.contenders.items() if variant is unchecked[0])
             if not self._passes(row):
-                self._blame(row)
+                self._rule_out(row)
 
     def _passes(self, row: Row) -> bool:
         source = self.knobs.apply(self.space.config(row))
@@ -159,21 +159,24 @@ class ConfigSearch:
         self.passed.add(source)
         return True
 
-    def _blame(self, row: Row) -> None:
-        """Finds the knobs that break the source when changed alone, and disqualifies what relied on them."""
+    def _rule_out(self, row: Row) -> None:
+        """Finds the knobs of a wrong config that also fail when changed alone.
+
+        The value that failed, and those further from the source's own, are not tried again, and cannot win.
+        """
         origin = self.space.origin
         tiles_are_sound = any(self._same_tiles(row, other) for other in self.space.sound)
         columns = range(len(row)) if tiles_are_sound else self.space.tiles
-        suspects = [column for column in columns if all(other[column] != row[column] for other in self.space.sound)]
-        alone = {column: (*origin[:column], row[column], *origin[column + 1 :]) for column in suspects}
-        guilty = [column for column in suspects if not self._passes(alone[column])]
-        for column in guilty:
+        unproven = [column for column in columns if all(other[column] != row[column] for other in self.space.sound)]
+        alone = {column: (*origin[:column], row[column], *origin[column + 1 :]) for column in unproven}
+        failing = [column for column in unproven if not self._passes(alone[column])]
+        for column in failing:
             self.space.bound(column, row[column])
         if not tiles_are_sound:
             self.space.forbid_tiles(row)
-            self.space.entangled |= not guilty
+            self.space.entangled |= not failing
         for other in [other for other, variant in self.contenders.items() if variant.source not in self.passed]:
-            if other == row or any(other[column] not in self.space.choices[column] for column in guilty):
+            if other == row or any(other[column] not in self.space.choices[column] for column in failing):
                 del self.contenders[other], self.results[other]
 
     def _same_tiles(self, a: Row, b: Row) -> bool:

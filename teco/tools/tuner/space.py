@@ -35,6 +35,8 @@ class ConfigEstimates:
 
 
 class ConfigSpace:
+    """The configs that may still be tried. It narrows as configs turn out wrong or too large."""
+
     def __init__(self, knobs: Knobs, start: Sequence[CaseProfile], gpu: Gpu, families: frozenset[str] | None) -> None:
         self.knobs, self.start, self.gpu = knobs, start, gpu
         self.choices: list[list[int]] = []
@@ -54,7 +56,7 @@ class ConfigSpace:
         self.sound = {self.origin}  # rows whose tile sizes are known to give right answers
         self.entangled = False  # tile sizes that are right alone have been wrong together
         self._listed: Array | None = None
-        self._listed_outlooks: dict[int, ConfigEstimates] = {}
+        self._listed_estimates: dict[int, ConfigEstimates] = {}
         self._wrong_tiles: list[Row] = []
         self._too_large: list[tuple[int, Row]] = []
 
@@ -87,9 +89,9 @@ class ConfigSpace:
         return np.unique(np.vstack([rows, steps]), axis=0)
 
     def allowed(self, rows: Array, case: int) -> tuple[Mask, ConfigEstimates]:
-        known = self._listed_outlooks if rows is self._listed else {}
-        outlook = known[case] = known.get(case) or self.outlook(self.values(rows, case), case)
-        mask = outlook.fits.copy()
+        known = self._listed_estimates if rows is self._listed else {}
+        estimates = known[case] = known.get(case) or self.outlook(self.values(rows, case), case)
+        mask = estimates.fits.copy()
         for column, choices in enumerate(self.choices):
             mask &= np.isin(rows[:, column], choices)
         for wrong in self._wrong_tiles:
@@ -99,11 +101,11 @@ class ConfigSpace:
             mask &= np.min(changed, axis=0) <= 1
         warps = np.array([knob.kind == "num_warps" for knob in self.knobs.knobs])
         for large in (self.values(np.array([row]), case) for failed, row in self._too_large if failed == case):
-            mask &= ~np.where(warps, outlook.values == large, outlook.values >= large).all(axis=1)
-        columns = {knob.name: outlook.values[:, column] for column, knob in enumerate(self.knobs.knobs)}
+            mask &= ~np.where(warps, estimates.values == large, estimates.values >= large).all(axis=1)
+        columns = {knob.name: estimates.values[:, column] for column, knob in enumerate(self.knobs.knobs)}
         for whole, part in self.knobs.divisible:
             mask &= columns[whole] % columns[part] == 0
-        return mask, outlook
+        return mask, estimates
 
     def fitting_cases(self, row: Row) -> tuple[int, ...]:
         rows, cases = np.array([row], dtype=float), range(len(self.start))
@@ -142,10 +144,7 @@ class ConfigSpace:
             for need, limit in (
                 (expected.shared_bytes, self.gpu.max_shared_per_block),
                 (expected.largest_block, _MAX_BLOCK_ELEMENTS),
-                (
-                    expected.elements_per_thread,
-                    MAX_REGISTERS,
-                ),  # it would spill whole blocks, and compile for ages
+                (expected.elements_per_thread, MAX_REGISTERS),  # more would spill whole blocks, and compile slowly
             ):
                 fits &= need <= max(limit, need[-1])
             traits += [expected.elements_per_thread, expected.resident_warps]
@@ -153,13 +152,10 @@ class ConfigSpace:
         return ConfigEstimates(values, np.log(cycles[:-1]), logs[:-1], fits[:-1])
 
     def bound(self, column: int, value: int) -> None:
-        """Gives up a knob's value, and those that are further from the source's own."""
+        """The knob's value, and those that are further from the source's own, are not tried again."""
         given = self._given(self.knobs.knobs[column])
         side = 1 if value > given else -1
-        keeps = [
-            self.origin[column],
-            *(other for other in self.choices[column] if (other - value) * side < 0),
-        ]
+        keeps = [self.origin[column], *(other for other in self.choices[column] if (other - value) * side < 0)]
         self.choices[column] = [other for other in self.choices[column] if other in keeps]
 
     def freeze(self, column: int, value: int) -> None:

@@ -24,7 +24,7 @@ class Points:
 
 
 class Surrogate:
-    """Beliefs about a fixed set of candidates."""
+    """The predicted time of each of a fixed set of configs, with its uncertainty."""
 
     def __init__(self, seen: Points, log_times: Array, candidates: Points) -> None:
         self._candidates, self.best = candidates, float(log_times.min())
@@ -32,18 +32,18 @@ class Surrogate:
         residuals = log_times - self.best - (seen.prior - self._centre)
         noise = np.diag((NOISE / 2 + _SLOW_NOISE * (log_times - self.best)) ** 2)
 
-        def surprise(amplitude: float) -> float:
+        def misfit(amplitude: float) -> float:
             covariance = self._covariance(seen, seen, amplitude) + noise
             return float(residuals @ np.linalg.solve(covariance, residuals) + np.linalg.slogdet(covariance)[1])
 
         # With few trials the likelihood is flat, and the middle amplitude stands.
         middle = _AMPLITUDES[1]
-        self._amplitude = min(_AMPLITUDES, key=lambda amplitude: surprise(amplitude) + 2 * (amplitude != middle))
+        self._amplitude = min(_AMPLITUDES, key=lambda amplitude: misfit(amplitude) + 2 * (amplitude != middle))
         root = np.linalg.cholesky(self._covariance(seen, seen, self._amplitude) + noise)
         inverse = np.linalg.inv(root)
         self._explained = inverse @ self._covariance(seen, candidates, self._amplitude)
         self.mean = self.best + candidates.prior - self._centre + self._explained.T @ (inverse @ residuals)
-        own = 1 + (_SLOPE * self._lever(candidates)) ** 2 + self._amplitude**2
+        own = 1 + (_SLOPE * self._prior_offset(candidates)) ** 2 + self._amplitude**2
         self._variance = own - (self._explained**2).sum(axis=0)
 
     def expected_gain(self) -> Array:
@@ -63,7 +63,7 @@ class Surrogate:
         self._variance = self._variance - row**2
         self.best = min(self.best, float(self.mean[index]))
 
-    def _lever(self, points: Points) -> Array:
+    def _prior_offset(self, points: Points) -> Array:
         return np.asarray(np.tanh(points.prior - self._centre))
 
     def _covariance(self, a: Points, b: Points, amplitude: float) -> Array:
@@ -75,4 +75,4 @@ class Surrogate:
             alone += 1 / (1 + 2 * square)
         distance = np.sqrt(3 * squares)
         local = ((1 + distance) * np.exp(-distance) + alone / a.features.shape[1]) / 2
-        return np.asarray(1 + _SLOPE**2 * np.outer(self._lever(a), self._lever(b)) + amplitude**2 * local)
+        return np.asarray(1 + _SLOPE**2 * np.outer(self._prior_offset(a), self._prior_offset(b)) + amplitude**2 * local)
