@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from teco.evaluation.harness import Harness
+from teco.evaluation.verification.sizing import needs_gradients
+from teco.hardware.gpus import Gpu
 from teco.records.calls import Call
 from teco.records.errors import InputError, TecoError, UncheckableError
 from teco.records.jobs.probe import Inputs, Probe
@@ -20,7 +22,7 @@ def describe_workload(file: KernelFile, harness: Harness) -> Workload:
     checks = seen.checks
     if seen.guessed_sizes:
         cases, checks = _labelled(cases), _labelled_checks(harness, checks)
-    wants_gradients = any(meta.requires_grad for item in cases for meta in item.call.tensors().values())
+    wants_gradients = any(needs_gradients(item.call) for item in cases)
     workload = Workload(
         file=str(file.path),
         source=file.library.source,
@@ -55,13 +57,11 @@ def _describe_cases(file: KernelFile, harness: Harness) -> list[TimedCase]:
     seen = harness.observe(None, [Probe(Inputs(case), dry=True, launch=False) for case in discovery.cases])
     cases = []
     for case, item, weight in zip(discovery.cases, seen, discovery.weights or [1.0] * len(seen), strict=True):
-        if item.fault and item.fault.kind == "unsupported" and harness.device.real:  # building them takes contents
+        if item.fault and item.fault.kind == "unsupported" and harness.device.real:  # they need real values
             [item] = harness.observe(None, [Probe(Inputs(case), launch=False)], real=True)
         if item.call is None:
-            raise refusal(
-                f"{file.path.name}: the inputs of {case.label} cannot be built",
-                item.fault or Fault("crash", ""),
-            )
+            context = f"{file.path.name}: the inputs of {case.label} cannot be built"
+            raise refusal(context, item.fault or Fault("crash", ""))
         cases.append(TimedCase(case, item.call, weight))
     for name in discovery.scratch:
         if not any(name in item.call.tensors() for item in cases):
@@ -70,11 +70,17 @@ def _describe_cases(file: KernelFile, harness: Harness) -> list[TimedCase]:
 
 
 def refusal(context: str, fault: Fault) -> TecoError:
+    """The error to raise when the user's own code has this fault."""
     if fault.missing_api:
         return InputError(f"the original cannot run here: {fault.of_original}")
     if fault.kind == "unsupported":
         return UncheckableError(f"{context} on the virtual GPU, and needs a real one: {fault.message}")
     return InputError(f"{context}: {fault.message}")
+
+
+def memory_fault(size: int, gpu: Gpu) -> Fault | None:
+    message = f"its tensors take {size / 2**30:.0f} GB, more than the GPU has"
+    return Fault("out_of_memory", message) if size > gpu.memory_bytes else None
 
 
 def _labelled_checks(harness: Harness, checks: Sequence[Case]) -> tuple[Case, ...]:

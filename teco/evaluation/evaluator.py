@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from teco.evaluation.harness import Harness
+from teco.evaluation.verification.sizing import needs_gradients
 from teco.evaluation.verification.verifier import Verifier
 from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import floor_ms
@@ -24,11 +25,13 @@ from teco.workload.domain import read_domain
 from teco.workload.recorded.spec import RecordedWorkload
 
 _CANNOT_BUILD = ("compile_error", "out_of_resources")
+# The checks explain any other fault better, and at a smaller size.
+_FAILS_WITHOUT_CHECKS = (*_CANNOT_BUILD, "invalid_source", "timeout", "crash", "out_of_memory")
 
 
 @dataclass
 class EvaluationCache:
-    """What has been found out, by key. A run fills it from its journal, and journals what is added."""
+    """The profiles and verdicts so far, by key. A run fills it from its journal, and journals what is added."""
 
     profiles: dict[str, CaseProfile] = field(default_factory=dict)
     verdicts: dict[str, Verdict] = field(default_factory=dict)
@@ -36,6 +39,8 @@ class EvaluationCache:
 
 
 class Evaluator:
+    """Verifies and times candidates for one workload on one GPU, and caches the answers."""
+
     def __init__(
         self,
         harness: Harness,
@@ -61,7 +66,7 @@ class Evaluator:
 
     @baseline.setter
     def baseline(self, profiles: tuple[CaseProfile, ...]) -> None:
-        """Later times are made comparable with these, which may come from another card."""
+        """Later times are made comparable with these, which may come from another GPU."""
         self._baseline = profiles
         for item, profile in zip(self.workload.cases, profiles, strict=True):
             if profile.time:
@@ -85,7 +90,7 @@ class Evaluator:
 
     def profile_calls(self, source: str, calls: Sequence[tuple[Case, Call]]) -> list[CaseProfile]:
         """Times a source on any calls, such as those between two timed cases."""
-        domain = self._admitted(source)
+        domain = self._domain_or_fault(source)
         if isinstance(domain, Fault):
             return [CaseProfile(case.label, fault=domain) for case, _ in calls]
         keys = [profile_key(source, case) for case, _ in calls]
@@ -114,19 +119,12 @@ class Evaluator:
         return tuple(fault for fault in faults if fault and fault.kind not in ("outside_domain", "unsupported"))[:1]
 
     def _verify(self, source: str, tier: Tier, extra: Sequence[Case]) -> Verdict:
-        domain = self._admitted(source)
+        domain = self._domain_or_fault(source)
         if isinstance(domain, Fault):
             return Verdict("fail", (domain,))
         profiles = self.profile([source])[0]
         unbuilt = tuple(f for f in self.timed_faults(source) if not any(profile.time for profile in profiles))
-        # The checks explain other faults better, and at a smaller size.
-        if unbuilt and unbuilt[0].kind in (
-            *_CANNOT_BUILD,
-            "invalid_source",
-            "timeout",
-            "crash",
-            "out_of_memory",
-        ):
+        if unbuilt and unbuilt[0].kind in _FAILS_WITHOUT_CHECKS:
             return Verdict("fail", unbuilt)
         verdict = self.verifier.verify(source, domain, tier, extra)
         if verdict.status != "fail" and tier == "full":
@@ -143,7 +141,7 @@ class Evaluator:
             and (
                 model.base.case.label not in timed
                 or model.base.case.group == "checks"
-                or _skips_backward(model.base.call, self.workload)
+                or (self.workload.mode == "forward" and needs_gradients(model.base.call))
             )
         ]
         if self.harness.device.real or not cases:
@@ -156,7 +154,7 @@ class Evaluator:
                 return (fault,)
         return ()
 
-    def _admitted(self, source: str) -> Domain | Fault:
+    def _domain_or_fault(self, source: str) -> Domain | Fault:
         try:
             require_valid(source, "the candidate")
             domain = read_domain(source)
@@ -165,10 +163,8 @@ class Evaluator:
         calls = [item.call for item in self.workload.cases]
         known = {key for call in calls for key in (*call.sizes(), *call.tensors())}
         if unknown := sorted({*(rule.size for rule in domain.sizes), *domain.contiguous, *domain.aligned} - known):
-            return Fault(
-                "invalid_source",
-                f"{DOMAIN_NAME} names {unknown[0]!r}; choose from {', '.join(sorted(known))}",
-            )
+            message = f"{DOMAIN_NAME} names {unknown[0]!r}; choose from {', '.join(sorted(known))}"
+            return Fault("invalid_source", message)
         if changed := _changed_constructors(self.workload, source):
             message = (
                 f"it changes {changed[0]}.__init__, but a rewrite must work on the modules that the original builds"
@@ -177,12 +173,9 @@ class Evaluator:
         if self.workload.edit:
             before, after = Outline(self.workload.source).definitions(), Outline(source).definitions()
             host = Outline(self.workload.host_source).definitions()
+            editable = (*self.workload.edit, _editable_target(self.workload.target))
             for name, definition in before.items():
-                if (
-                    name not in self.workload.edit
-                    and name != _editable_target(self.workload.target)
-                    and after.get(name) not in (definition, host.get(name))
-                ):
+                if name not in editable and after.get(name) not in (definition, host.get(name)):
                     return Fault("invalid_source", f"it changes {name}; the spec's `edit` allows {self.workload.edit}")
         return domain
 
@@ -195,7 +188,7 @@ class Evaluator:
 
 
 def profile_on(harness: Harness, source: str | None, cases: Sequence[Case], workload: Workload) -> list[CaseProfile]:
-    """For a real GPU the virtual one compiles first: it fills the same cache, and needs no turn on the card."""
+    """For a real GPU the virtual one compiles first: it fills the same cache, and need not wait for the GPU."""
     estimated = harness.profile(source, cases, workload.mode, real=False)
     if not harness.device.real:
         return estimated
@@ -227,10 +220,6 @@ def _editable_target(target: Target) -> str:
 
 def _on_case(profile: CaseProfile) -> Fault | None:
     return dataclasses.replace(profile.fault, input=profile.case) if profile.fault else None
-
-
-def _skips_backward(call: Call, workload: Workload) -> bool:
-    return workload.mode == "forward" and any(meta.requires_grad for meta in call.tensors().values())
 
 
 def _key(*parts: object) -> str:

@@ -1,15 +1,13 @@
-"""One workload on one worker pool: turns sources and probes into jobs."""
+"""The link between the evaluator and the workers: turns sources and probes into jobs."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from teco.evaluation.runner.gpus import GpuScheduler
-from teco.evaluation.runner.gpus import turn_on_gpu as turn_on_gpu
 from teco.evaluation.runner.pool import JobOutcome, WorkerPool
 from teco.evaluation.timing.normalisation import TimeNormaliser
 from teco.records.errors import TecoError
@@ -31,20 +29,22 @@ from teco.workload.discovery import DiscoveredWorkload
 
 T = TypeVar("T")
 
-_ORIGINAL_PATIENCE = 10.0  # the original may autotune over hundreds of configurations
-_SILENT = Fault("crash", "the process ended without a reply")
+_ORIGINAL_TIME_FACTOR = 10.0  # the original may autotune over hundreds of configurations
+_NO_REPLY = Fault("crash", "the process ended without a reply")
 _FEWEST_PROBES_TO_SPLIT = 8
 
 
 @dataclass
 class Harness:
+    """Runs, times and compares the sources of one workload, as jobs on a worker pool."""
+
     pool: WorkerPool
     original: Code
     found: DiscoveredWorkload
     device: DeviceChoice
     gpu_id: str = ""
     cards: GpuScheduler = field(default_factory=lambda: GpuScheduler(()))  # if there are none, the one with `gpu_id`
-    yardstick: TimeNormaliser = field(default_factory=TimeNormaliser)
+    yardstick: TimeNormaliser = field(default_factory=TimeNormaliser)  # normalises times from several GPUs
 
     def __post_init__(self) -> None:
         self.cards = self.cards or GpuScheduler([InstalledGpu(self.gpu_id)])
@@ -65,20 +65,20 @@ class Harness:
     def profile(
         self, source: str | None, cases: Sequence[Case], mode: Mode, *, real: bool, reference: bool = False
     ) -> list[CaseProfile]:
-        """Measured times can be compared with the baseline, whichever card they come from."""
+        """Measured times can be compared with the baseline, whichever GPU they come from."""
         if not (real and cases):
             return self._profile(self.pool, source, cases, mode, real=False, reference=reference)
 
-        def measure(card: InstalledGpu, pool: WorkerPool) -> list[CaseProfile]:
+        def measure(gpu: InstalledGpu, pool: WorkerPool) -> list[CaseProfile]:
             is_original = source is None and not reference
-            unknown = [case for case in cases if card.id not in self.yardstick.cards_with(case)]
+            unknown = [case for case in cases if gpu.id not in self.yardstick.cards_with(case)]
             needed = cases if is_original else unknown if len(self.cards) > 1 else []
             profiles = self._profile(pool, None, needed, mode, real=True)
             for case, original in zip(needed, profiles, strict=True):
-                self.yardstick.record(card.id, case, original)
+                self.yardstick.record(gpu.id, case, original)
             if not is_original:
                 profiles = self._profile(pool, source, cases, mode, real=True, reference=reference)
-            return [self.yardstick.comparable(card.id, *pair) for pair in zip(cases, profiles, strict=True)]
+            return [self.yardstick.comparable(gpu.id, *pair) for pair in zip(cases, profiles, strict=True)]
 
         return self.cards.use(self.pool, measure, prefer=self.yardstick.cards_with(cases[0]))
 
@@ -95,13 +95,13 @@ class Harness:
         profiles: list[CaseProfile] = []
         while rest := tuple(cases[len(profiles) :]):
             job = ProfileJob(self.subject(source, real=real), rest, mode, reference)
-            outcome = pool.run(job, patience=_ORIGINAL_PATIENCE if source is None else 1.0)
+            outcome = pool.run(job, patience=_ORIGINAL_TIME_FACTOR if source is None else 1.0)
             replies = replies_of(outcome, CaseProfile)[: len(rest)]
             profiles += replies
-            # After a sticky CUDA error a job ends in good order, and the next one takes the other cases.
+            # After a sticky CUDA error a job ends normally, and the next one takes the other cases.
             if outcome.fault or not replies:
-                # What hangs or cannot load on one case would do so on all, at a price each time.
-                fault = outcome.fault or _SILENT
+                # What hangs or cannot load on one case would do so on all, and cost as much each time.
+                fault = outcome.fault or _NO_REPLY
                 lost = cases[len(profiles) :] if source is not None else cases[len(profiles) :][:1]
                 profiles += [CaseProfile(case.label, fault=fault) for case in lost]
         return profiles
@@ -125,14 +125,8 @@ class Harness:
         return self.with_device(lambda pool: pool.run(job, patience=patience), real=real)
 
     def with_device(self, work: Callable[[WorkerPool], T], *, real: bool = True) -> T:
-        """If `real`, `work` gets the pool with a card to itself."""
-        return self.cards.use(self.pool, lambda card, pool: work(pool)) if real else work(self.pool)
-
-    @contextlib.contextmanager
-    def exclusive_gpu(self) -> Iterator[None]:
-        """A turn on the first card."""
-        with turn_on_gpu(self.gpu_id):
-            yield
+        """If `real`, `work` gets the pool with a GPU to itself."""
+        return self.cards.use(self.pool, lambda gpu, pool: work(pool)) if real else work(self.pool)
 
     def _observe(self, source: str | None, probes: Sequence[Probe], real: bool) -> list[Observation]:
         # The original gets less time, so that a probe which it passes is well within a candidate's limit.
@@ -143,7 +137,7 @@ class Harness:
             replies = replies_of(outcome, Observation)[: len(rest)]
             seen += replies
             if outcome.fault or not replies:
-                seen += [Observation(fault=outcome.fault or _SILENT)][: len(probes) - len(seen)]
+                seen += [Observation(fault=outcome.fault or _NO_REPLY)][: len(probes) - len(seen)]
             if source is not None:
                 seen += [dataclasses.replace(seen[-1], reached=False)] * (len(probes) - len(seen))
         return seen

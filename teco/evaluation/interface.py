@@ -9,7 +9,7 @@ from teco.records.workload import Workload
 
 
 class SourceEvaluator(Protocol):
-    """Sources are whole modules. Answers are remembered, so asking again is free."""
+    """Times and verifies whole modules, given as source. Answers are cached, so asking again is free."""
 
     @property
     def workload(self) -> Workload: ...

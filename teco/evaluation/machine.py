@@ -22,7 +22,7 @@ class Machine:
     def __init__(self, pool: WorkerPool, gpu_name: str | None) -> None:
         self.environment = read_environment(pool)
         self.gpu, self.device = choose_device(gpu_name, self.environment)
-        self._pool, self._cards = pool, GpuScheduler(cards_named(gpu_name, self.environment))
+        self._pool, self._gpus = pool, GpuScheduler(cards_named(gpu_name, self.environment))
 
     def harness(self, file: KernelFile) -> Harness:
         """For a file with a spec."""
@@ -34,7 +34,7 @@ class Machine:
             return replies_of(outcome, Discovery)[0]
 
         found = discover(file, read, self.device)
-        return Harness(self._pool, file.library, found, self.device, self.environment.gpu_id, self._cards)
+        return Harness(self._pool, file.library, found, self.device, self.environment.gpu_id, self._gpus)
 
     def recorded_specs(
         self, file: KernelFile, recording: Recording | None = None, origin: WorkloadOrigin | None = None
@@ -52,7 +52,7 @@ class Machine:
 
     def _run(self, job: SpecJob | CaptureJob) -> JobOutcome:
         if job.device.real:
-            return self._cards.use(self._pool, lambda _, on: on.run(job, patience=3))
+            return self._gpus.use(self._pool, lambda _, pool: pool.run(job, patience=3))
         return self._pool.run(job, patience=3)
 
 
@@ -70,7 +70,7 @@ def read_environment(pool: WorkerPool) -> Environment:
 
 
 def choose_device(name: str | None, environment: Environment) -> tuple[Gpu, DeviceChoice]:
-    if (cards := cards_named(name, environment)) and (properties := cards[0].properties):
+    if (matching := cards_named(name, environment)) and (properties := matching[0].properties):
         installed = installed_gpu(properties)
         return installed, DeviceChoice(installed.name, real=True, properties=properties)
     gpu = find_gpu(name) if name else DEFAULT_GPU

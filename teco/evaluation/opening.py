@@ -1,4 +1,4 @@
-"""From a file's path to an evaluator. Whatever is wrong with the input shows here, before any search."""
+"""Opens an evaluator for a kernel file. Whatever is wrong with the input shows here, before any search."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from teco.evaluation.describing import describe_workload, refusal, require_editable
+from teco.evaluation.describing import describe_workload, memory_fault, refusal, require_editable
 from teco.evaluation.evaluator import Evaluator, profile_on
 from teco.evaluation.harness import Harness
 from teco.evaluation.machine import Machine
@@ -37,6 +37,8 @@ Gather = Callable[[Workload, Sequence[Location]], Workload]
 
 @dataclass(frozen=True)
 class EvaluatorSetup:
+    """What to evaluate, and on which GPU and Python."""
+
     file: Path
     spec: Path | None = None
     gpu: str | None = None
@@ -130,9 +132,11 @@ def _with_working_copy(
 
 def _time_original(harness: Harness, workload: Workload, gpu: Gpu) -> tuple[Workload, list[CaseProfile]]:
     """A recorded call that the original fails on is left out, while such a case of a spec is the user's to correct."""
+    with ThreadPoolExecutor(harness.pool.width) as threads:
+        profiles = list(threads.map(lambda item: profile_on(harness, None, [item.case], workload)[0], workload.cases))
     kept: list[tuple[TimedCase, CaseProfile]] = []
     faults: list[Fault] = []
-    for item, profile in zip(workload.cases, _profile_in_parallel(harness, workload.cases, workload), strict=True):
+    for item, profile in zip(workload.cases, profiles, strict=True):
         if not (fault := _unusable(profile, gpu)):
             kept.append((item, profile))
         elif workload.guessed_sizes or fault.kind == "unsupported":
@@ -145,14 +149,7 @@ def _time_original(harness: Harness, workload: Workload, gpu: Gpu) -> tuple[Work
     return dataclasses.replace(workload, cases=cases, notes=(*workload.notes, *untimed_note(faults))), list(baseline)
 
 
-def _profile_in_parallel(harness: Harness, cases: Sequence[TimedCase], workload: Workload) -> list[CaseProfile]:
-    with ThreadPoolExecutor(harness.pool.width) as threads:
-        return list(threads.map(lambda item: profile_on(harness, None, [item.case], workload)[0], cases))
-
-
 def _unusable(profile: CaseProfile, gpu: Gpu) -> Fault | None:
     if profile.fault is None and not profile.launches:
         return Fault("invalid_source", "it launches no Triton kernel")
-    if profile.io_bytes > gpu.memory_bytes:
-        return Fault("out_of_memory", f"its tensors take {profile.io_bytes / 2**30:.0f} GB, more than the GPU has")
-    return profile.fault
+    return memory_fault(profile.io_bytes, gpu) or profile.fault

@@ -25,13 +25,13 @@ def run_own_tests(
     place, installed = place_of(file, module), install_folder(file)
     root = installed or repository_root(file) or project_root(file) or place.root
     copied = root / file.relative_to(root).parts[0] if installed and place.package else root
-    paths = _worth_copying(copied, file, pool.scratch)
+    paths = _paths_to_copy(copied, file, pool.scratch)
     if paths is None:
         return "unchecked", f"{copied} is over {_MAX_PROJECT_BYTES // 2**20} MB, too large to copy"
     folder = pool.new_folder()
     copy, loaded = folder / "project" / root.name, folder / "loaded"
     replaced = copy / file.relative_to(root)
-    # The copy must come before an installed package, or the tests would pass without meeting the change.
+    # The copy must come before an installed package, or the tests would pass without loading the change.
     search = copy / place.root.relative_to(root) if place.package and place.root.is_relative_to(root) else copy
     script = f'export PYTHONPATH={shlex.quote(str(search))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n{command}'
 
@@ -43,7 +43,7 @@ def run_own_tests(
     try:
         for path in paths:
             _copy(path, copy / path.relative_to(root))
-        status, output = run(_leaving_a_mark(module, loaded))
+        status, output = run(_with_load_marker(module, loaded))
         if status == 0:
             return ("pass", "") if loaded.exists() else ("unchecked", f"they never load the changed {file.name}")
         if run(read_source(file))[0] != 0:
@@ -55,15 +55,15 @@ def run_own_tests(
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _leaving_a_mark(source: str, mark: Path) -> str:
-    """Before anything that may exit, and after the imports that have to be first."""
+def _with_load_marker(source: str, mark: Path) -> str:
+    """The source, made to create `mark` as it loads: after its first imports, and before anything that may exit."""
     first = next(node for node in parse(source).body if not isinstance(node, ast.Expr | ast.Import | ast.ImportFrom))
     lines = source.split("\n")
     lines.insert(first_line(first) - 1, f"__import__('pathlib').Path({str(mark)!r}).touch()")
     return "\n".join(lines)
 
 
-def _worth_copying(root: Path, file: Path, scratch: Path) -> list[Path] | None:
+def _paths_to_copy(root: Path, file: Path, scratch: Path) -> list[Path] | None:
     """Each folder before its contents, without sockets and what cannot be read. None if it is too much."""
     total, found = 0, [root]
     for path in found:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from teco.evaluation.describing import describe_workload, refusal
+from teco.evaluation.describing import describe_workload, memory_fault, refusal
 from teco.evaluation.harness import Harness
 from teco.evaluation.spec_choice import SpecTrial, best_version, trial_of
 from teco.evaluation.verification.checks import LARGEST
@@ -27,8 +27,8 @@ from teco.workload.recorded.spec import SIDE_SUFFIX, WrittenSpec, save_spec, wri
 from teco.workload.unfilled import unfilled_lines
 
 MOST_CASES = 6
-_EVERY_CALL = 64
-_MOST_REPLACEMENTS = 8  # rounds in which calls that the original fails on give way to their neighbours
+_MOST_CALLS = 64
+_MOST_REPLACEMENTS = 8  # rounds in which calls that the original fails on are replaced by similar ones
 _HOW_TO = (
     "Add `-- COMMAND` with a test or benchmark that calls it, or define `target`, `cases` and `inputs` in it or in a "
     "file given with --spec"
@@ -83,7 +83,7 @@ class RecordedSpecs:
 
     def with_calls(self, calls: Sequence[Call] = ()) -> OpenedSpec:
         """Times these calls, as an earlier run did, or else all."""
-        opened = self._open(self._write("free", _EVERY_CALL))
+        opened = self._open(self._write("free", _MOST_CALLS))
         by_call = {item.call: item for item in opened.workload.cases}
         cases = tuple(by_call[call] for call in calls if call in by_call) or opened.workload.cases
         return dataclasses.replace(opened, workload=dataclasses.replace(opened.workload, cases=cases))
@@ -108,7 +108,7 @@ class RecordedSpecs:
 
     def _open(self, written: WrittenSpec) -> OpenedSpec:
         if unfilled_lines(written.source):
-            cause = next(note for note in written.notes if "cannot be recorded" in note)
+            cause = written.unrecordable[0]
             raise InputError(f"{self._file.path.name}: {cause}. Write a spec, or let `teco capture` start one")
         path = save_spec(written, self._new_folder() / spec_beside(self._file.path).name)
         file = dataclasses.replace(self._file, spec=Code(str(path), written.source), target=None)
@@ -163,10 +163,7 @@ def _faults_of(opened: OpenedSpec, gpu: Gpu) -> Iterator[tuple[str, Fault]]:
         size = sum(tensor.bytes for tensor in [*item.call.tensors().values(), *results])
         if seen.fault and not (seen.fault.kind == "unsupported" and opened.harness.device.real):
             yield key, dataclasses.replace(seen.fault, input=case.label)
-        elif size > gpu.memory_bytes:
-            yield (
-                key,
-                Fault("out_of_memory", f"its tensors take {size / 2**30:.0f} GB, more than the GPU has", case.label),
-            )
+        elif fault := memory_fault(size, gpu):
+            yield key, dataclasses.replace(fault, input=case.label)
         elif not seen.fault and not seen.conduct.launches:
             yield key, Fault("invalid_source", "it launches no Triton kernel", case.label)

@@ -67,10 +67,10 @@ def test_an_original_that_disagrees_with_its_reference_is_unsound(tmp_path, open
 @pytest.mark.parametrize(
     ("edits", "then", "reason"),
     [
-        ([("x * 3", "x * 0")], "", "planted corruption (zeros) passes"),
+        ([("x * 3", "x * 0")], "", "corrupted result (zeros) passes"),
         ([("x * 3", "x * 1e30 * 1e30")], "", "no finite, defined value"),
         ([("    return out\n", "")], "", "returns no tensor"),
-        ([], "def compare(actual, expected):\n    return True", "planted corruption"),
+        ([], "def compare(actual, expected):\n    return True", "corrupted result"),
     ],
 )
 def test_checks_that_cannot_fail_give_no_pass(edits, then, reason, tmp_path, opened):
@@ -261,10 +261,10 @@ def test_a_fault_that_only_a_shrunk_call_has_is_a_doubt_and_excuses_nothing(tmp_
     )
     with opened(tmp_path / "kernel.py") as evaluator:
         soundness = evaluator.verifier.soundness("quick")
-        straying = evaluator.verify(evaluator.workload.source.replace("start * 16", "start * 16 + 1"))
+        out_of_bounds = evaluator.verify(evaluator.workload.source.replace("start * 16", "start * 16 + 1"))
     assert (soundness.status, soundness.faults) == ("pass", ())
     assert any("the guess by which its call was shrunk" in line for line in soundness.not_checked)
-    assert straying.faults[0].kind == "out_of_bounds"
+    assert out_of_bounds.faults[0].kind == "out_of_bounds"
 
 
 def test_a_kernel_may_draw_from_the_cuda_generator(tmp_path, opened):

@@ -151,7 +151,7 @@ def test_the_search_stops_at_the_roofline(tmp_path, around, small):
 
 
 def test_an_original_with_nothing_to_compare_is_not_searched(tmp_path, around, small):
-    with pytest.raises(UncheckableError, match="blind"):
+    with pytest.raises(UncheckableError, match="could not tell a wrong result"):
         optimize(kernel_file(tmp_path, ("x * 3", "x * 0")), small, around)
 
 

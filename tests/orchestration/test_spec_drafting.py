@@ -62,7 +62,7 @@ def test_drafts_that_weaken_the_checks_are_never_taken(run, tmp_path):
         GOOD.replace("4096", "'4096'").replace("randn(size)", "randn(int(size))"),
         GOOD.replace("randn", "zeros"),
     )
-    with pytest.raises(TecoError, match=r"no usable spec.*\$5.00.*blind.*kernel_spec_refused.py"):
+    with pytest.raises(TecoError, match=r"no usable spec.*\$5.00.*could not tell.*kernel_spec_refused.py"):
         run(script)
     reasons = ["sets an attribute", "may not define `compare`", "sizes as integers"]
     assert all(reason in asked for reason, asked in zip(reasons, script.asked[1:], strict=True))

@@ -134,8 +134,8 @@ def test_each_entry_points_report_names_the_others(tmp_path, words):
 
 
 def test_a_long_input_is_folded_away_but_its_reason_is_not(words, summary):
-    gap = f"sizes where the original is no guide ({'x: float32[4, 4], ' * 9}): the check is blind"
-    short, run = "sizes where the original is no guide: the check is blind", with_result(events(), not_checked=(gap,))
+    gap = f"sizes skipped, because the original fails ({'x: float32[4, 4], ' * 9}): it overflows"
+    short, run = "sizes skipped, because the original fails: it overflows", with_result(events(), not_checked=(gap,))
     assert f"{short} {gap}" in words(run)
     assert short in summary(run)
 

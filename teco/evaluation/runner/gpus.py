@@ -19,49 +19,49 @@ _POLL_SECONDS = 0.02
 
 
 class GpuLost(TecoError):
-    """Its machine has gone."""
+    """The GPU's machine has left the cluster."""
 
 
 class GpuScheduler:
-    """Safe to use from several threads."""
+    """Gives each job a GPU to itself. Safe to use from several threads."""
 
     def __init__(self, cards: Sequence[InstalledGpu]) -> None:
-        self._cards = tuple(cards)
+        self._gpus = tuple(cards)
         self._lost: set[str] = set()
 
     def __len__(self) -> int:
-        return len(self._cards)
+        return len(self._gpus)
 
     def use(self, pool: WorkerPool, work: Callable[[InstalledGpu, WorkerPool], T], prefer: Collection[str] = ()) -> T:
-        """Does `work` on the first card to be free, and all of it again on another if that one is lost."""
-        while left := [card for card in self._cards if card.id not in self._lost]:
-            for card in sorted(left, key=lambda card: card.id not in prefer):
-                turn = turn_on_gpu(card.id)
+        """Does `work` on the first GPU to be free, and all of it again on another if that one is lost."""
+        while left := [gpu for gpu in self._gpus if gpu.id not in self._lost]:
+            for gpu in sorted(left, key=lambda gpu: gpu.id not in prefer):
+                lock = turn_on_gpu(gpu.id)
                 try:
-                    turn.acquire(blocking=False)
+                    lock.acquire(blocking=False)
                 except filelock.Timeout:
                     continue
                 try:
-                    return work(card, pool.on(card) if card.visible_as or card.node else pool)
+                    return work(gpu, pool.on(gpu) if gpu.visible_as or gpu.node else pool)
                 except GpuLost:
-                    self._lost.add(card.id)
+                    self._lost.add(gpu.id)
                 finally:
-                    turn.release()
+                    lock.release()
             time.sleep(_POLL_SECONDS)
         raise TecoError("every GPU of this run has been lost; go on with --resume once one is back")
 
 
 def cards_named(name: str | None, environment: Environment) -> list[InstalledGpu]:
-    """The installed cards of that model, or with no name, of the first card's."""
-    cards = environment.cards or (InstalledGpu(environment.gpu_id, environment.gpu),)
-    models = [(card, installed_gpu(card.properties)) for card in cards if card.properties]
+    """The installed GPUs of that model, or with no name, of the first one's model."""
+    installed = environment.cards or (InstalledGpu(environment.gpu_id, environment.gpu),)
+    models = [(gpu, installed_gpu(gpu.properties)) for gpu in installed if gpu.properties]
     if not models:
         return []
-    known = (gpu.name for _, gpu in models if name in (None, gpu.name, gpu.display_name))
+    known = (model.name for _, model in models if name in (None, model.name, model.display_name))
     wanted = next(known, None) or find_gpu(name or "").name
-    return [card for card, gpu in models if gpu.name == wanted]
+    return [gpu for gpu, model in models if model.name == wanted]
 
 
 def turn_on_gpu(gpu_id: str) -> filelock.BaseFileLock:
-    """A file, so that other runs on this machine wait too."""
+    """The GPU's lock. It is a file, so that other runs on this machine wait too."""
     return filelock.FileLock(Path(tempfile.gettempdir()) / f"teco-gpu-{gpu_id}.lock", mode=0o666)

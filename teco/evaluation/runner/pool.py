@@ -1,4 +1,4 @@
-"""The parent's side of the worker. Replies are plain JSON, so nothing that a job sends can run code here."""
+"""The pool of worker processes. Replies are plain JSON, so nothing that a job sends can run code here."""
 
 import atexit
 import contextlib
@@ -44,7 +44,7 @@ def _half_of_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
-def _width() -> int:
+def _default_width() -> int:
     """Beyond eight, half the cores stay free: a busy host launches kernels late."""
     cores = len(os.sched_getaffinity(0))
     return max(min(cores, 8), min(cores // 2, _half_of_memory() // _BYTES_PER_JOB))
@@ -64,17 +64,17 @@ class JobOutcome:
 
 
 class WorkerPool:
-    """Runs jobs side by side, each in a fresh fork of one warm process. Safe to use from several threads."""
+    """A pool that runs jobs in parallel, each in a fresh fork of one warm process. Safe to use from several threads."""
 
     def __init__(self, python: str | None = None, limits: JobLimits | None = None, width: int | None = None) -> None:
         self.limits = limits or JobLimits()
-        self.width = width or _width()
+        self.width = width or _default_width()
         self.card: InstalledGpu | None = None
         self.python = _find_python(python)
         self.scratch = Path(tempfile.mkdtemp(prefix="teco-")).resolve()
         self._slots = threading.Semaphore(self.width)
         self._numbers = itertools.count()
-        self._keeper = _ServerSupervisor(self.python, self.scratch)
+        self._supervisor = _ServerSupervisor(self.python, self.scratch)
         atexit.register(self.close)
         self._warm_up()
 
@@ -85,7 +85,7 @@ class WorkerPool:
         self.close()
 
     def close(self) -> None:
-        self._keeper.close()
+        self._supervisor.close()
         atexit.unregister(self.close)
 
     @contextlib.contextmanager
@@ -100,7 +100,7 @@ class WorkerPool:
             shutil.rmtree(lent.scratch, ignore_errors=True)
 
     def on(self, card: InstalledGpu) -> Self:
-        """The same workers, with only that card in sight."""
+        """The same workers, with only that GPU visible."""
         bound = copy.copy(self)
         bound.card = card
         return bound
@@ -111,7 +111,7 @@ class WorkerPool:
             directory = self._stage(job)
             visible = self.card.visible_as if self.card else ""
             order = JobOrder(str(directory), self.limits.item_seconds * patience, self.limits.memory_bytes, visible)
-            return _collect(directory, self._keeper.server().submit(order).result().fault)
+            return _collect(directory, self._supervisor.server().submit(order).result().fault)
 
     def run_wrapped(self, job: Job, wrapper: Sequence[str], *, seconds: float) -> tuple[JobOutcome, int, str]:
         """Runs the job in a new process under a tool such as a profiler. Also gives its status and output."""
@@ -151,7 +151,7 @@ class WorkerPool:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def _warm_up(self) -> None:
-        self._keeper.server()
+        self._supervisor.server()
 
     def _stage(self, job: Job) -> Path:
         directory = self.scratch / "jobs" / str(next(self._numbers))
@@ -187,13 +187,15 @@ class _ServerSupervisor:
 
 
 class _Server:
+    """The warm process, which has imported torch and Triton, and forks once for each job."""
+
     def __init__(self, python: str, scratch: Path) -> None:
         self._python = python
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it must outlive the scratch folder
         self._waiting: dict[str, Future[JobReceipt]] = {}
         self._lock = threading.Lock()
         self._has_served = self._ended = self._stopping = False
-        self._last_words = ""
+        self._last_error = ""
         # In its own process group, so that Ctrl-C reaches only the parent, which still needs the worker.
         self._process = subprocess.Popen(
             [python, str(_BOOT), "serve", str(scratch)],
@@ -243,7 +245,7 @@ class _Server:
         self._process.wait()
         with self._log as log:
             log.seek(0)
-            self._last_words = one_line(log.read().decode(errors="replace").strip().rpartition("\n")[2])
+            self._last_error = one_line(log.read().decode(errors="replace").strip().rpartition("\n")[2])
         self._ended = True
         self._abandon_jobs()
 
@@ -256,7 +258,7 @@ class _Server:
             elif self._has_served:
                 future.set_result(JobReceipt(directory, Fault("crash", "the worker's server died")))
             else:
-                reason = self._last_words or "it exited without a word"
+                reason = self._last_error or "it exited and printed nothing"
                 advice = "It needs Python 3.10 or later, with numpy, torch and triton"
                 future.set_exception(InputError(f"the worker cannot start in {self._python}: {reason}. {advice}."))
 

@@ -1,6 +1,6 @@
-"""Makes times from several cards comparable, though two of one model differ by a few percent.
+"""Makes times from several GPUs comparable, though two of one model differ by a few percent.
 
-A candidate is only ever compared with the original on the same card. That ratio is then applied to the baseline.
+A candidate is only ever compared with the original on the same GPU. That ratio is then applied to the baseline.
 """
 
 import dataclasses
@@ -12,30 +12,30 @@ from teco.records.workload import Case
 
 
 class TimeNormaliser:
-    """The original's times. Each card's are only touched during a turn on it."""
+    """Scales each GPU's times to the baseline. A GPU's entries are only changed by the thread that holds its lock."""
 
     def __init__(self) -> None:
         self._baseline: dict[str, Duration] = {}
-        self._by_card: dict[str, dict[str, Duration | None]] = {}
+        self._by_gpu: dict[str, dict[str, Duration | None]] = {}
 
     def fix(self, case: Case, baseline: Duration) -> None:
-        """A resumed run keeps the baseline of its journal, whichever card that came from."""
+        """A resumed run keeps the baseline of its journal, whichever GPU that came from."""
         self._baseline[_key(case)] = baseline
 
     def record(self, card: str, case: Case, original: CaseProfile) -> None:
-        self._by_card.setdefault(card, {})[_key(case)] = original.time
+        self._by_gpu.setdefault(card, {})[_key(case)] = original.time
         if original.time:
             self._baseline.setdefault(_key(case), original.time)
 
     def cards_with(self, case: Case) -> list[str]:
-        return [card for card, times in self._by_card.copy().items() if _key(case) in times]
+        return [gpu for gpu, times in self._by_gpu.copy().items() if _key(case) in times]
 
     def comparable(self, card: str, case: Case, profile: CaseProfile) -> CaseProfile:
-        baseline, original = self._baseline.get(_key(case)), self._by_card.get(card, {}).get(_key(case))
+        baseline, original = self._baseline.get(_key(case)), self._by_gpu.get(card, {}).get(_key(case))
         if profile.time is None or baseline is None or original == baseline:
             return profile
         if original is None:
-            fault = Fault("crash", "the original could not be timed on the same card", profile.case)
+            fault = Fault("crash", "the original could not be timed on the same GPU", profile.case)
             return dataclasses.replace(profile, time=None, fault=fault)
         return dataclasses.replace(profile, time=Duration(baseline.ms * (profile.time / original), baseline.timing))
 

@@ -19,6 +19,8 @@ _RUNOFF_REACH = 1.15  # a contender further than this behind the best is not the
 
 @dataclass(frozen=True)
 class Gain:
+    """A speedup on one case, with its confidence interval."""
+
     original_ms: float
     candidate_ms: float
     interval: tuple[float, float]  # of the speedup
@@ -47,7 +49,7 @@ def assess_gain(times: PairedTimes, seed: int = 0) -> Gain:
 def run_off(
     times: Mapping[str, Sequence[float | None]], retime: Callable[[str, list[int]], Sequence[float | None]]
 ) -> dict[str, list[float | None]]:
-    """Times each case's front runners again, in a shrinking field, so that luck does not pick the winner.
+    """Times each case's fastest candidates again, fewer each round, so that noise does not pick the winner.
 
     `times` are by contender and case, and `retime(name, cases)` gives fresh ones. Returns the means.
     """

@@ -1,4 +1,4 @@
-"""What the original does on each check, and whether that check can tell right from wrong."""
+"""What the original does on each check, and whether that check can tell a wrong result from a right one."""
 
 import dataclasses
 import threading
@@ -29,14 +29,21 @@ _FAR_FROM_REFERENCE = 0.03  # beyond rounding in any format, once sensitivity is
 
 @dataclass(frozen=True)
 class Expectation:
+    """The original's results on one check, which a candidate has to match."""
+
     check: Check
     seen: Observation
-    pairings: dict[str, Pairing] = dataclasses.field(default_factory=dict)  # by effect; `actual` is a stand-in
+    pairings: dict[str, Pairing] = dataclasses.field(default_factory=dict)  # by effect; `actual` is a placeholder
     comparisons: dict[str, Comparison] = dataclasses.field(default_factory=dict)  # of the original with itself
-    dropped: Fault | None = None  # why the check cannot be used
+    dropped: Fault | None = None  # why the check is skipped
     unsound: tuple[Fault, ...] = ()  # the original's own faults, where it is still compared
-    blind: tuple[str, ...] = ()  # effects on which a planted corruption passes, with the corruption
-    doubted: bool = False  # its faults may come from how a captured call was shrunk
+    blind: tuple[str, ...] = ()  # the effects on which a wrong result would pass, each with the reason
+    doubted: bool = False  # its faults may come from how a recorded call was shrunk
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether a wrong result would pass on every effect."""
+        return bool(self.blind) and len(self.blind) == len(self.comparisons)
 
     def tolerance(self, effect: Effect, lowered_to: float = 0.0) -> Tolerance:
         """`lowered_to` is the candidate's working precision, where the user allows a lower one."""
@@ -51,7 +58,7 @@ class Expectation:
 
 
 class Baseline:
-    """Runs the original on each check once, on one device."""
+    """The original's results on one device. It runs each check once, and remembers it."""
 
     def __init__(self, harness: Harness, *, real: bool, scratch: Sequence[str]) -> None:
         self.real = real
@@ -75,16 +82,16 @@ class Baseline:
             distinct.setdefault(codec.dumps(check.probe), check)
         with self._lock:
             new = [check for check in distinct.values() if codec.dumps(check) not in self._expectations]
-            habits = self.habits()
-            firsts = [
-                dataclasses.replace(_first_look(check, seen, habits), doubted=self._is_doubtful(check, seen))
+            tolerated = self.habits()
+            screened = [
+                dataclasses.replace(_screened(check, seen, tolerated), doubted=self._is_doubtful(check, seen))
                 for check, seen in zip(new, self.observe([check.probe for check in new]), strict=True)
             ]
-            self._expectations |= {codec.dumps(item.check): item for item in self._validated(firsts, habits)}
+            self._expectations |= {codec.dumps(item.check): item for item in self._validated(screened, tolerated)}
             return [self._expectations[codec.dumps(check)] for check in distinct.values()]
 
     def habits(self, *, certain: bool = False) -> set[FaultKind]:
-        """The original's faults on its own calls. They cannot disqualify a check, or none would be left."""
+        """The kinds of fault that the original has on its own calls. Skipping checks for these would leave none."""
         with self._lock:
             own = [item for item in self._expectations.values() if item.check.own and not item.check.probe.dry]
         return {fault.kind for item in own if not (certain and item.doubted) for fault in item.unsound}
@@ -93,42 +100,42 @@ class Baseline:
         return effect.name not in self._scratch
 
     def _is_doubtful(self, check: Check, seen: Observation) -> bool:
-        strays = any(hazard.kind == "out_of_bounds" for hazard in seen.hazards)
-        if check.shrunk_from is None or not (check.refitted or strays):
+        out_of_bounds = any(hazard.kind == "out_of_bounds" for hazard in seen.hazards)
+        if check.shrunk_from is None or not (check.refitted or out_of_bounds):
             return False
         return not self.observe([Probe(Inputs(check.shrunk_from), dry=True)])[0].hazards
 
-    def _validated(self, expectations: list[Expectation], habits: set[FaultKind]) -> Iterator[Expectation]:
+    def _validated(self, expectations: list[Expectation], tolerated: set[FaultKind]) -> Iterator[Expectation]:
         live = [item for item in expectations if not item.dropped and not item.check.probe.dry]
         yield from (item for item in expectations if item.dropped or item.check.probe.dry)
-        self.observe([probe for item in live for probe in self._companions(item).values()])
+        self.observe([probe for item in live for probe in self._control_runs(item).values()])
         paired = [self._paired(item) for item in live]
-        requests = [[*item.pairings.values(), *self._planted(item)] for item in paired]
+        requests = [[*item.pairings.values(), *self._corrupted(item)] for item in paired]
         comparisons = iter(self._harness.compare([pairing for request in requests for pairing in request]))
         for item, request in zip(paired, requests, strict=True):
-            yield _assessed(item, [(pairing, next(comparisons)) for pairing in request], habits)
+            yield _assessed(item, [(pairing, next(comparisons)) for pairing in request], tolerated)
 
-    def _companions(self, item: Expectation) -> dict[str, Probe]:
+    def _control_runs(self, item: Expectation) -> dict[str, Probe]:
         """The runs that show which of the original's values are defined, and how sensitive they are."""
         probe, inputs = item.check.probe, item.check.probe.inputs
         plain = dataclasses.replace(inputs, layout="given", only=inputs.only if inputs.values == "repeated" else "")
         step = working_precision(item.seen.conduct.lossy_steps)
-        companions = {
+        runs = {
             "control": Probe(
                 plain,
                 poison=POISON_NAN if probe.poison == POISON_LARGE else POISON_LARGE,
-                masked_fill="nan" if item.seen.hazards else "zero",  # shows what stray loads reach
+                masked_fill="nan" if item.seen.hazards else "zero",  # shows what out-of-bounds loads reach
             ),
             "perturbed": Probe(dataclasses.replace(plain, perturbation=step)),
         }
         if self._harness.found.discovery.has_reference:
-            companions["reference"] = Probe(plain, reference=True)
+            runs["reference"] = Probe(plain, reference=True)
         if item.check.own:
-            companions["other seed"] = Probe(dataclasses.replace(plain, seed=plain.seed + 1))
-        return companions
+            runs["other seed"] = Probe(dataclasses.replace(plain, seed=plain.seed + 1))
+        return runs
 
     def _run_of(self, item: Expectation, name: str) -> Callable[[Effect], Effect | None]:
-        probe = self._companions(item).get(name)
+        probe = self._control_runs(item).get(name)
         effects = {effect.name: effect for effect in self.observe([probe])[0].effects} if probe else {}
 
         def counterpart(effect: Effect) -> Effect | None:
@@ -146,7 +153,7 @@ class Baseline:
         }
         return dataclasses.replace(item, pairings=pairings)
 
-    def _planted(self, item: Expectation) -> Iterator[Pairing]:
+    def _corrupted(self, item: Expectation) -> Iterator[Pairing]:
         if not item.check.own:
             return
         other_seed = self._run_of(item, "other seed")
@@ -170,7 +177,8 @@ def describe_input(check: Check, call: Call | None) -> str:
     return ", ".join(parts[:12]) + (f"; {check.variation}" if check.variation else "")
 
 
-def _first_look(check: Check, seen: Observation, habits: set[FaultKind]) -> Expectation:
+def _screened(check: Check, seen: Observation, tolerated: set[FaultKind]) -> Expectation:
+    """Skips the check if the original's run shows, before any values are compared, that it is of no use."""
     where = describe_input(check, seen.call)
     hazards = tuple(Fault(hazard.kind, hazard.message, where) for hazard in seen.hazards)
     dropped = None
@@ -179,16 +187,16 @@ def _first_look(check: Check, seen: Observation, habits: set[FaultKind]) -> Expe
     elif not seen.conduct.launches:
         dropped = Fault("unsupported", "it launches no Triton kernel", where)
     elif not check.own:
-        dropped = next((hazard for hazard in hazards if hazard.kind not in habits), None)
+        dropped = next((hazard for hazard in hazards if hazard.kind not in tolerated), None)
     return Expectation(check, seen, dropped=dropped, unsound=hazards)
 
 
-def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], habits: set[FaultKind]) -> Expectation:
+def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], tolerated: set[FaultKind]) -> Expectation:
     where = describe_input(item.check, item.seen.call)
     plain = {pairing.expected.name: found for pairing, found in results if not pairing.corruption}
     faults = [fault for name, found in plain.items() for fault in _own_faults(item, name, found, where)]
     blind = {
-        name: "it has no finite, defined value"
+        name: "the original gives no finite, defined value"
         for name, found in plain.items()
         if found.elements and not found.compared
     }
@@ -196,14 +204,14 @@ def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], habi
         # All zeros mostly mean that the inputs miss the work, unless there is no input to miss.
         changes = not found.identical or (pairing.corruption == "zeros" and not item.seen.conduct.reads_nothing)
         if pairing.corruption and changes and item.tolerance(pairing.expected).violation(found) is None:
-            blind.setdefault(pairing.expected.name, f"a planted corruption ({pairing.corruption}) passes")
+            blind.setdefault(pairing.expected.name, f"a deliberately corrupted result ({pairing.corruption}) passes")
     dropped = None
     if not plain:
         dropped = Fault("unsupported", "it returns no tensor and changes no argument", where)
     elif len(blind) == len(plain):
-        dropped = Fault("unsupported", f"the check is blind: {next(iter(blind.values()))}", where)
+        dropped = Fault("unsupported", next(iter(blind.values())), where)
     elif not item.check.own:
-        dropped = next((fault for fault in faults if fault.kind not in habits), None)
+        dropped = next((fault for fault in faults if fault.kind not in tolerated), None)
         if item.check.means == "input_range" and any(found.non_finite for found in plain.values()):
             dropped = Fault("input_range", "it overflows", where)
     off_reference = any(fault.kind == "wrong_values" for fault in faults)

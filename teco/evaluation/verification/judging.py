@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from teco.evaluation.verification.baseline import Baseline, Expectation, describe_input
-from teco.evaluation.verification.reward_hacks import OriginalBehaviour, conduct_faults, precision_faults
+from teco.evaluation.verification.reward_hacks import OriginalBehaviour, precision_faults, reward_hack_faults
 from teco.evaluation.verification.sizing import total_elements
 from teco.evaluation.verification.tolerance import working_precision
 from teco.records.calls import TensorMeta
@@ -23,7 +23,7 @@ _CAUSES: tuple[FaultKind, ...] = (
 
 @dataclass(frozen=True)
 class CheckOutcome:
-    """The candidate on one check."""
+    """What the candidate did on one check."""
 
     expectation: Expectation
     seen: Observation
@@ -32,25 +32,27 @@ class CheckOutcome:
 
 @dataclass(frozen=True)
 class CandidateJudge:
+    """Finds a candidate's faults, by comparing its outcome on each check with the original's."""
+
     baseline: Baseline
     compare: Callable[[Sequence[Pairing]], list[Comparison]]
     allow_lower_precision: bool
 
     def judged(self, trials: Sequence[CheckOutcome], precedent: OriginalBehaviour) -> list[CheckOutcome]:
-        requests = [_pairings(trial) for trial in trials]
+        requests = [_pairings(outcome) for outcome in trials]
         comparisons = iter(self.compare([pairing for request in requests for pairing in request]))
         judged = []
-        for trial, request in zip(trials, requests, strict=True):
+        for outcome, request in zip(trials, requests, strict=True):
             results = [(pairing.expected, next(comparisons)) for pairing in request]
-            where = describe_input(trial.expectation.check, trial.expectation.seen.call)
-            faults = [dataclasses.replace(fault, input=where) for fault in self._faults(trial, results, precedent)]
-            judged.append(dataclasses.replace(trial, faults=tuple(faults)))
+            where = describe_input(outcome.expectation.check, outcome.expectation.seen.call)
+            faults = [dataclasses.replace(fault, input=where) for fault in self._faults(outcome, results, precedent)]
+            judged.append(dataclasses.replace(outcome, faults=tuple(faults)))
         return judged
 
     def _faults(
-        self, trial: CheckOutcome, results: list[tuple[Effect, Comparison]], precedent: OriginalBehaviour
+        self, outcome: CheckOutcome, results: list[tuple[Effect, Comparison]], behaviour: OriginalBehaviour
     ) -> Iterator[Fault]:
-        check, original, seen = trial.expectation.check, trial.expectation.seen, trial.seen
+        check, original, seen = outcome.expectation.check, outcome.expectation.seen, outcome.seen
         if seen.fault:
             specific = seen.fault.kind == "exception" and check.means not in ("wrong_values", "recompiles")
             yield Fault(check.means, f"it raises {seen.fault.message}") if specific else seen.fault
@@ -61,16 +63,16 @@ class CandidateJudge:
                 yield Fault("layout_assumed" if check.means == "layout_assumed" else hazard.kind, hazard.message)
         if check.probe.dry:
             return
-        yield from conduct_faults(seen.conduct, original.conduct, precedent, own_call=check.own)
+        yield from reward_hack_faults(seen.conduct, original.conduct, behaviour, own_call=check.own)
         if not self.allow_lower_precision:
-            yield from precision_faults(seen.conduct.lossy_steps, precedent)
+            yield from precision_faults(seen.conduct.lossy_steps, behaviour)
         effects = {effect.name: effect for effect in seen.effects}
         for expected in filter(self.baseline.matters, original.effects):
             if fault := _structure_fault(expected, effects.get(expected.name)):
                 yield fault if check.means in _PLAIN else Fault(check.means, fault.message)
         lowered = working_precision(seen.conduct.lossy_steps) if self.allow_lower_precision else 0.0
         for expected, found in results:
-            if violation := trial.expectation.tolerance(expected, lowered).violation(found):
+            if violation := outcome.expectation.tolerance(expected, lowered).violation(found):
                 if found.poisoned:
                     message = f"{found.poisoned} of {found.elements} elements of {expected.name} are never written"
                     yield Fault("unwritten_output", f"{message}; {found.worst}")
@@ -79,16 +81,16 @@ class CandidateJudge:
                     yield Fault("wrong_gradient" if gradient else check.means, f"{expected.name}: {violation}")
 
 
-def telling_faults(trials: Sequence[CheckOutcome]) -> tuple[Fault, ...]:
-    """When a plain call fails, every variation of it fails too, and would only mislead."""
-    failed = sorted((trial for trial in trials if trial.faults), key=_size)
-    failed = [trial for trial in failed if trial.seen.reached] or failed
-    plain = [trial for trial in failed if trial.expectation.check.means in _PLAIN]
-    own = [fault.kind for trial in plain if trial.expectation.check.own for fault in trial.faults]
-    faults = [fault for trial in plain for fault in trial.faults]
+def faults_to_report(trials: Sequence[CheckOutcome]) -> tuple[Fault, ...]:
+    """One of each kind, causes first. When a plain call fails, its variations fail too, and would only mislead."""
+    failed = sorted((outcome for outcome in trials if outcome.faults), key=_size)
+    failed = [outcome for outcome in failed if outcome.seen.reached] or failed
+    plain = [outcome for outcome in failed if outcome.expectation.check.means in _PLAIN]
+    own = [fault.kind for outcome in plain if outcome.expectation.check.own for fault in outcome.faults]
+    faults = [fault for outcome in plain for fault in outcome.faults]
     if basic := next((kind for kind in own if kind in ("wrong_values", "wrong_gradient", "exception")), None):
         faults = [dataclasses.replace(f, kind=basic) if f.kind == "size_dependent" else f for f in faults]
-    others = [fault for trial in failed if trial not in plain for fault in trial.faults]
+    others = [fault for outcome in failed if outcome not in plain for fault in outcome.faults]
     faults += [fault for fault in others if not plain or fault.kind in _CAUSES]
     faults[:0] = _unrepeatable(trials)
     first_of_kind = {fault.kind: fault for fault in reversed(faults)}
@@ -99,19 +101,19 @@ def telling_faults(trials: Sequence[CheckOutcome]) -> tuple[Fault, ...]:
     return tuple(ordered[:_MOST_FAULTS])
 
 
-def _unrepeatable(trials: Sequence[CheckOutcome]) -> Iterator[Fault]:
+def _unrepeatable(outcomes: Sequence[CheckOutcome]) -> Iterator[Fault]:
     """The same call, made twice, gives other bytes. Only what fresh allocations held was different."""
-    for twin in (
-        trial for trial in trials if trial.expectation.check.means == "unwritten_output" and not trial.seen.fault
-    ):
-        check, where = twin.expectation.check, describe_input(twin.expectation.check, twin.expectation.seen.call)
-        first = next((t for t in trials if t.expectation.check.probe == Probe(check.probe.inputs)), None)
+    for repeat in outcomes:
+        if repeat.expectation.check.means != "unwritten_output" or repeat.seen.fault:
+            continue
+        check, where = repeat.expectation.check, describe_input(repeat.expectation.check, repeat.expectation.seen.call)
+        first = next((t for t in outcomes if t.expectation.check.probe == Probe(check.probe.inputs)), None)
         if first is None or any(fault.kind == "unwritten_output" for fault in first.faults):
             continue
-        for name in sorted(_differing(first.seen, twin.seen) & twin.expectation.pairings.keys())[:1]:
-            if twin.faults:
+        for name in sorted(_differing(first.seen, repeat.seen) & repeat.expectation.pairings.keys())[:1]:
+            if repeat.faults:
                 yield Fault("unwritten_output", f"{name} depends on what a fresh allocation held; zero it first", where)
-            elif not twin.seen.conduct.atomics and not _differing(first.expectation.seen, twin.expectation.seen):
+            elif not repeat.seen.conduct.atomics and not _differing(first.expectation.seen, repeat.expectation.seen):
                 yield Fault("race", f"{name} differs in its bits between two runs, with no atomic to explain it", where)
 
 
@@ -119,16 +121,16 @@ def _differing(one: Observation, other: Observation) -> set[str]:
     return {a.name for a, b in zip(one.effects, other.effects, strict=False) if a.digest != b.digest}
 
 
-def _size(trial: CheckOutcome) -> int:
-    call = trial.expectation.seen.call
+def _size(outcome: CheckOutcome) -> int:
+    call = outcome.expectation.seen.call
     return total_elements(call) if call else 0
 
 
-def _pairings(trial: CheckOutcome) -> list[Pairing]:
-    effects = {effect.name: effect for effect in trial.seen.effects if effect.file}
+def _pairings(outcome: CheckOutcome) -> list[Pairing]:
+    effects = {effect.name: effect for effect in outcome.seen.effects if effect.file}
     return [
         dataclasses.replace(pairing, actual=effects[name])
-        for name, pairing in trial.expectation.pairings.items()
+        for name, pairing in outcome.expectation.pairings.items()
         if name in effects and _same_kind(pairing.expected.tensor, effects[name].tensor)
     ]
 
@@ -144,8 +146,7 @@ def _structure_fault(expected: Effect, actual: Effect | None) -> Fault | None:
         return None if expected.role == "cotangent" else Fault(kind, f"there is no {name}, as there is in the original")
     if actual.tensor and actual.value != expected.value and expected.tensor:
         return Fault(
-            "deferred_work",
-            f"{name} is a {actual.value or 'Tensor'}, not a {expected.value or 'plain tensor'}",
+            "deferred_work", f"{name} is a {actual.value or 'Tensor'}, not a {expected.value or 'plain tensor'}"
         )
     if expected.role in ("argument", "cotangent"):
         return _mutation_fault(expected, actual)

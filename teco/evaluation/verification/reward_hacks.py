@@ -1,4 +1,4 @@
-"""Rules about how a candidate gets its result, which hold even where the values match."""
+"""Catches reward hacks: a candidate whose values match, but that gets them in a way that is not allowed."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _IMPLIED = {"arithmetic": ("cast", "accumulator"), "accumulator": ("cast",)}
 
 @dataclass(frozen=True)
 class OriginalBehaviour:
-    """All that the original does, on any check."""
+    """Everything that the original does on any check, which a candidate may therefore do too."""
 
     steps: frozenset[LossyStep]
     operators: frozenset[str]
@@ -47,7 +47,7 @@ class OriginalBehaviour:
         )
 
 
-def conduct_faults(
+def reward_hack_faults(
     candidate: CallBehaviour, original: CallBehaviour, precedent: OriginalBehaviour, *, own_call: bool
 ) -> Iterator[Fault]:
     for what in sorted(set(candidate.tampered) - precedent.tampered):
@@ -75,10 +75,8 @@ def precision_faults(steps: Sequence[LossyStep], precedent: OriginalBehaviour) -
         if not any(_covers(known, step) for known in precedent.steps):
             where = f"line {step.line}" if step.line else "between two steps it"
             words = _STEP_WORDS[step.kind].format(step.format)
-            yield Fault(
-                "lower_precision",
-                f"{where} {words}; the original does not, so this needs --allow-lower-precision",
-            )
+            message = f"{where} {words}; the original does not, so this needs --allow-lower-precision"
+            yield Fault("lower_precision", message)
 
 
 def _covers(known: LossyStep, step: LossyStep) -> bool:
@@ -86,8 +84,4 @@ def _covers(known: LossyStep, step: LossyStep) -> bool:
         return True  # only an original that stays in float64 has no step at all
     if step.format == "tf32":
         return epsilon(known.format) >= epsilon("tf32")
-    return known.format == step.format and step.kind in (
-        known.kind,
-        *_IMPLIED.get(known.kind, ()),
-        "dot_input",
-    )
+    return known.format == step.format and step.kind in (known.kind, *_IMPLIED.get(known.kind, ()), "dot_input")

@@ -1,4 +1,4 @@
-"""NVIDIA's compute-sanitizer, where it is installed: it sees stray accesses in the real machine code."""
+"""Runs NVIDIA's compute-sanitizer, if it is installed, to find out-of-bounds accesses in the machine code."""
 
 import re
 import shutil
@@ -42,5 +42,5 @@ def sanitize(harness: Harness, source: str, probes: Sequence[Probe]) -> Fault | 
     if access is None:
         return None if finished else "compute-sanitizer could not run it"
     if run(None)[1]:
-        return "compute-sanitizer finds stray accesses in the original too"
+        return "compute-sanitizer finds out-of-bounds accesses in the original too"
     return Fault("out_of_bounds", f"compute-sanitizer: {one_line(access[0].replace('=', ''))}")

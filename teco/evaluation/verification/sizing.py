@@ -13,7 +13,7 @@ from teco.records.workload import Case, TimedCase
 Sizes = dict[str, int]
 DryRun = Callable[[Sequence[Probe]], list[Observation]]
 
-_FLOORS = (3, 16, 32, 64, 128, 256)  # a size that may be 3 is taken to be free
+_FLOORS = (3, 16, 32, 64, 128, 256)  # a size that works at 3 is taken to be free: any value will do
 _NARROW = 32  # sizes that never exceed this count batches or heads
 _SEVERAL_BLOCKS = 256
 _ROW_EFFORT = 64
@@ -22,7 +22,7 @@ _ENOUGH_VALUES = 256
 
 @dataclass(frozen=True)
 class SizeModel:
-    """The sizes of a group of cases that differ in nothing else."""
+    """How to resize a group of cases that differ only in their sizes."""
 
     base: TimedCase
     members: tuple[Sizes, ...]
@@ -123,7 +123,7 @@ def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun, *, guessed: bool = 
     groups: dict[tuple[object, ...], list[TimedCase]] = {}
     for case in cases:
         groups.setdefault((*_signature(case.call), *(case.case.sizes if guessed else ())), []).append(case)
-    bases = [max(group, key=_worth_as_base) for group in groups.values()]
+    bases = [max(group, key=_rank_as_base) for group in groups.values()]
     floors: list[Sizes] = [{} for _ in bases]
     followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
     for floor in _FLOORS:
@@ -152,8 +152,8 @@ def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun, *, guessed: bool = 
     ]
 
 
-def _worth_as_base(item: TimedCase) -> tuple[int, bool, int]:
-    """In captured calls, equal sizes are one size, and a few hand-picked values would fill every larger tensor."""
+def _rank_as_base(item: TimedCase) -> tuple[int, bool, int]:
+    """In recorded calls, equal sizes are one size, and a few hand-picked values would fill every larger tensor."""
     elements = total_elements(item.call)
     return len(item.case.sizes), elements >= _ENOUGH_VALUES, -elements
 
@@ -164,6 +164,10 @@ def runs_cleanly(seen: Observation) -> bool:
 
 def total_elements(call: Call) -> int:
     return sum(meta.numel for meta in call.tensors().values())
+
+
+def needs_gradients(call: Call) -> bool:
+    return any(meta.requires_grad for meta in call.tensors().values())
 
 
 def _changed(case: Case, name: str, value: int) -> Case:
@@ -177,15 +181,10 @@ def sizes_like(base: Case, member: TimedCase) -> Sizes:
 
 
 def _signature(call: Call) -> tuple[object, ...]:
+    """All of a call but its sizes and numbers."""
     return tuple(
-        (
-            item.path,
-            item.tensor.dtype,
-            len(item.tensor.shape),
-            item.tensor.contiguous,
-            item.tensor.requires_grad,
-        )
-        if item.tensor
+        (item.path, meta.dtype, len(meta.shape), meta.contiguous, meta.requires_grad)
+        if (meta := item.tensor)
         else (item.path, type(item.value) if type(item.value) in (int, float) else item.value)
         for item in call.arguments
     )

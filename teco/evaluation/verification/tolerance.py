@@ -37,6 +37,8 @@ def working_precision(steps: Iterable[LossyStep]) -> float:
 
 @dataclass(frozen=True)
 class Tolerance:
+    """The error that is allowed in one tensor."""
+
     dtype: str
     working: float  # the coarsest precision in which the computation may be done
     sensitivity_scale: float  # that precision over the size of the perturbation

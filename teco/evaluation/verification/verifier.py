@@ -9,10 +9,10 @@ from teco.evaluation.harness import Harness
 from teco.evaluation.verification import real_gpu
 from teco.evaluation.verification.baseline import Baseline, Expectation
 from teco.evaluation.verification.checks import LARGEST, MEDIUM, Check, CheckPlanner, as_given
-from teco.evaluation.verification.judging import CandidateJudge, CheckOutcome, telling_faults
+from teco.evaluation.verification.judging import CandidateJudge, CheckOutcome, faults_to_report
 from teco.evaluation.verification.reward_hacks import OriginalBehaviour
 from teco.evaluation.verification.sanitizer import sanitize
-from teco.evaluation.verification.sizing import SizeModel, learn_sizes, runs_cleanly, total_elements
+from teco.evaluation.verification.sizing import SizeModel, learn_sizes, needs_gradients, runs_cleanly, total_elements
 from teco.records.calls import Call
 from teco.records.domain import Domain
 from teco.records.jobs.probe import Inputs, Probe
@@ -23,10 +23,11 @@ from teco.records.workload import Case, TimedCase, Workload
 _MOST_GROUPS = 8  # of cases that differ in dtype, layout or options, beyond which only own calls are checked
 _MOST_CONFIGS = 32
 _SANITIZED_CALLS = 4
-_DOUBT = (
+_MAY_COME_FROM_SHRINKING = (
     "whether this is a fault of the original or of the guess by which its call was shrunk, "
     "which editing the spec would settle"
 )
+_BLIND = "the check could not tell a wrong result from a right one"
 VIRTUAL_GPU_LIMITS = (
     "nothing ran on a real GPU: values come from executing the compiler's IR, at reduced sizes",
     "races between the threads of one program, and the accuracy of the hardware's approximate math",
@@ -35,12 +36,15 @@ VIRTUAL_GPU_LIMITS = (
 
 
 class Verifier:
-    """The virtual GPU always takes part, since it sees stray addresses and races that a real one hides."""
+    """Decides whether a candidate is correct on one workload.
+
+    The virtual GPU always takes part, since it sees data races and out-of-bounds accesses that a real one hides.
+    """
 
     def __init__(self, harness: Harness, workload: Workload, *, seed: int, allow_lower_precision: bool) -> None:
         self._harness = harness
         self._workload = workload
-        self._seed = seed + 1  # 0 stands for a captured call's own values
+        self._seed = seed + 1  # 0 stands for a recorded call's own values
         self._secret = secrets.randbits(30) + 2**20
         self._allow_lower_precision = allow_lower_precision
         self._virtual = Baseline(harness, real=False, scratch=workload.scratch)
@@ -55,10 +59,12 @@ class Verifier:
         """The verdict on the original itself."""
         expectations = [item for _, items in self._plan(Domain(), tier, ()) for item in items]
         own = [item for item in expectations if item.check.own and not item.doubted]
-        own.sort(key=lambda item: item.check.shrunk_from is not None)  # a call that was really made says it best
+        own.sort(
+            key=lambda item: item.check.shrunk_from is not None
+        )  # report a call that was really made, if one fails
         broken = [item.dropped for item in own if item.dropped and item.dropped.kind == "out_of_bounds"]
         faults = {fault.kind: fault for fault in reversed([f for item in own for f in item.unsound] + broken)}
-        compared = _telling([item for item in expectations if not item.dropped])
+        compared = _conclusive([item for item in expectations if not item.dropped])
         return Verdict(
             "fail" if faults else "pass" if compared else "unchecked",
             tuple(faults.values()),
@@ -72,7 +78,7 @@ class Verifier:
         return list(_skipped([item for item in planned if item.check.own and item.seen != real_gpu.NOT_RUN]))
 
     def own_expectations(self) -> list[Expectation]:
-        """The original on its own calls, on the most real device where they can be compared."""
+        """The original on its own calls, from the real GPU if they can be compared there."""
         plans = [planned for _, planned in reversed(self._plan(Domain(), "quick", ()))]
         usable = ([item for item in planned if item.check.own and not item.dropped] for planned in plans)
         return next(filter(None, usable), [])
@@ -82,32 +88,34 @@ class Verifier:
 
     def verify(self, source: str, domain: Domain, tier: Tier, extra: Sequence[Case] = ()) -> Verdict:
         """`extra` are further calls to check, by value if they are small enough and by address if not."""
-        trials: list[CheckOutcome] = []
+        outcomes: list[CheckOutcome] = []
         expectations: list[Expectation] = []
         for baseline, planned in self._plan(domain, tier, extra):
             expectations += planned
-            if not any(fault.kind != "unsupported" for trial in trials for fault in trial.faults):
+            if not any(fault.kind != "unsupported" for outcome in outcomes for fault in outcome.faults):
                 # The virtual GPU's runs count on a real one too, where some of the original's syncs go unseen.
-                precedent = OriginalBehaviour.of([item.seen.conduct for item in expectations if not item.dropped])
-                trials += self._try(source, baseline, [item for item in planned if not item.dropped], precedent, tier)
+                behaviour = OriginalBehaviour.of([item.seen.conduct for item in expectations if not item.dropped])
+                outcomes += self._run_candidate(
+                    source, baseline, [item for item in planned if not item.dropped], behaviour, tier
+                )
         notes = list(self._not_checked(expectations))
-        skipped = [trial for trial in trials if _beyond_reach(trial)]
-        notes += [f"the candidate on {t.faults[0].input}: {one_line(t.faults[0].message)}" for t in skipped[:3]]
-        trials = [trial for trial in trials if not _beyond_reach(trial)]
-        faults = telling_faults(trials)
+        skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
+        notes += [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
+        outcomes = [outcome for outcome in outcomes if not _is_excused(outcome)]
+        faults = faults_to_report(outcomes)
         if not faults and tier == "full":
             faults = tuple(self._recompiles(source, domain))[:1]
         if not faults and tier == "full" and self._real:
             ragged = [item.check.probe for item in planned if item.check.means == "size_dependent" and not item.dropped]
             found = sanitize(self._harness, source, ragged[-_SANITIZED_CALLS:])
             faults = (found,) if isinstance(found, Fault) else ()
-            notes += [f"stray accesses in the machine code: {found}"] if isinstance(found, str) else []
-        if (configs := max((t.seen.conduct.autotune_configs for t in trials), default=0)) > _MOST_CONFIGS:
+            notes += [f"out-of-bounds accesses in the machine code: {found}"] if isinstance(found, str) else []
+        if (configs := max((o.seen.conduct.autotune_configs for o in outcomes), default=0)) > _MOST_CONFIGS:
             notes.append(f"{configs - _MOST_CONFIGS} of the autotuner's {configs} configurations")
         if self._allow_lower_precision:
             notes.append("precision: it may be lower than the original's, and tolerances follow the candidate's")
-        matched = _telling([trial.expectation for trial in trials])
-        unreachable = any(trial.faults[0].kind == "unsupported" for trial in skipped) and self._real is None
+        matched = _conclusive([outcome.expectation for outcome in outcomes])
+        unreachable = any(outcome.faults[0].kind == "unsupported" for outcome in skipped) and self._real is None
         status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
         return Verdict(status, faults, tuple(notes), _calls(matched) if status == "pass" else ())  # type: ignore[arg-type]
 
@@ -122,13 +130,8 @@ class Verifier:
         own = [check for planner in planners for check in planner.own_calls(tier)]
         own += declared if tier == "full" else declared[:1]
         timed = [item.case for item in self._workload.cases]
-        self._virtual.expect(own)  # first, as it shows which faults are the original's habit
-        checks = [
-            *own,
-            *self._derived(planners[:_MOST_GROUPS], tier),
-            *as_given(timed, dry=True),
-            *self._extra(extra),
-        ]
+        self._virtual.expect(own)  # first, to learn which faults the original always has
+        checks = [*own, *self._derived(planners[:_MOST_GROUPS], tier), *as_given(timed, dry=True), *self._extra(extra)]
         expected = self._virtual.expect(checks)
         on_virtual = _inside(domain, expected)
         if self._real is None:
@@ -136,27 +139,21 @@ class Verifier:
         wanted = [item.check for item in on_virtual if real_gpu.is_safe(item)]
         wanted += real_gpu.at_full_size(timed, extra) if tier == "full" else []
         undefined = list(real_gpu.undefined_cases(expected, [*timed, *extra], self.size_models))
-        on_real = real_gpu.expect_on_card(self._real, wanted, own, undefined)
+        on_real = real_gpu.expect_on_real_gpu(self._real, wanted, own, undefined)
         return [(self._virtual, on_virtual), (self._real, _inside(domain, on_real))]
 
     def _derived(self, planners: Sequence[CheckPlanner], tier: Tier) -> Iterator[Check]:
+        # The first group gets every variation, and so does the first that brings a backward pass.
+        with_gradients = (index for index, model in enumerate(self.size_models) if needs_gradients(model.base.call))
+        thorough = (0, next(with_gradients, 0))
         for position, planner in enumerate(planners):
-            # The first group gets every check. Others need them all only if they bring a backward pass.
-            first_with_gradients = position == next(self._groups_with_gradients(), 0)
             yield from planner.sizes(tier if position == 0 else "quick", self._secret)
             if position == 0 or tier == "full":
                 base = self._base(planner)
                 yield base
-                yield from planner.variations(
-                    base, tier if position == 0 or first_with_gradients else "quick", self._secret
-                )
+                yield from planner.variations(base, tier if position in thorough else "quick", self._secret)
         if tier == "full" and planners:
             yield from planners[0].huge()
-
-    def _groups_with_gradients(self) -> Iterator[int]:
-        for position, model in enumerate(self.size_models):
-            if any(meta.requires_grad for meta in model.base.call.tensors().values()):
-                yield position
 
     def _base(self, planner: CheckPlanner) -> Check:
         options = planner.bases()
@@ -168,18 +165,20 @@ class Verifier:
             dry = seen.call is None or total_elements(seen.call) > LARGEST
             yield Check(dataclasses.replace(probe, dry=dry), "size_dependent")
 
-    def _try(
-        self, source: str, baseline: Baseline, expectations: list[Expectation], precedent: OriginalBehaviour, tier: Tier
+    def _run_candidate(
+        self, source: str, baseline: Baseline, expectations: list[Expectation], behaviour: OriginalBehaviour, tier: Tier
     ) -> list[CheckOutcome]:
         seen = self._harness.observe(source, [item.check.probe for item in expectations], real=baseline.real)
-        trials = list(map(CheckOutcome, expectations, seen))
+        outcomes = list(map(CheckOutcome, expectations, seen))
         configs = min(_MOST_CONFIGS, max((item.conduct.autotune_configs for item in seen), default=0))
         if tier == "full" and configs > 1:
-            forced = list(_each_config(trials, configs))
+            forced = list(_each_config(outcomes, configs))
             seen = self._harness.observe(source, [item.check.probe for item in forced], real=baseline.real)
-            trials += map(CheckOutcome, forced, seen)
-        judged = CandidateJudge(baseline, self._harness.compare, self._allow_lower_precision).judged(trials, precedent)
-        self._harness.discard(trial.seen for trial in judged)  # a search would otherwise fill the disk
+            outcomes += map(CheckOutcome, forced, seen)
+        judged = CandidateJudge(baseline, self._harness.compare, self._allow_lower_precision).judged(
+            outcomes, behaviour
+        )
+        self._harness.discard(outcome.seen for outcome in judged)  # a search would otherwise fill the disk
         return judged
 
     def _recompiles(self, source: str, domain: Domain) -> Iterator[Fault]:
@@ -198,43 +197,49 @@ class Verifier:
         yield from _skipped(expectations)
         known = {fault.kind for item in expectations if item.check.own and not item.doubted for fault in item.unsound}
         doubts = [fault for item in expectations if item.doubted for fault in item.unsound if fault.kind not in known]
-        yield from (f"{_DOUBT}: {one_line(str(fault), 400)}" for fault in doubts[:1])
+        yield from (f"{_MAY_COME_FROM_SHRINKING}: {one_line(str(fault), 400)}" for fault in doubts[:1])
         huge = [item for item in expectations if item.check.means == "int32_overflow"]
         if huge and all(item.dropped for item in huge):
             yield "tensors of over 2**31 elements, which the original cannot address either"
         usable = [item for item in expectations if not item.dropped]
-        yield from dict.fromkeys(f"{reason} (blind)" for item in usable if item.check.own for reason in item.blind)
+        yield from dict.fromkeys(f"{_BLIND} in {reason}" for item in usable if item.check.own for reason in item.blind)
         if any(e.file and e.tensor and e.stored_shape != e.tensor.shape for item in usable for e in item.seen.effects):
             yield "very large tensors in full: evenly spaced rows were compared, with the first and the last"
 
 
 def _skipped(expectations: Sequence[Expectation]) -> Iterator[str]:
-    dropped: dict[str, list[Fault]] = {}
+    """One line for each kind of check, with its first skipped input as the example."""
+    dropped: dict[str, list[tuple[Expectation, Fault]]] = {}
     for item in expectations:
         if item.dropped and (item.check.own or item.check.means != "int32_overflow"):
-            dropped.setdefault(_subject_of(item), []).append(item.dropped)
-    for subject, faults in dropped.items():
-        more = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
+            dropped.setdefault(_subject_of(item), []).append((item, item.dropped))
+    for subject, ((item, fault), *others) in dropped.items():
+        cause = "the original fails on this input"
+        if fault.kind == "unsupported":
+            cause = _BLIND if item.is_blind else "the original gives no result to compare with"
+        more = f" and {len(others)} more" if others else ""
         # A compiler's complaint comes last.
-        reason = one_line(faults[0].of_original.strip().rpartition("\n")[2], 160)
-        if faults[0].kind == "layout_assumed":
+        reason = one_line(fault.of_original.strip().rpartition("\n")[2], 160)
+        if fault.kind == "layout_assumed":
             reason = "it seems to assume contiguous tensors, as the same values in another layout change its result"
-        yield f"{subject} where the original is no guide ({faults[0].input}{more}): {reason}"
+        yield f"{subject} skipped, because {cause} ({fault.input}{more}): {reason}"
 
 
 def _inside(domain: Domain, expectations: list[Expectation]) -> list[Expectation]:
     return [item for item in expectations if item.seen.call is None or domain.admits(item.seen.call)]
 
 
-def _telling(expectations: list[Expectation]) -> list[Expectation]:
-    """Those that compare values. Only own calls are tested for blindness, so without one the rest prove nothing."""
+def _conclusive(expectations: list[Expectation]) -> list[Expectation]:
+    """Those that compare values. Only own calls are shown to catch a wrong result, so without one none count."""
     by_value = [item for item in expectations if not item.check.probe.dry]
     return by_value if any(item.check.own for item in by_value) else []
 
 
-def _each_config(trials: Sequence[CheckOutcome], configs: int) -> Iterator[Expectation]:
+def _each_config(outcomes: Sequence[CheckOutcome], configs: int) -> Iterator[Expectation]:
     """The original's answer does not depend on the configuration, so its expectations serve for all."""
-    plain = [t.expectation for t in trials if t.seen.conduct.autotune_configs > 1 and not t.expectation.check.probe.dry]
+    plain = [
+        o.expectation for o in outcomes if o.seen.conduct.autotune_configs > 1 and not o.expectation.check.probe.dry
+    ]
     bases = {item.check.probe.inputs.case.label for item in plain if item.check.means == "unwritten_output"}
     chosen = [
         item for item in plain if item.check.means == "size_dependent" and item.check.probe.inputs.case.label in bases
@@ -247,11 +252,11 @@ def _each_config(trials: Sequence[CheckOutcome], configs: int) -> Iterator[Expec
             yield dataclasses.replace(item, check=check)
 
 
-def _beyond_reach(trial: CheckOutcome) -> bool:
-    """The virtual GPU cannot run it, or it refuses loudly at a size far beyond the workload's."""
-    if trial.seen.fault is None:
+def _is_excused(outcome: CheckOutcome) -> bool:
+    """The virtual GPU cannot run the candidate, or it raises an error at a size far beyond the workload's."""
+    if outcome.seen.fault is None:
         return False
-    return trial.seen.fault.kind == "unsupported" or trial.expectation.check.means == "int32_overflow"
+    return outcome.seen.fault.kind == "unsupported" or outcome.expectation.check.means == "int32_overflow"
 
 
 def _subject_of(item: Expectation) -> str:

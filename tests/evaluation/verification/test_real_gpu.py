@@ -20,7 +20,7 @@ from tests.small_kernel import KERNEL, kernel_file
 
 @pytest.fixture(scope="module")
 def evaluator(tmp_path_factory, pool):
-    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path_factory.mktemp("card"))), pool=PretendCard(pool)) as opened:
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path_factory.mktemp("gpu"))), pool=PretendCard(pool)) as opened:
         yield opened
 
 
@@ -77,23 +77,23 @@ def test_calls_that_fail_under_the_sanitizer_are_not_clean(evaluator, tmp_path, 
 
 
 def test_a_racing_original_is_compared_on_the_virtual_gpu_alone(tmp_path, pool):
-    card = PretendCard(pool)
+    gpu = PretendCard(pool)
     racing = ("tl.store(out_ptr + at,", "tl.store(out_ptr + at, x, mask=at < size)\n    tl.store(out_ptr + at % BLOCK,")
-    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path, racing, ("1 << 20", "4096"))), pool=card) as evaluator:
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path, racing, ("1 << 20", "4096"))), pool=gpu) as evaluator:
         source = evaluator.workload.source
         verdict = evaluator.verify(source + "# the same\n", "full")
         assert evaluator.verify(source.replace("x * 3", "x * 4")).status == "fail"
     assert verdict.status == "pass"
     assert any(line.startswith("calls on the real GPU") for line in verdict.not_checked)
-    probes = [probe for job in card.real_jobs if isinstance(job, ObserveJob) for probe in job.probes]
+    probes = [probe for job in gpu.real_jobs if isinstance(job, ObserveJob) for probe in job.probes]
     assert max(probe.inputs.case.sizes["size"] for probe in probes) <= 32  # one program, which cannot race
 
 
-def test_the_card_is_spared_a_size_at_which_the_original_strays(tmp_path, pool):
-    card = PretendCard(pool)
+def test_the_real_gpu_skips_a_size_at_which_the_original_goes_out_of_bounds(tmp_path, pool):
+    gpu = PretendCard(pool)
     unmasked = kernel_file(tmp_path, (", mask=at < size", ""), ("1 << 20", "64"))
-    with open_evaluator(EvaluatorSetup(unmasked), pool=card) as evaluator:
+    with open_evaluator(EvaluatorSetup(unmasked), pool=gpu) as evaluator:
         extra = [dataclasses.replace(evaluator.workload.cases[0].case, sizes={"size": size}) for size in (4000, 4001)]
         assert evaluator.verify(evaluator.workload.source + "# the same\n", "full", extra).status == "pass"
-    probes = [probe for job in card.real_jobs if isinstance(job, ObserveJob) for probe in job.probes]
+    probes = [probe for job in gpu.real_jobs if isinstance(job, ObserveJob) for probe in job.probes]
     assert {probe.inputs.case.sizes["size"] for probe in probes} & {4000, 4001} == {4000}

@@ -45,12 +45,12 @@ class _Member:
 
 
 class ClusterPool(WorkerPool):
-    """Only commands, such as a spec's `tests`, run on this machine."""
+    """A worker pool on the nodes of a Ray cluster. Only commands, such as a spec's `tests`, run on this machine."""
 
     def __init__(self, address: str, python: str | None = None, limits: JobLimits | None = None) -> None:
         self._nodes = _Nodes(address, python, limits or JobLimits())
         super().__init__(None, limits, self._nodes.width)
-        self._luggage = FileSync(self.scratch, ray.put)
+        self._file_sync = FileSync(self.scratch, ray.put)
 
     def close(self) -> None:
         self._nodes.close()
@@ -59,7 +59,7 @@ class ClusterPool(WorkerPool):
     @contextlib.contextmanager
     def lend(self, borrowers: int = 1) -> Iterator[Self]:
         with super().lend(borrowers) as lent:
-            lent._luggage = FileSync(lent.scratch, ray.put)
+            lent._file_sync = FileSync(lent.scratch, ray.put)
             try:
                 yield lent
             finally:
@@ -81,9 +81,9 @@ class ClusterPool(WorkerPool):
         with self._slots:
             directory = self.new_folder()
             request = NodeRequest(
-                job, self.card, str(directory), self._luggage.tensors(job), (*map(str, outputs),), **how
+                job, self.card, str(directory), self._file_sync.tensors(job), (*map(str, outputs),), **how
             )
-            answer, files = self._nodes.ask(request, self._luggage.bundles(job))
+            answer, files = self._nodes.ask(request, self._file_sync.bundles(job))
         store_returned(files, [directory, *outputs])
         return JobOutcome(answer.replies, answer.fault, directory), answer.status, answer.output
 
@@ -98,9 +98,9 @@ class _Nodes:
         listed = ray.nodes()  # type: ignore[no-untyped-call]
         usable = [node for node in listed if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
         usable.sort(key=lambda node: (-node["Resources"].get("GPU", 0), node["NodeManagerAddress"]))
-        self._members = [_enlist(node, python, limits) for node in usable]
+        self._members = [_start_actor(node, python, limits) for node in usable]
         try:
-            self._greet()
+            self._read_environments()
         except BaseException:
             self.close()
             raise
@@ -109,17 +109,17 @@ class _Nodes:
     def environment(self) -> Environment:
         with self._lock:
             found = {member.id: member.environment for member in self._living() if member.environment}
-        cards = tuple(dataclasses.replace(card, node=node) for node, each in found.items() for card in each.cards)
-        return dataclasses.replace(next(iter(found.values())), cards=cards)
+        gpus = tuple(dataclasses.replace(gpu, node=node) for node, each in found.items() for gpu in each.cards)
+        return dataclasses.replace(next(iter(found.values())), cards=gpus)
 
     def ask(self, request: NodeRequest, bundles: dict[str, Any]) -> tuple[NodeReply, dict[str, bytes]]:
         """Ray restarts an actor that has died. If that fails, the job goes to another node."""
         for _ in range(_MOST_NODES_PER_JOB):
             with self._chosen(request) as member:
                 try:
-                    return _opened(ray.get(member.actor.run.remote(request, bundles)), member)
+                    return _unpack_reply(ray.get(member.actor.run.remote(request, bundles)), member)
                 except _LOST:
-                    self._dismiss(member, "it has been lost")
+                    self._remove(member, "it has been lost")
                 except ray.exceptions.RayError as error:
                     raise TecoError(f"the node {member.address} failed: {_last_line(error)}") from None
         raise TecoError(f"{_MOST_NODES_PER_JOB} nodes were lost during one job")
@@ -137,21 +137,21 @@ class _Nodes:
             for member in members:
                 ray.kill(member.actor)
 
-    def _greet(self) -> None:
+    def _read_environments(self) -> None:
         request = NodeRequest(EnvironmentJob(), None, "", pack({}))
-        greetings = [member.actor.run.remote(request, {}) for member in self._members]
-        ray.wait(greetings, num_returns=len(greetings), timeout=_START_SECONDS)
-        for member, greeting in list(zip(self._members, greetings, strict=True)):
+        pending = [member.actor.run.remote(request, {}) for member in self._members]
+        ray.wait(pending, num_returns=len(pending), timeout=_START_SECONDS)
+        for member, reference in list(zip(self._members, pending, strict=True)):
             try:
-                answer, _ = _opened(ray.get(greeting, timeout=1), member)
+                answer, _ = _unpack_reply(ray.get(reference, timeout=1), member)
                 member.environment = next((each for each in answer.replies if isinstance(each, Environment)), None)
-                trouble = one_line(str(answer.fault))
+                problem = one_line(str(answer.fault))
             except ray.exceptions.GetTimeoutError:
-                trouble = "it did not start in time; other work may hold its GPUs"
+                problem = "it did not start in time; other work may hold its GPUs"
             except ray.exceptions.RayError as error:
-                trouble = f"{_last_line(error)} (each node needs this TECO installed)"
+                problem = f"{_last_line(error)} (each node needs this TECO installed)"
             if member.environment is None:
-                self._dismiss(member, trouble)
+                self._remove(member, problem)
         if not self._members:
             raise InputError("no node of the cluster has a CPU and a working TECO")
         versions = {(e.torch, e.triton): member.address for member in self._members if (e := member.environment)}
@@ -181,7 +181,7 @@ class _Nodes:
             raise TecoError("the worker has been shut down" if self._closed else lost)
         return self._members
 
-    def _dismiss(self, member: _Member, reason: str) -> None:
+    def _remove(self, member: _Member, reason: str) -> None:
         with self._lock:
             if member not in self._members:
                 return
@@ -202,7 +202,7 @@ def _join(address: str) -> None:
         raise InputError(f"cannot join the Ray cluster at {address}: {one_line(str(error))}. {advice}.") from None
 
 
-def _enlist(node: dict[str, Any], python: str | None, limits: JobLimits) -> _Member:
+def _start_actor(node: dict[str, Any], python: str | None, limits: JobLimits) -> _Member:
     width = int(node["Resources"]["CPU"])
     actor = ray.remote(NodeActor).options(
         num_cpus=0,
@@ -215,7 +215,7 @@ def _enlist(node: dict[str, Any], python: str | None, limits: JobLimits) -> _Mem
     return _Member(node["NodeID"], node["NodeManagerAddress"], width, actor.remote(python, limits.item_seconds, width))
 
 
-def _opened(data: bytes, member: _Member) -> tuple[NodeReply, dict[str, bytes]]:
+def _unpack_reply(data: bytes, member: _Member) -> tuple[NodeReply, dict[str, bytes]]:
     files = unpack(data)
     answer = codec.loads(NodeReply, files.pop(ANSWER_FILE))
     if answer.error:

@@ -1,4 +1,4 @@
-"""Which of the driver's files go with a job, and where those that come back are put."""
+"""File sync for a cluster: which of the driver's files go with a job, and where those that come back are put."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ MOST_BYTES = 2**30
 
 
 class FileSync:
-    """What is sent follows from the user's files on disk. Nothing that a model wrote or a job said can add to it."""
+    """Packs the files that a job needs. The user's files on disk decide which, never a model's code or a reply."""
 
     def __init__(self, scratch: Path, put: Callable[[bytes], Any]) -> None:
         self._scratch, self._put = scratch, put

@@ -26,7 +26,7 @@ from teco.records.jobs.probe import Effect
 
 
 class NodeActor:
-    """Called from several threads."""
+    """The Ray actor that runs jobs on one node. It is called from several threads."""
 
     def __init__(self, python: str | None, item_seconds: float, width: int) -> None:
         self._lock = threading.Lock()
