@@ -23,15 +23,8 @@ from teco.dispatch.conditions import (
     Within,
 )
 
-BUILTINS = {"isinstance", "hasattr", "len", "repr", "sorted", "type"} | {
-    "bool",
-    "int",
-    "float",
-    "str",
-    "tuple",
-    "list",
-    "dict",
-}
+_SCALAR_TYPES = ("bool", "int", "float", "str")
+BUILTINS = {"isinstance", "hasattr", "len", "repr", "sorted", "type", "tuple", "list", "dict", *_SCALAR_TYPES}
 _CLASSES = {
     "tensor": ["torch.Tensor"],
     "object": ["torch.Tensor"],
@@ -114,19 +107,15 @@ class ConditionWriter:
     def _is_a(self, condition: IsA) -> str:
         path, kind = condition.path, condition.kind
         owner, _, attribute = path.rpartition(".")
-        exists = (
-            f'{self._builtin("hasattr")}({owner}, "{attribute}") and ' if owner and attribute.isidentifier() else ""
-        )
+        is_attribute = owner and attribute.isidentifier()
+        exists = f'{self._builtin("hasattr")}({owner}, "{attribute}") and ' if is_attribute else ""
         if kind == "None":
             return f"{exists}{path} is None"
-        if kind in ("bool", "int", "float", "str"):
+        if kind in _SCALAR_TYPES:
             return f"{exists}{self._builtin('type')}({path}) is {self._builtin(kind)}"
         classes = _tuple([self._builtin(name) for name in _CLASSES[kind]])
         test = f"{self._builtin('isinstance')}({path}, {classes})"
-        if kind in (
-            "object",
-            "record",
-        ):  # all that is known of it, and the repr of a tensor would read the GPU
+        if kind in ("object", "record"):  # only known not to be a tensor, whose repr would read GPU memory
             return f"{exists}not {test}"
         return f"{exists}{test} and not {path}" if kind == "empty" else exists + test
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from teco.dispatch.conditions import (
     Aligned,
     AnyOf,
+    Aspect,
     CallProperties,
     Condition,
     Equal,
@@ -34,6 +35,7 @@ NUMEL_REACH = 4
 _INT32_MAX = 2**31 - 1
 _LARGEST_OPTION = 8  # an integer that stays this small is an axis or a mode, not a size
 _EXAMPLES = 6
+_STRUCTURE_ASPECTS: dict[str, Aspect] = {"tensor": "rank", "sequence": "length", "dict": "keys", "module": "class"}
 
 _TORCH_CONSTANT = re.compile(r"torch\.\w+")
 # A repr that was cut short cannot be compared, and one that shows a tensor would read the GPU.
@@ -97,12 +99,8 @@ def structure_of(target: Target, facts: CallProperties) -> tuple[Condition, ...]
         if path in packed:
             continue
         structure.append(IsA(path, kind))
-        if kind in ("tensor", "sequence"):
-            structure.append(equals(Term(path, "rank" if kind == "tensor" else "length"), facts))
-        elif kind == "dict":
-            structure.append(equals(Term(path, "keys"), facts))
-        elif kind == "module":
-            structure.append(equals(Term(path, "class"), facts))
+        if kind in _STRUCTURE_ASPECTS:
+            structure.append(equals(Term(path, _STRUCTURE_ASPECTS[kind]), facts))
     return tuple(structure)
 
 

@@ -23,10 +23,8 @@ def near_misses(call: Call) -> Iterator[tuple[str, Call]]:
         elif argument.kind == "scalar" and isinstance(argument.value, float):
             changes = [("negated", replace(argument, value=-argument.value or 1.0))]
         for why, changed in changes:
-            yield (
-                f"{argument.path} {why}",
-                Call((*call.arguments[:index], changed, *call.arguments[index + 1 :])),
-            )
+            arguments = (*call.arguments[:index], changed, *call.arguments[index + 1 :])
+            yield f"{argument.path} {why}", Call(arguments)
 
 
 def resized(low: Call, high: Call, size: Size, bound: int, at_least: bool) -> Call | None:

@@ -27,6 +27,8 @@ from teco.records.text import one_line
 from teco.records.timing import Duration, common_timing, geometric_mean
 from teco.records.workload import Target, Workload
 
+_Guarded = Sequence[tuple[Finalist, Variant]]  # each finalist with its guard
+
 
 def plan_dispatch(
     workload: Workload,
@@ -44,10 +46,10 @@ def plan_dispatch(
     calls = [case.call for case in workload.cases]
     cases = [CallProperties(call) for call in calls]
     weights = np.array([case.weight for case in workload.cases], dtype=np.float64)
-    variants = [guard_finalist(workload.target, finalist, calls) for finalist in finalists]
-    notes = tuple(_refusals(workload, baseline, finalists, variants, margin))
+    guarded = [(finalist, guard_finalist(workload.target, finalist, calls)) for finalist in finalists]
+    notes = tuple(_guard_notes(workload, baseline, guarded, margin))
 
-    costs = _costs(cases, baseline, finalists, variants, margin)
+    costs = _costs(cases, baseline, guarded, margin)
     features = features_of(cases, [finalist.domain for finalist in finalists])
     fitted = fit_tree(costs, features.values, weights, margin=margin, max_options=max_variants, fallback=0)
     names = [ORIGINAL, *(finalist.name for finalist in finalists)]
@@ -92,16 +94,10 @@ def _validate(workload: Workload, baseline: Sequence[Duration], finalists: Seque
         common_timing([*baseline, *(time for finalist in finalists for time in finalist.times if time)])
 
 
-def _costs(
-    cases: Sequence[CallProperties],
-    baseline: Sequence[Duration],
-    finalists: Sequence[Finalist],
-    variants: Sequence[Variant],
-    margin: float,
-) -> Floats:
+def _costs(cases: Sequence[CallProperties], baseline: Sequence[Duration], guarded: _Guarded, margin: float) -> Floats:
     """Cases x (original, finalists): the time, relative to the original's, if the tree sent it there."""
-    costs = np.ones((len(cases), 1 + len(finalists)))
-    for column, (finalist, variant) in enumerate(zip(finalists, variants, strict=True), start=1):
+    costs = np.ones((len(cases), 1 + len(guarded)))
+    for column, (finalist, variant) in enumerate(guarded, start=1):
         for row, time in enumerate(finalist.times):
             if not variant.admits(cases[row]):
                 continue
@@ -151,14 +147,9 @@ def _gate(target: Target, tree: Leaf | Split, cases: Sequence[CallProperties]) -
     return tuple(gate)
 
 
-def _refusals(
-    workload: Workload,
-    baseline: Sequence[Duration],
-    finalists: Sequence[Finalist],
-    variants: Sequence[Variant],
-    margin: float,
-) -> Iterator[str]:
-    for finalist, variant in zip(finalists, variants, strict=True):
+def _guard_notes(workload: Workload, baseline: Sequence[Duration], guarded: _Guarded, margin: float) -> Iterator[str]:
+    """Says why, wherever a finalist is faster on a case that its guard rejects."""
+    for finalist, variant in guarded:
         for case, original, time in zip(workload.cases, baseline, finalist.times, strict=True):
             facts = CallProperties(case.call)
             faster = time is not None and original.ms > time.ms * margin

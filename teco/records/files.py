@@ -1,4 +1,4 @@
-"""Writes a file so that no reader ever sees half of it."""
+"""File helpers: atomic writes, and reading the end of a log."""
 
 import os
 import threading
@@ -26,3 +26,13 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 def is_partial(name: str) -> bool:
     return name.startswith(".") and name.endswith(_PARTIAL)
+
+
+def read_tail(path: Path, size: int) -> str:
+    """The last `size` bytes as stripped text, or "" if the file cannot be read."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - size))
+            return file.read().decode(errors="replace").strip()
+    except OSError:
+        return ""

@@ -32,6 +32,11 @@ class Target:
     kind: TargetKind = "function"
     operator: str = ""  # "library::name", for an operator or its body. `name` is that of the function
 
+    @property
+    def root(self) -> str:
+        """The module-level name that the target is, or is an attribute of."""
+        return self.name.partition(".")[0]
+
 
 @dataclass(frozen=True)
 class Case:

@@ -5,6 +5,7 @@ import builtins
 import re
 from collections.abc import Iterator
 
+from teco.source.definitions import Edit, edited, span_of, split_lines
 from teco.source.outline import Outline
 from teco.source.parsing import first_line, parse
 
@@ -23,7 +24,7 @@ def with_launchers(text: str) -> str:
                 firsts.setdefault(kernel, (top, earlier, launch))
     definitions = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
     shared = Outline("\n".join(ast.unparse(node) for node in body if isinstance(node, definitions)))
-    lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+    lines, edits = split_lines(text), []
     newline = "\r\n" if "\r\n" in text else "\n"
     functions: dict[int, list[str]] = {}
     for kernel, (top, earlier, launch) in reversed(firsts.items()):
@@ -34,11 +35,13 @@ def with_launchers(text: str) -> str:
         free = _free_names([*setup, ast.Expr(launch)])
         header = f"{name}({', '.join(n for n in free if not shared.binds(n) and not hasattr(builtins, n))})"
         code = [f"def {header}:", *(f"    {ast.unparse(node)}" for node in [*setup, launch]), "", "", ""]
-        functions.setdefault(first_line(top), []).append(newline.join(code))
-        _replace(lines, launch, header)
-    for line, codes in functions.items():
+        line = first_line(top)
         while line > 1 and lines[line - 2].startswith("#"):
             line -= 1
+        functions.setdefault(line, []).append(newline.join(code))
+        edits.append(Edit(*span_of(launch), header))
+    lines = edited(lines, edits)
+    for line, codes in functions.items():
         lines[line - 1] = newline * bool(lines[line - 2].strip()) * 2 + "".join(codes) + lines[line - 1]
     return "".join(lines)
 
@@ -73,10 +76,3 @@ def _free_names(statements: list[ast.stmt]) -> list[str]:
     bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     names = sorted((node for node in nodes if isinstance(node, ast.Name)), key=lambda n: (-n.lineno, n.col_offset))
     return list(dict.fromkeys(node.id for node in names if node.id not in bound))
-
-
-def _replace(lines: list[str], node: ast.expr, code: str) -> None:
-    """Later lines keep their places in the list. The node's columns count bytes."""
-    first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
-    before, after = lines[first].encode()[: node.col_offset], lines[last].encode()[node.end_col_offset :]
-    lines[first : last + 1] = [before.decode() + code + after.decode(), *[""] * (last - first)]

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from teco.records.errors import InputError
+from teco.records.packages import install_folder
 from teco.workload.discovery import spec_beside
-
-_INSTALLED = {"site-packages", "dist-packages"}
 
 
 def spec_home(file: Path, elsewhere: Path) -> Path:
     """Beside the kernel file, unless that is installed or its folder is read-only."""
     beside = spec_beside(file)
-    is_own = os.access(file.parent, os.W_OK) and _INSTALLED.isdisjoint(file.resolve().parts)
+    is_own = os.access(file.parent, os.W_OK) and install_folder(file.resolve()) is None
     return beside if is_own else elsewhere / beside.name
 
 

@@ -61,7 +61,7 @@ class ModuleLayout:
 def assemble(workload: Workload, plan: DispatchPlan, other_text: str = "") -> ModuleLayout:
     """New names also avoid every word of `other_text`."""
     original = Definitions(with_newlines(workload.host_source), workload.file)
-    root = workload.target.name.partition(".")[0]
+    root = workload.target.root
     if not original.defining([root]):
         raise InputError(f"{workload.file} does not define {root}, so no dispatcher can take its place")
     modules = [read_variant(variant, root) for variant in plan.variants]
@@ -102,7 +102,7 @@ def _in_place(
 ) -> ModuleLayout:
     """The target asks the dispatcher, and goes on with its own code if that names no variant."""
     target = workload.target
-    root, stem = target.name.partition(".")[0], target.name.rpartition(".")[2].strip("_")
+    root, stem = target.root, target.name.rpartition(".")[2].strip("_")
     # Names that end in more underscores than any version's are free, and a variant's names lose them again.
     sources = [original.source, workload.source, *(module.source for module in modules)]
     entry = stem + "_" + max((run for source in sources for run in re.findall("_+", source)), key=len, default="")

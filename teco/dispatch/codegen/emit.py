@@ -41,9 +41,8 @@ def with_dispatcher(
     lines = split_lines(text)
     assembly = assemble(workload, plan, text) if plan.variants else None
     if assembly:
-        lines = (
-            edited(lines, in_place_edits(text, workload, assembly)) if assembly.opening else _hand_over(file, assembly)
-        )
+        in_place = assembly.opening is not None
+        lines = edited(lines, in_place_edits(text, workload, assembly)) if in_place else _hand_over(file, assembly)
         section, imports = DispatcherWriter(assembly, plan, capability, timing).write()
         _insert_block(lines, assembly.after_line, section)
         _insert_imports(lines, file, imports, assembly.after_line)

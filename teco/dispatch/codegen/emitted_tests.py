@@ -1,7 +1,6 @@
 """Writes the pytest file that travels with an emitted module."""
 
 import ast
-import math
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
@@ -50,7 +49,8 @@ def render_test(workload: Workload, plan: DispatchPlan, module_name: str, import
     target = workload.target.name
     operator = workload.target.operator.replace("::", ".")
     called = f"torch.ops.{operator}" if workload.target.kind == "operator" else f"kernel.{target}"
-    load = _loading(workload, module_name)
+    host = Definitions(with_newlines(workload.host_source), workload.file)
+    load = _loading_code(workload, host, module_name)
     loading = {
         "file": repr(f"{module_name}.py"),
         "imports": "".join(f"\nsys.path.insert(0, str((MODULE.parent / {each!r}).resolve()))" for each in import_path),
@@ -60,8 +60,11 @@ def render_test(workload: Workload, plan: DispatchPlan, module_name: str, import
         return Template(template).substitute(loading, load=indent(load), target=called)
 
     assembly = assemble(workload, plan)
-    rows = _Rows(workload, plan)
-    entries = [f"{name!r}: {'' if entry == 'None' else 'kernel.'}{entry}" for name, entry in assembly.entries.items()]
+    rows = _Rows(workload, plan, host.names)
+    entries = [
+        f"{name!r}: {entry}" if assembly.opening and name == ORIGINAL else f"{name!r}: kernel.{entry}"
+        for name, entry in assembly.entries.items()
+    ]
     return Template((folder / "dispatch_test.py.txt").read_text(encoding="utf-8")).substitute(
         loading,
         target=target,
@@ -78,10 +81,9 @@ def render_test(workload: Workload, plan: DispatchPlan, module_name: str, import
     )
 
 
-def _loading(workload: Workload, module_name: str) -> str:
+def _loading_code(workload: Workload, host: Definitions, module_name: str) -> str:
     place = place_of(Path(workload.file), workload.host_source)
-    statements = Definitions(with_newlines(workload.host_source), workload.file).statements
-    if workload.target.operator or any(statement.registers for statement in statements):
+    if workload.target.operator or any(statement.registers for statement in host.statements):
         return _LOAD_ONCE.format(name=place.module if place.package else module_name)
     return _LOAD.format(name=f"{place.package}.{module_name}" if place.package else module_name)
 
@@ -89,9 +91,8 @@ def _loading(workload: Workload, module_name: str) -> str:
 class _Rows:
     """The parameters of the two tests, as source."""
 
-    def __init__(self, workload: Workload, plan: DispatchPlan) -> None:
-        self._workload, self._plan = workload, plan
-        self._defined = Definitions(with_newlines(workload.host_source), workload.file).names
+    def __init__(self, workload: Workload, plan: DispatchPlan, defined: set[str]) -> None:
+        self._workload, self._plan, self._defined = workload, plan, defined
 
     def routes(self) -> Iterator[str]:
         cases = self._workload.cases
@@ -114,13 +115,10 @@ class _Rows:
         has_spec = in_file and {"inputs", "cases"} <= self._defined
         for timed in self._workload.cases:
             name = self._plan.choose(timed.call)
-            if name != ORIGINAL:
-                label = timed.case.label
-                yield (
-                    _row(label, name, _from_spec(timed.case), _elements(timed.call))
-                    if has_spec
-                    else self._from_call(label, name, timed.call, with_values=True)
-                )
+            if name != ORIGINAL and has_spec:
+                yield _row(timed.case.label, name, _from_spec(timed.case), _elements(timed.call))
+            elif name != ORIGINAL:
+                yield self._from_call(timed.case.label, name, timed.call, with_values=True)
         for variant in self._plan.variants:
             for number, call in enumerate(variant.examples, start=1):
                 label = f"{slug(variant.name)} verified {number}"
@@ -198,7 +196,7 @@ def _from_spec(case: Case) -> str:
 
 
 def _elements(call: Call) -> int:
-    return sum(math.prod(meta.shape) for meta in call.tensors().values())
+    return sum(meta.numel for meta in call.tensors().values())
 
 
 def _row(label: str, name: str | None, build: str, elements: int) -> str:

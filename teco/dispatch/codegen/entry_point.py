@@ -124,7 +124,7 @@ def _as_written(definition: Function, annotated: bool = True) -> list[str]:
 
     def item(argument: ast.arg, default: ast.expr | None = None) -> str:
         text = ast.unparse(argument) if annotated else argument.arg
-        return f"{text}{' = ' if ':' in text else '='}{ast.unparse(default)}" if default else text
+        return f"{text}{' = ' if annotated and argument.annotation else '='}{ast.unparse(default)}" if default else text
 
     positional = [*given.posonlyargs, *given.args]
     items = list(map(item, positional, [None] * (len(positional) - len(given.defaults)) + given.defaults))

@@ -89,7 +89,7 @@ def detach_original(workload: Workload, entry: str) -> Detached:
     source = with_newlines(workload.source)
     if workload.target.kind != "module":
         return _detach_operator(source, workload, entry, f"unused_{entry}")
-    owners = _classes(parse(source), workload.target.name.partition(".")[0])
+    owners = _classes(parse(source), workload.target.root)
     return Detached("".join(edited(split_lines(source), [_replaced(owner, "pass") for owner in owners])), "")
 
 
@@ -163,9 +163,7 @@ def _registrations(tree: ast.Module, workload: Workload) -> tuple[list[ast.stmt]
         return any(found == name for found, _ in operator_literals(node, {name}))
 
     def uses_handle(node: ast.AST) -> bool:
-        return not handles.isdisjoint(_names(node, ast.Load)) or bool(
-            re.search(rf"\bops\.\w+\.{name}\b", ast.unparse(node))
-        )
+        return bool(handles & _names(node, ast.Load) or re.search(rf"\bops\.\w+\.{name}\b", ast.unparse(node)))
 
     for node in _on_import(tree.body):
         if isinstance(node, Function | ast.ClassDef):
@@ -177,9 +175,10 @@ def _registrations(tree: ast.Module, workload: Workload) -> tuple[list[ast.stmt]
 
 
 def _autograd_call(node: ast.stmt) -> ast.Call | None:
-    call = node.value if isinstance(node, ast.Expr) else None
-    registers = isinstance(call, ast.Call) and ast.unparse(call.func).endswith("register_autograd") and call.args
-    return call if registers and isinstance(call, ast.Call) else None
+    match node:
+        case ast.Expr(ast.Call(function, [_, *_]) as call) if ast.unparse(function).endswith("register_autograd"):
+            return call
+    return None
 
 
 def _pair(call: ast.Call) -> str:
@@ -189,7 +188,7 @@ def _pair(call: ast.Call) -> str:
 
 def _detach_method(source: str, workload: Workload, entry: str) -> Detached:
     """A plain function, if the classes are otherwise as they were. If not, copies of them run on the same state."""
-    tree, lines, root = parse(source), split_lines(source), workload.target.name.partition(".")[0]
+    tree, lines, root = parse(source), split_lines(source), workload.target.root
     methods, owners = _target_definitions(tree, workload), _classes(tree, root)
     before, after = _rest_of_classes(workload.source, workload), _rest_of_classes(source, workload)
     changed = [name for name in after if after[name] != before.get(name)]
@@ -218,7 +217,7 @@ def _rest_of_classes(source: str, workload: Workload) -> dict[str, str]:
     """The fingerprint of each module's class, apart from the target and the constructors."""
     tree = parse(source)
     modules = [str(item.value) for case in workload.cases for item in case.call.arguments if item.kind == "module"]
-    classes = _classes(tree, workload.target.name.partition(".")[0], *modules)
+    classes = _classes(tree, workload.target.root, *modules)
     methods = _target_definitions(tree, workload)
     for node in classes:
         left_out = [*methods, *_methods(node, "__init__")]

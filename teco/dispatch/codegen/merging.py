@@ -1,5 +1,6 @@
 """Takes from each variant only what the original, and the variants before it, do not already define."""
 
+import ast
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -51,7 +52,6 @@ class Merger:
         self._borrowed = {item.name: Import(item.module, item.own_name, None) for item in borrowed}
         self._namespace = namespace
         self._known = {original.fingerprint(name): renamed.get(name, name) for name in original.names}
-        self._replacements = set(renamed.values())
         self._bound = set(original.names)
         self._imports = set(imports)
         self._effects = {statement.code for statement in original.effects()}
@@ -111,7 +111,7 @@ def _excerpt(lines: list[str], statements: list[Statement], module: Definitions)
         start = statement.first - 1
         while start > limit and lines[start - 1].startswith("#"):
             start -= 1
-        is_block = isinstance(statement.nodes[0], Function) or statement.code.startswith(("class ", "@"))
+        is_block = isinstance(statement.nodes[0], Function | ast.ClassDef)
         if text and (is_block or after_block):
             text += "\n\n"
         text += "".join(lines[start : statement.last]).rstrip("\n") + "\n"

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import io
 import re
 from collections import Counter
 
@@ -92,8 +93,7 @@ def _require_same_file(text: str, workload: Workload) -> None:
 
 def _git_lines(text: str) -> list[str]:
     """To git, only a line feed ends a line."""
-    *whole, rest = text.split("\n")
-    return [f"{line}\n" for line in whole] + ([rest] if rest else [])
+    return io.StringIO(text, newline="\n").readlines()
 
 
 def _quoted(name: str) -> str:

@@ -20,6 +20,7 @@ from typing import Self
 
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
+from teco.records.files import read_tail
 from teco.records.jobs.protocol import (
     LOG_FILE,
     REPLIES_FILE,
@@ -145,7 +146,7 @@ class WorkerPool:
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        return process.wait(), _tail(log, 8000)
+        return process.wait(), read_tail(log, 8000)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -296,15 +297,6 @@ def _collect(directory: Path, fault: Fault | None) -> JobOutcome:
         fault = fault or Fault("crash", f"the worker's reply cannot be read: {one_line(str(error))}")
     if replies and isinstance(replies[-1], Fault):
         return JobOutcome(tuple(replies[:-1]), replies[-1], directory)
-    if fault and fault.kind == "crash" and (output := _tail(directory / LOG_FILE)):
+    if fault and fault.kind == "crash" and (output := read_tail(directory / LOG_FILE, 600)):
         fault = Fault("crash", f"{fault.message}, after printing: {output}")
     return JobOutcome(tuple(replies), fault, directory)
-
-
-def _tail(path: Path, size: int = 600) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - size))
-            return file.read().decode(errors="replace").strip()
-    except OSError:
-        return ""

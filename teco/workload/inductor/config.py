@@ -59,9 +59,8 @@ def _reduction(kernel: InductorKernel, hints: dict[str, int]) -> Config:
         step = min(length, 512 // height)
     else:
         height = 2 if length <= 2048 else 1
-    blocks = {**dict.fromkeys(hints, 1), "x": min(height, rows)} | {
-        axis: min(step, hints[axis]) for axis in reduced[-1:]
-    }
+    blocks = {**dict.fromkeys(hints, 1), "x": min(height, rows)}
+    blocks |= {axis: min(step, hints[axis]) for axis in reduced[-1:]}
     elements = step if direction == "INNER" else blocks["x"] * step
     most = (16 if step <= 8192 else 32) // (2 if heavy or (persistent and direction != "OUTER_TINY") else 1)
     return Config(blocks, _between(2, elements // 128, most))

@@ -54,9 +54,7 @@ class KernelBody:
 
     def must_be_positive(self) -> set[str]:
         """The tensors that reach a logarithm, a root or a divisor with their own signs."""
-        operands = [
-            node.args[0] for node in self._nodes if _called(node) in _NEED_POSITIVE and isinstance(node, ast.Call)
-        ]
+        operands = [n.args[0] for n in self._nodes if isinstance(n, ast.Call) and _called(n) in _NEED_POSITIVE]
         operands += [node.right for node in self._nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div)]
         return {pointer for operand in operands for pointer in self._loaded_by(operand, _loses_sign)}
 
@@ -112,9 +110,8 @@ class KernelBody:
 def _access(node: ast.AST) -> PointerAccess | None:
     match node:
         case ast.Call(ast.Attribute(ast.Name("tl"), operation), [ast.BinOp(ast.Name(pointer), ast.Add(), index), *_]):
-            return (
-                PointerAccess(pointer, index, operation) if operation.startswith(("load", "store", "atomic")) else None
-            )
+            if operation.startswith(("load", "store", "atomic")):
+                return PointerAccess(pointer, index, operation)
     return None
 
 

@@ -51,26 +51,20 @@ def _axis_rows(kernel: InductorKernel, flow: KernelBody, extents: dict[str, int]
                 reaches = {n: flow.reach(name, highest | {index: n * unit - 1}) for n in (1, 2, 3, count // 2, count)}
                 # Under a mask for padding, the index runs past the end at the full size too.
                 beyond = min(max((reaches[count] or 0) + 1 - extent, 0), width - 1)
-                if all(
-                    reach is not None and reach < n * width + beyond for n, reach in reaches.items() if 0 < n <= count
-                ):
+                if all(end is not None and end < n * width + beyond for n, end in reaches.items() if 0 < n <= count):
                     widths[name] = width
             yield Rows(f"{axis}numel", count, unit, widths)
 
 
 def _matmul_rows(kernel: InductorKernel) -> Iterator[Rows]:
-    tensors = {
-        name: value for name, value in kernel.arguments.items() if isinstance(value, InductorBuffer) and value.strides
-    }
+    tensors = {name: arg for name, arg in kernel.arguments.items() if isinstance(arg, InductorBuffer) and arg.strides}
     rows, columns, depth = map(kernel.constant, "MNK")
-    if kernel.batch and (batch := value_of(kernel.batch, {})):
-        steps = {name: value_of(buffer.strides[0], {}) or 0 for name, buffer in tensors.items()}
-        yield Rows(
-            "batch", batch, 1, {name: step for name, step in steps.items() if kernel.extent(name) == batch * step}
-        )
+    if kernel.batch and (count := value_of(kernel.batch, {})):
+        axis, widths = "batch", {name: value_of(buffer.strides[0], {}) or 0 for name, buffer in tensors.items()}
     elif all(type(size) is int for size in (rows, columns, depth)):
-        by_rows = [
-            name for name, buffer in tensors.items() if name != "arg_B" and value_of(buffer.strides[-1], {}) == 1
-        ]
-        widths = {name: depth if name == "arg_A" else columns for name in by_rows}
-        yield Rows("M", rows, 1, {name: width for name, width in widths.items() if kernel.extent(name) == rows * width})
+        row_major = [name for name, buffer in tensors.items() if value_of(buffer.strides[-1], {}) == 1]
+        axis, count = "M", rows
+        widths = {name: depth if name == "arg_A" else columns for name in row_major if name != "arg_B"}
+    else:
+        return
+    yield Rows(axis, count, 1, {name: width for name, width in widths.items() if kernel.extent(name) == count * width})

@@ -28,12 +28,8 @@ _ANY_INTEGER = 100
 
 def dynamic_sizes(kernel: InductorKernel) -> list[str]:
     values = [*kernel.arguments.values(), *scalars(kernel, None).values()]
-    parts = [
-        part
-        for item in values
-        for part in ([*item.shape, *item.strides] if isinstance(item, InductorBuffer) else [item])
-    ]
-    return sorted(filter(is_symbol, names_in(*parts)))
+    parts = ([*value.shape, *value.strides] if isinstance(value, InductorBuffer) else [value] for value in values)
+    return sorted({name for nodes in parts for name in names_in(*nodes) if is_symbol(name)})
 
 
 def spec_file(kernel: InductorKernel, flow: KernelBody, rows: Rows | None, *, resizable: bool) -> str:

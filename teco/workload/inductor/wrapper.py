@@ -51,9 +51,7 @@ class _WrapperReader:
     def __init__(self) -> None:
         self.wrapper = Wrapper()
         self._buffers: dict[str, InductorBuffer] = {}
-        self._examples: dict[
-            str, InductorBuffer
-        ] = {}  # for inputs that nothing asserts; they do not show dynamic sizes
+        self._examples: dict[str, InductorBuffer] = {}  # for inputs with no assert_size_stride; their sizes are static
         self._numbers: dict[str, ast.expr] = {}
 
     def read(self, statement: ast.stmt) -> None:
@@ -100,13 +98,10 @@ class _WrapperReader:
         return None
 
     def _layout(self, shape: ast.expr, strides: ast.expr, offset: int = 0) -> InductorBuffer | None:
-        if (
-            not isinstance(shape, ast.Tuple)
-            or not isinstance(strides, ast.Tuple)
-            or len(shape.elts) != len(strides.elts)
-        ):
-            return None
-        return InductorBuffer(tuple(map(self._number, shape.elts)), tuple(map(self._number, strides.elts)), offset)
+        match shape, strides:
+            case ast.Tuple(sizes), ast.Tuple(steps) if len(sizes) == len(steps):
+                return InductorBuffer(tuple(map(self._number, sizes)), tuple(map(self._number, steps)), offset)
+        return None
 
     def _number(self, node: ast.expr) -> ast.expr:
         return substituted(node, self._numbers)

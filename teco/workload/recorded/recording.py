@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
+from teco.records.files import read_tail
 from teco.records.jobs.recording import LOG_FILE, PLAN_FILE, LogEntry, RecordedCall, RecordingPlan
 from teco.records.text import gist, one_line
 
@@ -126,9 +127,8 @@ def record(
         else:
             process = subprocess.Popen(command, env=environment, stdout=sys.stderr.fileno() if quiet else None)
     except OSError as error:
-        advice = ". Give the command as separate words, without quotes around it" * (
-            " " in command[0] and not command[1:]
-        )
+        is_quoted = len(command) == 1 and " " in command[0]
+        advice = ". Give the command as separate words, without quotes around it" if is_quoted else ""
         raise InputError(f"cannot run {command[0]}: {(error.strerror or '').lower()}{advice}") from None
     with (folder / LOG_FILE).open("a+b") as log:
         log.seek(0)
@@ -154,7 +154,8 @@ def record(
         recording.read_on(log)
     recording.status = process.returncode
     if watch.skips_timing:
-        recording.last_output = _last_lines(folder / _OUTPUT_FILE)
+        last_lines = read_tail(folder / _OUTPUT_FILE, 4096).splitlines()[-3:]
+        recording.last_output = one_line(" | ".join(filter(str.strip, last_lines)), 400)
     return recording
 
 
@@ -163,9 +164,8 @@ def nothing_recorded(watch: RecordingPlan, recording: Recording) -> TecoError:
     place = watch.module or watch.file
     what = watch.name or f"a function of {Path(place).name}"
     printed = f", after printing: {recording.last_output}" if recording.last_output else "."
-    ended = f" The command ended with status {recording.status}{printed}" * bool(
-        recording.status or recording.last_output
-    )
+    has_outcome = recording.status or recording.last_output
+    ended = f" The command ended with status {recording.status}{printed}" if has_outcome else ""
     if causes := recording.problems or recording.failures:
         return InputError(f"cannot record a call of {what}: {gist(causes.most_common(1)[0][0], 600)}.{ended}")
     if recording.definition and watch.entries:
@@ -184,13 +184,6 @@ def nothing_recorded(watch: RecordingPlan, recording: Recording) -> TecoError:
     )
     is_unreached = not (recording.status or recording.was_reached)
     return TecoError(f"the command never loaded {place}.{reach * is_unreached}{ended}")
-
-
-def _last_lines(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 4096))
-        lines = file.read().decode(errors="replace").strip().splitlines()
-    return one_line(" | ".join(line for line in lines[-3:] if line.strip()), 400)
 
 
 def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:

@@ -35,7 +35,6 @@ class Sizes:
         dimensions that only integer tensors have."""
         self._table_lengths = table_lengths
         self._factors = factors
-        self.parameters: dict[str, Column] = {}
         self._spelt: dict[Column, str] = {}
         names: dict[Column, str] = {}
         for name, column in named:
