@@ -94,12 +94,14 @@ class ConditionWriter:
         return tests
 
     def negation(self, question: Question) -> str:
-        if isinstance(question, Within):
-            return f"{self._size(question.size)} > {question.max}"
-        text = self(question)
-        if " == " in text:
-            return text.replace(" == ", " != ", 1)
-        return text.removeprefix("not ") if text.startswith("not ") else f"not {text}"
+        match question:
+            case Within(size, _, high):
+                return f"{self._size(size)} > {high}"
+            case MultipleOf(key, divisor):
+                return f"{self._size((key,))} % {divisor} != 0"
+            case OneOf((term,), ((value,),)):
+                return self._equals(term, value, negated=True)
+        return f"not {self(question)}"
 
     def _builtin(self, name: str) -> str:
         return f"builtins.{name}" if name in self.shadowed else name
@@ -129,14 +131,16 @@ class ConditionWriter:
             return line
         return "\n".join([f"{left} in (", *(f"    {row}," for row in table), ")"])
 
-    def _equals(self, term: Term, value: str) -> str:
+    def _equals(self, term: Term, value: str, *, negated: bool = False) -> str:
         if term.aspect == "layout" and value == '"contiguous"':
-            return f"{term.path}.is_contiguous()"
-        if value == "True":
-            return self._term(term)
-        if value == "False":
-            return f"{term.path} is None" if term.aspect == "given" else f"not {self._term(term)}"
-        return f"{self._term(term)} == {value}"
+            test = f"{term.path}.is_contiguous()"
+        elif term.aspect == "given" and value == "False":
+            test = f"{term.path} is None"
+        elif value in ("True", "False"):
+            test, negated = self._term(term), negated if value == "True" else not negated
+        else:
+            return f"{self._term(term)} {'!=' if negated else '=='} {value}"
+        return f"not {test}" if negated else test
 
     def _term(self, term: Term) -> str:
         path = term.path

@@ -35,9 +35,8 @@ def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()
     benchmarked = [key for key in counts if recording.calls[key].point is not None]
     usable = Counter({key: counts[key] for key in benchmarked or counts if key not in excluded})
     timed = _across_options(usable, recording, most) if benchmarked else _most_frequent(usable, most)
-    others = sorted(
-        (key for key in counts if key not in (*timed, *excluded)), key=lambda k: _elements(recording.calls[k])
-    )
+    others = [key for key in counts if key not in (*timed, *excluded)]
+    others.sort(key=lambda key: _elements(recording.calls[key]))
     checked, notes = _to_check(others, timed, recording)
     if len(timed) < len(usable) and benchmarked:
         notes.append(f"{len(timed)} of the benchmark's {len(usable)} distinct calls are timed, evenly spread")

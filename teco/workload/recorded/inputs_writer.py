@@ -57,10 +57,10 @@ class InputsWriter:
         self, group: Sequence[NumberedCall], freedom: Freedom, module: str, read: Callable[[str], Integers]
     ) -> None:
         """`module` is the name that the kernel file had in the program."""
-        self.keywords: dict[str, list[str]] = {}  # of `inputs`, as each case spells them
         self.contents: dict[str, Integers] = {}
         self.imports: set[str] = set()
         self.notes: list[str] = []
+        self.unrecordable: list[str] = []  # those of the notes that explain a FILL_IN
         self._group, self._module, self._read = group, module, read
         self._fixed: dict[str, Column] = {}
         self._lines: list[str] = []
@@ -69,10 +69,8 @@ class InputsWriter:
         leaves = [leaf for alike in arguments for leaf in _leaves(str(alike[0].key), alike)]
         self._tensors = {path: seen for path, alike in leaves if (seen := [v.tensor for v in alike if v.tensor])}
         self._tables = {path: _items(path, alike) for path, alike in leaves if alike[0].tensor and alike[0].items}
-        self._pointees = pointees = [
-            path for items in self._tables.values() for path, alike in items if alike[0].tensor
-        ]
-        self._in_order_seen = [path for path in self._tensors if path not in pointees] + pointees
+        self._pointees = [path for items in self._tables.values() for path, alike in items if alike[0].tensor]
+        self._in_order_seen = [path for path in self._tensors if path not in self._pointees] + self._pointees
         self._names: dict[str, str] = {}
         for path in self._tensors:
             self._names[path] = identifier(path, [*_TAKEN, *self._names.values()])
@@ -82,6 +80,7 @@ class InputsWriter:
             dimensions[tensors.is_integer(seen[0])].update(zip(*(item.shape for item in seen), strict=True))
         tables, taken = dimensions[True] - dimensions[False], [*_TAKEN, *self._names.values()]
         self._sizes = Sizes(list(self._named_sizes(leaves)), freedom, taken, factors, tables)
+        # Each parameter of `inputs`, with the code for its value in each case.
         self.keywords = {name: list(map(str, column)) for name, column in self._sizes.parameters.items()}
         for path in sorted(self._tensors, key=lambda path: path in self._tables):
             self._add_tensor(path, self._tensors[path])
@@ -125,9 +124,9 @@ class InputsWriter:
             text = self._integers(name, seen, shape)
             if layout != plain:  # the view is filled before it is expanded
                 empty = f"torch.zeros({as_tuple(layout.underlying(shape))}, dtype=torch.{first.dtype})"
-                view, dot, expansion = layout.view(shape).partition(".expand")
+                view, expansion = layout.unexpanded_view(shape), layout.expansion(shape)
                 once = ", ".join(":" if factor else ":1" for factor in layout.factors)
-                text = f"{empty}{view}.copy_({text}{f'[{once}]' * bool(expansion)}){dot}{expansion}"
+                text = f"{empty}{view}.copy_({text}{f'[{once}]' * bool(expansion)}){expansion}"
         else:
             text = tensors.floats(seen, layout.underlying(shape))
             text = tensors.grouped(text) + layout.view(shape) if layout != plain else text
@@ -153,10 +152,9 @@ class InputsWriter:
         if len(self._group) > 1:
             self.keywords["call"] = [f'"{item.number}"' for item in self._group]
             key = f'"{name}_" + call'
-        text = tensors.integers(seen, contents, key, shape, self._sizes)
-        if text.startswith("offsets"):
+        if tensors.offsets_end(seen, contents, self._sizes):
             self._derived[tuple(int(np.diff(values).max()) for values in contents)] = f"int({name}.diff().max())"
-        return text
+        return tensors.integers(seen, contents, key, shape, self._sizes)
 
     def _spell(self, path: str, alike: Alike) -> str:
         first = alike[0]
@@ -185,7 +183,8 @@ class InputsWriter:
             return f"instance({name}, {keywords})" if is_own else f"types.SimpleNamespace({keywords})"
         reachable = module == self._module or module not in ("__main__", "__mp_main__")
         if first.kind == "opaque" or not reachable or not is_named:
-            self.notes.append(f"{path} is a {name}, which cannot be recorded")
+            self.unrecordable.append(f"{path} is a {name}, which cannot be recorded")
+            self.notes.append(self.unrecordable[-1])
             return FILL_IN
         if module != self._module:
             self.imports.add(f"from {module} import {name.partition('.')[0]}")

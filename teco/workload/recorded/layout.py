@@ -23,7 +23,10 @@ class StrideLayout:
         return extents + [str(self.step)] * (self.step > 1)
 
     def view(self, sizes: Sequence[str]) -> str:
-        """What follows the underlying tensor in an expression."""
+        """The code that turns the underlying tensor into this view, such as `[:, :n].permute(1, 0)`."""
+        return self.unexpanded_view(sizes) + self.expansion(sizes)
+
+    def unexpanded_view(self, sizes: Sequence[str]) -> str:
         cuts = [f":{sizes[axis]}" if self.factors[axis] > 1 or self.padding[axis] else ":" for axis in self.order]
         cuts += ["0"] * (self.step > 1)
         while cuts and cuts[-1] == ":":
@@ -31,7 +34,10 @@ class StrideLayout:
         text = f"[{', '.join(cuts)}]" if cuts else ""
         if list(self.order) != sorted(self.order):
             text += f".permute({', '.join(str(self.order.index(axis)) for axis in sorted(self.order))})"
-        return text + (f".expand({', '.join(sizes)})" if 0 in self.factors else "")
+        return text
+
+    def expansion(self, sizes: Sequence[str]) -> str:
+        return f".expand({', '.join(sizes)})" if 0 in self.factors else ""
 
 
 def contiguous(rank: int) -> StrideLayout:

@@ -24,6 +24,7 @@ from teco.workload.saving import free_name, save
 SIDE_SUFFIX = ".npz"
 
 _MOST_INLINE = 24  # integers of one tensor
+_TITLE = "Recorded by TECO. Floats are random, with the sign and scale that were seen."
 _RESIZING: dict[Freedom, str] = {
     "free": "Checks change the integers in `cases`. Dimensions that were equal in every call are taken for one size.",
     "tied": "Checks change the integers in `cases`. Sizes could not change alone, so multiples are tied.",
@@ -43,6 +44,7 @@ class WrittenSpec:
     counts: tuple[int, ...]  # of each case
     notes: tuple[str, ...]
     keys: tuple[str, ...] = ()  # of each case's call in the recording
+    unrecordable: tuple[str, ...] = ()  # those of the notes that name an argument which is left as FILL_IN
 
     @property
     def code(self) -> str:
@@ -87,18 +89,17 @@ def write_spec(
     def read(name: str) -> Integers:
         return np.fromfile(recording.folder / name, np.int64)
 
-    builders = [InputsWriter(group, freedom, recording.definition.module, read) for group in groups.values()]
+    writers = [InputsWriter(group, freedom, recording.definition.module, read) for group in groups.values()]
     cases, functions = {}, []
-    for place, (group, builder) in enumerate(zip(groups.values(), builders, strict=True), 1):
-        form = [f'form="{place}"'] * (len(builders) > 1)
+    for place, (group, writer) in enumerate(zip(groups.values(), writers, strict=True), 1):
+        form = [f'form="{place}"'] * (len(writers) > 1)
         for row, item in enumerate(group):
-            cases[item.number] = ", ".join(
-                form + [f"{name}={values[row]}" for name, values in builder.keywords.items()]
-            )
-        functions.append(builder.function(f"form_{place}" if form else "inputs"))
-        notes += builder.notes
-    if len(builders) > 1:
-        table = ", ".join(f'"{place}": form_{place}' for place in range(1, len(builders) + 1))
+            keywords = [f"{name}={values[row]}" for name, values in writer.keywords.items()]
+            cases[item.number] = ", ".join(form + keywords)
+        functions.append(writer.function(f"form_{place}" if form else "inputs"))
+        notes += writer.notes
+    if len(writers) > 1:
+        table = ", ".join(f'"{place}": form_{place}' for place in range(1, len(writers) + 1))
         functions.insert(0, f"def inputs(form, **case):\n    return {{{table}}}[form](**case)\n")
     notes += [_RESIZING[freedom]] * (freedom == "fixed")
     rows = [f"    dict({cases[number]}),\n" for number in sorted(cases)]
@@ -108,16 +109,17 @@ def write_spec(
     settings += f"checks = {' + '.join(checks)}\n" * bool(checks)
     settings += f"weights = {list(counts.values())}  # how often each was called\n" * (not chosen.from_benchmark)
     settings += "guessed_sizes = True  # so a fault that only a resized call shows is reported as a doubt\n"
-    contents = {name: values for builder in builders for name, values in builder.contents.items()}
+    contents = {name: values for writer in writers for name, values in writer.contents.items()}
     storage, side_file = _storage(contents, side_name)
     body = "\n\n".join([settings, *functions, *_helpers("".join(functions)), *storage])
     modules = [name for name in ("math", "pathlib", "types", "numpy", "torch") if re.search(rf"\b{name}\.", body)]
-    imports = [f"import {name}" for name in modules] + sorted({line for each in builders for line in each.imports})
-    remarks = ["Recorded by TECO. Floats are random, with the sign and scale that were seen.", *notes]
-    remarks[1:1] = [_RESIZING[freedom]]
+    imports = [f"import {name}" for name in modules] + sorted({line for each in writers for line in each.imports})
+    remarks = [_TITLE, _RESIZING[freedom], *notes]
     lines = [line for text in dict.fromkeys(remarks) for line in textwrap.wrap(one_line(text, 500), 118)]
     source = "".join(f"# {line}\n" for line in lines) + "\n".join(imports) + "\n\n" + body
-    return WrittenSpec(source, side_file, tuple(counts.values()), tuple(dict.fromkeys(notes)), tuple(counts))
+    distinct_notes = tuple(dict.fromkeys(notes))
+    unrecordable = tuple(dict.fromkeys(note for writer in writers for note in writer.unrecordable))
+    return WrittenSpec(source, side_file, tuple(counts.values()), distinct_notes, tuple(counts), unrecordable)
 
 
 def _helpers(code: str) -> list[str]:

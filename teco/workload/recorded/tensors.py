@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from teco.records.jobs.recording import RecordedTensor
-from teco.workload.recorded.sizes import Sizes
+from teco.workload.recorded.sizes import Column, Sizes
 
 Integers = npt.NDArray[np.int64]
 
@@ -45,18 +45,22 @@ def floats(seen: Sequence[RecordedTensor], extents: Sequence[str]) -> str:
 def integers(
     seen: Sequence[RecordedTensor], contents: Sequence[Integers], name: str, extents: Sequence[str], sizes: Sizes
 ) -> str:
-    """`name` spells the key of the contents."""
+    """The code for an integer tensor. `name` is the expression for the key of its recorded contents."""
     shape, dtype = as_tuple(extents), f"torch.{seen[0].dtype}"
-    highest = tuple(int(item.high or 0) for item in seen)
-    limits = sizes.limits_of(highest) if seen[0].dtype in _INDEX_TYPES and max(highest) > 1 else []
+    if end := offsets_end(seen, contents, sizes):
+        return f"offsets({name}, {extents[0]}, {dtype}, end={end})"
+    limits = sizes.limits_of(_highest(seen)) if _may_index(seen) else []
     if not limits:
         return f"recorded({name}, {shape}, {dtype})"
-    is_sorted = len(extents) == 1 and all(len(each) > 1 and (np.diff(each) >= 0).all() for each in contents)
-    if is_sorted and (end := sizes.find(highest)) and all(each[0] == 0 for each in contents):
-        return f"offsets({name}, {extents[0]}, {dtype}, end={end})"
     below = limits[0] if len(limits) == 1 else f"min({', '.join(limits)})"
     helper = "distinct" if all(map(_is_distinct, contents)) else "recorded"
-    return f"{helper}({name}, {shape}, {dtype}, below={below})" + ".sort().values" * is_sorted
+    return f"{helper}({name}, {shape}, {dtype}, below={below})" + ".sort().values" * _is_sorted(seen, contents)
+
+
+def offsets_end(seen: Sequence[RecordedTensor], contents: Sequence[Integers], sizes: Sizes) -> str | None:
+    """The size at which the values end, if they are segment offsets that rise from 0, as `cu_seqlens` does."""
+    are_offsets = _may_index(seen) and _is_sorted(seen, contents) and all(each[0] == 0 for each in contents)
+    return sizes.find(_highest(seen)) if are_offsets else None
 
 
 def as_tuple(items: Sequence[str]) -> str:
@@ -66,6 +70,18 @@ def as_tuple(items: Sequence[str]) -> str:
 def grouped(text: str) -> str:
     """Ready for a method or a subscript."""
     return text if text.endswith((")", ".values")) else f"({text})"
+
+
+def _highest(seen: Sequence[RecordedTensor]) -> Column:
+    return tuple(int(item.high or 0) for item in seen)
+
+
+def _may_index(seen: Sequence[RecordedTensor]) -> bool:
+    return seen[0].dtype in _INDEX_TYPES and max(_highest(seen)) > 1
+
+
+def _is_sorted(seen: Sequence[RecordedTensor], contents: Sequence[Integers]) -> bool:
+    return len(seen[0].shape) == 1 and all(len(each) > 1 and (np.diff(each) >= 0).all() for each in contents)
 
 
 def _is_distinct(values: Integers) -> bool:
