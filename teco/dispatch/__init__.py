@@ -1,4 +1,4 @@
-"""Chooses which variant serves which calls, and writes the module, the patch and the test that do so."""
+"""Shape dispatch: chooses which variant runs on which calls, and writes the module, patch and test for that."""
 
 from teco.dispatch.codegen.emit import emit_module
 from teco.dispatch.codegen.emitted_tests import render_test

@@ -1,4 +1,4 @@
-"""Places each threshold between the timed cases on its two sides."""
+"""Refines the size thresholds of a dispatch tree by timing calls between two cases."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ PROBES_PER_BOUNDARY = 3
 
 @dataclass
 class BoundaryProber:
-    """Bisects between the two cases beside each threshold, and keeps what it timed."""
+    """A bisection search for the size at which one variant overtakes another. It keeps the times that it took."""
 
     probe: Probe
     cases: Sequence[CallProperties]
@@ -47,7 +47,7 @@ class BoundaryProber:
                 break
             cost_below, cost_above = self._cost(below, sample), self._cost(above, sample)
             if min(cost_below, cost_above) > self.margin:
-                # Neither serves the middle, so the original keeps it.
+                # Both are slower than the original in the middle, so that range runs the original.
                 upper = replace(split, question=Within(size, max=round_between(value, high)), yes=Leaf())
                 return replace(split, question=Within(size, max=round_between(low, value)), no=upper)
             if cost_below <= cost_above:

@@ -1,4 +1,4 @@
-"""Conditions as Python source, and in words."""
+"""Turns conditions into Python source for guards, and into English for reports."""
 
 import itertools
 from collections import Counter
@@ -42,7 +42,9 @@ _CHAIN = 4  # dtypes compared on one line
 
 @dataclass
 class ConditionWriter:
-    layout: str = "layout"  # the names of two emitted functions
+    """Writes conditions as Python expressions."""
+
+    layout: str = "layout"  # this and `aligned` are the names of helper functions in the emitted module
     aligned: str = "aligned"
     shadowed: Collection[str] = ()  # builtins that the user's names hide
     shapes: Mapping[str, str] = field(default_factory=dict)  # tensor -> the local that holds its shape
@@ -82,7 +84,7 @@ class ConditionWriter:
                 return f"({' or '.join(map(self, options))})" if len(options) > 1 else self(options[0])
 
     def all(self, conditions: Sequence[Condition]) -> list[str]:
-        """Each condition, with neighbours that require one dtype joined into a chain."""
+        """An expression for each condition. Adjacent tests for the same dtype become one `a == b == dtype`."""
         tests: list[str] = []
         for dtype, group in itertools.groupby(conditions, _required_dtype):
             if dtype:
@@ -170,7 +172,7 @@ class ConditionWriter:
 
 
 def in_words(answers: Sequence[tuple[Question, bool]]) -> str:
-    """A path through the tree, with the bounds on each size joined."""
+    """Describes a path through the tree in English, with one range for each size."""
     ranges: dict[Size, tuple[int | None, int | None]] = {}
     phrases = []
     for question, yes in answers:

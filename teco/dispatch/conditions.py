@@ -1,4 +1,4 @@
-"""Tests on a call's metadata. `holds` decides here what `spelling` makes the emitted module decide."""
+"""Conditions on a call's metadata. Each `holds` must agree with the code that `condition_code` writes for it."""
 
 import math
 import re
@@ -20,7 +20,7 @@ _SCALARS: dict[type, Kind] = {bool: "bool", int: "int", float: "float", str: "st
 
 
 def is_path(text: str) -> bool:
-    """Only a plain path may be written into a guard, whatever a worker reported."""
+    """Whether it has the form "x", "xs[0]" or "config.eps". No other text from a worker may enter a guard."""
     return _PATH.fullmatch(text) is not None
 
 
@@ -59,7 +59,7 @@ def _kind(argument: Argument) -> Kind:
 
 
 class CallProperties:
-    """One call, indexed for the questions that conditions ask."""
+    """The tensors, sizes, values and argument kinds of one call, indexed by path."""
 
     def __init__(self, call: Call) -> None:
         self.tensors = call.tensors()
@@ -131,7 +131,7 @@ class IsA:
 
 @dataclass(frozen=True)
 class OneOf:
-    """The terms take together the values of one row."""
+    """The tuple of the terms' values is one of `rows`."""
 
     terms: tuple[Term, ...]
     rows: tuple[tuple[str, ...], ...]
@@ -161,7 +161,7 @@ class Sign:
 
 @dataclass(frozen=True)
 class NoGradient:
-    """A Call does not record torch's grad mode, so `holds` takes it to be on."""
+    """None of these tensors needs a gradient. A Call does not record grad mode, so `holds` assumes that it is on."""
 
     paths: tuple[str, ...]
 
@@ -171,8 +171,8 @@ class NoGradient:
 
 @dataclass(frozen=True)
 class Aligned:
-    """torch.compile cannot see alignment. There a variant that declared the need is passed over, and any
-    other relies on Triton, which compiles separately for unaligned pointers."""
+    """These tensors start on a 16-byte boundary. torch.compile cannot test that, so under it a variant that
+    `declared` the need is skipped. Any other relies on Triton, which compiles separately for unaligned pointers."""
 
     paths: tuple[str, ...]
     declared: bool
@@ -234,4 +234,4 @@ class AnyOf:
 
 
 Condition = IsA | OneOf | Same | Sign | NoGradient | Aligned | Within | MultipleOf | PowerOfTwo | Equal | AnyOf
-Question = Within | OneOf | MultipleOf  # what a tree may ask
+Question = Within | OneOf | MultipleOf  # the conditions that a decision tree may split on

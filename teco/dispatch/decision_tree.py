@@ -1,4 +1,4 @@
-"""Fits a small decision tree that gives each problem one of a few options. It knows only numbers."""
+"""Fits a small decision tree that maps each problem (a timed case) to one of a few options (variants)."""
 
 import math
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ Floats = NDArray[np.float64]
 Rows = NDArray[np.intp]
 
 _EXHAUSTIVE_UP_TO = 10  # problems; with more, each node tries only its most promising cut
-_SHORTLIST = 8  # sets of options, of each size, that get a tree
-_LEAF_PRICE = 1 / 30  # a leaf or an option must improve the overall mean by this share of the margin
+_SHORTLIST = 8  # for how many sets of options, of each size, a tree is fitted
+_LEAF_PENALTY = 1 / 30  # a leaf or an option must improve the overall mean by this share of the margin
 _FORBIDDEN = 1e9  # stands in for infinity, which sums and differences would turn into NaN
 _TIE = 1e-9
 
@@ -35,7 +35,7 @@ class Cut:
 @dataclass(frozen=True)
 class _Fit:
     tree: Cut | int
-    loss: float  # the regret, plus the price of the leaves
+    loss: float  # the regret (time lost against each problem's best option), plus a penalty for each leaf
 
 
 def fit_tree(
@@ -47,7 +47,7 @@ def fit_tree(
     max_options: int,
     fallback: int | None = None,
 ) -> Cut | int:
-    """The smallest tree found whose choices are, as far as it pays, within `margin` of each problem's best.
+    """A small tree that aims to be within `margin` of each problem's best time. Every leaf must earn its penalty.
 
     `times` is problems x options, infinite where an option is forbidden. `features` is problems x features;
     of equally good cuts, the one with the widest gap wins. `fallback` is open to every leaf, wins ties, and
@@ -57,16 +57,16 @@ def fit_tree(
     excess = np.log(times) - np.log(times.min(axis=1, keepdims=True))
     weighted = np.maximum(np.minimum(excess, _FORBIDDEN) - noise, 0) * (weights / weights.sum())[:, None]
     regret = np.where(np.isinf(times), _FORBIDDEN, weighted)
-    price = max(noise * _LEAF_PRICE, 1e-6)
+    penalty = max(noise * _LEAF_PENALTY, 1e-6)
     always = [] if fallback is None else [fallback]
     speed = (np.minimum(excess, 10) * weights[:, None]).sum(axis=0)
     best = _Fit(fallback or 0, math.inf)
     for chosen in _shortlist(regret, always, max_options, speed):
         options = always + sorted(chosen, key=speed.__getitem__)
-        floor = regret[:, options].min(axis=1).sum() + price * (len(chosen) + max(len(chosen), 1))
-        if floor < best.loss - _TIE:
-            fit = _Grower(regret[:, options], options, features, price).fit(np.arange(len(times)))
-            if (loss := fit.loss + price * len(chosen)) < best.loss - _TIE:
+        lower_bound = regret[:, options].min(axis=1).sum() + penalty * (len(chosen) + max(len(chosen), 1))
+        if lower_bound < best.loss - _TIE:
+            fit = _TreeBuilder(regret[:, options], options, features, penalty).fit(np.arange(len(times)))
+            if (loss := fit.loss + penalty * len(chosen)) < best.loss - _TIE:
                 best = _Fit(fit.tree, loss)
     return best.tree
 
@@ -99,32 +99,32 @@ def _shortlist(regret: Floats, always: list[int], limit: int, speed: Floats) -> 
         yield from beam[:_SHORTLIST]
 
 
-class _Grower:
+class _TreeBuilder:
     """Grows a tree over a fixed set of options, and keeps a cut only if its subtree beats a leaf."""
 
-    def __init__(self, regret: Floats, options: list[int], features: Floats, price: float) -> None:
-        self._regret, self._options, self._features, self._price = regret, options, features, price
-        self._known: dict[bytes, _Fit] = {}
+    def __init__(self, regret: Floats, options: list[int], features: Floats, penalty: float) -> None:
+        self._regret, self._options, self._features, self._penalty = regret, options, features, penalty
+        self._memo: dict[bytes, _Fit] = {}
 
     def fit(self, rows: Rows) -> _Fit:
         key = rows.tobytes()
-        if key not in self._known:
-            self._known[key] = self._search(rows)
-        return self._known[key]
+        if key not in self._memo:
+            self._memo[key] = self._search(rows)
+        return self._memo[key]
 
     def _search(self, rows: Rows) -> _Fit:
         regret = self._regret[rows]
         totals = regret.sum(axis=0)
-        best = _Fit(self._options[int(totals.argmin())], totals.min() + self._price)
-        floor = regret.min(axis=1).sum() + 2 * self._price
-        if best.loss <= floor + _TIE:
+        best = _Fit(self._options[int(totals.argmin())], totals.min() + self._penalty)
+        lower_bound = regret.min(axis=1).sum() + 2 * self._penalty
+        if best.loss <= lower_bound + _TIE:
             return best
         for feature, low, high in self._cuts(rows):
             side = self._features[rows, feature] <= low
             below, above = self.fit(rows[side]), self.fit(rows[~side])
             if below.loss + above.loss < best.loss - _TIE:
                 best = _Fit(Cut(feature, low, high, below.tree, above.tree), below.loss + above.loss)
-            if best.loss <= floor + _TIE:
+            if best.loss <= lower_bound + _TIE:
                 break
         return best
 
@@ -143,10 +143,10 @@ class _Grower:
         gap = np.where(lows > 0, highs / np.maximum(lows, 1), np.inf)  # a yes-or-no feature has the widest
         if len(self._regret) <= _EXHAUSTIVE_UP_TO:
             picked = np.lexsort((columns, -gap, loss))
-        elif loss.min() < self._regret[rows].sum(axis=0).min() - self._price:
+        elif loss.min() < self._regret[rows].sum(axis=0).min() - self._penalty:
             picked = np.lexsort((columns, -gap, loss))[:1]
         else:
-            # No single cut pays, but two may: part the problems that prefer different options.
+            # No single cut lowers the loss, but two may: separate the problems that prefer different options.
             winners = np.eye(len(self._options))[ordered.argmin(axis=2)].cumsum(axis=0)
             left = winners[places, columns]
             purity = sum((side**2).sum(axis=1) / side.sum(axis=1) for side in (left, winners[-1, 0] - left))

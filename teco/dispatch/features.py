@@ -1,4 +1,4 @@
-"""The questions that a tree may ask about a set of calls."""
+"""The features of calls that the decision tree may split on: sizes, dtypes, layouts and options."""
 
 import itertools
 import math
@@ -19,11 +19,11 @@ _MOST_FACTORS = 6  # with more sizes that vary, only each tensor's own are multi
 @dataclass(frozen=True)
 class Features:
     meanings: tuple[Feature, ...]
-    values: Floats  # calls x features; a yes is 0 and a no is 1, so that both kinds say yes when low
+    values: Floats  # calls x features; a condition is 0 where it holds, so the low side of any cut is its "yes"
 
 
 def features_of(calls: Sequence[CallProperties], domains: Sequence[Domain] = ()) -> Features:
-    """Simplest first. Each can be read from every call, and orders the calls in a way of its own."""
+    """The features that every call has, simplest first. Of those that order the calls alike, one is kept."""
     divisors = [MultipleOf(rule.size, rule.multiple_of) for domain in domains for rule in domain.sizes]
     readable = [rule for rule in divisors if all(rule.size in facts.sizes for facts in calls)]
     columns: dict[bytes, tuple[Feature, Floats]] = {}
@@ -46,7 +46,7 @@ def read(feature: Feature, calls: Sequence[CallProperties]) -> Floats:
 
 
 def _spread(column: Floats) -> float:
-    """Infinite for a yes-or-no feature, so that no size displaces one."""
+    """Infinite for a yes-or-no feature, so that it is preferred to any size."""
     return float(column.max() / column.min()) if column.min() > 0 else math.inf
 
 

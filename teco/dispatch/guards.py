@@ -1,4 +1,4 @@
-"""Turns what a finalist was seen to do into the guard that keeps every other call away from it."""
+"""Derives a variant's guard, which admits only calls like those on which it was verified and timed."""
 
 import math
 import re
@@ -38,17 +38,17 @@ _EXAMPLES = 6
 _STRUCTURE_ASPECTS: dict[str, Aspect] = {"tensor": "rank", "sequence": "length", "dict": "keys", "module": "class"}
 
 _TORCH_CONSTANT = re.compile(r"torch\.\w+")
-# A repr that was cut short cannot be compared, and one that shows a tensor would read the GPU.
+# A repr that was cut short cannot be compared, and one that shows a tensor would read GPU memory.
 _OPAQUE = re.compile(r"^<.*[^>]$|.{200}| at 0x|tensor\(|array\(", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class _Evidence:
-    """The calls of one structure."""
+    """What is known about a finalist on the calls that share one structure."""
 
     verified: list[CallProperties]
-    timed: list[CallProperties]  # on which it ran
-    probed: list[CallProperties]  # on which it ran; they widen ranges and nothing else
+    timed: list[CallProperties]  # timed cases on which it ran
+    probed: list[CallProperties]  # boundary samples on which it ran; they only widen size ranges
     faulted: list[CallProperties]
 
     def values(self, size: str) -> list[int]:
@@ -62,14 +62,14 @@ class _Evidence:
 def guard_finalist(
     target: Target, finalist: Finalist, cases: Sequence[Call], probes: Sequence[tuple[Call, bool]] = ()
 ) -> Variant:
-    """`probes` are further calls that were timed, each with whether the finalist ran."""
+    """Gives a finalist its guard. `probes` are further timed calls, each with whether the finalist ran on it."""
     outcomes = [(call, time is not None) for call, time in zip(cases, finalist.times, strict=True)]
 
     def matching(structure: Sequence[Condition], calls: Sequence[Call]) -> list[CallProperties]:
         inside = (CallProperties(call) for call in calls if finalist.domain.admits(call))
         return [facts for facts in inside if all(condition.holds(facts) for condition in structure)]
 
-    ran = [call for call, fine in outcomes if fine]
+    ran = [call for call, succeeded in outcomes if succeeded]
     forms = []
     for structure in dict.fromkeys(structure_of(target, CallProperties(call)) for call in ran):
         timed = matching(structure, ran)
@@ -81,16 +81,16 @@ def guard_finalist(
         # An object is compared either as a torch constant or by its repr, not as both.
         verified = [facts for facts in verified if option_terms(facts) == option_terms(verified[0])]
         if verified:
-            probed = matching(structure, [call for call, fine in probes if fine])
-            faulted = matching(structure, [call for call, fine in (*outcomes, *probes) if not fine])
-            forms.append(_form(structure, _Evidence(verified, timed, probed, faulted), finalist.domain))
+            probed = matching(structure, [call for call, succeeded in probes if succeeded])
+            faulted = matching(structure, [call for call, succeeded in (*outcomes, *probes) if not succeeded])
+            forms.append(_guard_for_structure(structure, _Evidence(verified, timed, probed, faulted), finalist.domain))
     admitted = [c for c in dict.fromkeys(finalist.verified) if any(form.admits(CallProperties(c)) for form in forms)]
     examples = admitted[:: math.ceil(len(admitted) / _EXAMPLES) or 1]
     return Variant(finalist.name, finalist.source, tuple(forms), finalist.description, tuple(examples))
 
 
 def structure_of(target: Target, facts: CallProperties) -> tuple[Condition, ...]:
-    """Kinds, classes, ranks and lengths, each container before its items."""
+    """The conditions on a call's argument kinds, classes, ranks and lengths, each container before its items."""
     packed = {p.name: p.kind for p in target.parameters if p.kind in ("var_positional", "var_keyword")}
     structure: list[Condition] = [
         equals(Term(name, "keys" if kind == "var_keyword" else "length"), facts) for name, kind in packed.items()
@@ -134,7 +134,7 @@ def _empty(facts: CallProperties) -> set[str]:
     return {path for path, tensor in facts.tensors.items() if tensor.numel == 0}
 
 
-def _form(structure: tuple[Condition, ...], evidence: _Evidence, domain: Domain) -> CallStructure:
+def _guard_for_structure(structure: tuple[Condition, ...], evidence: _Evidence, domain: Domain) -> CallStructure:
     typical = evidence.timed[0]
     verified = evidence.verified
     conditions = [
@@ -147,13 +147,13 @@ def _form(structure: tuple[Condition, ...], evidence: _Evidence, domain: Domain)
     ]
     for fault in evidence.faulted:
         if all(condition.holds(fault) for condition in conditions):
-            conditions += _away_from(fault, [*evidence.timed, *evidence.probed])
+            conditions += _excluding(fault, [*evidence.timed, *evidence.probed])
     largest = max(typical.tensors, key=lambda path: typical.tensors[path].numel, default=None)
     return CallStructure(structure, tuple(conditions), largest)
 
 
 def _combinations(terms: Sequence[Term], calls: Sequence[CallProperties]) -> Iterator[Condition]:
-    """Exactly the combinations seen, with the columns that are independent or repeated taken out."""
+    """Admits exactly the combinations of values seen. Independent or duplicate terms get conditions of their own."""
     columns = {term: tuple(str(term.read(facts)) for facts in calls) for term in terms}
 
     def rows(some: Sequence[Term]) -> tuple[tuple[str, ...], ...]:
@@ -162,9 +162,9 @@ def _combinations(terms: Sequence[Term], calls: Sequence[CallProperties]) -> Ite
     table: list[Term] = []
     repeats = []
     for term in terms:
-        twin = next((t for t in table if t.aspect == term.aspect and columns[t] == columns[term]), None)
-        if twin and len(set(columns[term])) > 1:
-            repeats.append(Same(term, twin))
+        duplicate = next((t for t in table if t.aspect == term.aspect and columns[t] == columns[term]), None)
+        if duplicate and len(set(columns[term])) > 1:
+            repeats.append(Same(term, duplicate))
         else:
             table.append(term)
     for term in list(table):
@@ -196,7 +196,7 @@ def _gradients(verified: Sequence[CallProperties]) -> Iterator[Condition]:
 
 
 def _floats(evidence: _Evidence) -> Iterator[Condition]:
-    """A float that never varied may have been baked in. One that did keeps its sign: 0 often means off."""
+    """A float that never varied may be hard-coded in the variant. One that did keeps its sign: 0 often means off."""
     first = evidence.verified[0]
     for path in (path for path, kind in first.kinds.items() if kind == "float"):
         if all(f.values[path] == first.values[path] for f in (*evidence.verified, *evidence.timed)):
@@ -210,10 +210,10 @@ def _floats(evidence: _Evidence) -> Iterator[Condition]:
 def _sizes(evidence: _Evidence, domain: Domain) -> Iterator[Condition]:
     typical = evidence.timed[0]
     numels = [f"{path}.numel()" for path in typical.tensors]
-    twins = _twins(evidence)
-    yield from twins
-    # A twin's sizes are limited through the other tensor, unless the domain has a rule of its own for them.
-    covered = {twin.term.path for twin in twins} - {argument_of(rule.size) for rule in domain.sizes}
+    same_shapes = _same_shapes(evidence)
+    yield from same_shapes
+    # A tensor with another's shape needs no size limits of its own, unless the domain has a rule for them.
+    covered = {same.term.path for same in same_shapes} - {argument_of(rule.size) for rule in domain.sizes}
     axes = [
         f"{path}.shape[{axis}]"
         for path, tensor in typical.tensors.items()
@@ -235,7 +235,7 @@ def _sizes(evidence: _Evidence, domain: Domain) -> Iterator[Condition]:
             if len(set(evidence.values(size))) > 1:
                 free.append(size)
         for rule in (rule for rule in domain.sizes if rule.size == size):
-            # A size's own range and divisor come from calls inside the domain. One that is tied has neither.
+            # A size's own range and divisor come from calls inside the domain. A derived size has neither.
             if relation:
                 yield Within((size,), rule.min, rule.max)
             if (1 if relation else _power_of_two_in(evidence.values(size))) % rule.multiple_of:
@@ -243,14 +243,14 @@ def _sizes(evidence: _Evidence, domain: Domain) -> Iterator[Condition]:
     yield from _element_counts(evidence)
 
 
-def _twins(evidence: _Evidence) -> list[Same]:
+def _same_shapes(evidence: _Evidence) -> list[Same]:
     """Each tensor that always had the shape of an earlier one."""
     shapes = [Term(path, "shape") for path, tensor in evidence.timed[0].tensors.items() if len(tensor.shape) > 1]
-    twins = []
+    same_shapes = []
     for index, shape in enumerate(shapes):
         pairs = (Same(shape, earlier) for earlier in shapes[:index])
-        twins += [pair for pair in pairs if all(map(pair.holds, evidence.verified))][:1]
-    return twins
+        same_shapes += [pair for pair in pairs if all(map(pair.holds, evidence.verified))][:1]
+    return same_shapes
 
 
 def _relation(size: str, earlier: Sequence[str], evidence: _Evidence) -> Equal | None:
@@ -270,7 +270,7 @@ def _relation(size: str, earlier: Sequence[str], evidence: _Evidence) -> Equal |
 
 
 def _divisibility(size: str, values: Sequence[int]) -> Iterator[Condition]:
-    """A variant that only ever saw round sizes has not shown that it masks a tail."""
+    """A variant that only ran on multiples of a power of two has not shown that it masks a partial last block."""
     if len(set(values)) == 1:
         return
     if all(value > 0 and value.bit_count() == 1 for value in values):
@@ -290,14 +290,14 @@ def _element_counts(evidence: _Evidence) -> Iterator[Condition]:
         size = f"{path}.numel()"
         largest = evidence.extent(size)[1]
         limit = max(largest, min(largest * NUMEL_REACH, _INT32_MAX))
-        corner = math.prod(evidence.extent(f"{path}.shape[{axis}]")[1] for axis in range(len(tensor.shape)))
-        if corner > limit and evidence.values(size) not in bounded:
+        largest_admitted = math.prod(evidence.extent(f"{path}.shape[{axis}]")[1] for axis in range(len(tensor.shape)))
+        if largest_admitted > limit and evidence.values(size) not in bounded:
             bounded.append(evidence.values(size))
             yield Within((size,), max=limit)
 
 
-def _away_from(fault: CallProperties, ran: Sequence[CallProperties]) -> list[Condition]:
-    """Keeps each call that ran, and gives up everything between it and the fault."""
+def _excluding(fault: CallProperties, ran: Sequence[CallProperties]) -> list[Condition]:
+    """A condition that admits each call that ran, but neither the faulting call nor the sizes in between."""
     at_most: dict[str, int] = {}
     at_least: dict[str, int] = {}
     options: list[Within | OneOf] = []

@@ -11,7 +11,7 @@ _VARIED_TENSORS = 3
 
 
 def near_misses(call: Call) -> Iterator[tuple[str, Call]]:
-    """The call with one thing changed, and what that is."""
+    """Copies of the call with one property changed, each with a description of the change."""
     tensors = set(list(call.tensors())[:_VARIED_TENSORS])
     for index, argument in enumerate(call.arguments):
         changes = []
@@ -28,7 +28,7 @@ def near_misses(call: Call) -> Iterator[tuple[str, Call]]:
 
 
 def resized(low: Call, high: Call, size: Size, bound: int, at_least: bool) -> Call | None:
-    """The call on the geometric way from `low` to `high` whose `size` is nearest to `bound` on one side."""
+    """Interpolates geometrically from `low` to `high`, for the call whose `size` is nearest `bound` on one side."""
     start, stop = low.sizes(), high.sizes()
 
     def at(fraction: float) -> Call:

@@ -1,4 +1,4 @@
-"""What goes into a dispatch plan, and the plan itself."""
+"""The dispatch plan, and the records that it is built from."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ ORIGINAL = "original"  # the name under which the user's own code is chosen
 
 @dataclass(frozen=True)
 class Finalist:
-    """A verified variant."""
+    """A verified and timed rewrite that the plan may use."""
 
     name: str
     source: str  # a whole module that defines the target under the original's name
@@ -32,13 +32,13 @@ class BoundarySample:
     times: dict[str, Duration | None]
 
 
-# probe(low, high, fraction, names) times `names` at `fraction` of the geometric way from case low to high.
+# probe(low, high, fraction, names) times `names` on a call `fraction` of the way, geometrically, from case low to high.
 Probe = Callable[[int, int, float, Sequence[str]], BoundarySample | None]
 
 
 @dataclass(frozen=True)
 class CallStructure:
-    """The calls of one structure (kinds of argument, ranks, lengths) that a variant may take."""
+    """The part of a variant's guard for calls of one structure (argument kinds, ranks and lengths)."""
 
     structure: tuple[Condition, ...]  # once these hold, the others are safe to evaluate
     conditions: tuple[Condition, ...]
@@ -102,12 +102,12 @@ class Regime:
 
 @dataclass(frozen=True)
 class DispatchPlan:
-    """The default plan sends every call to the original."""
+    """A decision tree whose leaves name guarded variants. The default plan sends every call to the original."""
 
     tree: Leaf | Split = Leaf()
     variants: tuple[Variant, ...] = ()
     gate: tuple[Condition, ...] = ()  # what must hold before the tree's questions can be asked
-    notes: tuple[str, ...] = ()  # why a finalist that was faster on a case could not have it
+    notes: tuple[str, ...] = ()  # why a finalist is not used on a case where it was faster
 
     def choose(self, call: Call) -> str:
         """What the emitted module runs for this call on the GPU that it was made for."""

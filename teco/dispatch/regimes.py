@@ -1,4 +1,4 @@
-"""Decides which finalist serves which calls."""
+"""Builds the dispatch plan: which finalist runs on which calls."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -53,12 +53,12 @@ def plan_dispatch(
     features = features_of(cases, [finalist.domain for finalist in finalists])
     fitted = fit_tree(costs, features.values, weights, margin=margin, max_options=max_variants, fallback=0)
     names = [ORIGINAL, *(finalist.name for finalist in finalists)]
-    tree = _name_tree(fitted, list(range(len(cases))), features, names)
+    tree = _plan_tree(fitted, list(range(len(cases))), features, names)
 
-    prober = probe and BoundaryProber(probe, cases, {f.name: f.domain for f in finalists}, margin)
-    if prober:
-        tree = prober.place(tree)
-    samples = prober.samples if prober else []
+    samples = []
+    if probe:
+        prober = BoundaryProber(probe, cases, {f.name: f.domain for f in finalists}, margin)
+        tree, samples = prober.place(tree), prober.samples
     by_name = {finalist.name: finalist for finalist in finalists}
     winners = []
     for name in dict.fromkeys(leaf.name for leaf, _ in leaves(tree) if leaf.name != ORIGINAL):
@@ -108,7 +108,7 @@ def _costs(cases: Sequence[CallProperties], baseline: Sequence[Duration], guarde
     return costs
 
 
-def _name_tree(node: Cut | int, rows: list[int], features: Features, names: Sequence[str]) -> Leaf | Split:
+def _plan_tree(node: Cut | int, rows: list[int], features: Features, names: Sequence[str]) -> Leaf | Split:
     if not isinstance(node, Cut):
         return Leaf(names[node])
     meaning, column = features.meanings[node.feature], features.values[:, node.feature]
@@ -121,12 +121,12 @@ def _name_tree(node: Cut | int, rows: list[int], features: Features, names: Sequ
         ((a, b) for a in yes if column[a] == node.low for b in no if column[b] == node.high),
         key=lambda pair: np.abs(scaled[pair[0]] - scaled[pair[1]]).sum(),
     )
-    below, above = _name_tree(node.below, yes, features, names), _name_tree(node.above, no, features, names)
+    below, above = _plan_tree(node.below, yes, features, names), _plan_tree(node.above, no, features, names)
     return Split(question, below, above, low, high)
 
 
 def _gate(target: Target, tree: Leaf | Split, cases: Sequence[CallProperties]) -> tuple[Condition, ...]:
-    """The structure that the timed cases have in the arguments that the tree reads."""
+    """The kind, rank and length checks that make the tree's questions safe to evaluate on any call."""
     paths: set[str] = set()
     for question in (split.question for split in splits(tree)):
         if isinstance(question, OneOf):

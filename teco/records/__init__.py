@@ -1,1 +1,1 @@
-"""What crosses boundaries. Standard library only, since the worker imports it too."""
+"""The typed records that packages and processes exchange. Standard library only, since the worker imports it too."""

@@ -12,7 +12,7 @@ Scalar = None | bool | int | float | str
 class TensorMeta:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: str  # as torch spells it, without the prefix: "float16"
+    dtype: str  # torch's name, without the prefix: "float16"
     requires_grad: bool = False
     aligned: bool = True  # starts on a 16-byte boundary
 
@@ -22,7 +22,7 @@ class TensorMeta:
 
     @property
     def bytes(self) -> int:
-        """Of its distinct elements, so an expanded axis counts once."""
+        """The size of its distinct elements, so an expanded axis counts once."""
         bits = re.search(r"\d+", self.dtype)
         count = math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
         return count * max(1, int(bits[0]) // 8 if bits else 1)
@@ -49,6 +49,8 @@ class Argument:
 
 @dataclass(frozen=True)
 class Call:
+    """The metadata of a call's arguments, flattened."""
+
     arguments: tuple[Argument, ...]
 
     def tensors(self) -> dict[str, TensorMeta]:

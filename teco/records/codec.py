@@ -1,4 +1,4 @@
-"""Records to and from JSON.
+"""Converts records to and from JSON.
 
 Decoding builds only the types that the receiver names, so a message can never run code. A record
 inside a union carries its class name under "type". Unknown fields are ignored and missing ones take

@@ -1,4 +1,4 @@
-"""Where a candidate claims to work. It is probed inside its domain, and guarded by it."""
+"""A candidate's domain: the calls that it claims to handle. It is checked only there, and its guard enforces that."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class SizeRule:
 
 @dataclass(frozen=True)
 class Domain:
-    """The default admits every call."""
+    """Limits on a call's sizes, contiguity and alignment. The default admits every call."""
 
     sizes: tuple[SizeRule, ...] = ()
     contiguous: tuple[str, ...] = ()  # paths of tensor arguments

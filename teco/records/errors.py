@@ -20,7 +20,7 @@ class UncheckableError(TecoError):
 
 
 class Interrupted(TecoError):
-    """The user would not wait for a result."""
+    """The user stopped the command before it had a result."""
 
     exit_code = 130
 

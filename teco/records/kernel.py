@@ -1,4 +1,4 @@
-"""Facts about one compiled kernel and its accesses to memory."""
+"""Records about a kernel's code: source locations, losses of precision and undefined behaviour."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,7 +22,7 @@ class LossyStep:
 
 @dataclass(frozen=True)
 class Hazard:
-    """Undefined behaviour seen while running a kernel, whatever values came out."""
+    """An out-of-bounds access, index overflow or data race seen in a run, even if its results were right."""
 
     kind: Literal["out_of_bounds", "int32_overflow", "race"]
     message: str  # names the kernel, the argument and the program

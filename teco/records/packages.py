@@ -1,4 +1,4 @@
-"""Where a Python file stands among packages, read from the folders alone."""
+"""Finds a Python file's package and project root, without importing anything."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class PackageLocation:
 
 
 def place_of(file: Path, source: str = "") -> PackageLocation:
-    """Without an __init__.py, the source's relative imports still show that its folder is a package."""
+    """The package that a file belongs to. Relative imports in `source` imply one, even without an __init__.py."""
     depth = max(map(len, _RELATIVE_IMPORT.findall(source)), default=0)
     names: list[str] = []
     folder = file.parent
@@ -28,7 +28,7 @@ def place_of(file: Path, source: str = "") -> PackageLocation:
 
 
 def spelled_in(file: Path, source: str, module: str) -> str:
-    """For a new import. If the file's own are relative, its package may be loaded under a longer name."""
+    """The name under which `file` should import `module`: relative if its own imports are, as it may be vendored."""
     here, there = place_of(file, source).package.split("."), module.split(".")
     shared = max(length for length in range(len(here) + 1) if here[:length] == there[:length])
     if not (shared and here[0] and re.search(r"^from\s+\.", source, re.MULTILINE)):

@@ -14,7 +14,7 @@ class ChosenConfig:
     """The `triton.Config` that an autotuner launched with."""
 
     index: int  # in the autotuner's list
-    kwargs: dict[str, Scalar]  # those that a literal can spell
+    kwargs: dict[str, Scalar]  # those that can be written as literals
     has_objects: bool = False  # it also has others, such as a dtype
     options: dict[str, int] = field(default_factory=dict)  # `num_ctas` and `maxnreg`, unless they are the defaults
     pre_hook: str | None = None  # the function's qualified name
@@ -22,6 +22,8 @@ class ChosenConfig:
 
 @dataclass(frozen=True)
 class Launch:
+    """One kernel launch: its grid and arguments, and the compiled kernel's resources and work."""
+
     kernel: Location
     chain: tuple[Location, ...]  # the user's frames, from the entry point to the launch
     grid: tuple[int, int, int]
@@ -38,7 +40,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class CaseProfile:
-    """Has either a time or a fault."""
+    """The launches of one case, with either its time or its fault."""
 
     case: str
     time: Duration | None = None

@@ -1,4 +1,4 @@
-"""What makes two compiled kernels the same one."""
+"""Identifies a compiled kernel by its PTX."""
 
 import hashlib
 import re
@@ -7,7 +7,7 @@ _LINE_INFORMATION = re.compile(r"^\s*(\.loc|\.file|\$L__tmp|//).*\n|\.section\s+
 
 
 def bare_ptx(ptx: str) -> str:
-    """Without comments, and whatever says where the source lines are."""
+    """The PTX without comments and source line information."""
     return _LINE_INFORMATION.sub("", ptx)
 
 

@@ -1,4 +1,4 @@
-"""Keeps foreign text harmless in a terminal."""
+"""Makes untrusted text safe to print in a terminal."""
 
 import re
 

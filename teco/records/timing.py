@@ -1,4 +1,4 @@
-"""Times that know whether they were measured or estimated."""
+"""Times, each marked as measured or estimated."""
 
 import math
 from collections.abc import Iterable, Sequence

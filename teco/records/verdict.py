@@ -5,7 +5,7 @@ from typing import Literal
 
 from teco.records.calls import Call
 
-Tier = Literal["quick", "full"]  # on every candidate; on whatever is about to be emitted
+Tier = Literal["quick", "full"]  # quick checks run on every candidate, full ones on what is about to be emitted
 
 FaultKind = Literal[
     "invalid_source",
@@ -46,14 +46,16 @@ FaultKind = Literal[
 
 @dataclass(frozen=True)
 class Fault:
+    """One reason why some code failed to run, or failed a check."""
+
     kind: FaultKind
     message: str
     input: str = ""  # the smallest failing input, in words
-    missing_api: str = ""  # where the cause is the version of Triton: what the code asked of it in vain, in words
+    missing_api: str = ""  # the API that the installed Triton lacks, if that is the cause
 
     @property
     def of_original(self) -> str:
-        """The message for the owner of an original, who can change Triton. A candidate has to do with this one."""
+        """The message for a fault in the original. Unlike a candidate, the user can switch to another Triton."""
         if not self.missing_api:
             return self.message
         return f"it uses {self.missing_api}. Give --python an environment whose Triton has it"
@@ -64,6 +66,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of verifying one candidate."""
+
     status: Literal["pass", "fail", "unchecked"]
     faults: tuple[Fault, ...] = ()
     not_checked: tuple[str, ...] = ()
@@ -72,7 +76,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Setback:
-    """A fault that a model met while writing."""
+    """A fault in one of the drafts that a model wrote on the way to a candidate."""
 
     fault: Fault
     repaired: bool  # a later version passed

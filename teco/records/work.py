@@ -66,7 +66,7 @@ class WorkingSet:
 
     programs: int
     unique_bytes: float  # every byte once
-    streamed_bytes: float  # once among the programs, but again whenever one of them returns to it
+    streamed_bytes: float  # bytes that programs share count once, but again whenever one program rereads them
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What to call, and with what."""
+"""The workload: the function to optimise, and the calls to time and check it on."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -67,6 +67,8 @@ class GatheredDefinition:
 
 @dataclass(frozen=True)
 class Workload:
+    """A kernel file's source and target, with the cases to time and to check."""
+
     file: str
     source: str  # what the search edits: the file without the statements that run its tests, or a working copy
     target: Target
@@ -88,5 +90,5 @@ class Workload:
 
     @property
     def host_source(self) -> str:
-        """It has the line numbers of the file."""
+        """The text that the dispatcher is inserted into. It has the file's line numbers."""
         return self.source if self.host is None else self.host

@@ -1,1 +1,1 @@
-"""Reads kernel files: what to call, and with what."""
+"""Finds a kernel file's workload, from a spec, from recorded calls, or from Inductor's output."""

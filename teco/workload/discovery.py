@@ -1,4 +1,4 @@
-"""Reads a kernel file with its spec, or says how to record the calls of one that has none."""
+"""Reads a kernel file with its spec, or builds the job that records the calls of one that has none."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class KernelFile:
 class DiscoveredWorkload:
     origin: WorkloadOrigin
     discovery: Discovery
-    inputs: InputSource  # safe beside a candidate: it holds neither the original nor the reference
+    inputs: InputSource  # safe in a candidate's process: it holds neither the original nor the reference
     trusted_inputs: InputSource  # also the spec's `reference` and `compare`
 
 
@@ -69,7 +69,7 @@ def read_kernel_file(file: Path, spec: Path | None = None, target: str | None = 
 
 
 def read_called_file(file: Path, target: str | None = None) -> KernelFile:
-    """For a workload that a command gives, whatever spec the file has."""
+    """Reads a kernel file whose workload comes from `-- COMMAND`. Any spec is ignored."""
     source = read_source(file)
     if with_launchers(source) != source:
         raise InputError(
@@ -94,12 +94,11 @@ def discover(file: KernelFile, run: Runner, device: DeviceChoice) -> DiscoveredW
     assert file.spec is not None
     virtual = DeviceChoice(device.gpu, properties=device.properties)
     found = run(SpecJob(file.library, file.spec, virtual, file.target), "cannot be loaded")
-    builders, trusted = {"cases", "checks", "inputs"}, {"reference", "compare"}
     if len(found.entries) > 1 and found.has_reference:
         raise InputError("a `reference` is for one function; give each entry point a spec of its own")
-    return DiscoveredWorkload(
-        "spec", found, _spec_part(file, builders, found), _spec_part(file, builders | trusted, found)
-    )
+    untrusted = {"cases", "checks", "inputs"}
+    trusted = untrusted | {"reference", "compare"}
+    return DiscoveredWorkload("spec", found, _spec_part(file, untrusted, found), _spec_part(file, trusted, found))
 
 
 def capture_job(file: KernelFile, device: DeviceChoice, folder: Path) -> CaptureJob:

@@ -1,4 +1,4 @@
-"""The `DOMAIN` literal with which a candidate narrows its claim.
+"""Parses the `DOMAIN` literal, with which a candidate restricts the calls that it handles.
 
 DOMAIN = {"x.shape[1]": {"multiple_of": 16, "min": 32, "max": 4096}, "x": {"contiguous": True}}
 """

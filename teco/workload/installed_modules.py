@@ -20,13 +20,12 @@ def locate(name: Path, python: str | None = None) -> Path:
     is_module = rest and rest[-1].lower() != "py" and all(part.isidentifier() for part in (top, *rest))
     if not is_module or name.exists():
         return name
+    command = [python or sys.executable, "-c", _FIND, top]
     try:
-        asked = subprocess.run(
-            [python or sys.executable, "-c", _FIND, top], capture_output=True, text=True, check=False
-        )
+        found = subprocess.run(command, capture_output=True, text=True, check=False)
     except OSError:
         raise InputError(f"--python {python}: no such executable") from None
-    for folder in filter(None, asked.stdout.splitlines()):
+    for folder in filter(None, found.stdout.splitlines()):
         path = Path(folder, *rest)
         for file in (path / "__init__.py", path.with_suffix(".py")):
             if file.is_file():

@@ -1,4 +1,4 @@
-"""Gives a kernel that only a script or a test launches a function of its own, since a target must be a function."""
+"""Adds a launcher function for a kernel that only a script or a test launches, since a target must be a function."""
 
 import ast
 import builtins
@@ -17,21 +17,21 @@ def with_launchers(text: str) -> str:
     outline, body = Outline(text), parse(text).body
     if outline.entries():
         return text
-    firsts: dict[str, tuple[ast.stmt, list[ast.stmt], ast.Call]] = {}
+    first_launches: dict[str, tuple[ast.stmt, list[ast.stmt], ast.Call]] = {}
     for top in body:
         for earlier, launch in _launches([top], body[: body.index(top)]):
             if (kernel := _kernel_of(launch)) in outline.kernels():
-                firsts.setdefault(kernel, (top, earlier, launch))
+                first_launches.setdefault(kernel, (top, earlier, launch))
     definitions = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
     shared = Outline("\n".join(ast.unparse(node) for node in body if isinstance(node, definitions)))
     lines, edits = split_lines(text), []
     newline = "\r\n" if "\r\n" in text else "\n"
     functions: dict[int, list[str]] = {}
-    for kernel, (top, earlier, launch) in reversed(firsts.items()):
+    for kernel, (top, earlier, launch) in reversed(first_launches.items()):
         name = f"launch_{kernel.strip('_')}"
         while name in outline.global_names():
             name += "_"
-        setup = _settings(launch, earlier)
+        setup = _setup_statements(launch, earlier)
         free = _free_names([*setup, ast.Expr(launch)])
         header = f"{name}({', '.join(n for n in free if not shared.binds(n) and not hasattr(builtins, n))})"
         code = [f"def {header}:", *(f"    {ast.unparse(node)}" for node in [*setup, launch]), "", "", ""]
@@ -60,7 +60,7 @@ def _kernel_of(launch: ast.Call) -> str:
     return ast.unparse(launch.func.value) if isinstance(launch.func, ast.Subscript) else ""
 
 
-def _settings(launch: ast.Call, earlier: list[ast.stmt]) -> list[ast.stmt]:
+def _setup_statements(launch: ast.Call, earlier: list[ast.stmt]) -> list[ast.stmt]:
     """The assignments that the function needs for itself: the grid, and constants such as a block size."""
     assert isinstance(launch.func, ast.Subscript)
     latest = {ast.unparse(node.targets[0]): node for node in earlier if isinstance(node, ast.Assign)}

@@ -59,7 +59,7 @@ def _data_files(file: Path, source: str) -> Iterator[Path]:
     texts = {node.value for node in ast.walk(parse(source)) if isinstance(node, ast.Constant)}
     for path in (Path(text) for text in texts if isinstance(text, str) and not text.endswith(".py")):
         visible = not path.is_absolute() and not any(part.startswith(".") for part in path.parts)
-        if visible and os.path.isfile(file.parent / path):  # noqa: PTH113 - any text is a harmless name to it
+        if visible and os.path.isfile(file.parent / path):  # noqa: PTH113 - unlike Path.is_file, it never raises
             yield file.parent / path
 
 

@@ -1,4 +1,4 @@
-"""Writes generated files among the user's own, without harm to those."""
+"""Chooses where generated files go, and saves them without overwriting the user's own."""
 
 import os
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from teco.workload.discovery import spec_beside
 
 
 def spec_home(file: Path, elsewhere: Path) -> Path:
-    """Beside the kernel file, unless that is installed or its folder is read-only."""
+    """Where to save a spec: beside the kernel file, unless that is installed or its folder is read-only."""
     beside = spec_beside(file)
     is_own = os.access(file.parent, os.W_OK) and install_folder(file.resolve()) is None
     return beside if is_own else elsewhere / beside.name
 
 
 def require_free(file: Path, companion: Callable[[Path], Path], *, force: bool) -> None:
-    """Before any work is done, for a Python file and the one that is written with it."""
+    """Raises unless a Python file and its companion can both be written. Call it before doing any work."""
     if file.suffix.lower() != ".py" or file.is_dir():
         raise InputError(f"--output must name a Python file, not {file}")
     for path in (file, companion(file)):

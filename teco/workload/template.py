@@ -42,7 +42,7 @@ def spec_template(source: str, target: str | None = None) -> str:
 
 
 def _outermost(entries: list[str], outline: Outline) -> str:
-    """The public one that needs most of the file: it calls the others."""
+    """The public entry point that depends on most of the file, and so likely calls the others."""
     return max(entries, key=lambda name: (name[0] != "_", len(outline.needed_for([name.split(".")[0]]).split())))
 
 

@@ -1,4 +1,4 @@
-"""Marks what a generated spec leaves to the user."""
+"""The FILL_IN placeholder, which marks what the user has to complete in a generated spec."""
 
 import ast
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Works out where the dispatcher goes in a kernel file, and what everything is then called."""
+"""Lays out the emitted module: where the dispatcher goes in the kernel file, and the name of each definition."""
 
 import ast
 import re
@@ -21,7 +21,7 @@ from teco.source.statements import Statement
 
 @dataclass(frozen=True)
 class DispatcherNames:
-    """Of what the dispatcher defines."""
+    """The names of the dispatcher's functions and globals."""
 
     choose: str
     guards: Mapping[str, str]  # by variant
@@ -35,7 +35,7 @@ class DispatcherNames:
 
 @dataclass(frozen=True)
 class InPlacePrologue:
-    """What a target that stays in place needs to ask the dispatcher."""
+    """What is needed to write the dispatch lines at the top of an operator's function or a module's method."""
 
     local: str  # the variable that holds the choice
     eager_only: bool  # torch.compile cannot trace some variant
@@ -45,12 +45,14 @@ class InPlacePrologue:
 
 @dataclass(frozen=True)
 class ModuleLayout:
+    """Where the variants and the dispatcher go in the kernel file, and under which names."""
+
     target: Target
     original: Definitions
     root: str  # the global that the target is, or is an attribute of
     renamed: Mapping[str, str]  # the original's names that the dispatcher takes over
     rebound: tuple[str, ...]  # aliases that are bound before the dispatcher exists
-    after_line: int
+    after_line: int  # the variants and the dispatcher are inserted after this line
     imports: frozenset[str]  # those of the original's that run before that line
     additions: tuple[Addition, ...]
     entries: Mapping[str, str]  # a variant's name, or ORIGINAL -> the expression that is called
@@ -59,7 +61,7 @@ class ModuleLayout:
 
 
 def assemble(workload: Workload, plan: DispatchPlan, other_text: str = "") -> ModuleLayout:
-    """New names also avoid every word of `other_text`."""
+    """Lays out the module. New names clash with no word of the sources, or of `other_text`."""
     original = Definitions(with_newlines(workload.host_source), workload.file)
     root = workload.target.root
     if not original.defining([root]):
@@ -74,16 +76,15 @@ def assemble(workload: Workload, plan: DispatchPlan, other_text: str = "") -> Mo
 def _replacing(
     workload: Workload, plan: DispatchPlan, original: Definitions, modules: Sequence[Definitions], namespace: Namespace
 ) -> ModuleLayout:
-    """The dispatcher takes the target's name."""
+    """The layout for a plain function, whose name the dispatcher takes over."""
     target = workload.target
     root, dot, attribute = target.name.partition(".")
     if dot and not any(isinstance(s.nodes[0], ast.ClassDef) for s in original.defining([root])):
         raise InputError(f"{root} is not a class: give {target.name} a name of its own, and target that")
     aliases = [alias for alias in target.aliases if alias in original.names and alias != root]
     used = original.closure({root}.union(*(module.closure([root]) for module in modules)))
-    after_line = _last_line(
-        original, used | original.closure(a for a in aliases if not _follows(original.defining([a]), target))
-    )
+    wrapping = [alias for alias in aliases if not _is_plain_alias(original.defining([alias]), target)]
+    after_line = _last_line(original, used | original.closure(wrapping))
     rebound = tuple(a for a in aliases if all(s.last <= after_line for s in original.defining([a])))
 
     # An alias that the code itself calls must keep its meaning there, or a variant could call itself.
@@ -100,10 +101,10 @@ def _replacing(
 def _in_place(
     workload: Workload, plan: DispatchPlan, original: Definitions, modules: Sequence[Definitions], namespace: Namespace
 ) -> ModuleLayout:
-    """The target asks the dispatcher, and goes on with its own code if that names no variant."""
+    """The layout for a target that calls the dispatcher, and runs its own body if no variant is chosen."""
     target = workload.target
     root, stem = target.root, target.name.rpartition(".")[2].strip("_")
-    # Names that end in more underscores than any version's are free, and a variant's names lose them again.
+    # A name with a longer run of underscores than any source has cannot clash. Merging strips them again.
     sources = [original.source, workload.source, *(module.source for module in modules)]
     entry = stem + "_" + max((run for source in sources for run in re.findall("_+", source)), key=len, default="")
     detached = [detach(module.source, workload, entry) for module in modules]
@@ -134,7 +135,7 @@ def _in_place(
 
 
 def _last_line(original: Definitions, needed: set[str]) -> int:
-    """After which all of these names are defined."""
+    """The line after which all of these names are defined."""
     first_imports = {item.binds: s for s in reversed(original.statements) for item in s.imports}
     importing = [statement for name, statement in first_imports.items() if name in needed]
     return max(statement.last for statement in [*original.defining(needed), *importing])
@@ -176,12 +177,12 @@ def _guard_names(plan: DispatchPlan, namespace: Namespace) -> dict[str, str]:
     names: dict[str, str] = {}
     for forms in dict.fromkeys(variant.forms for variant in plan.variants):
         sharing = [variant.name for variant in plan.variants if variant.forms == forms]
-        wish = "_is_verified" if len(sharing) == len(plan.variants) else f"_is_verified_for_{slug(sharing[0])}"
-        names |= dict.fromkeys(sharing, namespace.fresh(wish))
+        preferred = "_is_verified" if len(sharing) == len(plan.variants) else f"_is_verified_for_{slug(sharing[0])}"
+        names |= dict.fromkeys(sharing, namespace.fresh(preferred))
     return names
 
 
-def _follows(statements: Sequence[Statement], target: Target) -> bool:
+def _is_plain_alias(statements: Sequence[Statement], target: Target) -> bool:
     """Whether an alias is just `alias = target`, which picks up the dispatcher if it comes after it."""
     nodes = [node for statement in statements for node in statement.nodes]
     return all(isinstance(node, ast.Assign) and ast.unparse(node.value) == target.name for node in nodes)

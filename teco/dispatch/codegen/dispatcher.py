@@ -55,13 +55,15 @@ def {aligned}(*tensors):
 
 
 class DispatcherWriter:
+    """Writes the section that is added to the kernel file: variants, guards, decision tree and entry point."""
+
     def __init__(self, assembly: ModuleLayout, plan: DispatchPlan, capability: tuple[int, int], timing: Timing) -> None:
         self._assembly, self._plan, self._capability, self._timing = assembly, plan, capability, timing
         self._names = assembly.names
         self._parameters = assembly.target.parameters
-        self._plain = [parameter.name for parameter in self._parameters]
+        self._parameter_names = [parameter.name for parameter in self._parameters]
         imported = (name for addition in assembly.additions for name in addition.names.values())
-        self._visible = assembly.original.names.union(self._plain, imported)
+        self._visible = assembly.original.names.union(self._parameter_names, imported)
 
     def write(self) -> tuple[str, list[str]]:
         """The code that follows the original, and the imports that it needs."""
@@ -85,15 +87,15 @@ class DispatcherWriter:
         title = [banner(f"Variant: {addition.variant.name}"), comment(addition.variant.description)]
         return "\n\n\n".join(filter(None, ["\n".join(filter(None, title)), addition.code.rstrip("\n")]))
 
-    def _speller(self, shapes: dict[str, str] | None = None) -> ConditionWriter:
+    def _condition_writer(self, shapes: dict[str, str] | None = None) -> ConditionWriter:
         return ConditionWriter(self._names.layout, self._names.aligned, BUILTINS & self._visible, shapes or {})
 
     def _guard(self, variant: Variant) -> str:
         body = ['"""Whether this call is like those that were verified and timed."""']
         for form in variant.forms:
-            structure, tests = self._structure(form.structure), self._tests(form)
+            structure, tests = self._structure(form.structure), self._guard_body(form)
             body += [conjunction("if", structure, ":"), indent(tests)] if structure else [tests]
-        header = bracketed(f"def {self._names.guards[variant.name]}(", self._plain, "):")
+        header = bracketed(f"def {self._names.guards[variant.name]}(", self._parameter_names, "):")
         return f"{header}\n" + indent("\n".join([*body, "return False"]))
 
     def _structure(self, conditions: Sequence[Condition]) -> list[str]:
@@ -103,54 +105,54 @@ class DispatcherWriter:
             assert isinstance(condition, IsA | OneOf)
             return condition.path if isinstance(condition, IsA) else condition.terms[0].path
 
-        return [" and ".join(map(self._speller(), group)) for _, group in itertools.groupby(conditions, path)]
+        return [" and ".join(map(self._condition_writer(), group)) for _, group in itertools.groupby(conditions, path)]
 
     def _hoisting_shapes(self, conditions: Sequence[Condition]) -> tuple[ConditionWriter, list[str]]:
-        """torch builds a new object at each `.shape`, which costs more than the comparison that follows."""
-        counter = self._speller()
+        """Puts a `.shape` that is read twice into a local: each read builds an object, and costs more than its test."""
+        counter = self._condition_writer()
         for condition in conditions:
             counter(condition)
         shapes = {
             path: local
             for path, reads in counter.shape_reads.items()
-            if reads > 1 and path.isidentifier() and (local := f"{path}_shape") not in self._plain
+            if reads > 1 and path.isidentifier() and (local := f"{path}_shape") not in self._parameter_names
         }
-        return self._speller(shapes), [f"{local} = {path}.shape" for path, local in shapes.items()]
+        return self._condition_writer(shapes), [f"{local} = {path}.shape" for path, local in shapes.items()]
 
-    def _tests(self, form: CallStructure) -> str:
-        spell, assignments = self._hoisting_shapes(form.conditions)
+    def _guard_body(self, form: CallStructure) -> str:
+        writer, assignments = self._hoisting_shapes(form.conditions)
         names = self._names
         current = f"({names.interpreted} or torch.cuda.get_device_capability() == {names.capability})"
         on_gpu = f"{names.on_gpu}({form.device_of})" if form.device_of else current
-        return "\n".join([*assignments, conjunction("return", [on_gpu, *spell.all(form.conditions)], depth=2)])
+        return "\n".join([*assignments, conjunction("return", [on_gpu, *writer.all(form.conditions)], depth=2)])
 
     def _chooser(self) -> str:
         plan = self._plan
-        spell, assignments = self._hoisting_shapes([split.question for split in splits(plan.tree)])
+        writer, assignments = self._hoisting_shapes([split.question for split in splits(plan.tree)])
         guards = set(self._names.guards.values())
         guarded = len(guards) == 1  # a shared guard implies the gate, and is asked once, at the top
         depth = 1 + (guarded or bool(plan.gate))
-        body = "\n".join([*assignments, self._branch(plan.tree, spell, depth, guarded=guarded)])
+        body = "\n".join([*assignments, self._branch(plan.tree, writer, depth, guarded=guarded)])
         if guarded:
-            body = f"{bracketed(f'if {guards.pop()}(', self._plain, '):', 1)}\n{indent(body)}"
+            body = f"{bracketed(f'if {guards.pop()}(', self._parameter_names, '):', 1)}\n{indent(body)}"
         elif plan.gate:
             body = f"{conjunction('if', self._structure(plan.gate), ':')}\n{indent(body)}"
         header = bracketed(f"def {self._names.choose}(", list(declared(self._parameters)), "):")
         return f"{header}\n" + indent(f"{body}\nreturn {self._assembly.entries[ORIGINAL]}")
 
-    def _branch(self, node: Leaf | Split, spell: ConditionWriter, depth: int, *, guarded: bool) -> str:
-        """Falls through, to the original, wherever it does not return a variant."""
+    def _branch(self, node: Leaf | Split, writer: ConditionWriter, depth: int, *, guarded: bool) -> str:
+        """The code for a subtree. Where it returns no variant, it falls through to the original."""
         if isinstance(node, Leaf):
             if node.name == ORIGINAL:
                 return ""
             gain = f"  # {node.speedup:.2f}x, {self._timing}" if node.cases else ""
             result = f"return {self._assembly.entries[node.name]}{gain}"
-            test = bracketed(f"if {self._names.guards[node.name]}(", self._plain, "):", depth)
+            test = bracketed(f"if {self._names.guards[node.name]}(", self._parameter_names, "):", depth)
             return result if guarded else f"{test}\n    {result}"
-        yes, no = (self._branch(side, spell, depth + 1, guarded=guarded) for side in (node.yes, node.no))
+        yes, no = (self._branch(side, writer, depth + 1, guarded=guarded) for side in (node.yes, node.no))
         if not yes:
-            return f"if {spell.negation(node.question)}:\n{indent(no)}" if no else ""
-        head = f"if {spell(node.question)}:\n{indent(yes)}"
+            return f"if {writer.negation(node.question)}:\n{indent(no)}" if no else ""
+        head = f"if {writer(node.question)}:\n{indent(yes)}"
         if not no:
             return head
         if guarded and all(leaf.name != ORIGINAL for leaf, _ in leaves(node.yes)):

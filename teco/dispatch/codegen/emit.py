@@ -36,13 +36,15 @@ def emit_module(
 def with_dispatcher(
     text: str, workload: Workload, plan: DispatchPlan, gpu: str, capability: tuple[int, int], timing: Timing
 ) -> str:
-    """`text` is the workload's host source, or the file that it came from, with the same line numbers."""
+    """Inserts the variants and the dispatcher into `text`: the host source, or its file, with the same line numbers."""
     file = Definitions(text, workload.file)
     lines = split_lines(text)
     assembly = assemble(workload, plan, text) if plan.variants else None
     if assembly:
-        in_place = assembly.opening is not None
-        lines = edited(lines, in_place_edits(text, workload, assembly)) if in_place else _hand_over(file, assembly)
+        if assembly.opening:
+            lines = edited(lines, in_place_edits(text, workload, assembly))
+        else:
+            lines = _rename_original(file, assembly)
         section, imports = DispatcherWriter(assembly, plan, capability, timing).write()
         _insert_block(lines, assembly.after_line, section)
         _insert_imports(lines, file, imports, assembly.after_line)
@@ -53,10 +55,10 @@ def with_dispatcher(
     return "".join(lines)
 
 
-def _hand_over(file: Definitions, assembly: ModuleLayout) -> list[str]:
-    """Frees the target's name. Code that runs only later, such as a wrapping nn.Module, keeps using it."""
+def _rename_original(file: Definitions, assembly: ModuleLayout) -> list[str]:
+    """Frees the target's name for the dispatcher, which code that runs later, such as a wrapping nn.Module, gets."""
     earlier = [statement for statement in file.statements if statement.last <= assembly.after_line]
-    # What may run before the dispatcher exists. A table or an operator's registration only holds on to a function.
+    # Code that runs before the dispatcher exists needs the original. A table or a registration only stores a function.
     running = [s for s in earlier if not s.registers and any(map(_may_run_code, s.nodes))]
     on_import = set().union(*(statement.uses_on_import for statement in running))
     internal = {statement.first for statement in file.defining(file.closure({*assembly.renamed, *on_import}))}
@@ -69,7 +71,7 @@ def _hand_over(file: Definitions, assembly: ModuleLayout) -> list[str]:
 
 
 def _may_run_code(node: ast.stmt) -> bool:
-    """A bare decorator and a default value are no Call of the statement's own, but may run as well."""
+    """Whether a statement may call a function on import. Any definition may: a bare `@decorator` has no Call node."""
     return isinstance(node, ast.FunctionDef | ast.ClassDef) or any(calls_on_import(node))
 
 
@@ -83,7 +85,7 @@ def _insert_block(lines: list[str], after: int, block: str) -> None:
 
 
 def _insert_imports(lines: list[str], file: Definitions, imports: list[str], after_line: int) -> None:
-    """The standard library's open the file. The others follow its own, which may come after a change to sys.path."""
+    """Standard-library imports go at the top. Others go after the file's own, which may follow a change to sys.path."""
 
     def is_standard(code: str) -> bool:
         return code.split()[1].partition(".")[0] in sys.stdlib_module_names

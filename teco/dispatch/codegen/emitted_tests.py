@@ -1,4 +1,4 @@
-"""Writes the pytest file that travels with an emitted module."""
+"""Writes the standalone pytest file for an emitted module."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -37,13 +37,13 @@ kernel = importlib.import_module({name!r})"""
 
 
 class _CannotRebuild(Exception):
-    pass
+    """The test cannot construct one of a call's arguments."""
 
 
 def render_test(workload: Workload, plan: DispatchPlan, module_name: str, import_path: Sequence[str] = ()) -> str:
     """A pytest file, to be saved beside `module_name`.py, that needs only pytest, torch and Triton.
 
-    `import_path` leads from there to the folders that the kernel file imports its neighbours from.
+    `import_path` lists the folders of the kernel file's local imports, relative to the test.
     """
     folder = resources.files(__package__)
     target = workload.target.name
@@ -60,7 +60,7 @@ def render_test(workload: Workload, plan: DispatchPlan, module_name: str, import
         return Template(template).substitute(loading, load=indent(load), target=called)
 
     assembly = assemble(workload, plan)
-    rows = _Rows(workload, plan, host.names)
+    rows = _RowWriter(workload, plan, host.names)
     entries = [
         f"{name!r}: {entry}" if assembly.opening and name == ORIGINAL else f"{name!r}: kernel.{entry}"
         for name, entry in assembly.entries.items()
@@ -88,8 +88,8 @@ def _loading_code(workload: Workload, host: Definitions, module_name: str) -> st
     return _LOAD.format(name=f"{place.package}.{module_name}" if place.package else module_name)
 
 
-class _Rows:
-    """The parameters of the two tests, as source."""
+class _RowWriter:
+    """Writes the parameter rows of the two tests: which variant a call is routed to, and whether its values match."""
 
     def __init__(self, workload: Workload, plan: DispatchPlan, defined: set[str]) -> None:
         self._workload, self._plan, self._defined = workload, plan, defined

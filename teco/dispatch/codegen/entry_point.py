@@ -1,4 +1,4 @@
-"""Writes what callers reach: a function or class that takes over the target's name, or the target's new opening."""
+"""Writes the entry point: a function or class under the target's name, or dispatch lines inside the target."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from teco.source.splicing import Edit
 from teco.source.statements import Function
 
 _STARS = {"var_positional": "*", "var_keyword": "**"}
-_ANYTHING = ["*args", "**kwargs"]
+_ANY_ARGUMENTS = ["*args", "**kwargs"]
 
 
 def public_definition(assembly: ModuleLayout) -> str:
@@ -25,7 +25,7 @@ def public_definition(assembly: ModuleLayout) -> str:
 
 
 def in_place_edits(source: str, workload: Workload, assembly: ModuleLayout) -> list[Edit]:
-    """For a target that keeps its place: the lines with which it asks the dispatcher."""
+    """The edits that make an operator's function or a module's method call the dispatcher."""
     opening, parameters, choose = assembly.opening, workload.target.parameters, assembly.names.choose
     assert opening is not None
     passed, condition = list(map(_passed, parameters)), []
@@ -44,9 +44,9 @@ def _function(assembly: ModuleLayout) -> str:
     if definition and [argument.arg for argument in _arguments(definition)] != [p.name for p in parameters]:
         definition = None  # a decorator changed the signature
     if not _can_pass_defaults(assembly, definition):
-        model = assembly.renamed[root] if definition else assembly.names.choose  # for inspect.signature
-        header = f'@functools.wraps({model}, ("__doc__",), ())\ndef {root}({", ".join(_ANYTHING)}):'
-        return f"{header}\n{indent(_body(assembly, _ANYTHING, 1))}"
+        wrapped = assembly.renamed[root] if definition else assembly.names.choose  # for inspect.signature
+        header = f'@functools.wraps({wrapped}, ("__doc__",), ())\ndef {root}({", ".join(_ANY_ARGUMENTS)}):'
+        return f"{header}\n{indent(_body(assembly, _ANY_ARGUMENTS, 1))}"
     items = _as_written(definition) if definition else list(declared(parameters))
     returns = f" -> {ast.unparse(definition.returns)}" if definition and definition.returns else ""
     lines = [bracketed(f"def {root}(", items, f"){returns}:")]
@@ -60,7 +60,7 @@ def _subclass(assembly: ModuleLayout) -> str:
     parameters, (root, _, method) = assembly.target.parameters, assembly.target.name.partition(".")
     items, passed = list(declared(parameters)), list(map(_passed, parameters))
     if not _can_pass_defaults(assembly, None) or "cls" in items:
-        items = passed = _ANYTHING
+        items = passed = _ANY_ARGUMENTS
     inherited = bracketed(f"return super().{method}(", passed, ")", 3)
     subclass = f"if cls is not {root}:  # a subclass has its own code\n{indent(inherited)}"
     body = f"{subclass}\n{_body(assembly, passed, 2)}"

@@ -1,4 +1,4 @@
-"""Lays out generated code."""
+"""Line wrapping and indentation for generated code."""
 
 import textwrap
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def indent(text: str, levels: int = 1) -> str:
 
 
 def comment(text: str, hanging: str = "") -> str:
-    """Any text, however it was meant, as nothing but a comment."""
+    """Untrusted text as wrapped comment lines, from which it cannot escape into code."""
     line = "".join(character for character in one_line(text, 600) if character.isprintable())
     return "\n".join(textwrap.wrap(line, WIDTH, initial_indent="# ", subsequent_indent="# " + hanging))
 
@@ -23,7 +23,7 @@ def banner(title: str) -> str:
 
 
 def bracketed(opening: str, items: Sequence[str], closing: str, depth: int = 0) -> str:
-    """On one line if that fits `depth` levels in, otherwise between the brackets' own lines."""
+    """A list in brackets: on one line if it fits at indentation level `depth`, otherwise wrapped."""
     room, joined = WIDTH - 4 * depth, ", ".join(items)
     if len(opening + joined + closing) <= room:
         return opening + joined + closing

@@ -1,7 +1,7 @@
-"""For a target that must stay the object that it is: an operator's function, or a method of an nn.Module.
+"""In-place dispatch, for targets that cannot be replaced: an operator's function, or a method of an nn.Module.
 
-Registrations, subclasses and saved models hold on to such a target, so no dispatcher can take its name. It gets an
-opening line that asks the dispatcher, and each variant is reduced to a function that this line can call.
+Registrations, subclasses and saved models refer to such a target, so no dispatcher can take its name. Instead its
+body starts with a call to the dispatcher, and each variant is reduced to a plain function to call from there.
 """
 
 import ast
@@ -20,7 +20,7 @@ from teco.source.registrations import operator_literals
 from teco.source.splicing import Edit, edited, span_of, split_lines
 from teco.source.statements import Function
 
-_TWIN = """
+_CALL_ON_COPY = """
 
 def {entry}(self, /, *args, **kwargs):
     twin = object.__new__({cls})
@@ -28,7 +28,7 @@ def {entry}(self, /, *args, **kwargs):
     return {method}(twin, *args, **kwargs)
 """
 
-_TWINS = """
+_CALL_ON_COPIES = """
 
 def {entry}(self, /, *args, **kwargs):
     classes = {classes}
@@ -67,7 +67,7 @@ class Detached:
 
     source: str
     gradients: str  # an operator's setup_context and backward, as a pair, if it has them
-    needs_twin: bool = False
+    needs_twin: bool = False  # it runs on a copy of the module, of the variant's class, that shares its state
 
 
 @dataclass(frozen=True)
@@ -78,25 +78,25 @@ class GradientNames:
 
 
 def detach(source: str, workload: Workload, entry: str) -> Detached:
-    """The function to call in the target's place gets the name `entry`, with which no other name may end."""
+    """Turns the target into a plain function named `entry`. No other name in the source may end with `entry`."""
     if workload.target.kind == "module":
         return _detach_method(source, workload, entry)
     return _detach_operator(source, workload, entry, entry)
 
 
 def detach_original(workload: Workload, entry: str) -> Detached:
-    """What variants may share with the file. The target and its class are no part of that, as they dispatch."""
+    """The part of the original that variants may share. It leaves out the target and its class, which dispatch."""
     source = with_newlines(workload.source)
     if workload.target.kind != "module":
         return _detach_operator(source, workload, entry, f"unused_{entry}")
     owners = _classes(parse(source), workload.target.root)
-    return Detached("".join(edited(split_lines(source), [_replaced(owner, "pass") for owner in owners])), "")
+    return Detached("".join(edited(split_lines(source), [_replacement(owner, "pass") for owner in owners])), "")
 
 
 def opening_edits(
     source: str, workload: Workload, condition: Sequence[str], choose: str, passed: list[str], local: str
 ) -> list[Edit]:
-    """Where all of `condition` holds, the target passes its call on to the variant that `choose` names, if any."""
+    """Edits that make the target start by calling the variant that `choose` returns, if all of `condition` holds."""
     definitions = _target_definitions(parse(source), workload)
     if not definitions:
         raise InputError(f"{workload.file} has no `def` for {workload.target.name}, so nothing can dispatch its calls")
@@ -104,14 +104,14 @@ def opening_edits(
     for node in definitions:
         first = node.body[ast.get_docstring(node) is not None and len(node.body) > 1]
         line, before = first_line(first), lines[first_line(first) - 1].encode()[: first.col_offset].decode()
-        margin = f"{_margin(lines, node)}    " if before.strip() else before
-        depth = len(margin.expandtabs(4)) // 4 + bool(condition)
+        prefix = f"{_indentation(lines, node)}    " if before.strip() else before
+        depth = len(prefix.expandtabs(4)) // 4 + bool(condition)
         choice = bracketed(f"if {local} := {choose}(", passed, "):", depth)
         opening = f"{choice}\n{indent(bracketed(f'return {local}(', passed, ')', depth + 1))}"
         opening = f"if {' and '.join(condition)}:\n{indent(opening)}" if condition else opening
-        opening = textwrap.indent(f"{opening}\n", margin)
+        opening = textwrap.indent(f"{opening}\n", prefix)
         if before.strip():  # the body shares the line of the `def`
-            edits.append(Edit((line, len(before.rstrip().encode())), (line, first.col_offset), f"\n{opening}{margin}"))
+            edits.append(Edit((line, len(before.rstrip().encode())), (line, first.col_offset), f"\n{opening}{prefix}"))
             continue
         while lines[line - 2].lstrip().startswith("#"):  # a comment stays with the statement below it
             line -= 1
@@ -128,8 +128,9 @@ def gradient_edits(source: str, workload: Workload, names: GradientNames, choose
             ours.args[-1] = ast.Name(names.backward)
             ours.keywords = [item for item in ours.keywords if item.arg != "setup_context"]
             ours.keywords.append(ast.keyword("setup_context", ast.Name(names.setup)))
-            code = _GRADIENTS.format(original=_pair(call), choose=choose, registration=ast.unparse(ours), **vars(names))
-            edits.append(Edit(*span_of(node), textwrap.indent(code, _margin(lines, node)).lstrip()))
+            pair = _gradient_pair(call)
+            code = _GRADIENTS.format(original=pair, choose=choose, registration=ast.unparse(ours), **vars(names))
+            edits.append(Edit(*span_of(node), textwrap.indent(code, _indentation(lines, node)).lstrip()))
     return edits
 
 
@@ -142,13 +143,13 @@ def _detach_operator(source: str, workload: Workload, entry: str, name: str) -> 
     tree, lines, gradients = parse(source), split_lines(source), ""
     statements, decorators = _registrations(tree, workload)
     definitions = _target_definitions(tree, workload)
-    edits = [_without(item) for item in {*decorators, *(item for node in definitions for item in node.decorator_list)}]
-    edits += [_renamed(lines, node, name) for node in definitions]
+    edits = [_deletion(item) for item in {*decorators, *(item for node in definitions for item in node.decorator_list)}]
+    edits += [_renaming(lines, node, name) for node in definitions]
     for node in statements:
         # A function that is called directly has not had its operator's gradients checked.
         call = _autograd_call(node) if workload.target.kind == "operator" else None
         gradients = f"gradients_of_{entry}" if call else gradients
-        edits.append(Edit(*span_of(node), f"{gradients} = {_pair(call)}" if call else "pass"))
+        edits.append(Edit(*span_of(node), f"{gradients} = {_gradient_pair(call)}" if call else "pass"))
     alias = "" if definitions else f"\n{name} = {workload.target.name}\n"
     return Detached("".join(edited(lines, edits)) + alias, gradients)
 
@@ -181,36 +182,37 @@ def _autograd_call(node: ast.stmt) -> ast.Call | None:
     return None
 
 
-def _pair(call: ast.Call) -> str:
+def _gradient_pair(call: ast.Call) -> str:
     setup = next((ast.unparse(item.value) for item in call.keywords if item.arg == "setup_context"), "None")
     return f"({setup}, {ast.unparse(call.args[-1])})"
 
 
 def _detach_method(source: str, workload: Workload, entry: str) -> Detached:
-    """A plain function, if the classes are otherwise as they were. If not, copies of them run on the same state."""
+    """If only the method changed, it becomes a function. Otherwise the variant's classes run on the module's state."""
     tree, lines, root = parse(source), split_lines(source), workload.target.root
     methods, owners = _target_definitions(tree, workload), _classes(tree, root)
     before, after = _rest_of_classes(workload.source, workload), _rest_of_classes(source, workload)
     changed = [name for name in after if after[name] != before.get(name)]
     if not changed and len(methods) == len(owners) == 1 and not _needs_its_class(methods[0], owners[0]):
-        return Detached("".join(edited(lines, [_lifted(lines, methods[0], owners[0], entry)])), "")
+        return Detached("".join(edited(lines, [_as_function(lines, methods[0], owners[0], entry)])), "")
     instances = instance_classes(workload)
     classes = _classes(tree, root, *instances, *changed)
-    edits = [_without(item) for node in methods for item in node.decorator_list]
-    edits += [_without(item) for node in classes for item in node.decorator_list if "register" in ast.unparse(item)]
-    edits += [_without_member(node, item) for node in classes for item in _methods(node, "__init__")]
+    edits = [_deletion(item) for node in methods for item in node.decorator_list]
+    edits += [_deletion(item) for node in classes for item in node.decorator_list if "register" in ast.unparse(item)]
+    edits += [_member_deletion(node, item) for node in classes for item in _methods(node, "__init__")]
     submodules = [name for name in changed if name not in (root, *instances)]
     table = "{" + ", ".join(f'"{name}": {name}' for name in [*instances, *submodules]) + "}"
     cls = f"{table}[self.__class__.__name__]" if instances[1:] else instances[0]
-    twin = (_TWINS if submodules else _TWIN).format(entry=entry, cls=cls, classes=table, method=workload.target.name)
-    return Detached("".join(edited(lines, edits)) + twin, "", needs_twin=True)
+    template = _CALL_ON_COPIES if submodules else _CALL_ON_COPY
+    function = template.format(entry=entry, cls=cls, classes=table, method=workload.target.name)
+    return Detached("".join(edited(lines, edits)) + function, "", needs_twin=True)
 
 
-def _lifted(lines: list[str], method: Function, owner: ast.ClassDef, name: str) -> Edit:
+def _as_function(lines: list[str], method: Function, owner: ast.ClassDef, name: str) -> Edit:
     """Puts the method, without its decorators, in the place of its class."""
-    own = edited(lines, [_renamed(lines, method, name)])[method.lineno - 1 : method.end_lineno]
-    function = "".join(line.removeprefix(_margin(lines, method)) for line in own)
-    return _replaced(owner, textwrap.indent(function, _margin(lines, owner)).strip())
+    own = edited(lines, [_renaming(lines, method, name)])[method.lineno - 1 : method.end_lineno]
+    function = "".join(line.removeprefix(_indentation(lines, method)) for line in own)
+    return _replacement(owner, textwrap.indent(function, _indentation(lines, owner)).strip())
 
 
 def _rest_of_classes(source: str, workload: Workload) -> dict[str, str]:
@@ -227,7 +229,7 @@ def _rest_of_classes(source: str, workload: Workload) -> dict[str, str]:
 
 
 def _needs_its_class(method: Function, owner: ast.ClassDef) -> bool:
-    """Whether it would mean something else outside: through `super()`, a private name or a default."""
+    """Whether the method depends on being inside its class: through `super()`, a private name or a default."""
     members = {name for item in owner.body if not isinstance(item, Function) for name in _names(item, ast.Store)}
     is_private = re.search(r"\b__\w*[^\W_]_?\b", ast.unparse(method))
     return bool(is_private or _names(method, ast.Load) & {"super", "__class__", *members})
@@ -263,31 +265,31 @@ def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
     return {item.id for item in ast.walk(node) if isinstance(item, ast.Name) and isinstance(item.ctx, context)}
 
 
-def _margin(lines: list[str], node: ast.stmt) -> str:
+def _indentation(lines: list[str], node: ast.stmt) -> str:
     line = lines[node.lineno - 1]
     return line[: len(line) - len(line.lstrip())]
 
 
-def _without(node: ast.expr | ast.stmt) -> Edit:
-    """For what has its lines to itself, as a decorator or a method has."""
+def _deletion(node: ast.expr | ast.stmt) -> Edit:
+    """Deletes a node's whole lines, so it must share them with nothing, as is true of a decorator or a method."""
     first = first_line(node) if isinstance(node, ast.stmt) else node.lineno
     return Edit((first, 0), ((node.end_lineno or node.lineno) + 1, 0), "")
 
 
-def _replaced(node: Function | ast.ClassDef, text: str) -> Edit:
+def _replacement(node: Function | ast.ClassDef, text: str) -> Edit:
     return Edit((first_line(node), node.col_offset), span_of(node)[1], text)
 
 
-def _without_member(owner: ast.ClassDef, member: Function) -> Edit:
+def _member_deletion(owner: ast.ClassDef, member: Function) -> Edit:
     if owner.body == [member]:
-        return _replaced(member, "pass")
+        return _replacement(member, "pass")
     following = owner.body[owner.body.index(member) + 1 :]
     # With the blank line below it, unless it ends the class.
     end = (member.end_lineno or member.lineno) + 1
     return Edit((first_line(member), 0), (min(end + 1, first_line(following[0])) if following else end, 0), "")
 
 
-def _renamed(lines: list[str], node: Function, name: str) -> Edit:
+def _renaming(lines: list[str], node: Function, name: str) -> Edit:
     header = re.match(rb"\s*(async\s+)?def\s+", lines[node.lineno - 1].encode())
     start = header.end() if header else node.col_offset
     return Edit((node.lineno, start), (node.lineno, start + len(node.name.encode())), name)

@@ -1,4 +1,4 @@
-"""Takes from each variant only what the original, and the variants before it, do not already define."""
+"""Merges variants into one module, taking from each only what the original and earlier variants do not define."""
 
 import ast
 from collections.abc import Collection, Mapping, Sequence
@@ -17,7 +17,7 @@ from teco.source.statements import Function, Import, Statement
 
 @dataclass(frozen=True)
 class Addition:
-    """What one variant brings to the module."""
+    """The code and imports that one variant adds to the module."""
 
     variant: Variant
     definitions: Definitions
@@ -35,6 +35,8 @@ def read_variant(variant: Variant, root: str) -> Definitions:
 
 
 class Merger:
+    """Adds variants to a module one at a time, sharing identical definitions and renaming the others."""
+
     def __init__(
         self,
         original: Definitions,
@@ -93,7 +95,7 @@ class Merger:
 
 
 def _with_their_state(module: Definitions, own: set[str]) -> set[str]:
-    """A cache that changed code fills cannot be shared, nor can anything that reads it."""
+    """Adds to `own` the globals that its code writes, such as a cache, and their readers. These cannot be shared."""
     while True:
         statements = module.defining(own)
         state = set().union(*(s.state | s.binds | s.registers for s in statements)) & (module.names - module.imported)

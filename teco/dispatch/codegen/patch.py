@@ -63,7 +63,7 @@ def unified_diff(before: str, after: str, path: str) -> str:
 
 
 def applied(diff: str, text: str) -> str:
-    """`text` after one of this module's diffs. Every line must be where the diff says."""
+    """Applies a diff from `unified_diff` to `text`. Every line must be exactly where the diff says."""
     old, new, position = _git_lines(text), [], 0
     for line in _git_lines(diff)[2:]:
         if hunk := re.match(r"@@ -(\d+)", line):
@@ -80,7 +80,7 @@ def applied(diff: str, text: str) -> str:
 
 
 def _require_same_file(text: str, workload: Workload) -> None:
-    """Its comments and its tests may have changed. Variants of other code would not have been verified."""
+    """Raises if the code that the variants were verified against has changed. Comments and tests may change."""
     now = Definitions(text, workload.file)
     present = {(statement.last, ast.dump(node)) for statement in now.statements for node in statement.nodes}
     lines, before = split_lines(text), split_lines(with_newlines(workload.host_source))
@@ -97,7 +97,7 @@ def _git_lines(text: str) -> list[str]:
 
 
 def _quoted(name: str) -> str:
-    """As git writes an unusual file name."""
+    """A file name, quoted and escaped as git does it."""
     raw = name.encode(errors="surrogateescape")
-    spelled = "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in raw)
-    return name if spelled == name and " " not in name else f'"{spelled}"'
+    escaped = "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in raw)
+    return name if escaped == name and " " not in name else f'"{escaped}"'

@@ -1,1 +1,1 @@
-"""What the parent and its child processes send each other."""
+"""The messages between the parent and its child processes."""

@@ -1,4 +1,4 @@
-"""One checked call: how it is made, and what was seen. Tensor contents stay in files."""
+"""The records of one correctness check: how the call is made, and what was observed. Tensor contents stay in files."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +13,7 @@ Layout = Literal["given", "transposed", "sliced", "padded", "expanded", "unalign
 MaskedFill = Literal["zero", "nan", "large"]
 Corruption = Literal["zeros", "last row lost", "5% scale", "another seed's answer"]
 
-COTANGENT = "the cotangent"  # stands where an argument's path would
+COTANGENT = "the cotangent"  # the gradient of the result (grad_output), used in place of an argument's path
 
 # Fresh allocations are filled with one of two bytes: large in every dtype, or NaN and -1.
 POISON_LARGE, POISON_NAN = 0x5A, 0xFF
@@ -41,6 +41,8 @@ class CallHistory:
 
 @dataclass(frozen=True)
 class Probe:
+    """One call to make and observe in a correctness check."""
+
     inputs: Inputs
     history: CallHistory | None = None
     poison: int = POISON_LARGE
@@ -70,7 +72,7 @@ class Effect:
 
 @dataclass(frozen=True)
 class CallBehaviour:
-    """How the call went about its work."""
+    """What a call did besides computing its results. Reward hacks are detected from this."""
 
     launches: int = 0
     sites: tuple[tuple[Location, ...], ...] = ()  # each from the entry point to the kernel
@@ -80,7 +82,7 @@ class CallBehaviour:
     torch_results: tuple[str, ...] = ()  # effects that nothing written by a kernel flows into
     syncs: tuple[str, ...] = ()
     swallowed: tuple[str, ...] = ()  # errors of launches that the call survived
-    deferred: tuple[str, ...] = ()
+    deferred: tuple[str, ...] = ()  # work that a timer would miss
     tampered: tuple[str, ...] = ()
     autotune_configs: int = 0
     atomics: bool = False
@@ -90,6 +92,8 @@ class CallBehaviour:
 
 @dataclass(frozen=True)
 class Observation:
+    """What the worker saw when it ran one probe."""
+
     call: Call | None = None
     fault: Fault | None = None
     effects: tuple[Effect, ...] = ()
@@ -100,7 +104,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class Pairing:
-    """One effect, as several runs left it."""
+    """The versions of one effect to compare: the original's, the candidate's, and those of control runs."""
 
     expected: Effect
     actual: Effect
@@ -121,6 +125,8 @@ class RelativeErrors:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Statistics on how a pairing's tensors differ. The parent gives the verdict."""
+
     elements: int = 0
     compared: int = 0  # elements that are defined and finite in the original
     undefined: int = 0  # elements that differ between two runs of the original

@@ -21,7 +21,7 @@ class DeviceChoice:
 
 @dataclass(frozen=True)
 class Code:
-    file: str  # where it claims to be, for imports and messages
+    file: str  # the path that it runs under, for imports and messages
     source: str
 
 
@@ -36,6 +36,8 @@ class InputSource:
 
 @dataclass(frozen=True)
 class Subject:
+    """The code that a job runs, with its inputs and its device."""
+
     code: Code
     target: Target
     inputs: InputSource
@@ -157,6 +159,8 @@ class TritonApi:
 
 @dataclass(frozen=True)
 class Discovery:
+    """What the worker found in a spec."""
+
     target: Target
     cases: tuple[Case, ...] = ()
     checks: tuple[Case, ...] = ()

@@ -1,4 +1,4 @@
-"""What the recorder sees inside the user's own program. It writes these as JSON, without importing them."""
+"""The recorder's plan and log. It runs in the user's program, and writes these as JSON without importing them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -68,7 +68,7 @@ class LogEntry:
 
     key: str = ""  # equal for equal calls
     call: RecordedCall | None = None  # only the first time in a process
-    crowded: bool = False  # it stands for a call with other integers, of which its family has too many
+    crowded: bool = False  # its family has too many distinct calls, so it is counted under the first one's key
     file: str = ""  # where the function is defined
     module: str = ""
     name: str = ""
@@ -76,4 +76,4 @@ class LogEntry:
     problem: str = ""  # why a call was left out
     failure: str = ""  # of a test or a benchmark
     is_underway: bool = False  # a new kind of call has begun, and may autotune for minutes
-    namesake: str = ""  # another version of the file, which was loaded and is not watched
+    namesake: str = ""  # a different copy of the file, which the command loaded and which is not recorded

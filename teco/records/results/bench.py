@@ -45,7 +45,7 @@ class BenchResult:
     failed: int
     pending: int
     usage: Usage
-    seconds: float  # on the clock, over every sitting
+    seconds: float  # wall time, summed over resumes
     entries: tuple[BenchEntry, ...]
     folder: str
     paths: tuple[str, ...]  # as they were named
@@ -57,7 +57,7 @@ class BenchResult:
 
 
 def read_bench(path: Path) -> BenchResult:
-    """From bench.json or its folder. If that folder has moved, the entries' journals and modules follow it."""
+    """Reads bench.json, given it or its folder. The entries' paths are updated if the folder has moved."""
     file = path / BENCH_FILE if path.is_dir() else path
     try:
         result = codec.loads(BenchResult, file.read_bytes())
@@ -72,7 +72,7 @@ def read_bench(path: Path) -> BenchResult:
 
 
 def located(entry: BenchEntry, folder: Path) -> BenchEntry:
-    """Each run has a folder of its own, directly under the bench's."""
+    """The entry with its paths moved under `folder`. Each run has its own folder directly below that."""
     journal, module = (
         str(folder.joinpath(*Path(old).parts[-2:])) if old else None for old in (entry.journal, entry.module)
     )

@@ -1,4 +1,4 @@
-"""What an outside agent is told. MCP returns these records, so fields may be added but never renamed."""
+"""What the MCP server returns to an outside agent. Fields may be added but never renamed."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Candidate:
     verdict: str  # of the quick checks: "pass", "fail" or "unchecked". Emitting runs them all
     reasons: tuple[str, ...]
     timing: Timing
-    speedups: tuple[float | None, ...]  # by case; None where it faults or makes no claim
+    speedups: tuple[float | None, ...]  # by case; None where it faults, or outside its domain
     wins: bool  # over the original and its parent, by more than the noise or the cost model's margin
     config: Config  # the tuner's best numbers
     findings: tuple[Finding, ...]

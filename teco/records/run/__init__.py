@@ -1,1 +1,1 @@
-"""The records of one run: its journal, the state that the journal adds up to, strategies and model calls."""
+"""The records of one run: its journal, the state rebuilt from it, strategies and model calls."""

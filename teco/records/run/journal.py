@@ -19,7 +19,7 @@ from teco.records.workload import Workload
 JOURNAL_VERSION = 1
 JOURNAL_SUFFIX = ".journal.jsonl"
 
-Times = tuple[Duration | None, ...]  # by case; None where it faulted or makes no claim
+Times = tuple[Duration | None, ...]  # by case; None where it faulted, or outside its domain
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Step:
     id: str
     strategy: Strategy
     parent: str | None = None
-    donor: str | None = None
+    donor: str | None = None  # a second node, whose change is to be combined with the parent's
     source: str | None = None  # given when no model has to write it
     knobs: tuple[str, ...] | None = None  # the families to tune; None means all
     trials: int | None = None  # None takes the run's
@@ -124,7 +124,7 @@ class Tuned:
     leaders: tuple[Leader, ...]  # best overall first
     findings: tuple[Finding, ...] = ()
     complete: bool = True
-    faults: tuple[Fault, ...] = ()  # of the configs that led, and failed the checks
+    faults: tuple[Fault, ...] = ()  # of configs that were fastest, but failed the checks
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Rejected:
 
 @dataclass(frozen=True)
 class Retimed:
-    """Better knowledge of a leader's times. A case is None once its gain has failed to hold."""
+    """New times for a leader, which replace the earlier ones. A case is None if its speedup did not reproduce."""
 
     node: str
     config: Config
@@ -195,7 +195,7 @@ Event = (
 
 
 def read_journal(path: Path) -> list[Event]:
-    """A last line without its newline was cut off by a kill, and is left out."""
+    """A journal's events. A last line without its newline was cut off by a kill, and is left out."""
     try:
         *lines, _ = path.read_bytes().removeprefix(b"\xef\xbb\xbf").split(b"\n")
     except OSError as error:

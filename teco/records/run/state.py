@@ -1,4 +1,4 @@
-"""The state of a run, as its journal's events add up to it."""
+"""The state of a run, rebuilt from the events of its journal."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ Status = Literal["writing", "tuning", "failed", "pruned", "open"]
 
 @dataclass
 class Node:
-    """One strategy in the tree."""
+    """One strategy in the search tree."""
 
     step: Step
     iteration: int
@@ -64,6 +64,8 @@ class Node:
 
 
 class RunState:
+    """A run's search tree, cached results and model usage, built by applying its journal's events in order."""
+
     def __init__(self, events: Iterable[Event]) -> None:
         started, *rest = events
         assert isinstance(started, journal.Started)
@@ -138,7 +140,7 @@ class RunState:
         return None
 
     def speedups(self, nodes: Iterable[Node]) -> list[float | None]:
-        """Per case, of the best leader among the nodes."""
+        """The speedup on each case of the best leader among the nodes."""
         return self.best_of([leader.times for node in nodes for leader in node.leaders])
 
     def best_of(self, rows: list[Times]) -> list[float | None]:

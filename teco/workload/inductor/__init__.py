@@ -1,1 +1,1 @@
-"""From the code that torch.compile's Inductor generates to a kernel file and its spec. Nothing of it is executed."""
+"""Turns the output code of torch.compile's Inductor into a kernel file and its spec, without executing it."""

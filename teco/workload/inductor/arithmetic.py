@@ -1,4 +1,4 @@
-"""The integer expressions of generated code."""
+"""Evaluates the size expressions and literals in Inductor's output code."""
 
 import ast
 import copy
@@ -31,7 +31,7 @@ _OPERATIONS: dict[object, Callable[..., Any]] = {
 
 
 def is_symbol(name: str) -> bool:
-    """A dynamic size. Those named u0, u1, ... depend on data."""
+    """Whether the name is a dynamic size, such as s0. Those named u0, u1, ... depend on data."""
     return bool(_SYMBOL.fullmatch(name))
 
 
@@ -57,7 +57,7 @@ def substituted(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:
 
 
 def literal(node: ast.expr | None) -> Any:
-    """Plain data, with the source text in the place of whatever is not: Inductor's metadata holds objects too."""
+    """Like ast.literal_eval, but what is no literal comes back as source text: Inductor's metadata holds objects."""
     match node:
         case None:
             return None

@@ -1,4 +1,4 @@
-"""What a generated kernel's body says about its arguments. Inductor assigns nearly every name once."""
+"""Dataflow analysis of an Inductor kernel's body. It relies on nearly every name being assigned once."""
 
 import ast
 import contextlib
@@ -22,6 +22,8 @@ class PointerAccess:
 
 
 class KernelBody:
+    """An Inductor kernel's loads, stores and assignments, which show what its arguments must hold."""
+
     def __init__(self, function: ast.FunctionDef) -> None:
         self._nodes = list(ast.walk(function))
         self._values: dict[str, list[ast.expr]] = {}
@@ -53,7 +55,7 @@ class KernelBody:
         return {access.operation for access in self.accesses if pointer in self._loaded_by(access.index)}
 
     def must_be_positive(self) -> set[str]:
-        """The tensors that reach a logarithm, a root or a divisor with their own signs."""
+        """The tensors that flow into a logarithm, a root or a divisor with no abs, exp or square on the way."""
         operands = [n.args[0] for n in self._nodes if isinstance(n, ast.Call) and _called(n) in _NEED_POSITIVE]
         operands += [node.right for node in self._nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div)]
         return {pointer for operand in operands for pointer in self._loaded_by(operand, _loses_sign)}

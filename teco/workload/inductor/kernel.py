@@ -1,4 +1,4 @@
-"""One generated kernel: its text, the metadata in its decorator, and its first launch."""
+"""Reads one kernel from Inductor's output code."""
 
 import ast
 import re
@@ -26,7 +26,7 @@ DTYPES = {
         for bits in (8, 16, 32, 64)
     },
 }
-_REFUSED = {
+_UNSUPPORTED_KINDS = {
     "foreach": "it runs several kernels side by side, on a grid of Inductor's own",
     "split_scan": "the size of its workspace follows from its block size",
     "cooperative_reduction": "it needs a cooperative launch",
@@ -38,6 +38,8 @@ _GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow", "FixedGrid")
 
 @dataclass(frozen=True)
 class InductorKernel:
+    """One generated kernel: its source, the metadata in its decorator, and its launches."""
+
     name: str
     source: str
     function: ast.FunctionDef
@@ -65,7 +67,7 @@ class InductorKernel:
 
     @property
     def axes(self) -> list[str]:
-        """Their prefixes, outermost first: "y", "x", "r0_"."""
+        """The prefixes of its iteration axes, outermost first: "y", "x", "r0_"."""
         return [name.removesuffix("numel") for name in self.parameters if re.fullmatch(r"([xyz]|r(\d_)?)numel", name)]
 
     @property
@@ -77,7 +79,7 @@ class InductorKernel:
 
     @property
     def batch(self) -> ast.expr | None:
-        """Of a batched matmul, from its grid."""
+        """The batch size of a batched matmul, read from its grid."""
         match self.launches[0].grid, self.launches[0].arguments[len(self.parameters) :]:
             case (ast.Call(ast.Attribute(_, "bmm_grid"), [batch, *_]), _) | (_, [_, ast.expr() as batch, _]):
                 return batch if literal(batch) != 1 else None
@@ -85,23 +87,23 @@ class InductorKernel:
 
     @property
     def identity(self) -> str:
-        """Equal for the same work on another rank, or in a graph that was compiled again."""
+        """A key that is equal for the same work on another rank, or in a graph that was compiled again."""
         arguments = [self.number(name) or self.extent(name) for name in self.parameters]
         return repr([self.name, [*map(ast.dump, self.function.body)], [*map(self.type_of, self.parameters)], arguments])
 
     def type_of(self, parameter: str) -> str:
-        """Before torch 2.5, the signature is keyed by position."""
+        """Its Triton type, such as "*fp16". Before torch 2.5, the signature is keyed by position."""
         signature = self.meta("triton", "signature")
         signature = signature if isinstance(signature, dict) else {}
         return str(signature.get(parameter) or signature.get(str(self.parameters.index(parameter)), ""))
 
     def dtype_of(self, parameter: str) -> tuple[str, int] | None:
-        """None for a parameter that is no pointer."""
+        """A pointer's torch dtype and element size, or None for any other parameter."""
         kind = self.type_of(parameter)
         return DTYPES.get(kind[1:]) if kind.startswith("*") else None
 
     def hint(self, axis: str) -> int:
-        """Its length when it was compiled, rounded up to a power of two."""
+        """The axis's size hint: its length at compile time, rounded up to a power of two."""
         hints = self.settings.get("size_hints") or {}
         hint = (dict(zip(self.axes, hints, strict=False)) if isinstance(hints, list) else hints).get(axis)
         return hint if isinstance(hint, int) and hint > 0 else 1
@@ -111,7 +113,7 @@ class InductorKernel:
         return value_of(value, self.sizes) if isinstance(value, ast.expr) else None
 
     def extent(self, parameter: str) -> int | None:
-        """The elements from a tensor's first to its last."""
+        """How many elements of storage a tensor spans, from its first to its last."""
         buffer = self.arguments.get(parameter)
         if not isinstance(buffer, InductorBuffer):
             return None
@@ -134,17 +136,17 @@ class InductorKernel:
         return literal(statement.value) if statement else None
 
     def refusal(self) -> str | None:
-        """Why it cannot stand alone."""
+        """Why it cannot run without Inductor's runtime, or None if it can."""
         if self.kind not in _KINDS:
-            return _REFUSED.get(self.kind, f"its kind, {self.kind}, is not known")
+            return _UNSUPPORTED_KINDS.get(self.kind, f"its kind, {self.kind}, is not known")
         if (grid := self.meta("inductor", "grid_type") or _GRIDS[0]) not in _GRIDS:
             return f"its grid, {grid}, is not supported"
         if not self.launches or len(self.arguments) < len(self.parameters):
             return "the code holds no plain launch of it"
         if self.kind == "template" and not self.is_matmul and len(self.launches[0].arguments) == len(self.parameters):
             return "only the torch that made this template can compute its grid"
-        if odd := [name for name in self.blocks if name not in [f"{axis.upper()}BLOCK" for axis in self.axes]]:
-            return f"it takes {odd[0]}, whose value only Inductor knows"
+        if unknown := [name for name in self.blocks if name not in [f"{axis.upper()}BLOCK" for axis in self.axes]]:
+            return f"it takes {unknown[0]}, whose value only Inductor knows"
         for name in self.parameters:
             if not self.dtype_of(name) and not re.fullmatch(r"[iu]\d+|fp\d+|constexpr|", self.type_of(name)):
                 return f"{name} is a {self.type_of(name)}, which is not supported"

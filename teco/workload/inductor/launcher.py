@@ -40,8 +40,8 @@ def kernel_file(kernel: InductorKernel, flow: KernelBody, rows: Rows | None, pla
     lines = [f"{name} = {value}" for name, value in tiles.items()]
     for block, axis in blocks.items():
         size = config.blocks.get(axis, 1)
-        whole = f"min({size}, {axis}numel & -{axis}numel)  # the kernel has no {axis}mask, so it must divide the axis"
-        lines.append(f"{block} = {size if flow.is_masked(axis) else whole}")
+        capped = f"min({size}, {axis}numel & -{axis}numel)  # the kernel has no {axis}mask, so it must divide the axis"
+        lines.append(f"{block} = {size if flow.is_masked(axis) else capped}")
     lines += _grid(kernel, rows, config.blocks)
     lifted = [*tiles, *([rows.constant] if rows and rows.constant in kernel.constants() else [])]
     options = [f"{name}={name}" for name in [*blocks, *lifted] if name not in kernel.parameters]
@@ -58,7 +58,7 @@ def kernel_file(kernel: InductorKernel, flow: KernelBody, rows: Rows | None, pla
 
 
 def _kernel_text(kernel: InductorKernel, lifted: Collection[str]) -> str:
-    """Lifted constants become constexpr parameters, so it compiles to what it did before."""
+    """The kernel's source, with the `lifted` constants as constexpr parameters, which compiles to the same code."""
     function, constants = kernel.function, kernel.constants()
     names = dict.fromkeys([*kernel.parameters, *kernel.blocks, *lifted])
     # Triton would take a small value for an int32, and compute addresses in 32 bits.

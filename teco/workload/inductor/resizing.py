@@ -1,6 +1,6 @@
 """Finds a size that checks can shrink in a kernel whose shapes are all compiled in.
 
-Any first part of its outer axis is a computation of its own, and needs only a first part of some of the tensors.
+Any prefix of its outer axis is a valid computation by itself, and needs only a prefix of some of the tensors.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _SMALL_ENOUGH = 2**15
 
 @dataclass(frozen=True)
 class Rows:
-    """`constant` is `count * unit`, and each tensor of `widths` is `count` rows of its width."""
+    """A size that can shrink. `constant` is `count * unit`, and each tensor in `widths` has `count` rows that wide."""
 
     constant: str
     count: int
@@ -28,7 +28,7 @@ def shrinkable_rows(kernel: InductorKernel, flow: KernelBody) -> Rows | None:
     extents = {name: kernel.extent(name) or 0 for name in kernel.parameters if kernel.dtype_of(name)}
 
     def rank(rows: Rows) -> tuple[int, int]:
-        """Small enough when shrunk, and then as near as can be to the tensors' own rows."""
+        """Prefers a choice that is small enough when shrunk, and then the one nearest to the tensors' own rows."""
         elements = sum(2 * rows.widths[name] if name in rows.widths else extent for name, extent in extents.items())
         return max(elements, _SMALL_ENOUGH), -rows.unit
 
@@ -46,12 +46,12 @@ def _axis_rows(kernel: InductorKernel, flow: KernelBody, extents: dict[str, int]
             count, widths = length // unit, {}
             for name, extent in extents.items():
                 width = -(-extent // count)
-                if extent <= (count - 1) * width:  # it has no part for each row
+                if extent <= (count - 1) * width:  # the tensor does not split into `count` rows
                     continue
                 reaches = {n: flow.reach(name, highest | {index: n * unit - 1}) for n in (1, 2, 3, count // 2, count)}
                 # Under a mask for padding, the index runs past the end at the full size too.
-                beyond = min(max((reaches[count] or 0) + 1 - extent, 0), width - 1)
-                if all(end is not None and end < n * width + beyond for n, end in reaches.items() if 0 < n <= count):
+                overrun = min(max((reaches[count] or 0) + 1 - extent, 0), width - 1)
+                if all(end is not None and end < n * width + overrun for n, end in reaches.items() if 0 < n <= count):
                     widths[name] = width
             yield Rows(f"{axis}numel", count, unit, widths)
 

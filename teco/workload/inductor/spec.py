@@ -69,7 +69,7 @@ def _argument(kernel: InductorKernel, flow: KernelBody, rows: Rows | None, name:
 
 
 def _shape(kernel: InductorKernel, buffer: InductorBuffer) -> list[str]:
-    """Of a contiguous tensor that covers it. The kernel sees only the address, and has the strides compiled in."""
+    """The shape of a contiguous tensor that covers the buffer. The kernel has the real strides compiled in."""
     sizes, strides = ([value_of(item, kernel.sizes) or 0 for item in part] for part in (buffer.shape, buffer.strides))
     axes = sorted((axis for axis in range(len(sizes)) if sizes[axis] != 1), key=lambda axis: -strides[axis])
     if all(strides[axis] == math.prod(sizes[inner] for inner in axes[i + 1 :]) for i, axis in enumerate(axes)):
@@ -95,7 +95,7 @@ def _filled(kernel: InductorKernel, flow: KernelBody, name: str, shape: list[str
     limits = list(dict.fromkeys(ast.unparse(substituted(limit, numbers)) for limit in flow.limits_of(name)))
     uses = flow.addressed_by(name)
     limit = f"min({', '.join(limits)})" if len(limits) > 1 else limits[0] if limits else 1 if uses else _ANY_INTEGER
-    if limits and "store" in uses:  # stores through equal indices would race
+    if limits and "store" in uses:  # stores through equal indices would be a data race
         count = _product(shape)
         return f"(torch.randperm(max({limit}, {count}), {typed})[:{count}] % ({limit}))"
     return f"torch.randint({limit}, [{sizes}], {typed})"

@@ -1,4 +1,4 @@
-"""Reads the host part of an output code: which kernels it defines, and what it launches them with."""
+"""Reads the host code in Inductor's output: which kernels it defines, and what it launches them with."""
 
 import ast
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""From the calls of a real program to a spec."""
+"""Records the calls that a real program makes, and writes a spec from them."""

@@ -63,7 +63,7 @@ def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
-    """With the first and the last."""
+    """Up to `count` evenly spaced items, including the first and the last."""
     if len(items) <= count:
         return list(items)
     return [items[round(step * (len(items) - 1) / max(count - 1, 1))] for step in range(count)]
@@ -76,16 +76,16 @@ def _to_check(others: Sequence[str], timed: Sequence[str], recording: Recording)
     for key in others:
         firsts.setdefault(_options(recording.calls[key], with_numbers=True), key)
     needed = [key for options, key in firsts.items() if options not in covered]
-    kept = list(itertools.islice(_in_turn(_by_options(needed, recording)), _MOST_OPTION_SETS))
+    kept = list(itertools.islice(_round_robin(_by_options(needed, recording)), _MOST_OPTION_SETS))
     tested = [key for key in others if recording.calls[key].point is None and key not in kept]
-    kept += itertools.islice(_in_turn(_by_options(tested, recording)), max(0, _MOST_CHECKS - len(kept)))
+    kept += itertools.islice(_round_robin(_by_options(tested, recording)), max(0, _MOST_CHECKS - len(kept)))
     missed = len(set(needed) - set(kept))
     note = f"{missed} sets of dtypes and options are neither timed nor checked, as the limit is {_MOST_OPTION_SETS}"
     return tuple(kept), [note] * bool(missed)
 
 
 def _most_frequent(counts: Counter[str], most: int) -> list[str]:
-    """Equally frequent ones are spread over the recording."""
+    """The keys of the most frequent calls. Among ties, the choice is spread evenly over the recording."""
     ranked = counts.most_common()
     least = ranked[:most][-1][1]
     kept, tied = [key for key, count in ranked if count > least], [key for key, count in ranked if count == least]
@@ -96,8 +96,8 @@ def _across_options(counts: Counter[str], recording: Recording, most: int) -> li
     groups = sorted(_by_options(counts, recording), key=lambda group: -sum(counts[key] for key in group))
     kept = groups[: max(1, most // _CASES_PER_OPTION_SET)]
     kept = kept if sum(map(len, kept)) >= most else groups
-    turns = set(itertools.islice(_in_turn(kept), most))
-    return [key for group in kept for key in spread(group, len(turns.intersection(group)))]
+    picked = set(itertools.islice(_round_robin(kept), most))
+    return [key for group in kept for key in spread(group, len(picked.intersection(group)))]
 
 
 def _by_options(keys: Iterable[str], recording: Recording) -> list[list[str]]:
@@ -123,7 +123,7 @@ def _options(call: RecordedCall, *, with_numbers: bool = False) -> object:
     )
 
 
-def _in_turn(groups: Sequence[Sequence[str]]) -> Iterator[str]:
+def _round_robin(groups: Sequence[Sequence[str]]) -> Iterator[str]:
     return (key for row in itertools.zip_longest(*groups) for key in row if key)
 
 

@@ -1,4 +1,4 @@
-"""Writes the function that builds a group of calls, which differ only in sizes, scalars and contents."""
+"""Writes the `inputs` function of a recorded spec."""
 
 import keyword
 import math
@@ -15,6 +15,7 @@ from teco.workload.recorded.sizes import Column, Freedom, Sizes, identifier
 from teco.workload.recorded.tensors import Integers, as_tuple
 from teco.workload.unfilled import FILL_IN
 
+# Names that the generated code uses itself.
 _TAKEN = (*keyword.kwlist, "torch", "math", "min", "int", "float", "dict", "recorded", "distinct", "offsets", "call")
 _TAKEN += ("fixed", "form", "entry", "types", "contents", "addresses", "sprinkled", "instance", "with_state")
 _NO_SIZE = re.compile(r"axis|axes|seed|warps|stages|ignore", re.IGNORECASE)
@@ -30,7 +31,7 @@ class NumberedCall:
 
 
 def form_of(call: RecordedCall, freedom: Freedom) -> tuple[object, ...]:
-    """Equal for calls that one function can build."""
+    """A key that is equal for calls that one function can build."""
 
     def form(value: RecordedValue, is_fixed: bool = freedom == "fixed") -> object:
         if seen := value.tensor:
@@ -53,6 +54,8 @@ def form_of(call: RecordedCall, freedom: Freedom) -> tuple[object, ...]:
 
 
 class InputsWriter:
+    """Writes one function that builds a group of calls, which differ only in sizes, scalars and contents."""
+
     def __init__(
         self, group: Sequence[NumberedCall], freedom: Freedom, module: str, read: Callable[[str], Integers]
     ) -> None:
@@ -64,10 +67,11 @@ class InputsWriter:
         self._group, self._module, self._read = group, module, read
         self._fixed: dict[str, Column] = {}
         self._lines: list[str] = []
-        self._derived: dict[Column, str] = {}  # what else an integer argument may follow
+        self._derived: dict[Column, str] = {}  # other expressions that an integer argument may equal, such as a stride
         arguments = list(zip(*(item.call.arguments for item in group), strict=True))
         leaves = [leaf for alike in arguments for leaf in _leaves(str(alike[0].key), alike)]
         self._tensors = {path: seen for path, alike in leaves if (seen := [v.tensor for v in alike if v.tensor])}
+        # Tensors that hold the addresses of others, and those others.
         self._tables = {path: _items(path, alike) for path, alike in leaves if alike[0].tensor and alike[0].items}
         self._pointees = [path for items in self._tables.values() for path, alike in items if alike[0].tensor]
         self._in_order_seen = [path for path in self._tensors if path not in self._pointees] + self._pointees
@@ -78,13 +82,13 @@ class InputsWriter:
         dimensions = {False: set[Column](), True: set[Column]()}
         for seen in self._tensors.values():
             dimensions[tensors.is_integer(seen[0])].update(zip(*(item.shape for item in seen), strict=True))
-        tables, taken = dimensions[True] - dimensions[False], [*_TAKEN, *self._names.values()]
-        self._sizes = Sizes(list(self._named_sizes(leaves)), freedom, taken, factors, tables)
+        table_lengths, taken = dimensions[True] - dimensions[False], [*_TAKEN, *self._names.values()]
+        self._sizes = Sizes(list(self._named_sizes(leaves)), freedom, taken, factors, table_lengths)
         # Each parameter of `inputs`, with the code for its value in each case.
         self.keywords = {name: list(map(str, column)) for name, column in self._sizes.parameters.items()}
         for path in sorted(self._tensors, key=lambda path: path in self._tables):
             self._add_tensor(path, self._tensors[path])
-        values = [self._spell(str(alike[0].key), alike) for alike in arguments]
+        values = [self._argument_code(str(alike[0].key), alike) for alike in arguments]
         names = [repr(alike[0].key) for alike in arguments]
         as_dict = "{" + ", ".join(f"{name}: {value}" for name, value in zip(names, values, strict=True)) + "}"
         self._lines.append(f"return {as_dict if group[0].call.by_keyword else as_tuple(values)}")
@@ -110,7 +114,7 @@ class InputsWriter:
         first, name = seen[0], self._names[path]
         shape = [self._sizes.spell(column) for column in zip(*(item.shape for item in seen), strict=True)]
         if path in self._tables:
-            pointees = ", ".join(self._spell(*item) for item in self._tables[path])
+            pointees = ", ".join(self._argument_code(*item) for item in self._tables[path])
             self._lines.append(f"{name} = addresses([{pointees}], {first.shape}, torch.{first.dtype})")
             return
         shape = list(map(str, first.shape)) if path in self._pointees else shape
@@ -156,9 +160,9 @@ class InputsWriter:
             self._derived[tuple(int(np.diff(values).max()) for values in contents)] = f"int({name}.diff().max())"
         return tensors.integers(seen, contents, key, shape, self._sizes)
 
-    def _spell(self, path: str, alike: Alike) -> str:
+    def _argument_code(self, path: str, alike: Alike) -> str:
         first = alike[0]
-        items = [self._spell(*item) for item in _items(path, alike)]
+        items = [self._argument_code(*item) for item in _items(path, alike)]
         pairs = list(zip((item.key for item in first.items), items, strict=True))
         match first.kind:
             case "tensor":
@@ -194,16 +198,16 @@ class InputsWriter:
         return name if first.kind == "member" else f"{name}({keywords})"
 
     def _scalar(self, path: str, alike: Alike) -> str:
-        spelt = [_literal(item.value) for item in alike]
+        literals = [_literal(item.value) for item in alike]
         if (column := _possible_size(path, alike)) and (size := self._sizes.find(column) or self._derived.get(column)):
             return size
-        if len(set(spelt)) == 1:
-            return spelt[0]
+        if len(set(literals)) == 1:
+            return literals[0]
         name = identifier(path, [*_TAKEN, *self._names.values(), *self.keywords])
         if type(alike[0].value) is int:
-            self._fixed[name] = tuple(map(int, spelt))
+            self._fixed[name] = tuple(map(int, literals))
             return f'fixed["{name}"]'
-        self.keywords[name] = spelt
+        self.keywords[name] = literals
         return name
 
 

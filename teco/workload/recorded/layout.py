@@ -1,4 +1,4 @@
-"""A tensor's strides, as a view of a contiguous one. That form stays true when the sizes change."""
+"""Describes a tensor's strides as a view of a contiguous tensor, a form that stays valid when the sizes change."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,11 +27,11 @@ class StrideLayout:
         return self.unexpanded_view(sizes) + self.expansion(sizes)
 
     def unexpanded_view(self, sizes: Sequence[str]) -> str:
-        cuts = [f":{sizes[axis]}" if self.factors[axis] > 1 or self.padding[axis] else ":" for axis in self.order]
-        cuts += ["0"] * (self.step > 1)
-        while cuts and cuts[-1] == ":":
-            cuts.pop()
-        text = f"[{', '.join(cuts)}]" if cuts else ""
+        slices = [f":{sizes[axis]}" if self.factors[axis] > 1 or self.padding[axis] else ":" for axis in self.order]
+        slices += ["0"] * (self.step > 1)
+        while slices and slices[-1] == ":":
+            slices.pop()
+        text = f"[{', '.join(slices)}]" if slices else ""
         if list(self.order) != sorted(self.order):
             text += f".permute({', '.join(str(self.order.index(axis)) for axis in sorted(self.order))})"
         return text
@@ -45,7 +45,7 @@ def contiguous(rank: int) -> StrideLayout:
 
 
 def layout_of(tensor: RecordedTensor) -> StrideLayout | None:
-    """None for strides that no such view has, as overlapping windows do."""
+    """The view that has the tensor's strides, or None if there is none, as with overlapping windows."""
     shape, strides = tensor.shape, tensor.strides
     if 0 in shape:
         return contiguous(len(shape))

@@ -41,13 +41,13 @@ class Recording:
     stopped: bool = False  # by --max-calls or Ctrl-C
     was_reached: bool = False  # some process of the command has started the recorder
     is_underway: bool = False  # the latest line says that a call has begun
-    fell_quiet: bool = False  # and was stopped for that
+    fell_quiet: bool = False  # it was stopped after QUIET_SECONDS without a new kind of call
     failures: Counter[str] = field(default_factory=Counter)
-    namesake: str = ""
+    namesake: str = ""  # a different copy of the file, which the command loaded
     last_output: str = ""  # of a command whose output was hidden
 
     def functions(self) -> list[str]:
-        """Those that were called: benchmarked ones first, and then by their number of distinct calls."""
+        """The functions that were called: benchmarked ones first, and then by their number of distinct calls."""
         counts = Counter(call.function for call in self.calls.values())
         timed = {call.function for call in self.calls.values() if call.point is not None}
         return sorted(counts, key=lambda name: (name not in timed, -counts[name]))
@@ -60,7 +60,7 @@ class Recording:
         return dataclasses.replace(self, definition=definition, calls=calls, counts=counts)
 
     def other_python(self) -> str | None:
-        """Compared by folder, as a virtual environment's python is a link to one that lacks its packages."""
+        """The command's Python, if it is not ours. Folders are compared, as a venv's python is only a link."""
         python = self.definition.python if self.definition else ""
         return python if python and Path(python).parent != Path(sys.executable).parent else None
 
@@ -111,7 +111,7 @@ def read_recording(folder: Path) -> Recording:
 def record(
     watch: RecordingPlan, command: Sequence[str], folder: Path, *, max_calls: int | None, quiet: bool
 ) -> Recording:
-    """The command keeps the terminal, unless its timing is skipped. If `quiet`, what it prints goes to stderr."""
+    """Runs the command. It keeps the terminal, unless its timing is skipped. If `quiet`, it prints to stderr."""
     shutil.copytree(_WORKER / "recorder", folder / "sitecustomize", ignore=shutil.ignore_patterns("__pycache__"))
     (folder / PLAN_FILE).write_text(codec.dumps(dataclasses.replace(watch, boot_file=str(_WORKER / "boot.py"))))
     search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
@@ -132,14 +132,14 @@ def record(
         raise InputError(f"cannot run {command[0]}: {(error.strerror or '').lower()}{advice}") from None
     with (folder / LOG_FILE).open("a+b") as log:
         log.seek(0)
-        last_news = time.monotonic()
+        last_new_call = time.monotonic()
         try:
             while not _ends_within(process, _POLL_SECONDS):
                 known = len(recording.calls)
                 recording.read_on(log)
                 if len(recording.calls) > known or not known or recording.is_underway:
-                    last_news = time.monotonic()
-                recording.fell_quiet = watch.skips_timing and time.monotonic() - last_news > QUIET_SECONDS
+                    last_new_call = time.monotonic()
+                recording.fell_quiet = watch.skips_timing and time.monotonic() - last_new_call > QUIET_SECONDS
                 if recording.fell_quiet or (max_calls and recording.counts.total() >= max_calls):
                     recording.stopped = True
                     break
@@ -160,7 +160,7 @@ def record(
 
 
 def nothing_recorded(watch: RecordingPlan, recording: Recording) -> TecoError:
-    """Why a command gave no call."""
+    """The error that says why no call was recorded."""
     place = watch.module or watch.file
     what = watch.name or f"a function of {Path(place).name}"
     printed = f", after printing: {recording.last_output}" if recording.last_output else "."
@@ -193,21 +193,21 @@ def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """With its descendants, as a shell passes no signal on. They share our process group, to keep the terminal."""
+    """Signals each descendant too: a shell passes no signal on, and their process group is ours, for the terminal."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         if process.poll() is None:
-            for pid in _family(process.pid):
+            for pid in _process_tree(process.pid):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, number)
             _ends_within(process, _GRACE_SECONDS)
 
 
-def _family(root: int) -> list[int]:
+def _process_tree(root: int) -> list[int]:
     parents = {}
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
             parents[int(entry.name)] = int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])
-    family = [root]
-    for member in family:
-        family += [pid for pid, parent in parents.items() if parent == member]
-    return family
+    tree = [root]
+    for member in tree:
+        tree += [pid for pid, parent in parents.items() if parent == member]
+    return tree

@@ -1,4 +1,4 @@
-"""Names the sizes of calls that are alike, so that a spec can build them at other sizes too."""
+"""Names the sizes of similar calls, so that a spec can build them at other sizes too."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ def identifier(path: str, taken: Iterable[str]) -> str:
 
 
 class Sizes:
-    """Dimensions that are equal in every call are one size."""
+    """The size parameters of an `inputs` function. Dimensions that are equal in every call share one."""
 
     def __init__(
         self,
@@ -35,46 +35,46 @@ class Sizes:
         dimensions that only integer tensors have."""
         self._table_lengths = table_lengths
         self._factors = factors
-        self._spelt: dict[Column, str] = {}
+        self._expressions: dict[Column, str] = {}
         names: dict[Column, str] = {}
         for name, column in named:
             if max(column) > 1 and freedom != "fixed":
                 names.setdefault(column, identifier(name, [*taken, *names.values()]))
         for column in sorted(names):
-            self._spelt[column] = self._derived(column, freedom) or names[column]
-        self.parameters = {name: column for column, name in names.items() if self._spelt[column] == name}
+            self._expressions[column] = self._derived(column, freedom) or names[column]
+        self.parameters = {name: column for column, name in names.items() if self._expressions[column] == name}
 
     def find(self, column: Column) -> str | None:
-        return self._spelt.get(column)
+        return self._expressions.get(column)
 
     def spell(self, column: Column) -> str:
-        return self._spelt.get(column, str(column[0]))
+        return self._expressions.get(column, str(column[0]))
 
     def limits_of(self, highest: Column) -> list[str]:
-        """Bounds that the values stay below. Any size may be the one that they index, or count up to."""
+        """Upper bounds for integers up to `highest`: every size that they might index, or count up to."""
         limits = []
-        for column, spelling in self._spelt.items():
+        for column, code in self._expressions.items():
             room = min(size - high for size, high in zip(column, highest, strict=True))
             if room >= 0:
-                limits.append(spelling if room else f"{spelling} + 1")
+                limits.append(code if room else f"{code} + 1")
         return list(dict.fromkeys(limits))
 
     def _derived(self, column: Column, freedom: Freedom) -> str | None:
         before = self.find(tuple(size - 1 for size in column))
-        if before and (column in self._table_lengths or len(set(column)) > 1):  # as offsets are, after their batch
+        if before and (column in self._table_lengths or len(set(column)) > 1):  # offsets have batch + 1 entries
             return f"{before} + 1"
         if freedom != "tied":
             return None
         multiples: dict[int, str] = {}
-        for smaller, spelling in reversed(self._spelt.items()):
+        for smaller, code in reversed(self._expressions.items()):
             factor = column[0] // max(smaller[0], 1)
             if column == tuple(size * factor for size in smaller):
-                multiples[factor] = spelling
-        for factor, spelling in multiples.items():
+                multiples[factor] = code
+        for factor, code in multiples.items():
             # Sizes that move together from call to call are no coincidence.
             if (factor in self._factors and factor >= _WIDE) or len(set(column)) > 1:
-                return times(factor, spelling)
-        for (one, first), (other, second) in itertools.combinations(self._spelt.items(), 2):
+                return times(factor, code)
+        for (one, first), (other, second) in itertools.combinations(self._expressions.items(), 2):
             if len(set(column)) > 1 and column == tuple(a * b for a, b in zip(one, other, strict=True)):
                 return " * ".join(f"({each})" if "+" in each else each for each in (first, second))
         likely = (item for item in multiples.items() if item[0] <= min(_LARGEST_FACTOR, column[0] // _WIDE))

@@ -1,4 +1,4 @@
-"""Puts the spec together from a recording."""
+"""Writes a spec file from a recording."""
 
 import hashlib
 import io
@@ -48,7 +48,7 @@ class WrittenSpec:
 
     @property
     def code(self) -> str:
-        """Without the remarks at its top."""
+        """The source without its header comment."""
         return re.sub(r"\A(#.*\n)*", "", self.source)
 
 
@@ -78,7 +78,7 @@ def save_spec(written: WrittenSpec, path: Path) -> Path:
 def write_spec(
     recording: Recording, most_cases: int, freedom: Freedom, side_name: str, excluded: Collection[str] = ()
 ) -> WrittenSpec:
-    """`excluded` are the keys of calls that must not be timed."""
+    """The spec for a recording. `excluded` are the keys of calls that must not be timed."""
     assert recording.definition is not None
     chosen = choose_calls(recording, most_cases, excluded)
     counts, notes = chosen.timed, list(chosen.notes)

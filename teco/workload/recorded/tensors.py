@@ -1,4 +1,4 @@
-"""Spells an expression that builds a tensor like the recorded ones, at any size."""
+"""Writes the code that builds a tensor like the recorded ones, at any size."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ Integers = npt.NDArray[np.int64]
 
 _INDEX_TYPES = ("int32", "int64")
 _DRAWN_DIRECTLY = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-_TELLING_COUNT = 16  # fewer values may all be positive by chance
+_MIN_SAMPLE = 16  # fewer values may all be positive by chance
 
 
 def is_integer(tensor: RecordedTensor) -> bool:
@@ -21,7 +21,7 @@ def is_integer(tensor: RecordedTensor) -> bool:
 
 
 def floats(seen: Sequence[RecordedTensor], extents: Sequence[str]) -> str:
-    """Random, with the sign and the scale of what was seen. Never constant, which would hide mistakes."""
+    """The code for random floats with the sign and scale that were seen. Constants would hide mistakes."""
     first, dtype = seen[0], f"torch.{seen[0].dtype}"
     shape = ", ".join(extents) or "()"
     direct = first.dtype in _DRAWN_DIRECTLY
@@ -31,7 +31,7 @@ def floats(seen: Sequence[RecordedTensor], extents: Sequence[str]) -> str:
         text = normal
     elif low == high or (math.prod(first.shape) == 1 and low * high > 0):
         text = f"({uniform} + 0.5) * {first.mean:.2g}"
-    elif low * high > 0 or (low * high == 0 and math.prod(first.shape) >= _TELLING_COUNT):
+    elif low * high > 0 or (low * high == 0 and math.prod(first.shape) >= _MIN_SAMPLE):
         near, far = sorted((low, high), key=abs)
         text = _scaled(uniform, far - near, near)
     else:
@@ -68,7 +68,7 @@ def as_tuple(items: Sequence[str]) -> str:
 
 
 def grouped(text: str) -> str:
-    """Ready for a method or a subscript."""
+    """The expression, in parentheses if a method call or a subscript after it needs them."""
     return text if text.endswith((")", ".values")) else f"({text})"
 
 
@@ -85,9 +85,9 @@ def _is_sorted(seen: Sequence[RecordedTensor], contents: Sequence[Integers]) -> 
 
 
 def _is_distinct(values: Integers) -> bool:
-    """As the slots that a kernel writes to are. Lengths are not: they would become 0."""
-    is_telling = values.min() == 0 or len(values) >= _TELLING_COUNT
-    return bool(is_telling and values.min() >= 0 and len(np.unique(values)) == len(values))
+    """Whether these look like unique indices, such as slots to write to. Lengths must not count: one would become 0."""
+    is_conclusive = values.min() == 0 or len(values) >= _MIN_SAMPLE
+    return bool(is_conclusive and values.min() >= 0 and len(np.unique(values)) == len(values))
 
 
 def _scaled(text: str, factor: float, shift: float) -> str:

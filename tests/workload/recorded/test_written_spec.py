@@ -130,6 +130,7 @@ def test_calls_of_different_forms_share_one_spec(spec_of):
 def test_what_cannot_be_recorded_is_left_to_the_user(spec_of):
     written = spec_of(lambda x, layer: None, (torch.ones(4), torch.nn.ReLU()), execute=False)
     assert len(unfilled_lines(written.source)) == 1 and "layer is a ReLU" in written.notes[0]
+    assert written.unrecordable == written.notes[:1]
 
 
 def test_masks_and_missing_values_keep_their_share(spec_of):
