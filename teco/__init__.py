@@ -42,7 +42,7 @@ __all__ = [
 
 
 class _OldPathFinder:
-    """The import hook that serves the paths of released versions from teco/moves.py."""
+    """The import hook that serves the paths of released versions from teco/moves.txt."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if not name.startswith("teco.") or name == "teco.moves":

@@ -215,7 +215,7 @@ def _changed_constructors(workload: Workload, source: str) -> list[str]:
 
 
 def _editable_target(target: Target) -> str:
-    return target.name.partition(".")[0] if target.kind == "module" else target.name
+    return target.root if target.kind == "module" else target.name
 
 
 def _on_case(profile: CaseProfile) -> Fault | None:

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# The stored forms of `KernelWork.guesses`, each for a line.
+GUESSED_LOOP = "data decide the trips of the loop on line {}"
+GUESSED_BRANCH = "data decide the branch on line {}"
+GUESSED_ACCESS = "data decide the addresses or the mask of the access on line {}"
+
 
 @dataclass(frozen=True)
 class Resources:

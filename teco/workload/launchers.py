@@ -5,9 +5,9 @@ import builtins
 import re
 from collections.abc import Iterator
 
-from teco.source.definitions import Edit, edited, span_of, split_lines
 from teco.source.outline import Outline
 from teco.source.parsing import first_line, parse
+from teco.source.splicing import Edit, edited, span_of, split_lines
 
 
 def with_launchers(text: str) -> str:

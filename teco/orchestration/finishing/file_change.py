@@ -48,7 +48,7 @@ class FileChange:
     def patched(self) -> str:
         """The file as it is saved, tests and all, with the change."""
         text = read_as_saved(self._file)
-        if not Outline(normalised(text)).binds(self._parts[0][0].target.name.partition(".")[0]):
+        if not Outline(normalised(text)).binds(self._parts[0][0].target.root):
             text = with_launchers(text)
         for position, (workload, plan) in enumerate(self._parts):
             hosted = dataclasses.replace(workload, host=Outline(normalised(text)).library()) if position else workload

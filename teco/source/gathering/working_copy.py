@@ -22,7 +22,7 @@ def gather(workload: Workload, trace: Sequence[Location]) -> Workload:
     path = Path(workload.file)
     traced = [Path(place.file).resolve() for place in trace]
     gatherer = _Gatherer(Project(path, workload.source, traced), list(zip(traced, trace, strict=True)))
-    source = gatherer.working_copy(workload.target.name.partition(".")[0])
+    source = gatherer.working_copy(workload.target.root)
     if not gatherer.borrowed:
         return workload
     return dataclasses.replace(workload, source=source, host=workload.source, borrowed=tuple(gatherer.borrowed))

@@ -8,7 +8,7 @@ from teco.hardware.gpus import Gpu
 from teco.hardware.occupancy import WARP_SIZE
 from teco.hardware.roofline import roofline
 from teco.records.profile import CaseProfile, Launch
-from teco.records.work import Access, KernelWork
+from teco.records.work import GUESSED_ACCESS, GUESSED_LOOP, Access, KernelWork
 from teco.tools.diagnosis.facts import (
     Activity,
     CallFacts,
@@ -131,19 +131,14 @@ def _scatter(work: KernelWork) -> Fact | None:
     worst = max(plain, key=lambda access: access.bytes / access.coalescing - access.bytes)
     waste = sum(access.bytes / access.coalescing - access.bytes for access in plain)
     text = f"uses {worst.coalescing:.0%} of each 32-byte sector that a warp touches in {_named(worst)}"
-    if _is_guessed(work, "access", worst.line):
+    if GUESSED_ACCESS.format(worst.line) in work.guesses:
         text = f"lets data decide {_named(worst)}, so each lane may touch a 32-byte sector of its own"
     return Fact(excess(work.bytes_moved + waste, work.bytes_moved), text, _CODE, worst.line)
 
 
-def _is_guessed(work: KernelWork, what: str, line: int) -> bool:
-    """Relies on the wording in worker/analysis/launch.py, which is all that journals hold of a guess."""
-    return any(guess.endswith(f"{what} on line {line}") for guess in work.guesses)
-
-
 def _is_data_dependent(work: KernelWork) -> bool:
     """Whether unknown data decide how much work there is, and not only where it is."""
-    return any("access on line" not in guess for guess in work.guesses)
+    return bool(set(work.guesses) - {GUESSED_ACCESS.format(access.line) for access in work.accesses})
 
 
 def _source_of_counts(work: KernelWork) -> Source:
@@ -163,7 +158,11 @@ def _narrow(work: KernelWork) -> Fact | None:
 
 
 def _could_be_wider(work: KernelWork, access: Access) -> bool:
-    if access.kind == "atomic" or access.width_bytes > _NARROW_BYTES or _is_guessed(work, "access", access.line):
+    if (
+        access.kind == "atomic"
+        or access.width_bytes > _NARROW_BYTES
+        or GUESSED_ACCESS.format(access.line) in work.guesses
+    ):
         return False
     # Under an awkward mask, a thread still holds 16 neighbouring bytes, and takes them one element at a time.
     # Unlike a stride, that leaves no gaps in memory.
@@ -211,7 +210,7 @@ def _serial_loop(work: KernelWork) -> Fact | None:
     if not loops:
         return Fact(0.0, "has no loop that waits for its loads", _CODE)
     worst = max(loops, key=lambda phase: phase.instructions.round_trips)
-    guessed = _is_guessed(work, "loop", worst.line)
+    guessed = GUESSED_LOOP.format(worst.line) in work.guesses
     trips = "each trip" if guessed else f"each of {worst.trips / worst.entries:,.0f} trips"
     text = f"waits for its loads on {trips} of a loop, with nothing fetched ahead"
     text += f", as in {counted(len(loops) - 1, 'other loop')}" * (len(loops) > 1)

@@ -8,7 +8,16 @@ from dataclasses import fields, replace
 import numpy as np
 
 from teco.records.text import one_line
-from teco.records.work import Instructions, KernelWork, Phase, Resources, WorkingSet
+from teco.records.work import (
+    GUESSED_ACCESS,
+    GUESSED_BRANCH,
+    GUESSED_LOOP,
+    Instructions,
+    KernelWork,
+    Phase,
+    Resources,
+    WorkingSet,
+)
 from teco.worker.analysis import traffic
 from teco.worker.analysis.binary import Binary, read_binary
 from teco.worker.analysis.layouts import KINDS
@@ -61,11 +70,7 @@ def _analyse(binary: Binary, grid: Grid, arguments: Sequence[Argument], resource
     atomics = [stream for stream in streams if KINDS[stream.op.name] == "atomic"]
     atomic_sectors = programs * sum(traffic.demand(stream).l2_bytes for stream in atomics) / SECTOR
     atomic_bytes = traffic.working_sets(atomics, programs)[-1].unique_bytes
-    guesses = {
-        "the trips of the loop": flow.guessed_loops,
-        "the branch": flow.guessed_branches,
-        "the addresses or the mask of the access": masks_guessed,
-    }
+    guesses = {GUESSED_LOOP: flow.guessed_loops, GUESSED_BRANCH: flow.guessed_branches, GUESSED_ACCESS: masks_guessed}
     work = KernelWork(
         programs=programs,
         bytes_moved=float(sum(access.bytes for access in accesses)),
@@ -77,10 +82,7 @@ def _analyse(binary: Binary, grid: Grid, arguments: Sequence[Argument], resource
         phases=tuple(_phase(binary, loop, flow, runs, streams, resources) for loop in binary.code),
         accesses=accesses,
         working_sets=working_sets,
-        # tools/diagnosis reads the endings of these texts, also from stored runs.
-        guesses=tuple(
-            f"data decide {what} on line {line}" for what, lines in guesses.items() for line in sorted(lines)
-        ),
+        guesses=tuple(form.format(line) for form, lines in guesses.items() for line in sorted(lines)),
     )
     return _with_flops(work, binary, runs)
 

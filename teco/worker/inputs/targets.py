@@ -58,7 +58,7 @@ class LoadedTarget:
         return vars(self.module).get(getattr(named, "__name__", ""), value)
 
     def _require_instance(self, first: Any) -> None:
-        name = self.target.name.partition(".")[0]
+        name = self.target.root
         if not isinstance(first, getattr(self.module, name)):
             raise InputError(
                 f"for `{self.target.name}`, `inputs` must first return the module, as an instance of {name} or of a "

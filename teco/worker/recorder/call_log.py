@@ -135,6 +135,8 @@ class CallLog:
             return False
         frame: types.FrameType | None = sys._getframe()
         while frame and (package := str(frame.f_globals.get("__name__"))).partition(".")[0] != "torch":
+            if frame.f_globals is function.namespace and frame.f_code.co_name == "backward":
+                break  # above it, only its decorators remain
             if frame.f_globals is not function.namespace and not package.startswith((__package__, "contextlib")):
                 return False
             frame = frame.f_back

@@ -227,8 +227,11 @@ def test_a_rewrite_must_pass_for_every_entry_point(tmp_path, pool, virtual_gpu):
     assert result.verdict == "fail" and "in shifted" in result.reasons[0]
 
 
-def test_a_backward_launcher_belongs_to_its_forward_call_also_under_checkpointing(opened):
+def test_a_backward_launcher_belongs_to_its_forward_call_also_under_checkpointing(opened, tmp_path):
+    (tmp_path / "wrappers.py").write_text("def wrapped(function):\n    return lambda *args: function(*args)\n")
     script = """
+        from wrappers import wrapped
+
         class Scale(torch.autograd.Function):
             @staticmethod
             def forward(ctx, x):
@@ -236,6 +239,7 @@ def test_a_backward_launcher_belongs_to_its_forward_call_also_under_checkpointin
                 return scale(x)
 
             @staticmethod
+            @wrapped
             def backward(ctx, gradient):
                 return scale(gradient.contiguous()) + 0 * ctx.saved_tensors[0]
 
