@@ -132,6 +132,15 @@ def test_any_front_matter_or_none_can_be_added_to(store, front):
     assert store.lessons()["lessons/plain.md"] == Lesson(text="# A rule\nNo final newline", evidence=(Evidence("a"),))
 
 
+def test_python_frontmatters_own_keys_and_yamls_own_types_do_no_harm(store):
+    file = store.path / "lessons/plain.md"
+    file.parent.mkdir(parents=True)
+    file.write_text("---\ncontent: a\nhandler: b\ntriton: 8.10\ntags: no\n---\nA rule.")
+    assert store.lessons() == {
+        "lessons/plain.md": Lesson(text="A rule.", conditions=Conditions(("no",), (), ("8.10",)))
+    }
+
+
 @pytest.mark.parametrize("own", ["reviewed.by: Ann", "see/also: [a, b]", "og:title: Mine", "$schema: x", '"why?": so'])
 def test_a_persons_key_of_any_spelling_outlives_the_key_above_it(store, own):
     path = store.add_lesson(LESSON)

@@ -1,22 +1,26 @@
-"""Markdown with YAML front matter, changed by splicing so that all else stays byte for byte.
+"""Markdown files with YAML front matter.
 
-Libraries that load and dump such files change blank lines, line endings, comments and key order.
+python-frontmatter's handler splits and parses them. Its `loads` and `dumps` would change blank lines, line endings,
+comments and key order, so changes are spliced into the original text, and all else stays byte for byte.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import frontmatter
 import yaml
 
 from teco.knowledge.storage.files import DamagedFileError, check_format, read_text, readable, to_bytes
 
 LIMIT_MB = 1
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_OPENING = re.compile(r"\ufeff?\s*---[ \t]*(\r\n|\r|\n)")
-_CLOSING = re.compile(r"(?<=[\r\n])(?:---|\.\.\.)[ \t]*(?:\r\n|\r|\n|\Z)")
+# The default delimiter misses a byte order mark, a lone CR and a closing `...`, and swallows blank lines of the body.
+_DELIMITER = re.compile(r"\A\ufeff?\s*---[ \t]*(?:\r\n|\r|\n)|(?<=[\r\n])(?:---|\.\.\.)[ \t]*(?:\r\n|\r|\n|\Z)")
+_HANDLER = frontmatter.YAMLHandler(_DELIMITER)
 _KEY = re.compile(r"""["']?([^-\s"'#,\[\]{}].*?)["']?[ \t]*:(?:\s|\Z)""")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -24,6 +28,8 @@ _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 @dataclass(frozen=True)
 class MarkdownFile:
+    """A Markdown file in parts that join to its exact bytes: opening, header, closing and body."""
+
     body: str
     header: str = ""
     opening: str = "---\n"
@@ -34,20 +40,19 @@ class MarkdownFile:
     @classmethod
     def read(cls, path: Path) -> "MarkdownFile":
         text, encoding = read_text(path, LIMIT_MB)
-        opening = _OPENING.match(text)
-        if not opening:
+        if not _HANDLER.detect(text):
             mark = "\ufeff" if text.startswith("\ufeff") else ""
             newline = "\r\n" if "\r\n" in text else "\n"
             return cls(text[len(mark) :], "", f"{mark}---{newline}", f"---{newline}", newline, encoding)
-        closing = _CLOSING.search(text, opening.end())
-        if not closing:
-            raise DamagedFileError("the front matter has no closing `---` line")
-        header = text[opening.end() : closing.start()]
-        document = cls(text[closing.end() :], header, opening[0], closing[0], opening[1], encoding)
+        try:
+            header, body = _HANDLER.split(text)
+        except ValueError:
+            raise DamagedFileError("the front matter has no closing `---` line") from None
+        opening, closing, *_ = _DELIMITER.findall(text)
         # A later format may be laid out in any way, so its version is looked for before all else.
         for version in re.findall(r"(?im)^format_version *: *[\"']?([0-9]+)", readable(header)):
             check_format(path, version)
-        return document
+        return cls(body, header, opening, closing, opening.rpartition("-")[2].lstrip(" \t"), encoding)
 
     def fields(self, *, strict: bool = True) -> dict[str, Any]:
         """The front matter, with every scalar as text, since YAML would read Triton 3.10 as 3.1.
@@ -55,10 +60,8 @@ class MarkdownFile:
         Git's union merge repeats keys. Their lists are joined, and if `strict`, their values must agree.
         """
         try:
-            events = yaml.parse(readable(self.header).replace("\xa0", " "), Loader=_LOADER)
-            start = next((event for event in events if isinstance(event, yaml.NodeEvent)), None)
-            fields = _value(start, events, strict) if start else {}
-            list(events)  # a syntax error may follow
+            header = readable(self.header).replace("\xa0", " ")
+            fields = _HANDLER.load(header, Loader=functools.partial(_TextLoader, strict=strict))
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark
             line = f" at line {mark.line + len(_LINE.findall(self.opening)) + 1}" if mark else ""
@@ -76,14 +79,14 @@ class MarkdownFile:
         skipping = False
         for line in self._header_lines():
             if key := _KEY.match(line):
-                name = _normal(key[1])
+                name = _normal_key(key[1])
                 skipping = name in values
                 if name in pending:
-                    lines += _entry(name, pending.pop(name), self.newline)
+                    lines += _yaml_lines(name, pending.pop(name), self.newline)
             if not skipping or line.startswith("#"):
                 lines.append(line)
         for name, value in pending.items():
-            lines += _entry(name, value, self.newline)
+            lines += _yaml_lines(name, value, self.newline)
         return replace(self, header="".join(lines))
 
     def to_bytes(self) -> bytes:
@@ -92,13 +95,28 @@ class MarkdownFile:
     def _header_lines(self) -> list[str]:
         lines = _LINE.findall(self.header)
         first = next((line for line in lines if line.strip() and not line.lstrip().startswith("#")), "")
-        if first and not _KEY.match(first):  # indented, or all in braces: it has to be laid out afresh
+        if first and not _KEY.match(first):  # indented, or all in braces: it has to be written out again
             fields = self.fields(strict=False)
-            return [line for name, value in fields.items() for line in _entry(name, value, self.newline)]
+            return [line for name, value in fields.items() for line in _yaml_lines(name, value, self.newline)]
         return lines
 
 
-def _normal(key: str) -> str:
+class _TextLoader(_LOADER):  # type: ignore[misc, valid-type]
+    """The YAML loader behind `MarkdownFile.fields`. It reads events, as libyaml's composer crashes on deep nesting."""
+
+    def __init__(self, header: str, strict: bool) -> None:
+        super().__init__(header)
+        self._strict = strict
+
+    def get_single_data(self) -> Any:
+        events = iter(self.get_event, None)
+        start = next((event for event in events if isinstance(event, yaml.NodeEvent)), None)
+        data = _value(start, events, self._strict) if start else {}
+        list(events)  # a syntax error may follow
+        return data
+
+
+def _normal_key(key: str) -> str:
     return re.sub(r"[ -]", "_", key.casefold())
 
 
@@ -114,7 +132,7 @@ def _value(event: yaml.Event, events: Iterator[yaml.Event], strict: bool) -> Any
         return [item for item in items if item is not None]
     mapping: dict[str, Any] = {}
     for key, value in zip(items[::2], items[1::2], strict=True):
-        name = _normal(str(key))
+        name = _normal_key(str(key))
         earlier = mapping.get(name)
         if isinstance(earlier, list) and isinstance(value, list):
             value = earlier + [item for item in value if item not in earlier]
@@ -125,14 +143,14 @@ def _value(event: yaml.Event, events: Iterator[yaml.Event], strict: bool) -> Any
     return mapping
 
 
-def _entry(name: str, value: Any, newline: str) -> list[str]:
+def _yaml_lines(name: str, value: Any, newline: str) -> list[str]:
     """One line for each value or record, so that the union of two versions is still YAML."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        return [f"{name}:{newline}", *(f"- {_flow(item)}{newline}" for item in value)]
-    return [f"{name}: {_flow(value)}{newline}"]
+        return [f"{name}:{newline}", *(f"- {_flow_yaml(item)}{newline}" for item in value)]
+    return [f"{name}: {_flow_yaml(value)}{newline}"]
 
 
-def _flow(value: Any) -> str:
+def _flow_yaml(value: Any) -> str:
     def dump(**style: Any) -> str:
         options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": 2**30, **style}
         text: str = yaml.dump([value], Dumper=_DUMPER, **options)
