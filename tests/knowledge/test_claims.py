@@ -97,7 +97,6 @@ Café rule.
     [
         TYPED.encode(),
         TYPED.encode("utf-8-sig"),
-        TYPED.encode("cp1252"),
         TYPED.replace(": ", ":\xa0").encode(),
         codecs.BOM_UTF16_BE + TYPED.encode("utf-16-be"),
         TYPED.replace("\n", "\r\n").encode("utf-16"),
@@ -121,6 +120,17 @@ def test_a_lesson_that_a_person_typed_is_read_and_marked_in_place(store, content
     [marked] = store.lessons().values()
     assert (marked.status, marked.reason, marked.text) == ("retired", "Déjà fixed.", "Café rule.")
     assert file.read_bytes()[:75] == content[:75] and file.read_bytes()[-14:] == content[-14:]
+
+
+@pytest.mark.parametrize("space", [" ", "\xa0"])
+def test_a_lesson_that_is_not_utf_8_opens_and_loses_no_byte(store, space):
+    file = store.path / "lessons/old.md"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(TYPED.replace("a talk", "a café").replace(": ", f":{space}").encode("cp1252"))
+    store.add_evidence("lessons/old.md", [Evidence("a")])
+    [lesson] = store.lessons().values()
+    assert (lesson.kind, lesson.text, lesson.evidence[0].note) == ("correctness", r"Caf\xe9 rule.", r"a caf\xe9")
+    assert b"[Zo\xeb]\n" in file.read_bytes() and file.read_bytes().endswith(b"---\n\nCaf\xe9 rule.\n")
 
 
 @pytest.mark.parametrize("front", ["", "---\n---\n", "---\n  kind: speed\n---\n", "---\n{kind: speed}\n...\n"])

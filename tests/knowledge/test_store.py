@@ -25,6 +25,12 @@ def test_a_run_comes_back_as_it_was_recorded(store):
     assert json.loads((store.path / "index.json").read_text())["format_version"] == 1
 
 
+def test_a_run_that_is_not_utf_8_opens(store):
+    file = store.path / store.record_run(run("a", journal="out/j"))
+    file.write_bytes(file.read_bytes().replace(b"out/j", b"out/\xe9"))
+    assert store.find_run("a").journal == "out/\ufffd"
+
+
 def test_a_pattern_counts_measured_and_estimated_attempts_apart(store):
     store.record_run(run("a", attempt(speedup=3.0), attempt(speedup=None), attempt(speedup=9, outcome="unchecked")))
     trials = [({"BLOCK": 32}, 1.9), ({"BLOCK": 64}, 1.6)]
@@ -173,6 +179,7 @@ DAMAGE = {
     "lessons/deep.md": (b"---\na: " + b"[" * 100_000 + b"\n---\nText.", "not YAML"),
     "lessons/huge.md": (b"x" * (2**20 + 1), "larger than 1 MB"),
     "lessons/empty.md": (b"", "no text"),
+    "lessons/cut.md": ("Text.".encode("utf-16") + b"\xe9", "not valid utf-16"),
     "hypotheses/vague.md": (b"Text.", "source: Field required"),
 }
 

@@ -1,6 +1,5 @@
 """Reads the store's files, and locks the store for writing."""
 
-import codecs
 import fcntl
 import os
 import re
@@ -8,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import webencodings
+
 from teco.knowledge.schema import FORMAT_VERSION
 from teco.records.errors import InputError
 
-_BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _CONFLICT = re.compile(r"(?:\A\ufeff?|[\r\n])<{7}(?:\s)")
 
 
@@ -40,11 +40,13 @@ def read_text(path: Path, limit_mb: int) -> tuple[str, str]:
             if os.fstat(file.fileno()).st_size > limit_mb * 2**20:
                 raise DamagedFileError(f"larger than {limit_mb} MB")
             data = file.read()
-        encoding = _BYTE_ORDER_MARKS.get(data[:2], "utf-8")
-        text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+        text, detected = webencodings.decode(data, "utf-8", "surrogateescape")
+        encoding = detected.codec_info.name
+        if to_bytes(text, encoding) != data:  # decoding dropped the byte order mark
+            text = "\ufeff" + text
     except OSError as error:
         raise DamagedFileError(error.strerror) from error
-    except UnicodeDecodeError as error:
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:  # broken UTF-16, which could not be written back
         raise DamagedFileError(f"not valid {error.encoding}") from error
     if "<<<<<<<" in text and _CONFLICT.search(text) and ">>>>>>>" in text:
         raise DamagedFileError("has an unresolved merge conflict")
@@ -55,13 +57,9 @@ def to_bytes(text: str, encoding: str) -> bytes:
     return text.encode(encoding, "surrogateescape")
 
 
-def readable(text: str) -> str:
-    """Text from `read_text` for display: bytes that are not UTF-8 are taken as a Windows editor's."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        text = to_bytes(text, "utf-8").decode("cp1252", "replace")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def readable(text: str, errors: str = "backslashreplace") -> str:
+    """Text from `read_text` for parsing and display. Bytes that are not UTF-8 become escapes, which lose nothing."""
+    return to_bytes(text, "utf-8").decode("utf-8-sig", errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager

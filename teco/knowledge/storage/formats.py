@@ -27,7 +27,7 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 def read_run(path: Path) -> RunRecord:
     text, _ = read_text(path, RUN_LIMIT_MB)
     try:
-        data = json.loads(readable(text))
+        data = json.loads(readable(text, "replace"))  # JSON has no \x escapes
     except (ValueError, RecursionError) as error:
         raise DamagedFileError(f"not JSON: {error}") from error
     if not isinstance(data, dict) or "format_version" not in data:

@@ -22,6 +22,7 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _DELIMITER = re.compile(r"\A\ufeff?\s*---[ \t]*(?:\r\n|\r|\n)|(?<=[\r\n])(?:---|\.\.\.)[ \t]*(?:\r\n|\r|\n|\Z)")
 _HANDLER = frontmatter.YAMLHandler(_DELIMITER)
 _KEY = re.compile(r"""["']?([^-\s"'#,\[\]{}].*?)["']?[ \t]*:(?:\s|\Z)""")
+_NO_BREAK_SPACE = re.compile("[\xa0\udca0]")  # as a character or a lone byte; YAML takes neither for a space
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
@@ -60,7 +61,7 @@ class MarkdownFile:
         Git's union merge repeats keys. Their lists are joined, and if `strict`, their values must agree.
         """
         try:
-            header = readable(self.header).replace("\xa0", " ")
+            header = readable(_NO_BREAK_SPACE.sub(" ", self.header))
             fields = _HANDLER.load(header, Loader=functools.partial(_TextLoader, strict=strict))
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark

@@ -1,6 +1,5 @@
 """Reads a .ncu-rep through ncu, or its raw page as CSV without it."""
 
-import codecs
 import csv
 import io
 import os
@@ -9,6 +8,8 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+
+import webencodings
 
 from teco.records.errors import InputError, UncheckableError
 from teco.records.text import one_line
@@ -37,9 +38,9 @@ def read_report(path: Path) -> CaseCounters:
         data = export_csv(path)
     if len(data) > MAX_CSV_BYTES:
         raise InputError(f"{path} holds more than {MAX_CSV_BYTES // 2**20} MB of counters. Profile fewer launches.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    text, _ = webencodings.decode(data, "utf-8")
     try:
-        return _parse(data.decode(encoding, errors="replace"))
+        return _parse(text)
     except (csv.Error, ValueError) as error:
         raise InputError(f"{path} cannot be diagnosed: {one_line(str(error), 300)}") from error
 

@@ -1,11 +1,12 @@
 """Finds Inductor's output code: in files of its own, in TORCH_TRACE logs, and in TORCH_LOGS=output_code logs."""
 
-import codecs
 import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+import webencodings
 
 from teco.records.errors import InputError
 
@@ -43,15 +44,15 @@ def find_output_code(path: Path) -> Iterator[OutputCode]:
 def _read(file: Path) -> Iterator[OutputCode]:
     try:
         with file.open("rb") as data:
-            is_wide = data.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with file.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="replace") as text:
-            lines = iter(lambda: text.readline(MAX_CODE_BYTES), "")
-            if file.suffix.lower() != ".py" and any(map(_LOG_LINE.match, lines)):
-                text.seek(0)
-                yield from _in_log(file, iter(lambda: text.readline(MAX_CODE_BYTES), ""))
+            _, encoding = webencodings.decode(data.read(2), "utf-8")  # the rest is streamed, as a log may be huge
+        with file.open(encoding=encoding.codec_info.name, errors="replace") as text:
+            lines = (line.removeprefix("\ufeff") for line in iter(lambda: text.readline(MAX_CODE_BYTES), ""))
+            is_log = file.suffix.lower() != ".py" and any(map(_LOG_LINE.match, lines))
+            text.seek(0)
+            if is_log:
+                yield from _in_log(file, lines)
             else:
-                text.seek(0)
-                yield _limited(str(file), text.read(MAX_CODE_BYTES + 1))
+                yield _limited(str(file), text.read(MAX_CODE_BYTES + 2).removeprefix("\ufeff"))
     except OSError as error:
         raise InputError(f"cannot read {file}: {(error.strerror or '').lower()}") from None
 
