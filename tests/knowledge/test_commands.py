@@ -71,6 +71,6 @@ def test_a_query_of_a_fresh_index_imports_nothing_slow(store):
     script = (
         "import pathlib, sys; from teco.knowledge.store import KnowledgeStore\n"
         "assert KnowledgeStore(pathlib.Path(sys.argv[1])).query('a100').results\n"
-        "print(*{'numpy', 'pydantic', 'yaml', 'torch'} & sys.modules.keys())"
+        "print(*{'filelock', 'frontmatter', 'numpy', 'pydantic', 'yaml', 'torch'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script, store.path], text=True).strip() == ""

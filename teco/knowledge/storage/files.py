@@ -1,10 +1,8 @@
 """Reads the store's files, and locks the store for writing."""
 
-import fcntl
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import webencodings
@@ -62,12 +60,9 @@ def readable(text: str, errors: str = "backslashreplace") -> str:
     return to_bytes(text, "utf-8").decode("utf-8-sig", errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> AbstractContextManager[object]:
     """One writer at a time. The system frees the lock when its holder dies, so none is ever left behind."""
-    with (folder / ".lock").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile would otherwise keep it
+    import filelock  # slow to import, and readers take no lock
+
+    # Earlier versions of TECO call flock on this file, and would not notice that it had been deleted.
+    return filelock.FileLock(folder / ".lock", preserve_lock_file=True, poll_interval=0.01)

@@ -1,5 +1,6 @@
 """Parallel writers, kills, people's edits and git."""
 
+import fcntl
 import itertools
 import os
 import random
@@ -16,6 +17,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from teco.knowledge.claims import Evidence, Lesson
+from teco.knowledge.storage.files import locked
 from teco.knowledge.store import KnowledgeStore
 from tests.knowledge.samples import A100, TILES, attempt, header, run, snapshot
 
@@ -74,6 +76,14 @@ def test_eight_writers_lose_nothing(store):
     children = [fork(lambda writer=writer: write(writer)) for writer in range(8)]
     assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
     assert_holds(store.path, lesson, {f"run-{writer}-{number}" for writer in range(8) for number in range(8)})
+
+
+def test_the_lock_excludes_an_earlier_version_that_calls_flock(tmp_path):
+    with (tmp_path / ".lock").open("a") as earlier:
+        for _ in range(2):  # a release that deleted the file would show in the second round
+            with locked(tmp_path), pytest.raises(BlockingIOError):
+                fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_two_hundred_kills_lose_nothing(tmp_path):
