@@ -12,7 +12,8 @@ from teco.knowledge.retrieval.configs import observe, rank_configs, sm_count
 from teco.knowledge.retrieval.ranking import Question, RankedResult, advice_factor, rank
 from teco.knowledge.schema import RunRecord, Shape, Winner
 from teco.knowledge.starter import starter_entries
-from teco.knowledge.storage.index import StoreIndex, pattern_path
+from teco.knowledge.storage.index import StoreIndex
+from teco.knowledge.storage.patterns import pattern_path
 from teco.knowledge.storage.run_index import RunDigest
 from teco.records.profile import Finding
 from teco.records.run.strategy import Advice, Config

@@ -1,4 +1,4 @@
-"""Runs, lessons and hypotheses to and from their files."""
+"""Converts runs, patterns, lessons and hypotheses to and from their files."""
 
 import dataclasses
 import functools
@@ -11,16 +11,21 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from teco.knowledge.claims import Hypothesis, Lesson
-from teco.knowledge.names import normal_tag
+from teco.knowledge.names import normal_gpu, normal_tag
 from teco.knowledge.schema import FORMAT_VERSION, RunRecord
+from teco.knowledge.starter import starter_entries
 from teco.knowledge.storage.files import DamagedFileError, check_format, read_text, readable
 from teco.knowledge.storage.markdown import MarkdownFile
+from teco.knowledge.storage.patterns import PatternDigest, pattern_key
 from teco.records.errors import InputError
+from teco.records.run.strategy import FAMILIES
 
 T = TypeVar("T")
 ClaimT = TypeVar("ClaimT", bound=Lesson | Hypothesis)
 
 RUN_LIMIT_MB = 64
+CLAIM_FOLDERS: dict[str, type[Lesson | Hypothesis]] = {"lessons": Lesson, "hypotheses": Hypothesis}
+_PATTERN_CHARACTERS = 2000
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
@@ -53,6 +58,26 @@ def _layout(value: Any, indent: str, key: str = "") -> str:
     if isinstance(value, tuple) and value and isinstance(value[0], dict):
         return "[\n" + ",\n".join(inner + _layout(item, inner, key) for item in value) + f"\n{indent}]"
     return json.dumps(value)
+
+
+def parse_pattern(path: Path, document: MarkdownFile) -> PatternDigest:
+    fields = document.fields(strict=False)
+    check_format(path, fields.get("format_version", FORMAT_VERSION))
+    family, gpu = pattern_key(path.name) or ("", "")
+    family, gpu = normal_tag(str(fields.get("family", family))), str(fields.get("gpu", gpu))
+    if family not in FAMILIES or not gpu:
+        raise DamagedFileError("needs a known `family` and a `gpu`, or a name like tile_sizes--GPU.md")
+    if not document.header.strip() and not document.body.strip():
+        raise DamagedFileError("is empty; delete it, and TECO writes it again")
+    tags = fields.get("tags", [])
+    words = map(str, tags) if isinstance(tags, list) else str(tags).split(",")
+    text = re.sub(r"\A#+[^\S\n].*\n", "", readable(document.body).strip()).strip()[:_PATTERN_CHARACTERS]
+    return PatternDigest(family, normal_gpu(gpu), [tag for tag in map(normal_tag, words) if tag], text)
+
+
+def new_pattern(family: str, gpu: str) -> MarkdownFile:
+    title = family.replace("_", " ").capitalize()
+    return MarkdownFile(f"\n# {title} on {gpu}\n\n{starter_entries()[family].text}\n")
 
 
 def parse_claim(kind: type[ClaimT], path: Path, document: MarkdownFile) -> ClaimT:

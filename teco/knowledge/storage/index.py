@@ -3,7 +3,6 @@
 It is a cache and no part of the format. Each entry is checked against its file's stamp on every use.
 """
 
-import functools
 import json
 import os
 import re
@@ -11,29 +10,22 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from teco.knowledge.claims import Conditions, Evidence, Hypothesis, Lesson
-from teco.knowledge.names import normal_gpu
 from teco.knowledge.schema import FORMAT_VERSION
 from teco.knowledge.storage.files import DamagedFileError, check_format
+from teco.knowledge.storage.patterns import PatternDigest, pattern_key
+from teco.knowledge.storage.patterns import pattern_path as pattern_path  # released under this module
 from teco.knowledge.storage.run_index import RunDigest, RunIndex, Totals
 from teco.records.codec import encode
 from teco.records.files import is_partial, write_atomically
-from teco.records.run.strategy import FAMILIES
 from teco.records.text import one_line
 
 INDEX_NAME = "index.json"
 _TEXTS = ("patterns", "lessons", "hypotheses")
 _SUFFIXES = {"runs": ".json", **dict.fromkeys(_TEXTS, ".md")}
 _LAYOUT = 2  # raise it whenever a digest or a claim's fields change, and every index is rebuilt
-
-
-class PatternDigest(NamedTuple):
-    family: str
-    gpu: str
-    tags: list[str]  # people's own
-    text: str
 
 
 @dataclass(frozen=True)
@@ -182,17 +174,6 @@ class StoreIndex:
             self.outdated.update(filter(None, (pattern_key(advised) for advised, _ in run.advice)))
 
 
-def pattern_path(family: str, gpu: str) -> str:
-    return f"patterns/{family}--{gpu}.md"
-
-
-@functools.cache
-def pattern_key(path: str) -> tuple[str, str] | None:
-    """The family and GPU that a pattern's file name stands for."""
-    family, _, gpu = path.casefold().removeprefix("patterns/").removesuffix(".md").partition("--")
-    return (family, normal_gpu(gpu)) if family in FAMILIES and gpu else None
-
-
 def _claim_values(digest: dict[str, Any]) -> dict[str, Any]:
     """Digests were checked when they were made. Decoding them with checks would slow every query."""
     conditions: dict[str, Any] = {
@@ -212,7 +193,7 @@ def _stamp(status: os.stat_result) -> int:
 
 def _digest(root: Path, path: str) -> Any:
     # The parsers take longer to import than a whole query of a fresh index.
-    from teco.knowledge.storage import formats, markdown, patterns
+    from teco.knowledge.storage import formats, markdown
 
     folder = path.partition("/")[0]
     if not (root / path).is_file():
@@ -221,7 +202,5 @@ def _digest(root: Path, path: str) -> Any:
         return RunDigest.of(path, formats.read_run(root / path))
     document = markdown.MarkdownFile.read(root / path)
     if folder == "patterns":
-        return patterns.digest(root / path, document)
-    if folder == "lessons":
-        return encode(formats.parse_claim(Lesson, root / path, document))
-    return encode(formats.parse_claim(Hypothesis, root / path, document))
+        return formats.parse_pattern(root / path, document)
+    return encode(formats.parse_claim(formats.CLAIM_FOLDERS[folder], root / path, document))

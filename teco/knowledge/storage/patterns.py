@@ -1,47 +1,41 @@
-"""Pattern files. Their front matter is worked out from the runs, so it can always be made again."""
+"""Patterns: how one strategy family has fared on one GPU. Their front matter is computed from the runs."""
 
-import re
+import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from teco.knowledge.names import known_family, normal_gpu, normal_tag
+from teco.knowledge.names import known_family, normal_gpu
 from teco.knowledge.schema import FORMAT_VERSION, RunRecord
-from teco.knowledge.starter import starter_entries
-from teco.knowledge.storage.files import DamagedFileError, check_format, readable
-from teco.knowledge.storage.index import PatternDigest, pattern_key, pattern_path
-from teco.knowledge.storage.markdown import MarkdownFile
 from teco.knowledge.storage.run_index import EVERY_RUN, RunDigest, RunIndex, Totals
 from teco.records.run.strategy import FAMILIES
 
 LINKED_RUNS = 20
 WINNING_KERNELS = 4
 CONFIGS_PER_KERNEL = 3
-_TEXT_LIMIT = 2000
 _TIMINGS = ("measured", "estimated")
 _USES = ("helped", "did_not_help", "unused")
 
 
-def digest(path: Path, document: MarkdownFile) -> PatternDigest:
-    fields = document.fields(strict=False)
-    check_format(path, fields.get("format_version", FORMAT_VERSION))
-    family, gpu = pattern_key(path.name) or ("", "")
-    family, gpu = normal_tag(str(fields.get("family", family))), str(fields.get("gpu", gpu))
-    if family not in FAMILIES or not gpu:
-        raise DamagedFileError("needs a known `family` and a `gpu`, or a name like tile_sizes--GPU.md")
-    if not document.header.strip() and not document.body.strip():
-        raise DamagedFileError("is empty; delete it, and TECO writes it again")
-    tags = fields.get("tags", [])
-    words = map(str, tags) if isinstance(tags, list) else str(tags).split(",")
-    text = re.sub(r"\A#+[^\S\n].*\n", "", readable(document.body).strip()).strip()[:_TEXT_LIMIT]
-    return PatternDigest(family, normal_gpu(gpu), [tag for tag in map(normal_tag, words) if tag], text)
+class PatternDigest(NamedTuple):
+    """What the index keeps of a pattern file."""
+
+    family: str
+    gpu: str
+    tags: list[str]  # added by people
+    text: str
 
 
-def new_document(family: str, gpu: str) -> MarkdownFile:
-    title = family.replace("_", " ").capitalize()
-    return MarkdownFile(f"\n# {title} on {gpu}\n\n{starter_entries()[family].text}\n")
+def pattern_path(family: str, gpu: str) -> str:
+    return f"patterns/{family}--{gpu}.md"
+
+
+@functools.cache
+def pattern_key(path: str) -> tuple[str, str] | None:
+    """The family and GPU that a pattern's file name stands for."""
+    family, _, gpu = path.casefold().removeprefix("patterns/").removesuffix(".md").partition("--")
+    return (family, normal_gpu(gpu)) if family in FAMILIES and gpu else None
 
 
 def front_matter(

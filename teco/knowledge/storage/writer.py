@@ -15,7 +15,7 @@ from teco.knowledge.claims import Evidence, Hypothesis, Lesson, survivor
 from teco.knowledge.schema import RunRecord
 from teco.knowledge.storage import formats, markdown, patterns
 from teco.knowledge.storage.files import DamagedFileError
-from teco.knowledge.storage.index import StoreIndex, pattern_key, pattern_path
+from teco.knowledge.storage.index import StoreIndex
 from teco.knowledge.storage.markdown import MarkdownFile
 from teco.knowledge.storage.run_index import RunDigest
 from teco.records.errors import InputError
@@ -29,7 +29,6 @@ _GIT_FILES = {
         "patterns/*.md merge=union\nlessons/*.md merge=union\nhypotheses/*.md merge=union\n"
     ),
 }
-_CLAIM_FOLDERS: dict[str, Any] = {"lessons": Lesson, "hypotheses": Hypothesis}
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class StoreWriter:
         return survivor(path, {name: digest["merged_into"] for name, digest in known.items()})
 
     def _read_claim(self, path: str, kind: Any) -> tuple[MarkdownFile, Lesson | Hypothesis]:
-        found = _CLAIM_FOLDERS.get(path.partition("/")[0])
+        found = formats.CLAIM_FOLDERS.get(path.partition("/")[0])
         if found is None or kind not in (None, found) or path not in self.index.stamps:
             name = kind.__name__.lower() if kind else "lesson or hypothesis"
             raise InputError(f"There is no {name} '{one_line(path)}' in {self.index.root}.")
@@ -132,10 +131,10 @@ class StoreWriter:
                     continue
                 if (updated := document.updated(fields)) != document:
                     self._write(path, updated.to_bytes())
-            taken = any(pattern_key(path) == (family, gpu) for path in (*self.index.damaged, *files))
+            taken = any(patterns.pattern_key(path) == (family, gpu) for path in (*self.index.damaged, *files))
             if not paths and not taken and patterns.has_news(fields):
-                document = patterns.new_document(family, gpu).updated(fields)
-                self._write(pattern_path(family, gpu), document.to_bytes())
+                document = formats.new_pattern(family, gpu).updated(fields)
+                self._write(patterns.pattern_path(family, gpu), document.to_bytes())
         self.index.outdated.clear()
 
     def _free_path(self, stem: str, suffix: str) -> str:
