@@ -6,7 +6,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from teco.agents.reflector.fault_lessons import STATISTICS, fault_lessons, mistakes_of
-from teco.agents.reflector.speed_lessons import SpeedClaim, rewriting_families, speed_lessons, standing
+from teco.agents.reflector.speed_lessons import (
+    SpeedClaim,
+    contradicted_by_runs,
+    rewriting_families,
+    speed_lessons,
+    standing,
+)
 from teco.knowledge.claims import Evidence, Lesson, survivor
 from teco.knowledge.names import normal_gpu
 from teco.knowledge.retrieval.ranking import Question, claim_match
@@ -29,7 +35,6 @@ _RECENT_RUNS = 100  # what a new run is compared with
 _RUNS_PER_CALL = 4
 _KNOWN_PER_CALL = 15
 _TIMINGS = ("measured", "estimated", None)
-_BY_THE_COUNT = "runs contradict it"
 
 
 def reflect_after_run(store: KnowledgeStore, run: RunRecord, model: "ChatModel | None") -> tuple[str, ...]:
@@ -96,7 +101,7 @@ class ReflectorAgent:
         if contradicted and lesson.status == "active":
             self._store.mark_lesson(path, "contradicted", count, new)
             self._changed(ClaimChange(path, "contradicted", lesson.text))
-        elif not contradicted and lesson.status == "contradicted" and lesson.reason.endswith(_BY_THE_COUNT):
+        elif not contradicted and contradicted_by_runs(lesson):
             self._store.mark_lesson(path, "active", "", new)
             self._changed(ClaimChange(path, "reinstated", lesson.text))
         else:

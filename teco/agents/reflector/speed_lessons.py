@@ -15,7 +15,9 @@ from teco.records.timing import Timing
 _FEWEST_KERNELS = {True: 2, False: 3}  # to say that a family pays, or that it does not: one bad try proves little
 _AGREEMENT = 0.75
 _FEWEST_AGAINST = 2
-_NO_GAIN = re.compile(r"(\w+) gained nothing")
+# These two are written to lesson files and read back, so they are part of the store's format: never reword them.
+_REASON_ENDING = "runs contradict it"
+_NO_GAIN = "gained nothing"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class SpeedClaim:
             return None
         if lesson.family:
             return cls(lesson.family, pays=True) if known_family(lesson.family) != "other" else None
-        warnings = (_NO_GAIN.fullmatch(each.note) for each in lesson.evidence if each.supports)
+        warnings = (re.fullmatch(rf"(\w+) {_NO_GAIN}", each.note) for each in lesson.evidence if each.supports)
         return next((cls(match[1], pays=False) for match in warnings if match), None)
 
     def evidence_in(self, run: RunRecord) -> Evidence | None:
@@ -44,7 +46,7 @@ class SpeedClaim:
         return Evidence(
             run.run_id,
             supports=won == self.pays,
-            note=f"{self.family} {'won' if won else 'gained nothing'}",
+            note=f"{self.family} {'won' if won else _NO_GAIN}",
             timing=run.timing,
             speedup=float(f"{best.speedup:.3g}"),
             gpu=run.gpu,
@@ -71,12 +73,17 @@ def speed_lessons(runs: Sequence[RunRecord]) -> Iterator[Lesson]:
             yield from _generalised(claim, gpu, list(kernels.values()))
 
 
+def contradicted_by_runs(lesson: Lesson) -> bool:
+    """Whether the reflector set this status, not a person. Stored lessons record that only in their `reason`."""
+    return lesson.status == "contradicted" and lesson.reason.endswith(_REASON_ENDING)
+
+
 def standing(lesson: Lesson) -> tuple[bool, str]:
-    """Whether the evidence contradicts it, and the count. Estimates have no say once anything was measured."""
+    """Whether the evidence contradicts it, and the vote in words. Estimates count only if nothing was measured."""
     timing = "measured" if any(each.timing == "measured" for each in lesson.evidence) else "estimated"
     votes = [each.supports for each in lesson.evidence if each.timing == timing]
     against = votes.count(False)
-    count = f"{against} of {len(votes)} {timing} runs contradict it"
+    count = f"{against} of {len(votes)} {timing} {_REASON_ENDING}"
     return against >= _FEWEST_AGAINST and 2 * against >= len(votes), count
 
 

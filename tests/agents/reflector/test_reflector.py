@@ -134,6 +134,14 @@ def test_a_persons_lesson_is_checked_against_runs_and_their_own_status_stays(sto
     assert reflect(LearningServices(store)).changes == ()
 
 
+def test_runs_do_not_reinstate_a_lesson_that_a_person_keeps_contradicted(store):
+    (path,) = record(store, timed("a", 1.5), timed("b", 1.5))
+    record(store, timed("c", 1.0), timed("d", 0.9))
+    store.mark_lesson(path, "contradicted", "it loses in production, whatever the runs say")
+    record(store, timed("e", 1.4, "measured"))
+    assert store.lessons()[path].status == "contradicted"
+
+
 def test_duplicates_merge_and_opposites_do_not(store):
     texts = ["Load the padding as -inf.", "load padding as -inf!", "Load the padding as inf.", "8 beat 4", "4 beat 8"]
     paths = [store.add_lesson(Lesson(text=text)) for text in texts]
