@@ -63,6 +63,16 @@ class Task(Protocol):
     def done(self) -> bool: ...
 
 
+class ListTask:
+    """Base of the tasks whose answer is one list, which the model submits through the first action."""
+
+    actions: list[Action]
+    done = False
+
+    def read_prose(self, text: str) -> list[ToolCall]:
+        return bare_arguments(text, self.actions[0])
+
+
 def converse(model: ChatModel, label: str, task: Task, max_steps: int, on_step: Callable[[str], None]) -> str:
     """Returns the last mistake, if the last step had one. Running out of steps costs no closing call."""
     bridge = _Bridge(model, label, task)
@@ -97,11 +107,8 @@ class _Tool(smolagents.Tool):  # type: ignore[misc]
     def __init__(self, action: Action) -> None:
         super().__init__()
         schema = action.arguments.model_json_schema()
-        self.action, self.name, self.description = (
-            action,
-            action.name,
-            " ".join(schema["description"].split()),
-        )
+        self.action, self.name = action, action.name
+        self.description = " ".join(schema["description"].split())
         self.inputs = {name: _plain(each, schema.get("$defs", {})) for name, each in schema["properties"].items()}
 
     def forward(self, arguments: Any) -> str:

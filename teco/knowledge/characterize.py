@@ -40,7 +40,7 @@ def characterize(
 ) -> KernelCharacteristics:
     launches = [launch for profile in profiles for launch in profile.launches]
     kernels = _kernels(parse(workload.source), {launch.kernel.function for launch in launches})
-    code = _code_features(kernels)
+    code = {feature for kernel in kernels for feature in _kernel_features(kernel)}
     tensors = [tensor for timed in workload.cases for tensor in timed.call.tensors().values()]
     dtypes: Counter[str] = Counter()
     for tensor in tensors:
@@ -113,10 +113,6 @@ def _kernels(tree: ast.Module, launched: set[str]) -> list[ast.FunctionDef]:
 
 def _calls(node: ast.AST, names: set[str]) -> list[ast.Call]:
     return [each for each in ast.walk(node) if isinstance(each, ast.Call) and _last_name(each) in names]
-
-
-def _code_features(kernels: Sequence[ast.FunctionDef]) -> set[str]:
-    return {feature for kernel in kernels for feature in _kernel_features(kernel)}
 
 
 def _kernel_features(kernel: ast.FunctionDef) -> Iterator[str]:

@@ -123,9 +123,8 @@ class KnowledgeStore:
             self._index = StoreIndex(self.path)
             with self._writing() as writer:
                 index = writer.index
-            counts = (len(index.digests[folder]) for folder in ("patterns", "lessons", "hypotheses"))
-            patterns, lessons, hypotheses = counts
-            return StoreContents(len(index.runs), patterns, lessons, hypotheses, index.problems())
+            counts = {folder: len(digests) for folder, digests in index.digests.items()}
+            return StoreContents(runs=len(index.runs), problems=index.problems(), **counts)
 
     def lessons(self) -> dict[str, Lesson]:
         """By path, whatever their status."""

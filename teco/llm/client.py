@@ -106,16 +106,13 @@ class ChatModel:
             except EndpointError as error:
                 if workaround := workaround_for(error, workarounds):
                     workarounds |= {workaround}
-                elif is_overflow(error) and user != prompt.short_user:
-                    user = prompt.short_user
-                elif is_overflow(error):
-                    raise EndpointError(
-                        self._endpoint.address,
-                        f"even the shortest prompt overflows the model's context ({error.detail})",
-                        error.status,
-                    ) from None
-                else:
+                elif not is_overflow(error):
                     raise
+                elif user != prompt.short_user:
+                    user = prompt.short_user
+                else:
+                    detail = f"even the shortest prompt overflows the model's context ({error.detail})"
+                    raise EndpointError(self._endpoint.address, detail, error.status) from None
             else:
                 # A preflight, or a prompt that was too long anyway, says little about the server.
                 if tools and user == prompt.user:

@@ -11,6 +11,7 @@ from typing import Any
 _FENCE = re.compile(r"^[ \t]*(`{3,})[^`\n]*\n(.*?)^[ \t]*\1[ \t\r]*$", re.MULTILINE | re.DOTALL)
 _JSON_START = re.compile(r'\{\s*"|\[\s*\{')
 _MOST_JSON_STARTS = 200
+_CUT_OFF_REASONS = ("length", "max_tokens", "model_length", "content_filter")
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,9 @@ def read_reply(completion: dict[str, Any]) -> Reply:
     if isinstance(content, list):
         content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
     text = content.rpartition("</think>")[2] if isinstance(content, str) else ""
-    listed = message.get("tool_calls") or [message.get("function_call")]
-    calls = _calls(listed) or tuple(call for value in json_values(text) for call in _calls(value))
-    cut_off = str(choice.get("finish_reason")).lower() in (
-        "length",
-        "max_tokens",
-        "model_length",
-        "content_filter",
-    )
-    return Reply(text, calls, cut_off)
+    declared = message.get("tool_calls") or [message.get("function_call")]
+    calls = _calls(declared) or tuple(call for value in json_values(text) for call in _calls(value))
+    return Reply(text, calls, cut_off=str(choice.get("finish_reason")).lower() in _CUT_OFF_REASONS)
 
 
 def decoded(value: Any) -> Any:

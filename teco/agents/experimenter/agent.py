@@ -69,9 +69,8 @@ class ExperimenterAgent:
             workload = self._evaluator.workload
             for move in builtin_moves(workload.source, workload, self._evaluator.baseline):
                 if move.strategy == strategy:
-                    return ExperimentDesign(
-                        strategy, strategy.name, ExperimentArm(workload.source), ExperimentArm(move.source)
-                    )
+                    control, treatment = ExperimentArm(workload.source), ExperimentArm(move.source)
+                    return ExperimentDesign(strategy, strategy.name, control, treatment)
             raise NotTestableError(f"the rewrite '{strategy.name}' finds nothing to change")
         if self._writer is None:
             raise NotTestableError("only a model can write its treatment (--model)")
@@ -188,9 +187,8 @@ def conclude(cases: Sequence[ComparedCase], margin: float | None) -> tuple[Concl
         return "supported" if faster else "refuted", seen
     if set(effects) == {"no_gain"}:
         return "refuted", f"{seen}, and a gain of {SMALLEST_GAIN - 1:.0%} is ruled out"
-    return "undecided", f"{seen}, which is within " + (
-        f"the cost model's margin of {margin:.2f}x" if margin else "noise"
-    )
+    uncertainty = f"the cost model's margin of {margin:.2f}x" if margin else "noise"
+    return "undecided", f"{seen}, which is within {uncertainty}"
 
 
 def _built_in(hypothesis: Hypothesis) -> Strategy | None:
@@ -203,16 +201,13 @@ def _changed_numbers(control: Sequence[CaseProfile], treatment: Sequence[CasePro
     """The launch options and constants that differ, in kernels that both versions launch."""
 
     def numbers(profile: CaseProfile) -> dict[tuple[str, str], object]:
-        return {
-            (launch.kernel.function, name): value
-            for launch in profile.launches
-            if not launch.autotuned
-            for name, value in {
-                **launch.constants,
-                "num_warps": launch.resources.num_warps,
-                "num_stages": launch.resources.num_stages,
-            }.items()
-        }
+        found: dict[tuple[str, str], object] = {}
+        for launch in profile.launches:
+            if not launch.autotuned:
+                options = {"num_warps": launch.resources.num_warps, "num_stages": launch.resources.num_stages}
+                for name, value in {**launch.constants, **options}.items():
+                    found[launch.kernel.function, name] = value
+        return found
 
     for before, after in zip(map(numbers, control), map(numbers, treatment), strict=True):
         yield from (key[1] for key in before.keys() & after.keys() if before[key] != after[key])

@@ -106,7 +106,7 @@ def _knob_claim(sentence: str, source: str) -> Hypothesis | None:
         knob, values = moved[1], (moved[2], moved[3])
     else:
         return None
-    return _knob_hypothesis(sentence, source, _about(sentence), knob, int(values[0]), int(values[1]), 0.5)
+    return _knob_hypothesis(sentence, source, _about(sentence), knob, int(values[0]), int(values[1]), confidence=0.5)
 
 
 def _chosen_numbers(passages: Sequence[Passage]) -> Iterator[Hypothesis]:
@@ -130,9 +130,11 @@ def _launch_options(passage: Passage) -> Iterator[tuple[str, int]]:
     """Literals in `kernel[grid](...)`. Those in an autotuner's list are options, and no choice."""
     tree = parsed(passage.text) if passage.kind == "code" and "num_" in passage.text else None
     for node in ast.walk(tree) if tree else ():
-        for keyword in node.keywords if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript) else ():
-            if keyword.arg in _DEFAULTS and isinstance(keyword.value, ast.Constant):
-                yield from [(keyword.arg, value)] if type(value := keyword.value.value) is int else []
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript):
+            for keyword in node.keywords:
+                value = keyword.value.value if isinstance(keyword.value, ast.Constant) else None
+                if keyword.arg in _DEFAULTS and type(value) is int:
+                    yield keyword.arg, value
 
 
 def _knob_hypothesis(

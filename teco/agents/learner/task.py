@@ -6,12 +6,12 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, Field
 
 from teco.agents.prompting import build_prompt
-from teco.agents.tool_loop import Action, bare_arguments
+from teco.agents.tool_loop import Action, ListTask
 from teco.knowledge.claims import Conditions, Hypothesis
 from teco.knowledge.names import known_family, normal_tag
 from teco.knowledge.vocabulary import TAGS
 from teco.llm.client import Prompt
-from teco.llm.replies import ToolCall, listed
+from teco.llm.replies import listed
 from teco.records.run.strategy import FAMILIES
 from teco.records.text import one_line
 from teco.tools.docs.api import InstalledApi
@@ -38,7 +38,7 @@ class _Guesses(BaseModel):
     hypotheses: Annotated[list[_Guess], BeforeValidator(listed)] = Field(description="The hypotheses.")
 
 
-class StudyTask:
+class StudyTask(ListTask):
     prose_form = 'JSON: [{"text": "", "passage": 1, "quote": "", "factor": "", "family": "", "tags": []}]'
 
     def __init__(self, passages: Sequence[Passage], known: Sequence[str], api: InstalledApi, author: str) -> None:
@@ -46,7 +46,6 @@ class StudyTask:
         self.actions = [Action("record_hypotheses", _Guesses, self._record)]
         self.hypotheses: list[Hypothesis] = []
         self.refusals: list[str] = []
-        self.done = False
 
     def prompt(self, mistakes: Sequence[str]) -> Prompt:
         return build_prompt(
@@ -59,9 +58,6 @@ class StudyTask:
             every_family=FAMILIES,
             mistakes=mistakes,
         )
-
-    def read_prose(self, text: str) -> list[ToolCall]:
-        return bare_arguments(text, self.actions[0])
 
     def settle(self, flawless: bool) -> str:
         return f"{len(self.hypotheses)} hypotheses"

@@ -19,10 +19,7 @@ class OptimizerAgent:
     """A Strategist. Every call builds its own smolagents agent, since those cannot be shared by threads."""
 
     def __init__(
-        self,
-        model: ChatModel,
-        on_step: Callable[[str], None],
-        search_docs: Callable[[str], str] | None = None,
+        self, model: ChatModel, on_step: Callable[[str], None], search_docs: Callable[[str], str] | None = None
     ) -> None:
         self._model, self._on_step, self._search_docs = model, on_step, search_docs
 
@@ -39,12 +36,7 @@ class OptimizerAgent:
         return strategies
 
     def write(
-        self,
-        brief: Brief,
-        strategy: Strategy,
-        parent_source: str,
-        check: Check,
-        donor_source: str | None = None,
+        self, brief: Brief, strategy: Strategy, parent_source: str, check: Check, donor_source: str | None = None
     ) -> CandidateDraft:
         """Once a version has been checked, a ModelError only ends the repairs."""
         task = WriteTask(brief, strategy, parent_source, check, donor_source, self._search_docs)

@@ -10,9 +10,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from teco.agents.optimizer.strategist import Branch, Brief, Decision
 from teco.agents.prompting import build_prompt, excerpt
-from teco.agents.tool_loop import Action, ToolError, bare_arguments
+from teco.agents.tool_loop import Action, ListTask, ToolError
 from teco.llm.client import Prompt
-from teco.llm.replies import ToolCall, decoded, listed
+from teco.llm.replies import decoded, listed
 from teco.records.run.strategy import FAMILIES, Advice, Strategy
 from teco.records.text import one_line
 
@@ -88,14 +88,13 @@ class _Rulings(BaseModel):
     decisions: Annotated[list[_Ruling], BeforeValidator(listed)] = Field(description="The decisions.")
 
 
-class ProposeTask:
+class ProposeTask(ListTask):
     prose_form = 'JSON: [{"name": "", "family": "", "idea": "", "confidence": 0.5, "expects": [0]}]'
 
     def __init__(self, brief: Brief, count: int, advice: Sequence[Advice], taken: Sequence[Strategy]) -> None:
         self._brief, self._count, self._advice, self._taken = brief, count, advice[:_MOST_ADVICE], taken
         self.actions = [Action("propose_strategies", _Proposals, self._propose)]
         self.strategies: list[Strategy] = []
-        self.done = False
 
     def prompt(self, mistakes: Sequence[str]) -> Prompt:
         return build_prompt(
@@ -107,9 +106,6 @@ class ProposeTask:
             taken=self._taken,
             mistakes=mistakes,
         )
-
-    def read_prose(self, text: str) -> list[ToolCall]:
-        return bare_arguments(text, self.actions[0])
 
     def settle(self, flawless: bool) -> str:
         return ", ".join(f"{each.name} ({each.family}, {each.confidence:.0%})" for each in self.strategies)
@@ -128,7 +124,7 @@ class ProposeTask:
         return "proposed"
 
 
-class ReviewTask:
+class ReviewTask(ListTask):
     prose_form = 'JSON: [{"action": "", "branch": "", "name": "", "family": "", "idea": "", "confidence": 0.5}]'
 
     def __init__(self, brief: Brief, branches: Sequence[Branch], count: int) -> None:
@@ -136,7 +132,6 @@ class ReviewTask:
         self._branches = {branch.id: branch for branch in branches}
         self._decisions: list[Decision] = []
         self.actions = [Action("decide", _Rulings, self._decide)]
-        self.done = False
 
     def decisions(self) -> list[Decision]:
         """The most confident steps, after the prunings that do not cut a branch from under one."""
@@ -162,9 +157,6 @@ class ReviewTask:
             standings=list(self._standings()),
             mistakes=mistakes,
         )
-
-    def read_prose(self, text: str) -> list[ToolCall]:
-        return bare_arguments(text, self.actions[0])
 
     def settle(self, flawless: bool) -> str:
         return ", ".join(

@@ -67,12 +67,7 @@ class Strategist(Protocol):
         ...
 
     def write(
-        self,
-        brief: Brief,
-        strategy: Strategy,
-        parent_source: str,
-        check: Check,
-        donor_source: str | None = None,
+        self, brief: Brief, strategy: Strategy, parent_source: str, check: Check, donor_source: str | None = None
     ) -> CandidateDraft:
         """Applies the strategy to a whole module. `donor_source` is the source of a Decision's donor."""
         ...

@@ -128,7 +128,7 @@ class WriteTask:
                 if "def " in block:
                     calls.append(ToolCall("replace_definitions", {"code": block}))
                 continue
-            if self._is_whole(block):
+            if self._is_whole_module(block):
                 calls = [ToolCall("replace_module", {"source": block})]
             elif any(part.is_definition for part in parts):
                 calls.append(ToolCall("replace_definitions", {"code": block}))
@@ -145,7 +145,7 @@ class WriteTask:
         verdict = self._checked[self._module] = self._check(self._parent.restore(self._module))
         return ", ".join([verdict.status, *map(str, verdict.faults[:1])])
 
-    def _is_whole(self, block: str) -> bool:
+    def _is_whole_module(self, block: str) -> bool:
         """Whether it has the target, and needs no name that only the current module has."""
         parts = statements(block)
         defined = {name for part in parts for name in part.binds}
@@ -160,7 +160,7 @@ class WriteTask:
         problems = []
         for number, edit in enumerate(arguments.edits, 1):
             try:
-                self._become(replace_text(self._module, edit.old, edit.new))
+                self._set_module(replace_text(self._module, edit.old, edit.new))
             except EditError as error:
                 problems.append(f"edit {number} (`{one_line(edit.old, 80)}`) was not applied: {error}")
         if problems:
@@ -169,16 +169,16 @@ class WriteTask:
 
     def _replace_definitions(self, arguments: _ReplaceDefinitions) -> str:
         try:
-            self._become(replace_definitions(self._module, unfenced(arguments.code)))
+            self._set_module(replace_definitions(self._module, unfenced(arguments.code)))
         except EditError as error:
             raise ToolError(str(error)) from error
         return "replaced definitions"
 
     def _replace_module(self, arguments: _ReplaceModule) -> str:
-        self._become(unfenced(arguments.source))
+        self._set_module(unfenced(arguments.source))
         return "replaced the module"
 
-    def _become(self, module: str) -> None:
+    def _set_module(self, module: str) -> None:
         if len(module) > max(_MAX_MODULE_CHARACTERS, 2 * len(self._parent.text)):
             raise ToolError("the module would be far too long")
         self._module, self._edited = module.replace("\r\n", "\n").strip("\n") + "\n", True

@@ -10,6 +10,7 @@ from teco.agents.reflector.speed_lessons import (
     SpeedClaim,
     contradicted_by_runs,
     rewriting_families,
+    same_claim,
     speed_lessons,
     standing,
 )
@@ -174,11 +175,8 @@ class ReflectorAgent:
             not limit or (other and set(other) <= set(limit))
             for limit, other in ((wide.gpus, narrow.gpus), (wide.triton, narrow.triton))
         )
-        alike = (old.kind, SpeedClaim.of(old)) == (
-            kept.kind,
-            SpeedClaim.of(kept),
-        ) and old.status == kept.status == "active"
-        if alike and reaches and duplicate not in (into, self._survivor(into)):
+        both_active = old.status == kept.status == "active"
+        if both_active and same_claim(old, kept) and reaches and duplicate not in (into, self._survivor(into)):
             self._store.merge(duplicate, into)
             self._changed(ClaimChange(duplicate, "merged", old.text))
             if self._lessons.get(into) != kept:

@@ -54,6 +54,10 @@ class SpeedClaim:
         )
 
 
+def same_claim(one: Lesson, other: Lesson) -> bool:
+    return one.kind == other.kind and SpeedClaim.of(one) == SpeedClaim.of(other)
+
+
 def rewriting_families(run: RunRecord) -> list[str]:
     """The tuner tries numbers on every candidate, so a lesson that recommends it would only take up room."""
     families = {each.strategy.family for each in run.attempts}

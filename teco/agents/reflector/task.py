@@ -8,13 +8,13 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from teco.agents.prompting import build_prompt
 from teco.agents.reflector.fault_lessons import complaint, fault_evidence, lesson_kind, mistakes_of
-from teco.agents.reflector.speed_lessons import SpeedClaim
-from teco.agents.tool_loop import Action, bare_arguments
+from teco.agents.reflector.speed_lessons import SpeedClaim, same_claim
+from teco.agents.tool_loop import Action, ListTask
 from teco.knowledge.claims import Conditions, Evidence, Lesson
 from teco.knowledge.names import normal_gpu, normal_tag, release
 from teco.knowledge.schema import RunRecord
 from teco.llm.client import Prompt
-from teco.llm.replies import ToolCall, listed
+from teco.llm.replies import listed
 from teco.records.text import one_line
 
 _MOST_LESSONS = 3
@@ -49,7 +49,7 @@ class _Duplicates(BaseModel):
     into: int = Field(description="The number of the one to keep.")
 
 
-class ReflectTask:
+class ReflectTask(ListTask):
     prose_form = 'JSON: [{"text": "", "runs": [""], "fault": "", "family": "", "tags": []}]'
 
     def __init__(self, runs: Sequence[RunRecord], known: Mapping[str, Lesson], author: str) -> None:
@@ -62,14 +62,10 @@ class ReflectTask:
         self.lessons: list[Lesson] = []
         self.duplicates: list[tuple[str, str]] = []
         self.refusals: list[str] = []
-        self.done = False
 
     def prompt(self, mistakes: Sequence[str]) -> Prompt:
         known = [lesson for _, lesson in self._known.values()]
         return build_prompt("reflect", None, runs=list(self._runs.values()), known=known, complaint=complaint)
-
-    def read_prose(self, text: str) -> list[ToolCall]:
-        return bare_arguments(text, self.actions[0])
 
     def settle(self, flawless: bool) -> str:
         return f"{len(self.lessons)} lessons"
@@ -115,7 +111,7 @@ class ReflectTask:
             author=self._author,
         )
         _, same = self._known.get(insight.same_as or 0, ("", None))
-        if same and (same.kind, SpeedClaim.of(same)) == (lesson.kind, SpeedClaim.of(lesson)):
+        if same and same_claim(same, lesson):
             return Lesson(text=same.text, evidence=lesson.evidence)  # the same words gain the evidence
         return lesson
 

@@ -7,14 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from teco.knowledge.claims import Conditions, Evidence, Hypothesis, Lesson
-from teco.knowledge.names import (
-    OTHER_CAPABILITY,
-    gpu_trust,
-    normal_gpu,
-    normal_tag,
-    release,
-    triton_trust,
-)
+from teco.knowledge.names import OTHER_CAPABILITY, gpu_trust, normal_gpu, normal_tag, release, triton_trust
 from teco.knowledge.retrieval.similarity import SIMILAR, similarity
 from teco.knowledge.schema import KernelCharacteristics
 from teco.knowledge.storage.index import StoreIndex

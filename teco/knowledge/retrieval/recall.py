@@ -5,7 +5,7 @@ Runs are passed newest first, and keep that order among equals.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 
 from teco.knowledge.names import gpu_trust, triton_trust
 from teco.knowledge.retrieval.configs import observe, rank_configs, sm_count
@@ -110,14 +110,13 @@ def choose_configs(
         closest = sorted(others, key=lambda pair: -pair[1] * _trust(question, pair[0]))
         yield from ranked([run for run, _ in closest], MAX_SIMILAR_RUNS)
 
-    seen: set[frozenset[tuple[str, int]]] = set()
-
-    def is_new(config: Config) -> bool:
-        known = len(seen)
-        seen.add(frozenset(config.items()))
-        return len(seen) > known
-
-    return tuple(islice(filter(is_new, configs()), MAX_CONFIGS))
+    distinct: list[Config] = []
+    for config in configs():
+        if config not in distinct:
+            distinct.append(config)
+        if len(distinct) == MAX_CONFIGS:
+            break  # which saves reading more runs
+    return tuple(distinct)
 
 
 def _trust(question: Question, run: RunDigest) -> float:

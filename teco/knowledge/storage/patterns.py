@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -81,10 +82,7 @@ def _tally(totals: Sequence[Totals]) -> dict[str, Any]:
         "wins": sum(each.wins.get(EVERY_RUN, 0) for each in totals),
         "failures": sum(each.counts.get("failed", 0) for each in totals),
     }
-    speedups: list[float] = []
-    for each in totals:
-        for speedup, times in each.speedups.items():
-            speedups += [float(speedup)] * times
+    speedups = [float(speedup) for each in totals for speedup in Counter(each.speedups).elements()]
     if speedups:
         median = round(statistics.median(speedups), 2)
         tally["speedup"] = {"min": min(speedups), "median": median, "max": max(speedups)}

@@ -75,11 +75,8 @@ class StoreWriter:
         # The name depends on the words alone, so that two stores that learn the same thing agree on it.
         slug = "-".join(re.findall(r"[a-z0-9]+", words)[:7])[:60] or "note"
         path = self._free_path(f"{folder}/{slug}-{hashlib.sha256(words.encode()).hexdigest()[:8]}", ".md")
-        fields = {
-            name: value
-            for name, value in formats.claim_fields(claim).items()
-            if value not in (None, "") or name == "reason"
-        }
+        fields = formats.claim_fields(claim)
+        fields = {name: value for name, value in fields.items() if value not in (None, "") or name == "reason"}
         (self.index.root / folder).mkdir(exist_ok=True)
         # Quoted conflict markers are indented, or the file would be taken for an unresolved merge.
         body = re.sub(r"(?m)^(?=<{7})", " ", f"\n{text}\n")
@@ -95,20 +92,20 @@ class StoreWriter:
             self._write_document(path, document.updated({"format_version": after["format_version"], **fields}))
 
     def merge_claims(self, duplicate: str, into: str) -> None:
-        _, claim = self._read_claim(duplicate, None)
+        _, claim = self._read_claim(duplicate)
         self._read_claim(into, type(claim))
         into = self._survivor(into)
         if into == duplicate:
             raise InputError(f"{duplicate} cannot be merged into itself.")
         self.change_claim(into, claim.evidence)  # first, so that a kill in between loses nothing
         status = {"status": "merged"} if isinstance(claim, Lesson) else {}
-        self.change_claim(duplicate, (), None, merged_into=into, **status)
+        self.change_claim(duplicate, (), merged_into=into, **status)
 
     def _survivor(self, path: str) -> str:
         known = self.index.digests[path.partition("/")[0]]
         return survivor(path, {name: digest["merged_into"] for name, digest in known.items()})
 
-    def _read_claim(self, path: str, kind: Any) -> tuple[MarkdownFile, Lesson | Hypothesis]:
+    def _read_claim(self, path: str, kind: Any = None) -> tuple[MarkdownFile, Lesson | Hypothesis]:
         found = formats.CLAIM_FOLDERS.get(path.partition("/")[0])
         if found is None or kind not in (None, found) or path not in self.index.stamps:
             name = kind.__name__.lower() if kind else "lesson or hypothesis"

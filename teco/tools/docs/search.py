@@ -1,6 +1,7 @@
 """Keyword search over the installed Triton's API and the documents that `teco learn` has studied."""
 
 import contextlib
+import functools
 import math
 import re
 import threading
@@ -27,16 +28,14 @@ _NAME_WEIGHT = 3.0  # of a word in a function's name, beside the same word in it
 def docs_search(store: KnowledgeStore, pool: WorkerPool) -> Callable[[str], str]:
     """Reads nothing until the first query. Safe to share between threads, and never raises TecoError."""
     lock = threading.Lock()
-    loaded: list[_Library] = []
+    index = functools.cache(lambda: _Library(InstalledApi.read(pool), _shelved(store)))
 
     def search(query: str) -> str:
         with lock:
             try:
-                if not loaded:
-                    loaded.append(_Library(InstalledApi.read(pool), _shelved(store)))
+                return index().answer(query[:_MAX_QUERY_CHARACTERS])
             except TecoError as error:
                 return f"The documentation is not available: {error}"
-            return loaded[0].answer(query[:_MAX_QUERY_CHARACTERS])
 
     return search
 
