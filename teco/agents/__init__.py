@@ -1,1 +1,1 @@
-"""The parts that talk to a model."""
+"""The agents: optimizer, reflector, learner, experimenter and spec drafter, and the tool loop that they share."""

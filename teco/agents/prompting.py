@@ -1,4 +1,4 @@
-"""Turns records into prompts. The wording is in each agent's prompts/ folder."""
+"""Builds prompts from records. The wording is in the templates in each agent's prompts/ folder."""
 
 import difflib
 import re
@@ -24,7 +24,7 @@ _ADDRESS = re.compile(r"\b0x[0-9a-f]{9,}\b")
 
 
 def build_prompt(task: str, brief: Brief | None, **values: Any) -> Prompt:
-    """A template leaves out what it can spare when `short`, and every reading unless `readings`."""
+    """A template omits optional parts when `short`, and values that vary between runs unless `readings`."""
     template = _TEMPLATES.get_template(f"{task}.md.j2")
 
     def render(short: bool, readings: bool) -> str:
@@ -73,7 +73,7 @@ def _diff(new: str, old: str) -> str:
 
 
 def _brief_text(text: str, limit: int) -> str:
-    """Without paths and addresses. A compiler's message has its point at either end."""
+    """Without paths and addresses. Long text loses its middle, since a compiler's error is at either end."""
     text = _ADDRESS.sub("0x...", _PATH.sub("<file>", printable(text))).strip()
     return text if len(text) <= limit else f"{text[: limit // 2]}\n...\n{text[-limit // 2 :]}"
 

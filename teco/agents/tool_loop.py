@@ -1,4 +1,4 @@
-"""Runs one task on smolagents' ToolCallingAgent.
+"""The agents' tool-calling loop: runs one task on smolagents' ToolCallingAgent.
 
 Each step's prompt is rebuilt from the task's state instead of growing a chat. That keeps it short, and keeps
 out tool-call ids and reasoning traces, which differ between runs and between providers.
@@ -42,6 +42,8 @@ class Action:
 
 
 class Task(Protocol):
+    """One job for a model: its tools, the prompt for each step, and whether it is done."""
+
     prose_form: str  # what `read_prose` understands, for a server that silently drops the tools
 
     @property
@@ -52,11 +54,11 @@ class Task(Protocol):
         ...
 
     def read_prose(self, text: str) -> Sequence[ToolCall]:
-        """The calls that a reply without any stands for."""
+        """The tool calls that a plain-text reply is taken to mean."""
         ...
 
     def settle(self, flawless: bool) -> str:
-        """Acts on the calls of one reply, and returns the outcome in a few words."""
+        """Runs after each reply's calls, `flawless` if none failed. Returns the outcome in a few words."""
         ...
 
     @property
@@ -74,17 +76,17 @@ class ListTask:
 
 
 def converse(model: ChatModel, label: str, task: Task, max_steps: int, on_step: Callable[[str], None]) -> str:
-    """Returns the last mistake, if the last step had one. Running out of steps costs no closing call."""
-    bridge = _Bridge(model, label, task)
-    agent = _Agent(task.actions, bridge)
+    """Asks the model until the task is done, at most `max_steps` times. Returns the last step's last mistake, or ''."""
+    adapter = _ModelAdapter(model, label, task)
+    agent = _Agent(task.actions, adapter)
     mistakes: list[str] = []
     for number in range(1, max_steps + 1):
         prompt = task.prompt(mistakes)
         # Without the number, a repeated mistake would repeat the request, and be answered from the record.
-        bridge.prompt = prompt if number == 1 else prompt.followed_by(f"This is reply {number} of {max_steps}.")
+        adapter.prompt = prompt if number == 1 else prompt.followed_by(f"This is reply {number} of {max_steps}.")
         mistakes = agent.take_step(number)
         outcome = task.settle(flawless=not mistakes)
-        summary = "; ".join(part for part in (*dict.fromkeys(agent.deeds), *mistakes, outcome) if part)
+        summary = "; ".join(part for part in (*dict.fromkeys(agent.results), *mistakes, outcome) if part)
         on_step(one_line(f"{label}, step {number}: {summary}", 240))
         if task.done:
             break
@@ -109,7 +111,7 @@ class _Tool(smolagents.Tool):  # type: ignore[misc]
         schema = action.arguments.model_json_schema()
         self.action, self.name = action, action.name
         self.description = " ".join(schema["description"].split())
-        self.inputs = {name: _plain(each, schema.get("$defs", {})) for name, each in schema["properties"].items()}
+        self.inputs = {name: _simplified(each, schema.get("$defs", {})) for name, each in schema["properties"].items()}
 
     def forward(self, arguments: Any) -> str:
         for name, schema in self.inputs.items():
@@ -127,8 +129,8 @@ class _Tool(smolagents.Tool):  # type: ignore[misc]
         return self.action.run(validated)
 
 
-class _Bridge(smolagents.Model):  # type: ignore[misc]
-    """The shared ChatModel, as one agent sees it."""
+class _ModelAdapter(smolagents.Model):  # type: ignore[misc]
+    """Presents the shared ChatModel to smolagents, with the task's prompt in place of the agent's memory."""
 
     def __init__(self, model: ChatModel, label: str, task: Task) -> None:
         super().__init__()
@@ -155,21 +157,21 @@ class _Bridge(smolagents.Model):  # type: ignore[misc]
 
 
 class _Agent(smolagents.ToolCallingAgent):  # type: ignore[misc]
-    def __init__(self, actions: Sequence[Action], bridge: _Bridge) -> None:
+    def __init__(self, actions: Sequence[Action], adapter: _ModelAdapter) -> None:
         super().__init__(
             [_Tool(action) for action in actions],
-            bridge,
+            adapter,
             prompt_templates=smolagents.EMPTY_PROMPT_TEMPLATES,
             max_tool_threads=1,  # edits apply in order
             verbosity_level=smolagents.LogLevel.OFF,
         )
         del self.tools["final_answer"]  # the task knows when it is done, which saves a call
-        self.deeds: list[str] = []
+        self.results: list[str] = []
         self._mistakes: list[str] = []
 
     def take_step(self, number: int) -> list[str]:
         """Returns the model's mistakes, and raises whatever else went wrong as it was first raised."""
-        self.deeds, self._mistakes = [], []
+        self.results, self._mistakes = [], []
         failure = None
         try:
             self.step(smolagents.ActionStep(step_number=number, timing=Timing(start_time=0)))
@@ -188,16 +190,16 @@ class _Agent(smolagents.ToolCallingAgent):  # type: ignore[misc]
         try:
             if name not in self.tools:
                 raise ToolError(f"no such tool; use {' or '.join(self.tools)}")
-            self.deeds.append(self.tools[name].forward(arguments))
+            self.results.append(self.tools[name].forward(arguments))
         except ToolError as error:
             self._mistakes.append(f"{one_line(name, 40)}: {error}")
         return ""
 
 
-def _plain(schema: Any, definitions: dict[str, Any]) -> Any:
+def _simplified(schema: Any, definitions: dict[str, Any]) -> Any:
     """The schema without references, which several providers refuse, and without titles and defaults."""
     if not isinstance(schema, dict):
         return schema
     if "$ref" in schema:
-        return _plain(definitions[schema["$ref"].rpartition("/")[2]], definitions)
-    return {key: _plain(value, definitions) for key, value in schema.items() if key not in ("title", "default")}
+        return _simplified(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    return {key: _simplified(value, definitions) for key, value in schema.items() if key not in ("title", "default")}

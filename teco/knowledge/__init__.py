@@ -1,4 +1,4 @@
-"""The store of runs, patterns, lessons and hypotheses. docs/store.md describes its format.
+"""The knowledge store: runs, patterns, lessons and hypotheses. docs/store.md describes its format.
 
     store = KnowledgeStore(locate_store(explicit))                    # store.py, location.py
     kernel = characterize(workload, profiles, findings)               # characterize.py

@@ -50,17 +50,17 @@ def characterize(
         name = normal_tag(finding.name)
         bottleneck[name] = max(bottleneck.get(name, 0.1), finding.severity)
 
-    operation = _shares(_operations(workload, kernels, code))
-    access = _shares(_accesses(code, strided=not all(tensor.contiguous for tensor in tensors)))
+    operation = _normalised(_operations(workload, kernels, code))
+    access = _normalised(_accesses(code, strided=not all(tensor.contiguous for tensor in tensors)))
     tags = {
-        *(name for shares in (operation, _shares(dtypes)) for name in shares if shares[name] >= _TAG_WEIGHT),
+        *(name for shares in (operation, _normalised(dtypes)) for name in shares if shares[name] >= _TAG_WEIGHT),
         *access,
         *bottleneck,
         *code & {"dot", "upcast_dot", "multiply_sum", "loop", "masked", "block_pointers", "autotuned", "causal"},
         *_trace_tags(profiles, launches),
         *["backward"] * (workload.mode == "forward_backward"),
     }
-    return KernelCharacteristics(operation, _shares(bottleneck), access, _shares(dtypes), tuple(sorted(tags)))
+    return KernelCharacteristics(operation, _normalised(bottleneck), access, _normalised(dtypes), tuple(sorted(tags)))
 
 
 def _is_docstring(statement: ast.AST) -> bool:
@@ -106,7 +106,7 @@ def _kernels(tree: ast.Module, launched: set[str]) -> list[ast.FunctionDef]:
         if isinstance(node, ast.FunctionDef) and "jit" in map(_last_name, node.decorator_list)
     }
     names = sorted(launched & jitted.keys()) or list(jitted)
-    for name in names:  # grows on the way
+    for name in names:  # the list grows as called functions are found
         names += sorted({_last_name(node) for node in ast.walk(jitted[name])} & jitted.keys() - set(names))
     return [jitted[name] for name in names]
 
@@ -193,14 +193,14 @@ def _operations(workload: Workload, kernels: Sequence[ast.FunctionDef], code: se
         weights["elementwise"] = 2.0
     own = [workload.target.name, *workload.target.aliases, *(kernel.name for kernel in kernels)]
     for kind, words in OPERATION_WORDS.items():
-        if any(words.search(_spelled(name)) for name in own):
+        if any(words.search(_snake_case(name)) for name in own):
             weights[kind] = weights.get(kind, 0.0) + 1.5
-        elif words.search(_spelled(PurePath(workload.file).stem)):
+        elif words.search(_snake_case(PurePath(workload.file).stem)):
             weights[kind] = weights.get(kind, 0.0) + 1.0
     return weights
 
 
-def _spelled(name: str) -> str:
+def _snake_case(name: str) -> str:
     return normal_tag(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name))
 
 
@@ -230,6 +230,6 @@ def _trace_tags(profiles: Sequence[CaseProfile], launches: Sequence[Launch]) -> 
     return (name for name, present in tags.items() if present)
 
 
-def _shares(weights: Mapping[str, float]) -> Weights:
+def _normalised(weights: Mapping[str, float]) -> Weights:
     total = sum(weights.values())
     return {name: round(weights[name] / total, 3) for name in sorted(weights)}

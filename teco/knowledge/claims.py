@@ -1,4 +1,4 @@
-"""Lessons and hypotheses. Field names are the file format: add fields with defaults, never rename one."""
+"""Claims, which are lessons and hypotheses. Field names are the file format: add with defaults, never rename."""
 
 import math
 from collections.abc import Mapping
@@ -23,10 +23,12 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Evidence:
+    """One observation for or against a claim, usually from a run."""
+
     run: str = ""  # a run id; empty for evidence from elsewhere, which the note then names
     supports: bool = True
     note: str = ""
-    timing: Timing | None = None  # None when it rests on no time, as with a compile error
+    timing: Timing | None = None  # None when nothing was timed, as with a compile error
     speedup: float | None = None
     gpu: str = ""
     triton: str = ""
@@ -40,6 +42,8 @@ class Evidence:
 
 @dataclass(frozen=True, kw_only=True)
 class Lesson:
+    """A rule drawn from runs or written by a person, which later runs receive as advice."""
+
     text: str  # the file's body, which TECO writes once and people own from then on
     kind: Literal["speed", "correctness", "compile"] = "speed"
     family: str | None = None
@@ -53,6 +57,8 @@ class Lesson:
 
 @dataclass(frozen=True, kw_only=True)
 class Hypothesis:
+    """A claim about speed that was read in documentation or code, for an experiment to test."""
+
     text: str  # the file's body
     source: str  # where it was read: a file and a heading or line, or an API name
     family: str | None = None
@@ -73,8 +79,8 @@ class Hypothesis:
 
 
 def survivor(path: str, merged_into: Mapping[str, str]) -> str:
-    """Where a chain of merges ends. `merged_into` has every claim of one kind, by path."""
-    passed = {path}
-    while (following := merged_into[path]) in merged_into and following not in passed:
-        passed.add(path := following)
+    """The path of the claim at the end of a chain of merges. `merged_into` has every claim of one kind, by path."""
+    visited = {path}
+    while (following := merged_into[path]) in merged_into and following not in visited:
+        visited.add(path := following)
     return path

@@ -1,4 +1,4 @@
-"""Which folder is the store."""
+"""Finds the knowledge store's folder."""
 
 import os
 from pathlib import Path

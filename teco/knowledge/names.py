@@ -1,4 +1,4 @@
-"""The spellings under which tags, GPUs and Triton versions are compared."""
+"""Normalises tags, GPU names and Triton versions, and weighs evidence from another GPU or version."""
 
 import functools
 import re
@@ -25,7 +25,7 @@ def known_family(family: str) -> str:
 
 @functools.cache
 def normal_gpu(name: str) -> str:
-    """A listed card's own name. An unlisted one keeps its words, in a form that suits a file name."""
+    """The name in TECO's GPU table. An unlisted GPU keeps its own, in a form that suits a file name."""
     try:
         return find_gpu(name).name
     except InputError:

@@ -1,4 +1,4 @@
-"""What is kept of a run. Field names are the file format: add fields with defaults, never rename one."""
+"""The stored record of a run. Field names are the file format: add fields with defaults, never rename one."""
 
 import math
 import re
@@ -21,6 +21,8 @@ Outcome = Literal["won", "no_gain", "failed", "unchecked"]
 
 @dataclass(frozen=True)
 class KernelCharacteristics:
+    """A kernel's description as weight vectors and tags, by which similar kernels are found."""
+
     operation: Weights = field(default_factory=dict)
     bottleneck: Weights = field(default_factory=dict)
     access: Weights = field(default_factory=dict)
@@ -35,7 +37,7 @@ class KernelCharacteristics:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a call looks like to a tuner."""
+    """The sizes, strides and dtypes of a call's arguments."""
 
     sizes: dict[str, int]  # Call.sizes()
     strides: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by tensor argument
@@ -68,7 +70,7 @@ class StoredTrial:
 
 @dataclass(frozen=True)
 class Mistake:
-    """A fault of a candidate on the way to an attempt's outcome."""
+    """A fault that a candidate had during an attempt, whether or not it was then repaired."""
 
     fault: Fault
     repaired: bool = False
@@ -76,7 +78,7 @@ class Mistake:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One strategy, carried out. It `won` if it was verified and beat the baseline on some case."""
+    """One strategy that was tried. It `won` if it was verified and beat the baseline on some case."""
 
     strategy: Strategy
     outcome: Outcome
@@ -121,6 +123,8 @@ def now() -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
+    """One run as the store keeps it, in runs/RUN_ID.json."""
+
     run_id: str
     time: str = field(default_factory=now)  # ISO 8601
     kind: Literal["optimize", "experiment"] = "optimize"
@@ -158,7 +162,7 @@ class RunRecord:
 
     @property
     def has_result(self) -> bool:
-        """A run is first stored as it starts, with no cost. One that Ctrl-C ended has a result all the same."""
+        """False for the placeholder, with no cost, that is stored when a run starts. True after Ctrl-C."""
         return self.status == "finished" or self.cost.seconds > 0
 
     @property
@@ -168,7 +172,7 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Recall:
-    """What experience offers a new run."""
+    """What the store gives a new run: advice, configs to try first, and earlier winners."""
 
     advice: tuple[Advice, ...] = ()
     configs: tuple[Config, ...] = ()  # best first

@@ -1,4 +1,4 @@
-"""What TECO believes before it has run anything: one untested entry for each strategy family."""
+"""Built-in advice for an empty store, from starter.toml: one untested entry for each strategy family."""
 
 import functools
 import tomllib

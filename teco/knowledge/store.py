@@ -1,4 +1,4 @@
-"""The store: plain files, shared through git, that any number of runs may read and write at once."""
+"""The knowledge store's interface. The store is plain files, which any number of runs may read and write at once."""
 
 import contextlib
 import difflib
@@ -38,8 +38,9 @@ class StoreContents:
 
 
 class KnowledgeStore:
-    """Every call sees the files as they are now. Reading creates nothing, but repairs an existing index.
+    """A folder of runs, patterns, lessons and hypotheses, with the methods to query and change it.
 
+    Every call sees the files as they are now. Reading creates nothing, but repairs an existing index.
     Parsers, writers and numpy are imported where they are used, which keeps `teco query` quick.
     """
 
@@ -47,7 +48,7 @@ class KnowledgeStore:
         self.path = path
         self._index: StoreIndex | None = None
         self._records: dict[str, tuple[int, RunRecord]] = {}  # by path, with the file's stamp
-        self._guard = threading.RLock()
+        self._thread_lock = threading.RLock()
 
     def record_run(self, run: RunRecord) -> str:
         """Writes the run, replacing any of the same id, and updates its patterns. Returns its path."""
@@ -55,7 +56,7 @@ class KnowledgeStore:
             return writer.write_run(run)
 
     def find_run(self, run_id: str) -> RunRecord:
-        """`latest` is the last optimisation to have been made."""
+        """The id `latest` names the most recent `teco optimize` run."""
         with self._reading() as index:
             if run_id == "latest":
                 found = next((run for run in index.runs.latest() if run.kind == "optimize"), None)
@@ -96,7 +97,7 @@ class KnowledgeStore:
         calls: Sequence[Call],
         findings: Sequence["Finding"] = (),
     ) -> Recall:
-        """`findings` choose among the untested ideas, when experience leaves room for some."""
+        """What a new run should know. `findings` rank the untested ideas that fill any room left in the advice."""
         from teco.knowledge.retrieval import recall
 
         tags = tuple(map(normal_tag, characteristics.tags))
@@ -119,7 +120,7 @@ class KnowledgeStore:
 
     def rebuild_index(self) -> StoreContents:
         """Reads every file again, and brings every pattern's front matter up to date."""
-        with self._guard:
+        with self._thread_lock:
             self._index = StoreIndex(self.path)
             with self._writing() as writer:
                 index = writer.index
@@ -137,7 +138,7 @@ class KnowledgeStore:
             return index.hypotheses()
 
     def add_lesson(self, lesson: Lesson) -> str:
-        """Returns its path. If a lesson of the same words exists, that one gains the evidence instead."""
+        """Returns its path. If a lesson with the same text exists, that one gains the evidence instead."""
         with self._writing() as writer:
             return writer.add_claim(lesson)
 
@@ -147,7 +148,7 @@ class KnowledgeStore:
             return writer.add_claim(hypothesis)
 
     def add_evidence(self, path: str, evidence: Sequence[Evidence]) -> None:
-        """To a lesson or a hypothesis."""
+        """`path` names a lesson or a hypothesis."""
         with self._writing() as writer:
             writer.change_claim(path, evidence)
 
@@ -162,7 +163,7 @@ class KnowledgeStore:
             writer.change_claim(path, evidence, Hypothesis, verdict=verdict, reason=reason)
 
     def merge(self, duplicate: str, into: str) -> None:
-        """Of two lessons or two hypotheses. The duplicate's file stays, and points to the other."""
+        """Merges two lessons or two hypotheses. The duplicate's file stays, and points to the other."""
         with self._writing() as writer:
             writer.merge_claims(duplicate, into)
 
@@ -173,7 +174,7 @@ class KnowledgeStore:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[StoreIndex]:
-        with self._guard:
+        with self._thread_lock:
             try:
                 index = self._refreshed()
             except OSError as error:
@@ -190,7 +191,7 @@ class KnowledgeStore:
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with self._guard, locked(self.path):
+            with self._thread_lock, locked(self.path):
                 index = self._refreshed()
                 writer = StoreWriter(index, functools.partial(self._load, index))
                 writer.prepare()
@@ -206,6 +207,6 @@ class KnowledgeStore:
         if run.path not in self._records or self._records[run.path][0] != stamp:
             try:
                 self._records[run.path] = stamp, read_run(self.path / run.path)
-            except DamagedFileError:  # since the index was refreshed; the next refresh names it
+            except DamagedFileError:  # damaged since the index was refreshed; the next refresh reports it
                 return None
         return self._records[run.path][1]

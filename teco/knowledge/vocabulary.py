@@ -1,4 +1,4 @@
-"""The words in which kernels are described."""
+"""The tags that describe kernels, and the name patterns that identify each kind of operation."""
 
 import re
 
@@ -24,7 +24,7 @@ _NAMES = {
 }
 OPERATION_WORDS = {kind: re.compile(pattern) for kind, pattern in _NAMES.items()}
 
-# Findings add their own names, and people theirs.
+# The built-in tags. The names of findings are tags too, and people may add their own.
 TAGS = frozenset(OPERATION_WORDS) | {
     # access
     "contiguous", "strided", "gather", "tiled", "row_wise", "atomics",

@@ -1,4 +1,4 @@
-"""The one model adapter: any OpenAI-compatible endpoint, with every paid call recorded and replayable."""
+"""The model client: it calls any OpenAI-compatible endpoint, and records every paid call so that it can be replayed."""
 
 import difflib
 import hashlib
@@ -25,17 +25,19 @@ _BAD_MODEL = r"model.{0,80}(not.found|not exist|is unknown)|(unknown|invalid|no 
 
 @dataclass(frozen=True)
 class Prompt:
+    """The messages of one request to a model."""
+
     system: str
     user: str
     short_user: str  # for a model whose context cannot hold `user`
-    identity: str  # `user` without the readings, such as times, that differ when a step is run again
+    identity: str  # the replay key: `user` without times and other values that differ when a step is run again
 
     def followed_by(self, line: str) -> "Prompt":
         return Prompt(self.system, *(f"{text}\n\n{line}" for text in (self.user, self.short_user, self.identity)))
 
 
 class ChatModel:
-    """Safe to share between threads, as long as the callbacks are."""
+    """A model that agents can ask. Safe to share between threads, as long as the callbacks are."""
 
     def __init__(
         self,
@@ -91,7 +93,7 @@ class ChatModel:
         self._endpoint.close()
 
     def _key(self, prompt: Prompt, tools: Sequence[Json]) -> str:
-        """It ignores workarounds and shortening, which a replay has no server to learn from."""
+        """The replay key. It ignores workarounds and shortening, since only a live server's errors trigger those."""
         request = json.dumps([self._settings.model, prompt.system, prompt.identity, tools], sort_keys=True)
         return hashlib.sha256(request.encode()).hexdigest()[:32]
 
@@ -125,7 +127,7 @@ class ChatModel:
         self._on_exchange(Exchange(key, label, sent, json.dumps(reply), usage))
 
     def _diagnose(self, error: EndpointError) -> str | None:
-        """None for a failure that may pass, such as a rate limit."""
+        """A message that says what to fix, or None for a transient failure such as a rate limit."""
         address = self._endpoint.address
 
         def says(pattern: str) -> bool:

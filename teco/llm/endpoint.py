@@ -19,13 +19,13 @@ from teco.records.text import one_line
 DEFAULT_BASE_URL = "https://api.openai.com/v1"
 _CONNECT_TIMEOUT_S = 5.0
 _POLL_S = 0.05
-_SHORTEST_SECRET = 8  # placeholders such as "x" or "EMPTY" are no secrets, and also occur in code
+_SHORTEST_SECRET = 8  # placeholders such as "x" or "EMPTY" are not secrets, and also occur in code
 
 Json = dict[str, Any]
 
 
 class EndpointError(ModelError):
-    """`status` is None when nothing answered, and 200 when the answer was no chat completion."""
+    """A failed request. `status` is None if nothing answered, and 200 if the answer was not a chat completion."""
 
     def __init__(self, address: str, detail: str, status: int | None = None) -> None:
         outcome = f"answered {status}" if status else "did not answer"
@@ -34,7 +34,7 @@ class EndpointError(ModelError):
 
 
 class Endpoint:
-    """Safe to share between threads."""
+    """The connection to one server. Safe to share between threads."""
 
     def __init__(self, settings: ModelSettings) -> None:
         url = (settings.base_url or os.environ.get("OPENAI_BASE_URL") or DEFAULT_BASE_URL).strip()
@@ -58,9 +58,9 @@ class Endpoint:
                 try:
                     return self._completion(client.chat.completions.with_raw_response.create(**body).text)
                 except EndpointError as error:
-                    # The SDK retries by HTTP status, so it misses a passing failure inside a 200.
-                    passing = error.status == 429 or (error.status or 0) >= 500
-                    if not passing or attempt >= min(retries, 2):
+                    # The SDK retries by HTTP status, so it misses a transient failure inside a 200.
+                    transient = error.status == 429 or (error.status or 0) >= 500
+                    if not transient or attempt >= min(retries, 2):
                         raise
                 time.sleep(0.5 * 2**attempt)
                 attempt += 1
@@ -69,7 +69,7 @@ class Endpoint:
 
     def model_names(self, timeout_s: float) -> list[str]:
         """Free of charge. Not every server lists every name that it accepts."""
-        listing = self._call(lambda client: _object(client.models.with_raw_response.list().text), timeout_s, 0)
+        listing = self._call(lambda client: _json_object(client.models.with_raw_response.list().text), timeout_s, 0)
         entries = listing.get("data")
         if not isinstance(entries, list):
             return []
@@ -109,7 +109,7 @@ class Endpoint:
             raise
         # No cause is chained, since the SDK's exceptions can quote the key.
         except openai.APIStatusError as error:
-            raise self._refusal(error.response.text, error.status_code) from None
+            raise self._error(error.response.text, error.status_code) from None
         except Exception as error:
             raise EndpointError(self.address, self.redact(str(error.__cause__ or error))) from None
 
@@ -122,18 +122,18 @@ class Endpoint:
         )
 
     def _completion(self, text: str) -> Json:
-        reply = _object(self.redact(text))
+        reply = _json_object(self.redact(text))
         choices = reply.get("choices")
         choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
         if error := reply.get("error") or choice.get("error"):
             code = str(error.get("code")) if isinstance(error, dict) else ""
-            raise self._refusal(json.dumps({"error": error}), int(code) if re.fullmatch(r"[45]\d\d", code) else 200)
+            raise self._error(json.dumps({"error": error}), int(code) if re.fullmatch(r"[45]\d\d", code) else 200)
         if not isinstance(choice.get("message"), dict):
-            raise self._refusal(f"not a chat completion: {text}", 200)
+            raise self._error(f"not a chat completion: {text}", 200)
         return reply
 
-    def _refusal(self, text: str, status: int) -> EndpointError:
-        body = _object(text)
+    def _error(self, text: str, status: int) -> EndpointError:
+        body = _json_object(text)
         error = body.get("error", body)
         if isinstance(error, dict) and "message" in error and "metadata" not in error:
             tags = ", ".join(error[key] for key in ("param", "code") if isinstance(error.get(key), str))
@@ -152,7 +152,7 @@ def _public_address(url: str) -> str:
     raise InputError("the base URL must look like http://localhost:8000/v1 or https://HOST/v1")
 
 
-def _object(text: str) -> Json:
+def _json_object(text: str) -> Json:
     try:
         data = json.loads(text, strict=False)
     except (ValueError, RecursionError):

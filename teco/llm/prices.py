@@ -1,4 +1,4 @@
-"""What a reply cost."""
+"""Model prices, and the tokens and dollars that a reply used."""
 
 import math
 import re
@@ -7,7 +7,8 @@ from typing import Any
 from teco.llm.settings import ModelSettings, Price
 from teco.records.run.model_calls import Usage
 
-# The makers' list prices of late 2025. Open-weight models are absent: their price depends on the host.
+# List prices of late 2025, in dollars per million input, output and cached input tokens. Add a model in lower case,
+# without a vendor's prefix or a date. Open-weight models are absent: their price depends on the host.
 _LIST_PRICES = {
     "gpt-4o": Price(2.5, 10, 1.25),
     "gpt-4o-mini": Price(0.15, 0.6, 0.075),

@@ -1,4 +1,9 @@
-"""The form of a request, and the workarounds for servers that refuse part of it."""
+"""Provider differences: the request body, and workarounds for servers that reject part of it.
+
+Providers are not listed by name. When a request fails, ChatModel looks for a workaround that matches the error's
+text, and sends the request again with it. To add one: add a member to `Workaround`, the error's pattern to
+`_ERROR_PATTERNS`, its effect to `request_body`, and a case to tests/llm/test_providers.py. Prices are in prices.py.
+"""
 
 import json
 import re
@@ -9,6 +14,8 @@ from teco.llm.endpoint import EndpointError, Json
 
 
 class Workaround(Enum):
+    """A change to the request that some servers need."""
+
     RENAME_TOKEN_LIMIT = auto()
     NO_TOKEN_LIMIT = auto()
     NO_TOOL_CHOICE = auto()
@@ -23,7 +30,7 @@ _OVERFLOW = (
 _UNSUPPORTED = r"(not support|unsupported|not enabled|not allowed|unrecognized|unknown (field|parameter))"
 _TOOLS = r"\b(tools|tool use|(function|tool).calling)\b"
 # In order of preference. A server may count the room for the reply against the context.
-_SYMPTOMS = {
+_ERROR_PATTERNS = {
     Workaround.RENAME_TOKEN_LIMIT: r"use .?max_completion_tokens",
     Workaround.NO_TOKEN_LIMIT: rf"max_(completion_|new_|output_)?tokens|{_OVERFLOW}",
     Workaround.NO_TOOL_CHOICE: r"tool.choice",
@@ -59,8 +66,8 @@ def request_body(
 def workaround_for(error: EndpointError, tried: Collection[Workaround]) -> Workaround | None:
     if error.status in (None, 401, 403, 429):
         return None
-    untried = (each for each in _SYMPTOMS if each not in tried)
-    return next((each for each in untried if re.search(_SYMPTOMS[each], error.detail, re.IGNORECASE)), None)
+    untried = (each for each in _ERROR_PATTERNS if each not in tried)
+    return next((each for each in untried if re.search(_ERROR_PATTERNS[each], error.detail, re.IGNORECASE)), None)
 
 
 def is_overflow(error: EndpointError) -> bool:

@@ -1,4 +1,4 @@
-"""Reads what a model meant, whether or not it used the protocol to say it."""
+"""Parses a model's reply: its text and tool calls, including calls that it wrote as JSON in the text."""
 
 import ast
 import json
@@ -61,7 +61,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def json_values(text: str) -> Iterator[Any]:
-    """The outermost JSON objects, and lists of them, that stand in the text."""
+    """The outermost JSON objects, and lists of them, that appear in the text."""
     decoder, position = json.JSONDecoder(strict=False), 0
     for _ in range(_MOST_JSON_STARTS):
         if not (start := _JSON_START.search(text, position)):

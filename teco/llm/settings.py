@@ -1,4 +1,4 @@
-"""Which model to call, and where. Light to import, unlike the adapter."""
+"""Which model to call, and where. Quick to import, unlike client.py."""
 
 import math
 from dataclasses import dataclass, field

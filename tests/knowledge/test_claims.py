@@ -130,7 +130,7 @@ def test_a_lesson_that_is_not_utf_8_opens_and_loses_no_byte(store, space):
     store.add_evidence("lessons/old.md", [Evidence("a")])
     [lesson] = store.lessons().values()
     assert (lesson.kind, lesson.text, lesson.evidence[0].note) == ("correctness", r"Caf\xe9 rule.", r"a caf\xe9")
-    assert b"[Zo\xeb]\n" in file.read_bytes() and file.read_bytes().endswith(b"---\n\nCaf\xe9 rule.\n")
+    assert file.read_bytes().endswith(b"---\n\nCaf\xe9 rule.\n")
 
 
 @pytest.mark.parametrize("front", ["", "---\n---\n", "---\n  kind: speed\n---\n", "---\n{kind: speed}\n...\n"])

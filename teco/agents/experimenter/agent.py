@@ -38,11 +38,13 @@ class ExperimentArm:
 
 @dataclass(frozen=True)
 class ExperimentDesign:
+    """Two versions of a kernel, the control and the treatment, that differ in one factor."""
+
     strategy: Strategy
     factor: str
     control: ExperimentArm
     treatment: ExperimentArm
-    mistakes: tuple[Mistake, ...] = ()  # of the model, on its way to the treatment
+    mistakes: tuple[Mistake, ...] = ()  # that the model made while writing the treatment
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,15 @@ def needs_model(hypothesis: Hypothesis) -> bool:
 
 
 class ExperimenterAgent:
+    """Designs an experiment for a hypothesis, and runs it on one kernel."""
+
     def __init__(self, evaluator: Evaluator, brief: Brief, writer: Strategist | None) -> None:
         self._evaluator, self._brief, self._writer = evaluator, brief, writer
 
     def design(self, hypothesis: Hypothesis) -> ExperimentDesign:
         """Raises NotTestableError, or ModelError if the model was needed and could not be reached."""
         if hypothesis.treatment is not None:
-            return self._turn_knob(hypothesis, hypothesis.treatment)
+            return self._knob_design(hypothesis, hypothesis.treatment)
         if strategy := _built_in(hypothesis):
             workload = self._evaluator.workload
             for move in builtin_moves(workload.source, workload, self._evaluator.baseline):
@@ -74,7 +78,7 @@ class ExperimenterAgent:
             raise NotTestableError(f"the rewrite '{strategy.name}' finds nothing to change")
         if self._writer is None:
             raise NotTestableError("only a model can write its treatment (--model)")
-        return self._have_written(hypothesis, self._writer)
+        return self._model_design(hypothesis, self._writer)
 
     def observe(self, design: ExperimentDesign, on_status: Callable[[str], None]) -> ExperimentOutcome:
         for name, arm in (("control", design.control), ("treatment", design.treatment)):
@@ -92,7 +96,7 @@ class ExperimenterAgent:
         cases = dict(zip(timed, self._compare(design, timed), strict=True))
         return ExperimentOutcome(*conclude(list(cases.values()), self._margin()), cases)
 
-    def _turn_knob(self, hypothesis: Hypothesis, treatment: int) -> ExperimentDesign:
+    def _knob_design(self, hypothesis: Hypothesis, treatment: int) -> ExperimentDesign:
         workload, factor, control = self._evaluator.workload, hypothesis.factor, hypothesis.control
         if control is None or control == treatment:
             raise NotTestableError("it needs a `control` value that differs from its `treatment`")
@@ -114,7 +118,7 @@ class ExperimenterAgent:
         before, after = (ExperimentArm(knobs.apply(config), config) for config in configs)
         return ExperimentDesign(strategy, change, before, after)
 
-    def _have_written(self, hypothesis: Hypothesis, writer: Strategist) -> ExperimentDesign:
+    def _model_design(self, hypothesis: Hypothesis, writer: Strategist) -> ExperimentDesign:
         original, factor = self._evaluator.workload.source, one_line(hypothesis.factor or hypothesis.text, 120)
         family = known_family(hypothesis.family or "other")
         idea = (
@@ -180,15 +184,15 @@ def conclude(cases: Sequence[ComparedCase], margin: float | None) -> tuple[Concl
     faster, slower = effects.count("faster"), effects.count("slower")
     speedups = ", ".join(f"{case.speedup:.2f}x" for case in cases)
     timing = "estimated, not measured" if margin else "measured"
-    seen = f"{timing}: faster on {faster} and slower on {slower} of {len(cases)} cases ({speedups})"
+    summary = f"{timing}: faster on {faster} and slower on {slower} of {len(cases)} cases ({speedups})"
     if faster and slower:
-        return "undecided", f"{seen}, so it depends on the shape"
+        return "undecided", f"{summary}, so it depends on the shape"
     if faster or slower:
-        return "supported" if faster else "refuted", seen
+        return "supported" if faster else "refuted", summary
     if set(effects) == {"no_gain"}:
-        return "refuted", f"{seen}, and a gain of {SMALLEST_GAIN - 1:.0%} is ruled out"
+        return "refuted", f"{summary}, and a gain of {SMALLEST_GAIN - 1:.0%} is ruled out"
     uncertainty = f"the cost model's margin of {margin:.2f}x" if margin else "noise"
-    return "undecided", f"{seen}, which is within {uncertainty}"
+    return "undecided", f"{summary}, which is within {uncertainty}"
 
 
 def _built_in(hypothesis: Hypothesis) -> Strategy | None:

@@ -1,4 +1,4 @@
-"""Studies documentation and kernel source into hypotheses, which stay untested until an experiment."""
+"""The learner: extracts hypotheses from documentation and kernel source. They stay untested until an experiment."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ _KNOWN_PER_CALL = 30
 
 
 class LearnerAgent:
-    """One study of some passages. Studying them again adds nothing, and reopens nothing."""
+    """Adds the hypotheses in some passages to the store. Studying them again adds nothing, and reopens nothing."""
 
     def __init__(self, store: KnowledgeStore, api: InstalledApi, on_status: Callable[[str], None]) -> None:
         self._store, self._api, self._on_status = store, api, on_status
@@ -38,11 +38,11 @@ class LearnerAgent:
     def study(self, passages: Sequence[Passage], model: "ChatModel | None") -> None:
         usable = list(self._usable(passages))
         for hypothesis in hypotheses_in(usable):
-            # A technique's own words may name what this Triton lacks, even where its passage does not.
+            # A technique's built-in text may name what this Triton lacks, even where its passage does not.
             if not self._api.missing(hypothesis.text):
                 self._add(hypothesis)
         if model:
-            self._consult(model, usable)
+            self._ask_in_batches(model, usable)
 
     def _usable(self, passages: Sequence[Passage]) -> Iterator[Passage]:
         """A passage that needs API which is not installed was written for another Triton."""
@@ -56,24 +56,24 @@ class LearnerAgent:
     def _add(self, new: Hypothesis) -> None:
         if any(_same(new, known) for known in self._hypotheses.values()):
             self.already_known += 1
-        elif len(self._open()) < MAX_OPEN_HYPOTHESES:
+        elif len(self._open_hypotheses()) < MAX_OPEN_HYPOTHESES:
             path = self._store.add_hypothesis(new)
             self._hypotheses[path] = new
             self.changes.append(ClaimChange(path, "added", new.text))
         elif (note := f"{MAX_OPEN_HYPOTHESES} hypotheses are open, so no more are added") not in self.notes:
             self.notes.append(note)
 
-    def _open(self) -> list[Hypothesis]:
+    def _open_hypotheses(self) -> list[Hypothesis]:
         return [each for each in self._hypotheses.values() if each.verdict == "open" and not each.merged_into]
 
-    def _consult(self, model: "ChatModel", passages: Sequence[Passage]) -> None:
+    def _ask_in_batches(self, model: "ChatModel", passages: Sequence[Passage]) -> None:
         read = LocalCache(self._store.path, "studied")
         unread = [
-            each for each in sorted(passages, key=_promise, reverse=True) if _promise(each) and each.text not in read
+            each for each in sorted(passages, key=_priority, reverse=True) if _priority(each) and each.text not in read
         ]
         batches = [unread[at : at + _PASSAGES_PER_CALL] for at in range(0, len(unread), _PASSAGES_PER_CALL)]
         for number, batch in enumerate(batches[:_MOST_CALLS], 1):
-            if len(self._open()) >= MAX_OPEN_HYPOTHESES:
+            if len(self._open_hypotheses()) >= MAX_OPEN_HYPOTHESES:
                 return
             self._on_status(f"asking the model, {number} of {min(len(batches), _MOST_CALLS)}")
             try:
@@ -111,7 +111,7 @@ def _overlap(text: str, words: set[str]) -> int:
     return len(words.intersection(content_words(text)))
 
 
-def _promise(passage: Passage) -> int:
+def _priority(passage: Passage) -> int:
     """Zero for what is not worth a model's time."""
     is_kernel = passage.kind == "code" and "triton.jit" in passage.text
     is_guide = passage.kind == "prose" and len(passage.text) > 80

@@ -1,4 +1,4 @@
-"""Hypotheses that can be read off documents without a model: techniques, chosen numbers, and plain claims."""
+"""Extracts hypotheses from documents without a model: known techniques, launch options, and sentences about speed."""
 
 import ast
 import functools
@@ -35,7 +35,7 @@ _ABOUT_KERNELS = re.compile(
 _KNOB = r"(num_warps|num_stages|BLOCK\w*)"
 _KNOB_BEATS = re.compile(rf"{_KNOB} ?= ?(\d{{1,5}}) [^.,;]{{0,60}}?\b(faster|slower) than (?:\1 ?= ?)?(\d{{1,5}})\b")
 _KNOB_MOVED = re.compile(rf"{_KNOB} from (\d{{1,5}}) to (\d{{1,5}})\b")
-_DOUBT = re.compile(r"\b(not|no|never|slower|hurts?|degrades?|avoid)\b|n't", re.IGNORECASE)
+_NEGATION = re.compile(r"\b(not|no|never|slower|hurts?|degrades?|avoid)\b|n't", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,13 @@ def hypotheses_in(passages: Sequence[Passage]) -> list[Hypothesis]:
     claims = [(passage, sentence) for passage in passages for sentence in speed_claims(passage)]
     stated = [found for passage, sentence in claims if (found := _knob_claim(sentence, passage.source))]
     plain = [
-        Hypothesis(text=sentence, source=passage.source, conditions=_about(sentence), confidence=0.3, author=STATISTICS)
+        Hypothesis(
+            text=sentence, source=passage.source, conditions=_conditions_in(sentence), confidence=0.3, author=STATISTICS
+        )
         for passage, sentence in claims
         if all(sentence != each.text for each in stated)
     ]
-    return [*stated, *_techniques_in(passages), *_chosen_numbers(passages), *plain[:_MOST_QUOTES]]
+    return [*stated, *_techniques_in(passages), *_common_launch_options(passages), *plain[:_MOST_QUOTES]]
 
 
 def speed_claims(passage: Passage) -> Iterator[str]:
@@ -93,28 +95,30 @@ def _techniques_in(passages: Sequence[Passage]) -> Iterator[Hypothesis]:
                 factor=technique.factor,
                 control=technique.control,
                 treatment=technique.treatment,
-                confidence=_belief(len({_file(each) for each in found})),
+                confidence=_confidence(len({_file(each) for each in found})),
                 author=STATISTICS,
             )
 
 
 def _knob_claim(sentence: str, source: str) -> Hypothesis | None:
     """From "num_warps=8 is faster than 4", or "raising num_stages from 2 to 4 improves performance"."""
-    if (beats := _KNOB_BEATS.search(sentence)) and not _DOUBT.search(sentence.replace("slower than", "")):
+    if (beats := _KNOB_BEATS.search(sentence)) and not _NEGATION.search(sentence.replace("slower than", "")):
         knob, values = beats[1], (beats[4], beats[2]) if beats[3] == "faster" else (beats[2], beats[4])
-    elif (moved := _KNOB_MOVED.search(sentence)) and not _DOUBT.search(sentence):
+    elif (moved := _KNOB_MOVED.search(sentence)) and not _NEGATION.search(sentence):
         knob, values = moved[1], (moved[2], moved[3])
     else:
         return None
-    return _knob_hypothesis(sentence, source, _about(sentence), knob, int(values[0]), int(values[1]), confidence=0.5)
+    return _knob_hypothesis(
+        sentence, source, _conditions_in(sentence), knob, int(values[0]), int(values[1]), confidence=0.5
+    )
 
 
-def _chosen_numbers(passages: Sequence[Passage]) -> Iterator[Hypothesis]:
-    """Where the authors of one kind of kernel mostly launch with another number than Triton's default."""
+def _common_launch_options(passages: Sequence[Passage]) -> Iterator[Hypothesis]:
+    """Hypotheses from launch options that most kernels of one kind set to the same value, other than the default."""
     choices: dict[tuple[str, str], dict[tuple[str, int], str]] = defaultdict(dict)  # the source, by file and value
     with_dots = {_file(passage) for passage in passages if "tl.dot" in passage.text}
     for passage in passages:
-        tags = _about(_file(passage).rpartition("/")[2]).tags
+        tags = _conditions_in(_file(passage).rpartition("/")[2]).tags
         for knob, value in _launch_options(passage) if tags else ():
             if knob != "num_stages" or _file(passage) in with_dots:  # stages do nothing elsewhere
                 choices[tags[0], knob].setdefault((_file(passage), value), passage.source)
@@ -123,11 +127,11 @@ def _chosen_numbers(passages: Sequence[Passage]) -> Iterator[Hypothesis]:
         if value != (default := _DEFAULTS[knob]) and 2 * files > len(chosen):
             text = f"In {tag.replace('_', ' ')} kernels, {knob}={value} is faster than Triton's default of {default}."
             source = next(source for (_, each), source in chosen.items() if each == value)
-            yield _knob_hypothesis(text, source, Conditions((tag,)), knob, default, value, _belief(files))
+            yield _knob_hypothesis(text, source, Conditions((tag,)), knob, default, value, _confidence(files))
 
 
 def _launch_options(passage: Passage) -> Iterator[tuple[str, int]]:
-    """Literals in `kernel[grid](...)`. Those in an autotuner's list are options, and no choice."""
+    """Literals in `kernel[grid](...)`. Those in an autotuner's list are only candidates, and do not count."""
     tree = parsed(passage.text) if passage.kind == "code" and "num_" in passage.text else None
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript):
@@ -153,13 +157,13 @@ def _knob_hypothesis(
     )
 
 
-def _about(text: str) -> Conditions:
+def _conditions_in(text: str) -> Conditions:
     """The first kind of operation that the text names. In prose, "reduces" and "sort" seldom mean one."""
     words = re.sub(r"reduc(?!tion)|sort_of", "", normal_tag(text))
     return Conditions(tuple(kind for kind, pattern in OPERATION_WORDS.items() if pattern.search(words))[:1])
 
 
-def _belief(files: int) -> float:
+def _confidence(files: int) -> float:
     """0.4 from one file, and towards 0.7 from many."""
     return round(0.7 - 0.6 / (files + 1), 2)
 

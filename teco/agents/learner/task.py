@@ -1,4 +1,4 @@
-"""The task of drawing hypotheses from passages. Each must quote its passage, and use API that exists."""
+"""The learner's task for the model. Each hypothesis must quote its passage, and use API that exists."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -39,6 +39,8 @@ class _Guesses(BaseModel):
 
 
 class StudyTask(ListTask):
+    """Asks the model for hypotheses from a few passages."""
+
     prose_form = 'JSON: [{"text": "", "passage": 1, "quote": "", "factor": "", "family": "", "tags": []}]'
 
     def __init__(self, passages: Sequence[Passage], known: Sequence[str], api: InstalledApi, author: str) -> None:

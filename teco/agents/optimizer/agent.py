@@ -1,4 +1,4 @@
-"""The strategist that asks a model."""
+"""The optimizer: a Strategist that asks a model."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,11 +12,11 @@ from teco.records.run.strategy import Advice, Strategy
 from teco.records.text import one_line
 
 _PLANNING_STEPS = 2
-_WRITING_STEPS = MAX_CHECKS + 2  # room for a search, or for an edit that misses
+_WRITING_STEPS = MAX_CHECKS + 2  # room for a search, or for an edit that fails to apply
 
 
 class OptimizerAgent:
-    """A Strategist. Every call builds its own smolagents agent, since those cannot be shared by threads."""
+    """Proposes, writes and reviews strategies with a model. Thread-safe: no smolagents agent is shared."""
 
     def __init__(
         self, model: ChatModel, on_step: Callable[[str], None], search_docs: Callable[[str], str] | None = None

@@ -1,4 +1,4 @@
-"""What a model is told before it plans or writes."""
+"""Builds the Brief: what a model is told about the GPU and the kernel before it plans or writes."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The tasks of choosing what to try: the first strategies, and each round's review."""
+"""The optimizer's planning tasks: proposing the first strategies, and reviewing each round."""
 
 import contextlib
 import re
@@ -62,7 +62,7 @@ class _Idea(BaseModel):
 
 
 class _Proposal(_Idea):
-    # More is asked for than is insisted on, since a refusal costs another call.
+    # The schema requires more than validation does, since rejecting a reply costs another call.
     model_config = ConfigDict(json_schema_extra={"required": ["name", "family", "idea", "confidence", "expects"]})
 
     advice: _Numbers = Field(default=[], description="The numbers of the listed experience items that it uses, if any.")
@@ -89,6 +89,8 @@ class _Rulings(BaseModel):
 
 
 class ProposeTask(ListTask):
+    """Asks the model for strategies to speed up the original."""
+
     prose_form = 'JSON: [{"name": "", "family": "", "idea": "", "confidence": 0.5, "expects": [0]}]'
 
     def __init__(self, brief: Brief, count: int, advice: Sequence[Advice], taken: Sequence[Strategy]) -> None:
@@ -125,6 +127,8 @@ class ProposeTask(ListTask):
 
 
 class ReviewTask(ListTask):
+    """Asks the model which branches of the search to prune, and which to deepen."""
+
     prose_form = 'JSON: [{"action": "", "branch": "", "name": "", "family": "", "idea": "", "confidence": 0.5}]'
 
     def __init__(self, brief: Brief, branches: Sequence[Branch], count: int) -> None:
@@ -134,7 +138,7 @@ class ReviewTask(ListTask):
         self.actions = [Action("decide", _Rulings, self._decide)]
 
     def decisions(self) -> list[Decision]:
-        """The most confident steps, after the prunings that do not cut a branch from under one."""
+        """The prunings, except of branches that a chosen step builds on, and then the most confident steps."""
         steps = [decision for decision in self._decisions if decision.action == "deepen"]
         steps = sorted(steps, key=lambda step: -step.confidence)[: self._count]
         needed = {step.branch for step in steps} | {step.donor for step in steps}
@@ -154,7 +158,7 @@ class ReviewTask(ListTask):
             count=self._count,
             branches=list(self._branches.values()),
             sources=sources,
-            standings=list(self._standings()),
+            standings=list(self._best_per_case()),
             mistakes=mistakes,
         )
 
@@ -164,14 +168,14 @@ class ReviewTask(ListTask):
             for each in self.decisions()
         )
 
-    def _standings(self) -> Iterator[str]:
+    def _best_per_case(self) -> Iterator[str]:
         for case, share in enumerate(self._brief.roofline_shares):
             speedups = {name: each.speedups[case] or 0.0 for name, each in self._branches.items() if each.speedups}
             leader, best = max({"the original": 1.0, **speedups}.items(), key=lambda item: item[1])
             yield f"{case}: {leader}, {best:.2f}x, at {min(1.0, share * best):.0%} of the hardware's limit"
 
     def _decide(self, arguments: _Rulings) -> str:
-        """Sound decisions stand even beside unsound ones, since asking again costs a call."""
+        """Valid decisions are kept even if others are invalid, since asking again costs a call."""
         decisions, problems = [], []
         for ruling in arguments.decisions:
             try:

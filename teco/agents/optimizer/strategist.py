@@ -1,4 +1,4 @@
-"""What the search asks of whoever supplies its ideas: a model, or the built-in rules."""
+"""The interface between the beam search and its source of strategies: a model, or the built-in rules."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Check = Callable[[str], Verdict]
 
 @dataclass(frozen=True)
 class Brief:
-    """What is known before the search starts."""
+    """What a Strategist is told about the GPU, the workload and the baseline before the search starts."""
 
     gpu: str
     gpu_description: str  # one line
@@ -45,7 +45,9 @@ class Branch:
 
 @dataclass(frozen=True)
 class Decision:
-    branch: str | None  # None, with "deepen": a fresh lineage from the original
+    """A review's decision to prune a branch, or to deepen it with another strategy."""
+
+    branch: str | None  # None, with "deepen": a new branch from the original
     action: Literal["prune", "deepen"]
     confidence: float  # the reviewer's belief, 0 to 1, that the branch is a dead end, or that the step wins
     strategy: Strategy | None = None  # the next step; set for "deepen" and only then
@@ -60,7 +62,7 @@ class CandidateDraft:
 
 
 class Strategist(Protocol):
-    """Keeps no state, so any method may run in several threads at once. Each may raise ModelError."""
+    """A source of strategies and their code. It is stateless and thread-safe, and any method may raise ModelError."""
 
     def propose(self, brief: Brief, count: int) -> list[Strategy]:
         """At most `count` incompatible ways to speed up the original."""

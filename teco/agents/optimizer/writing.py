@@ -1,4 +1,4 @@
-"""The task of turning one strategy into a module that passes."""
+"""The optimizer's writing task: turning one strategy into a module that passes its checks."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -59,6 +59,8 @@ class _SearchDocs(BaseModel):
 
 
 class WriteTask:
+    """Lets the model edit the module, checks each version, and asks for repairs."""
+
     prose_form = "the changed functions, each whole, in one Python code block"
 
     def __init__(
@@ -124,7 +126,7 @@ class WriteTask:
             try:
                 parts = statements(block)
             except EditError:
-                # Broken code still counts, so that its author hears what is wrong with it.
+                # Broken code still counts, so that the model is told what is wrong with it.
                 if "def " in block:
                     calls.append(ToolCall("replace_definitions", {"code": block}))
                 continue

@@ -1,4 +1,4 @@
-"""Turns runs into lessons, and keeps the lessons in step with the runs that follow."""
+"""The reflector: turns runs into lessons, and updates the lessons as later runs support or contradict them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def reflect_after_run(store: KnowledgeStore, run: RunRecord, model: "ChatModel |
 
 
 class ReflectorAgent:
-    """One pass over the store. A second pass over the same runs changes nothing."""
+    """Adds, merges and updates the store's lessons. A second pass over the same runs changes nothing."""
 
     def __init__(self, store: KnowledgeStore, runs: Sequence[RunRecord]) -> None:
         """`runs` are all that statistics are drawn from, the latest first."""
@@ -55,7 +55,7 @@ class ReflectorAgent:
         self._runs = {run.run_id: run for run in reversed(runs)}
         self._digests = {run.run_id: RunDigest.of("", run) for run in runs}
         self._lessons = store.lessons()
-        self._followed: dict[str, Lesson] = {}  # each as it was when last compared with the runs
+        self._compared: dict[str, Lesson] = {}  # each as it was when last compared with the runs
         self._changes: dict[str, ClaimChange] = {}
         self.notes: list[str] = []
 
@@ -72,15 +72,15 @@ class ReflectorAgent:
             rules[lesson.text] = replace(lesson, evidence=(*earlier, *lesson.evidence))
         for lesson in sorted(rules.values(), key=lambda each: -len(each.evidence)):
             self._add(lesson)
-        self._follow_up()  # first, so that runs which a lesson already explains start no other
+        self._compare_with_runs()  # first, so that runs which a lesson already explains start no other
         names = {run.run_id for run in runs}
         for lesson in speed_lessons(list(self._runs.values())):
             if any(each.supports and each.run in names for each in lesson.evidence) and not self._is_explained(lesson):
                 self._add(lesson)
-                self._follow_up()
+                self._compare_with_runs()
         if model:
-            self._consult(model, runs, most_calls)
-            self._follow_up()
+            self._ask_in_batches(model, runs, most_calls)
+            self._compare_with_runs()
 
     def _add(self, lesson: Lesson) -> None:
         words = content_words(lesson.text)
@@ -88,7 +88,7 @@ class ReflectorAgent:
         if path:
             self._add_evidence(self._survivor(path), lesson.evidence)
         elif sum(each.status == "active" for each in self._lessons.values()) < MAX_LESSONS:
-            evidence = self._unheard((), lesson.evidence)
+            evidence = self._new_evidence((), lesson.evidence)
             self._changed(ClaimChange(self._store.add_lesson(replace(lesson, evidence=evidence)), "added", lesson.text))
         else:
             self._note(f"the store has {MAX_LESSONS} active lessons, so no more are added; retire or delete some")
@@ -96,7 +96,7 @@ class ReflectorAgent:
     def _add_evidence(self, path: str, evidence: Sequence[Evidence]) -> None:
         """A status changes only with new evidence, so one that a person has set stays until then."""
         lesson = self._lessons[path]
-        if lesson.status == "retired" or not (new := self._unheard(lesson.evidence, evidence)):
+        if lesson.status == "retired" or not (new := self._new_evidence(lesson.evidence, evidence)):
             return
         contradicted, count = standing(replace(lesson, evidence=(*lesson.evidence, *new)))
         if contradicted and lesson.status == "active":
@@ -109,34 +109,34 @@ class ReflectorAgent:
             self._store.add_evidence(path, new)
             self._changed(ClaimChange(path, "new_evidence", lesson.text))
 
-    def _unheard(self, known: Sequence[Evidence], offered: Sequence[Evidence]) -> tuple[Evidence, ...]:
-        """Running one kernel again and again adds nothing."""
+    def _new_evidence(self, known: Sequence[Evidence], offered: Sequence[Evidence]) -> tuple[Evidence, ...]:
+        """The offered evidence that is worth storing. Repeated runs of one kernel count once."""
 
-        def voice(each: Evidence) -> tuple[object, ...]:
+        def identity(each: Evidence) -> tuple[object, ...]:
             run = self._runs.get(each.run)
             return run.fingerprint if run else each.run, each.timing, each.timing and each.gpu, each.supports
 
-        heard, cited = set(map(voice, known)), {each.run for each in known}
+        seen, cited = set(map(identity, known)), {each.run for each in known}
         counts = Counter((each.timing, each.supports) for each in known)
         latest = {timing: [e.supports for e in offered if e.timing == timing][-_MOST_EVIDENCE:] for timing in _TIMINGS}
         new = []
         for each in offered:
-            # Once one side is full, the other would in time catch up by its exceptions alone.
+            # The minority side stops growing once the majority is capped, or rare exceptions would catch up.
             outvoted = 2 * latest[each.timing].count(each.supports) < len(latest[each.timing])
             limited = (each.supports, not each.supports) if outvoted else (each.supports,)
             full = any(counts[each.timing, side] >= _MOST_EVIDENCE for side in limited)
-            if not full and each.run not in cited and voice(each) not in heard:
-                heard.add(voice(each))
+            if not full and each.run not in cited and identity(each) not in seen:
+                seen.add(identity(each))
                 counts[each.timing, each.supports] += 1
                 new.append(each)
         return tuple(new)
 
-    def _follow_up(self) -> None:
+    def _compare_with_runs(self) -> None:
         """Each run that tried a lesson's family, under the lesson's conditions, counts for or against it."""
         # A supporting run widens what counts as a similar kernel, so this goes on until nothing is new.
-        while changed := [(path, each) for path, each in self._lessons.items() if self._followed.get(path) != each]:
+        while changed := [(path, each) for path, each in self._lessons.items() if self._compared.get(path) != each]:
             for path, lesson in changed:
-                self._followed[path] = lesson
+                self._compared[path] = lesson
                 if (claim := SpeedClaim.of(lesson)) and lesson.status in ("active", "contradicted"):
                     tried = [found for run in self._runs.values() if (found := claim.evidence_in(run))]
                     self._add_evidence(path, [each for each in tried if self._holds_for(lesson, self._runs[each.run])])
@@ -145,7 +145,7 @@ class ReflectorAgent:
         supporting = [each for each in lesson.evidence if each.supports and each.run]
         sources = [self._digests[each.run] for each in supporting if each.run in self._digests]
         if supporting and not sources and lesson.conditions.kernels == "similar" and not lesson.conditions.tags:
-            return False  # its runs are not at hand, and no tag says what they were like
+            return False  # its supporting runs are not loaded, and no tag describes their kernels
         digest = self._digests[run.run_id]
         gpus = {normal_gpu(each.gpu) for each in supporting if each.gpu} | {each.gpu for each in sources}
         if lesson.kind == "speed" and gpus and not lesson.conditions.gpus and digest.gpu not in gpus:
@@ -161,30 +161,30 @@ class ReflectorAgent:
         return 2 * len(covered) >= len(supporting)
 
     def _merge_duplicates(self) -> None:
-        """Those whose words differ only in filler, endings and punctuation. A person's wording is the one kept."""
+        """Merges lessons that differ only in stop words, endings and punctuation. A person's wording is kept."""
         first: dict[tuple[str, ...], str] = {}
         for path, lesson in sorted(self._lessons.items(), key=lambda item: (item[1].author == STATISTICS, item[0])):
             if lesson.status == "active":
                 self._merge(path, first.setdefault(tuple(content_words(lesson.text)), path))
 
     def _merge(self, duplicate: str, into: str) -> None:
-        """Only if the lesson that stays reaches every kernel that the other's conditions name."""
+        """Only if the lesson that stays covers every kernel that the other's conditions name."""
         old, kept = self._lessons[duplicate], self._lessons[into]
         wide, narrow = kept.conditions, old.conditions
-        reaches = set(wide.tags) <= set(narrow.tags) and all(
+        covers = set(wide.tags) <= set(narrow.tags) and all(
             not limit or (other and set(other) <= set(limit))
             for limit, other in ((wide.gpus, narrow.gpus), (wide.triton, narrow.triton))
         )
         both_active = old.status == kept.status == "active"
-        if both_active and same_claim(old, kept) and reaches and duplicate not in (into, self._survivor(into)):
+        if both_active and same_claim(old, kept) and covers and duplicate not in (into, self._survivor(into)):
             self._store.merge(duplicate, into)
             self._changed(ClaimChange(duplicate, "merged", old.text))
             if self._lessons.get(into) != kept:
                 self._changed(ClaimChange(into, "new_evidence", kept.text))
 
-    def _consult(self, model: "ChatModel", runs: Sequence[RunRecord], most_calls: int) -> None:
+    def _ask_in_batches(self, model: "ChatModel", runs: Sequence[RunRecord], most_calls: int) -> None:
         read = LocalCache(self._store.path, "reflected")
-        unread = [run for run in runs if _has_news(run) and run.run_id not in read]
+        unread = [run for run in runs if _is_informative(run) and run.run_id not in read]
         batches = [unread[at : at + _RUNS_PER_CALL] for at in range(0, len(unread), _RUNS_PER_CALL)]
         for batch in batches[:most_calls]:
             try:
@@ -227,8 +227,8 @@ class ReflectorAgent:
             self.notes.append(text)
 
 
-def _has_news(run: RunRecord) -> bool:
-    """A fault, or a rewrite that won. A stored winner that wins again, or other numbers, are no news."""
+def _is_informative(run: RunRecord) -> bool:
+    """Whether it had a fault, or a rewrite that won. Tuning, or a stored winner that wins again, does not count."""
     families = {"other", *rewriting_families(run)}
     fresh = [each for each in run.attempts if each.strategy.origin != "store" and each.strategy.family in families]
     return any(mistakes_of(run)) or any(each.outcome == "won" for each in fresh)

@@ -1,4 +1,4 @@
-"""Short rules from the faults that candidates had. A rule's words name no kernel, so that kernels share it."""
+"""Lessons from the faults that candidates had, with no model. A lesson's text names no kernel, so kernels share it."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from teco.records.run.strategy import TUNING_FAMILIES
 from teco.records.text import one_line
 from teco.records.verdict import Fault, FaultKind
 
-STATISTICS = "statistics"  # the author of what needs no model
+STATISTICS = "statistics"  # the `author` of lessons and hypotheses that were made without a model
 
 # The kinds that are absent, such as a timeout or a syntax error, say nothing about another kernel.
 _RULES: dict[FaultKind, str] = {
@@ -37,8 +37,8 @@ _RULES: dict[FaultKind, str] = {
     "recompiles": "Pass sizes that vary between calls as run-time arguments, not as constexpr.",
     "host_sync": "Read no tensor's value on the host, as .item() does: it stalls the GPU.",
 }
-_LACKS = re.compile(r"module '(triton[\w.]*)' has no attribute '(\w{1,60})'")
-_SLIP = re.compile(r"NameError|UnboundLocal|is not defined|positional argument")
+_MISSING_ATTRIBUTE = re.compile(r"module '(triton[\w.]*)' has no attribute '(\w{1,60})'")
+_TYPO = re.compile(r"NameError|UnboundLocal|is not defined|positional argument")
 
 
 def fault_lessons(run: RunRecord) -> list[Lesson]:
@@ -62,7 +62,7 @@ def lesson_kind(fault_kind: str) -> Literal["compile", "correctness"]:
 
 
 def mistakes_of(run: RunRecord) -> Iterator[tuple[Attempt, Mistake]]:
-    """Those that another kernel could learn from. The tuner checks its own numbers."""
+    """The mistakes that could teach something about another kernel, which those of plain tuning cannot."""
     for attempt in run.attempts:
         if attempt.strategy.origin == "model" or attempt.strategy.family not in TUNING_FAMILIES:
             for mistake in attempt.mistakes:
@@ -71,13 +71,13 @@ def mistakes_of(run: RunRecord) -> Iterator[tuple[Attempt, Mistake]]:
 
 
 def fault_evidence(run: RunRecord, attempt: Attempt, mistake: Mistake) -> Evidence:
-    fate = "repaired" if mistake.repaired else "not repaired"
-    note = f"{mistake.fault.kind} in {one_line(attempt.strategy.name, 48)}, {fate}: {complaint(mistake.fault)}"
+    outcome = "repaired" if mistake.repaired else "not repaired"
+    note = f"{mistake.fault.kind} in {one_line(attempt.strategy.name, 48)}, {outcome}: {complaint(mistake.fault)}"
     return Evidence(run.run_id, note=note, gpu=run.gpu, triton=release(run.triton_version))
 
 
 def complaint(fault: Fault) -> str:
-    """A message's point. The compiler's comes last, after the code that it quotes, and before the launch's place."""
+    """The key line of a fault's message. A compiler's comes last, after the code it quotes, before the launch site."""
     message = re.sub(r" \([^\s:()]+\.py:\d+: .*\)$", "", fault.message.strip())
     lines = [line for line in message.split("\n") if line.strip(" ^")] or [""]
     line = lines[-1] if fault.kind == "compile_error" else lines[0]
@@ -92,15 +92,14 @@ def _rule(fault: Fault, family: str, triton: str) -> str | None:
         return f"A {family} rewrite gave wrong values on a kernel like this. Check its offsets and how parts combine."
     if fault.kind != "compile_error":
         return _RULES[fault.kind]
-    if lacks := _LACKS.search(fault.message):
-        return (
-            f"Triton {triton} has no {lacks[1].replace('triton.language', 'tl')}.{lacks[2]}. Look up what replaces it."
-        )
-    said = complaint(fault)
-    # With no complaint of its own, a message ends in the kernel's code.
-    if not said or _SLIP.search(fault.message) or re.search(r"\^\s*(\(.*\))?$", fault.message):
+    if missing := _MISSING_ATTRIBUTE.search(fault.message):
+        module = missing[1].replace("triton.language", "tl")
+        return f"Triton {triton} has no {module}.{missing[2]}. Look up what replaces it."
+    error = complaint(fault)
+    # A message that ends in a caret quotes the kernel's code, and has no error text to learn from.
+    if not error or _TYPO.search(fault.message) or re.search(r"\^\s*(\(.*\))?$", fault.message):
         return None
-    general = re.sub(r"(?<=variable )\w+|(?<=Mismatched type for )\w+", "X", said)
+    general = re.sub(r"(?<=variable )\w+|(?<=Mismatched type for )\w+", "X", error)
     general = re.sub(r" at index \d+: \d+ and \d+", "", general)
     general = re.sub(r"<\[[^>]*>|\[[\d, ']+\]|\([\d, ]+\)", "[...]", general)  # types and shapes
     return f"Avoid what Triton {triton} refuses to compile: {general.rstrip('.')}."

@@ -1,4 +1,4 @@
-"""What runs say about where a strategy family pays, and whether they bear a lesson out."""
+"""Lessons about speed, with no model: where a strategy family gains, and whether runs support a lesson."""
 
 import re
 from collections import defaultdict
@@ -22,6 +22,8 @@ _NO_GAIN = "gained nothing"
 
 @dataclass(frozen=True)
 class SpeedClaim:
+    """What a speed lesson asserts: that a strategy family gives a speedup (`pays`), or that it does not."""
+
     family: str
     pays: bool
 
@@ -59,7 +61,7 @@ def same_claim(one: Lesson, other: Lesson) -> bool:
 
 
 def rewriting_families(run: RunRecord) -> list[str]:
-    """The tuner tries numbers on every candidate, so a lesson that recommends it would only take up room."""
+    """The run's families that change code. Every candidate is tuned, so a lesson about tuning would be useless."""
     families = {each.strategy.family for each in run.attempts}
     return sorted(families.intersection(FAMILIES) - {*TUNING_FAMILIES, "other"})
 
@@ -97,7 +99,7 @@ def _generalised(claim: SpeedClaim, gpu: str, runs: Sequence[RunRecord]) -> Iter
     while True:
         votes: dict[str, list[RunRecord]] = defaultdict(list)
         for run in runs:
-            for tag in _kinds(run):
+            for tag in _operations_and_bottlenecks(run):
                 votes[tag].append(run)
         options = []
         for tag, voters in votes.items():
@@ -116,9 +118,9 @@ def _generalised(claim: SpeedClaim, gpu: str, runs: Sequence[RunRecord]) -> Iter
             evidence=tuple(evidence[run.run_id] for run in votes[tag]),
             author=STATISTICS,
         )
-        runs = [run for run in runs if tag not in _kinds(run)]
+        runs = [run for run in runs if tag not in _operations_and_bottlenecks(run)]
 
 
-def _kinds(run: RunRecord) -> set[str]:
+def _operations_and_bottlenecks(run: RunRecord) -> set[str]:
     kernel = run.characteristics
     return {*kernel.operation, *kernel.bottleneck}.intersection(map(normal_tag, kernel.tags))

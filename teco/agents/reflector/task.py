@@ -1,4 +1,4 @@
-"""The task of drawing lessons from runs. The model finds the words; the runs decide what they support."""
+"""The reflector's task for the model. The model writes a lesson's text, and only the runs supply its evidence."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from teco.records.text import one_line
 
 _MOST_LESSONS = 3
 _LONGEST_LESSON = 500
-# The evidence holds the figures with their timing. In a lesson's words an estimate would pass for a measurement.
+# The evidence holds the figures with their timing. In a lesson's text an estimate would pass for a measurement.
 _FIGURE = re.compile(r"(?<![\w.])\d+(\.\d+)?(x(?![\w ]\d|\w)|\u00d7(?! ?\d)|%| ?(times faster|ms\b|us\b))")
 
 _Texts = Annotated[list[Annotated[str, BeforeValidator(str)]], BeforeValidator(listed)]
@@ -50,6 +50,8 @@ class _Duplicates(BaseModel):
 
 
 class ReflectTask(ListTask):
+    """Asks the model for lessons from a few runs, and for duplicates among the known lessons."""
+
     prose_form = 'JSON: [{"text": "", "runs": [""], "fault": "", "family": "", "tags": []}]'
 
     def __init__(self, runs: Sequence[RunRecord], known: Mapping[str, Lesson], author: str) -> None:
@@ -87,7 +89,7 @@ class ReflectTask(ListTask):
         return "merged"
 
     def _lesson(self, insight: _Insight) -> Lesson | str:
-        """Or why it is refused."""
+        """The lesson, or the reason why it is refused."""
         text, tags = one_line(insight.text, 10 * _LONGEST_LESSON), sorted(set(map(normal_tag, insight.tags)) - {""})
         if not re.search(r"\w", text) or len(text) > _LONGEST_LESSON:
             return f"it must have 1 to {_LONGEST_LESSON} characters"
@@ -112,7 +114,7 @@ class ReflectTask(ListTask):
         )
         _, same = self._known.get(insight.same_as or 0, ("", None))
         if same and same_claim(same, lesson):
-            return Lesson(text=same.text, evidence=lesson.evidence)  # the same words gain the evidence
+            return Lesson(text=same.text, evidence=lesson.evidence)  # the known lesson gains the evidence
         return lesson
 
 

@@ -1,1 +1,1 @@
-"""Has a model draft a spec for a kernel file that has no workload."""
+"""The spec drafter agent, which writes a workload spec for a kernel file that has none."""

@@ -1,4 +1,4 @@
-"""Has a model draft the spec of a file that has none."""
+"""The spec drafter: asks a model for a spec, checks it, and asks for repairs."""
 
 import ast
 from collections.abc import Callable

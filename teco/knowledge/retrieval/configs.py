@@ -1,9 +1,9 @@
-"""Which configs to try first on new shapes, from the trials of earlier runs.
+"""Predicts which configs to try first on new shapes, from the trials of earlier runs.
 
-Each config's loss against the best is a Gaussian process over shapes. Closeness of shapes misses the steps
-that decide most matches: a tile that overhangs a size, or a last wave of programs that leaves SMs idle.
-So all configs also share one linear term in those quantities. Nobody says which knob tiles which size:
-every pairing is offered, and the trials choose. The constants come from cross-validation on the training
+Each config's loss against the best is a Gaussian process over shapes. That alone misses the quantisation effects
+that decide most comparisons: a tile that overhangs a size, or a last wave of programs that leaves SMs idle.
+So all configs also share one linear term in those quantities. Which knob tiles which size is unknown, so
+every pairing is a feature, and the fit weighs them. The constants come from cross-validation on the training
 half of the shapes tables (docs/store.md).
 """
 
@@ -26,7 +26,7 @@ _NUMERIC_FAMILIES = ("tile_sizes", "warps_and_stages", "fixed_config")  # they l
 _LENGTH_SCALE = 8.0  # in doublings of a size
 _NOISE = 0.05
 _RIDGE = 1.0
-_FOREIGN_DISTANCE = 2.0  # of trials that are not trusted at all
+_FOREIGN_DISTANCE = 2.0  # added for trials from another GPU or Triton release, times (1 - trust)
 _NEIGHBOURS = 300
 _CANDIDATES = 48
 _PAIRED = 4  # how many sizes, and how many knobs, are tried against each other
@@ -34,7 +34,7 @@ _PAIRED = 4  # how many sizes, and how many knobs, are tried against each other
 
 @dataclass(frozen=True)
 class ConfigHistory:
-    """What is known of one kernel on one shape, GPU and Triton release."""
+    """The time of each config that was tried for one kernel on one shape, GPU and Triton release."""
 
     shape: Shape
     sm_count: int
@@ -52,18 +52,18 @@ def sm_count(gpu: str) -> int:
 
 
 def observe(runs: Sequence[tuple[RunRecord, float]]) -> list[ConfigHistory]:
-    """Takes runs of one kind of timing, each with its trust. Of two times of one thing, the first counts."""
+    """Pools the trials of runs of one kind of timing, each with its trust. A repeated trial keeps its first time."""
     pooled: dict[object, ConfigHistory] = {}
     for run, trust in runs:
-        sound = [each for each in run.attempts if each.trials and each.outcome in ("won", "no_gain")]
-        numeric = [each for each in sound if each.strategy.family in _NUMERIC_FAMILIES]
-        for attempt in numeric or sound:
+        correct = [each for each in run.attempts if each.trials and each.outcome in ("won", "no_gain")]
+        numeric = [each for each in correct if each.strategy.family in _NUMERIC_FAMILIES]
+        for attempt in numeric or correct:
             code = run.fingerprint if numeric else (run.run_id, attempt.strategy.name)
             trials = [(frozenset(each.config.items()), each.times) for each in attempt.trials]
             for index, case in enumerate(run.cases):
                 parts = (frozenset(part.items()) for part in vars(case.shape).values())
-                place = (code, run.gpu, run.triton_version, *parts)
-                seen = pooled.setdefault(place, ConfigHistory(case.shape, sm_count(run.gpu), trust))
+                identity = (code, run.gpu, run.triton_version, *parts)
+                seen = pooled.setdefault(identity, ConfigHistory(case.shape, sm_count(run.gpu), trust))
                 for key, times in trials:
                     time = times[index] if times else None
                     seen.ms.setdefault(key, time.ms if time else np.inf)
@@ -74,11 +74,11 @@ def rank_configs(seen: Sequence[ConfigHistory], shapes: Sequence[Shape], sms: in
     """The best on average, then whichever adds most on the shapes that the earlier ones serve badly."""
     if not seen or not shapes:
         return []
-    views = [_View(seen, shape) for shape in shapes]
-    candidates = _candidates(views)
+    neighbourhoods = [_Neighbourhood(seen, shape) for shape in shapes]
+    candidates = _candidates(neighbourhoods)
     if not candidates:
         return []
-    losses = np.array([view.predict(candidates, sms) for view in views])
+    losses = np.array([near.predict(candidates, sms) for near in neighbourhoods])
     served = np.full((len(shapes), 1), np.inf)
     chosen: list[int] = []
     while len(chosen) < min(count, len(candidates)):
@@ -103,7 +103,7 @@ def _describe(shape: Shape, like: Shape) -> tuple[dict[str, float], dict[int, ob
     return sizes, layouts
 
 
-class _View:
+class _Neighbourhood:
     """The observations nearest to one shape. That shape itself is the last row of each array."""
 
     def __init__(self, seen: Sequence[ConfigHistory], shape: Shape) -> None:
@@ -124,13 +124,15 @@ class _View:
         known = ~np.isnan(losses)
         # A config that was seldom tried is drawn toward the typical trial, not toward the best.
         typical = np.mean([sum(each.values()) / len(each) for each in self.losses])
-        steps = _steps(self.sizes, candidates, np.array([*(each.sm_count for each in self.seen), sms]))
+        features = _quantisation_features(
+            self.sizes, candidates, np.array([*(each.sm_count for each in self.seen), sms])
+        )
         covariance = self._covariance()
 
         columns_by_rows = defaultdict(list)
         for column in range(len(candidates)):
             columns_by_rows[tuple(np.flatnonzero(known[:, column]))].append(column)
-        width = steps.shape[-1]
+        width = features.shape[-1]
         gram, moment = _RIDGE * np.eye(width), np.zeros(width)
         smooth, unexplained = np.full(len(candidates), typical), np.zeros((len(candidates), width))
         for rows, columns in columns_by_rows.items():
@@ -138,13 +140,13 @@ class _View:
                 continue
             precision = np.linalg.inv(covariance[np.ix_(rows, rows)] + _NOISE * np.eye(len(rows)))
             weights = covariance[-1, rows] @ precision
-            offsets, terms = losses[np.ix_(rows, columns)] - typical, steps[np.ix_(rows, columns)]
+            offsets, terms = losses[np.ix_(rows, columns)] - typical, features[np.ix_(rows, columns)]
             flat = (len(rows) * len(columns), width)
             whitened = np.tensordot(precision, terms, axes=1).reshape(flat)
             gram += whitened.T @ terms.reshape(flat)
             moment += whitened.T @ offsets.ravel()
             smooth[columns] += weights @ offsets
-            unexplained[columns] = steps[-1, columns] - np.tensordot(weights, terms, axes=1)
+            unexplained[columns] = features[-1, columns] - np.tensordot(weights, terms, axes=1)
         return np.asarray(smooth + unexplained @ np.linalg.solve(gram, moment))
 
     def _covariance(self) -> Array:
@@ -153,19 +155,19 @@ class _View:
         return np.asarray(1 + np.exp(-distances / _LENGTH_SCALE))
 
 
-def _candidates(views: Sequence[_View]) -> list[Key]:
+def _candidates(neighbourhoods: Sequence[_Neighbourhood]) -> list[Key]:
     """The configs that did well near any of the shapes."""
-    merit: dict[Key, float] = defaultdict(float)
-    for view in views:
-        for place, losses in enumerate(view.losses):
-            closeness = 1 / (1 + place / _NEIGHBOURS)
+    scores: dict[Key, float] = defaultdict(float)
+    for near in neighbourhoods:
+        for rank, losses in enumerate(near.losses):
+            closeness = 1 / (1 + rank / _NEIGHBOURS)
             for key, loss in losses.items():
-                if (1 - loss) * closeness > merit[key]:
-                    merit[key] = (1 - loss) * closeness
-    return sorted((key for key in merit if key and merit[key]), key=lambda key: -merit[key])[:_CANDIDATES]
+                if (1 - loss) * closeness > scores[key]:
+                    scores[key] = (1 - loss) * closeness
+    return sorted((key for key in scores if key and scores[key]), key=lambda key: -scores[key])[:_CANDIDATES]
 
 
-def _steps(sizes: Array, candidates: Sequence[Key], sms: Array) -> Array:
+def _quantisation_features(sizes: Array, candidates: Sequence[Key], sms: Array) -> Array:
     """By shape, config and pairing: the logarithm of what rounding up to whole tiles or waves would cost."""
     configs = [dict(key) for key in candidates]
     names = sorted({name for config in configs for name in config if not name.endswith(("_warps", "_stages"))})
@@ -186,5 +188,5 @@ def _steps(sizes: Array, candidates: Sequence[Key], sms: Array) -> Array:
                     waves = np.ceil(exact[one]) * np.ceil(exact[other]) / (resident * sms[:, None])
                     yield np.log(np.ceil(waves) / waves)
 
-    steps = np.stack(list(terms()), axis=-1) if exact else np.zeros((len(sizes), len(candidates), 0))
-    return np.asarray(steps - steps.mean(axis=1, keepdims=True))
+    features = np.stack(list(terms()), axis=-1) if exact else np.zeros((len(sizes), len(candidates), 0))
+    return np.asarray(features - features.mean(axis=1, keepdims=True))

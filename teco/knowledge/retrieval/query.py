@@ -1,4 +1,4 @@
-"""A person's question to the store, and its answer."""
+"""Answers `teco query`: ranked results for a GPU and some tags, with starter ideas and notes."""
 
 import difflib
 from collections.abc import Sequence
@@ -27,8 +27,10 @@ class StarterIdea:
 
 @dataclass(frozen=True)
 class Answer:
+    """The result of `teco query`."""
+
     gpu: str
-    triton: str  # the release that evidence is compared with; empty when the store has no run to say
+    triton: str  # the release that evidence is compared with; empty if not given and the store has no runs
     tags: tuple[str, ...]
     results: tuple[RankedResult, ...]  # best first
     starter: tuple[StarterIdea, ...]

@@ -1,4 +1,4 @@
-"""The funnel: a hard filter on hardware, a composite score, then the ranking."""
+"""Ranks patterns, lessons and hypotheses: filters by hardware, scores, then sorts."""
 
 import math
 from collections import defaultdict
@@ -15,12 +15,12 @@ from teco.knowledge.storage.run_index import EVERY_RUN, GAIN_UNIT, RunDigest, Ru
 
 Basis = Literal["measured", "estimated", "observed", "untested"]  # observed: a fault, which needs no timing
 
-_UNRELATED = 0.05  # what a run counts for in a query none of whose tags it has
+_UNRELATED = 0.05  # the weight of a run that has none of the query's tags
 
 
 @dataclass(frozen=True)
 class Question:
-    """What is asked of the store: by tags, as a person does, or for a kernel."""
+    """A query to the store: by tags, as in `teco query`, or by a kernel's characteristics, as in a run."""
 
     gpu: str
     triton: str = ""
@@ -49,7 +49,7 @@ class ScoreFactors:
     success: float  # the share of wins or of supporting evidence, drawn toward a prior while there is little
     gain: float  # the share of the time that a win saves
     trust: float  # below 1 for evidence from another GPU or Triton release
-    advice: float  # below 1 once it has been followed in vain
+    advice: float  # below 1 once runs have followed it without gain
 
     @property
     def composite(self) -> float:
@@ -58,6 +58,8 @@ class ScoreFactors:
 
 @dataclass(frozen=True)
 class RankedResult:
+    """A pattern, lesson or hypothesis, with its score and the reasons for it."""
+
     path: str  # relative to the store
     score: float  # 0.5 and up with measured evidence, below 0.5 without
     kind: Literal["pattern", "lesson", "hypothesis"]
@@ -107,19 +109,19 @@ def rank(index: StoreIndex, question: Question, similar: Sequence[tuple[RunDiges
     }
     tallies = _tally_similar(similar, question) if question.kernel else _tally_tags(index.runs, question)
     results = [
-        *_patterns(index, tallies, question),
-        *filter(None, (_claim(path, claim, index.runs, question) for path, claim in claims.items())),
+        *_score_patterns(index, tallies, question),
+        *filter(None, (_score_claim(path, claim, index.runs, question) for path, claim in claims.items())),
     ]
     return sorted(results, key=lambda result: (-result.score, result.path))
 
 
 def advice_factor(path: str, runs: RunIndex, basis: Basis) -> tuple[float, list[str]]:
-    """Estimates have a say only about an item of which nothing was measured."""
+    """The penalty for advice that did not help, and its explanation. Estimates count only if nothing was measured."""
     for timing in ("measured",) if basis == "measured" else ("measured", "estimated"):
-        helped, in_vain = (runs.advice_count(path, timing, each) for each in ("helped", "did_not_help"))
-        if helped or in_vain:
-            said = f"helped in {helped} of {helped + in_vain} {timing} runs that followed it"
-            return (helped + 2) / (helped + in_vain + 2), [said]
+        helped, unhelpful = (runs.advice_count(path, timing, each) for each in ("helped", "did_not_help"))
+        if helped or unhelpful:
+            explanation = f"helped in {helped} of {helped + unhelpful} {timing} runs that followed it"
+            return (helped + 2) / (helped + unhelpful + 2), [explanation]
     return 1.0, []
 
 
@@ -157,7 +159,7 @@ def _tally_similar(similar: Sequence[tuple[RunDigest, float]], question: Questio
     return tallies
 
 
-def _patterns(index: StoreIndex, tallies: Tallies, question: Question) -> Iterator[RankedResult]:
+def _score_patterns(index: StoreIndex, tallies: Tallies, question: Question) -> Iterator[RankedResult]:
     for path, pattern in index.patterns().items():
         if not question.admits(pattern.gpu):
             continue
@@ -177,7 +179,7 @@ def _patterns(index: StoreIndex, tallies: Tallies, question: Question) -> Iterat
         why = [
             won + (" on similar kernels" if question.kernel else ""),
             *[f"a win is typically {gain:.2f}x ({basis})"] * bool(tally.wins),
-            *_elsewhere(question, {pattern.gpu}, tally.releases),
+            *_origin_notes(question, {pattern.gpu}, tally.releases),
             *advised,
         ]
         if measured and estimated:
@@ -188,22 +190,22 @@ def _patterns(index: StoreIndex, tallies: Tallies, question: Question) -> Iterat
         )  # fmt: skip
 
 
-def _claim(path: str, claim: Lesson | Hypothesis, runs: RunIndex, question: Question) -> RankedResult | None:
-    basis, evidence = _strongest(claim.evidence)
+def _score_claim(path: str, claim: Lesson | Hypothesis, runs: RunIndex, question: Question) -> RankedResult | None:
+    basis, evidence = _strongest_evidence(claim.evidence)
     supporting = {each.run: runs.get(each.run) for each in claim.evidence if each.supports and each.run}
     sources = list(filter(None, supporting.values()))
     match = claim_match(claim.conditions, sources, question)
-    places = {_place(each, supporting.get(each.run)) for each in evidence if each.supports}
-    gpus, releases = {gpu for gpu, _ in places if gpu}, {triton for _, triton in places if triton}
+    origins = {_gpu_and_release(each, supporting.get(each.run)) for each in evidence if each.supports}
+    gpus, releases = {gpu for gpu, _ in origins if gpu}, {triton for _, triton in origins if triton}
     about_speed = isinstance(claim, Hypothesis) or claim.kind == "speed"  # a wrong kernel is wrong anywhere
-    on_speed_elsewhere = about_speed and gpus and not claim.conditions.gpus and not any(map(question.admits, gpus))
-    if match is None or on_speed_elsewhere:
+    only_other_gpus = about_speed and gpus and not claim.conditions.gpus and not any(map(question.admits, gpus))
+    if match is None or only_other_gpus:
         return None
     wins = sum(each.supports for each in evidence)
     gains = [math.log(max(each.speedup, 1)) for each in evidence if each.supports and each.speedup]
     trusts = [
         (gpu_trust(question.gpu, gpu) if gpu and about_speed else 1) * triton_trust(question.triton, triton)
-        for gpu, triton in places
+        for gpu, triton in origins
     ]
     advice, advised = advice_factor(path, runs, basis)
     factors = ScoreFactors(
@@ -214,14 +216,14 @@ def _claim(path: str, claim: Lesson | Hypothesis, runs: RunIndex, question: Ques
         advice=advice,
     )
     support = f"supported by {wins} of {len(evidence)} {basis} findings" if evidence else "untested"
-    why = (support, *_elsewhere(question, gpus, releases), *advised)
+    why = (support, *_origin_notes(question, gpus, releases), *advised)
     kind: Literal["lesson", "hypothesis"] = "lesson" if isinstance(claim, Lesson) else "hypothesis"
     return RankedResult(
         path, _score(factors, basis), kind, claim.family, basis, len(evidence), wins, factors, why, claim.text
     )
 
 
-def _strongest(evidence: tuple[Evidence, ...]) -> tuple[Basis, list[Evidence]]:
+def _strongest_evidence(evidence: tuple[Evidence, ...]) -> tuple[Basis, list[Evidence]]:
     kinds: tuple[Basis, ...] = ("measured", "observed", "estimated")
     for basis in kinds:
         if found := [each for each in evidence if (each.timing or "observed") == basis]:
@@ -229,14 +231,14 @@ def _strongest(evidence: tuple[Evidence, ...]) -> tuple[Basis, list[Evidence]]:
     return "untested", []
 
 
-def _place(evidence: Evidence, run: RunDigest | None) -> tuple[str, str]:
+def _gpu_and_release(evidence: Evidence, run: RunDigest | None) -> tuple[str, str]:
     if run:
         return run.gpu, run.triton
     return evidence.gpu and normal_gpu(evidence.gpu), release(evidence.triton)
 
 
 def claim_match(conditions: Conditions, sources: list[RunDigest], question: Question) -> float | None:
-    """None where the conditions rule the claim out."""
+    """How well a claim fits the question, from 0 to 1, or None if its conditions rule it out."""
     tags = {normal_tag(tag) for tag in conditions.tags}
     if conditions.gpus and not question.all_gpus and question.gpu not in map(normal_gpu, conditions.gpus):
         return None
@@ -251,7 +253,7 @@ def claim_match(conditions: Conditions, sources: list[RunDigest], question: Ques
     return 1.0 if tags else SIMILAR
 
 
-def _elsewhere(question: Question, gpus: set[str], releases: set[str]) -> Iterator[str]:
+def _origin_notes(question: Question, gpus: set[str], releases: set[str]) -> Iterator[str]:
     if gpus and question.gpu not in gpus:
         yield f"from another GPU ({', '.join(sorted(gpus))})"
     if others := sorted(each for each in releases if triton_trust(question.triton, each) < 1):

@@ -1,4 +1,4 @@
-"""What a new run is told. Memory gets a small say, since much of it crowds out fresh ideas.
+"""Chooses what a new run gets from the store: only a little, since much advice crowds out the model's own ideas.
 
 Runs are passed newest first, and keep that order among equals.
 """
@@ -25,7 +25,7 @@ MAX_CONFIGS = 5
 MAX_WINNERS = 3
 MAX_OWN_RUNS = 2000  # read for their trials; the latest count
 MAX_SIMILAR_RUNS = 50
-_SUNK = 0.3  # the advice factor of an item that was followed five times and never helped
+_MIN_ADVICE_FACTOR = 0.3  # drops an item that was followed five times and never helped
 
 Loader = Callable[[RunDigest], RunRecord | None]
 
@@ -33,9 +33,9 @@ Loader = Callable[[RunDigest], RunRecord | None]
 def choose_advice(
     index: StoreIndex, question: Question, similar: Sequence[tuple[RunDigest, float]], findings: Sequence[Finding]
 ) -> tuple[Advice, ...]:
-    """Lessons and patterns take turns, one to a family. Untested ideas fill what room is left."""
+    """Lessons and patterns alternate, with one pattern per family. Untested ideas fill what room is left."""
     results = rank(index, question, similar)
-    useful = [each for each in results if each.factors.advice >= _SUNK]
+    useful = [each for each in results if each.factors.advice >= _MIN_ADVICE_FACTOR]
     claims = [each for each in useful if each.kind != "pattern" and 2 * each.wins >= each.attempts]
     patterns = [each for each in useful if each.kind == "pattern" and each.wins]
     ranked = [each for pair in zip_longest(claims, patterns) for each in pair if each]
@@ -66,7 +66,7 @@ def _untested(
         fit = len(tags.intersection(question.tags)) / (len(tags) + 1)
         fit += sum(1 + finding.severity for finding in findings if family in finding.families)
         factor, _ = advice_factor(path, index.runs, "untested")
-        if fit and factor >= _SUNK and family not in tried and path not in index.damaged:
+        if fit and factor >= _MIN_ADVICE_FACTOR and family not in tried and path not in index.damaged:
             text = one_line(pattern.text if pattern else entry.text, MAX_ADVICE_CHARACTERS)
             ideas.append((-fit * factor, family, Advice(path, f"{text} [untested on similar kernels]", family)))
     return (advice for _, _, advice in sorted(ideas))

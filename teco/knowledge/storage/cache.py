@@ -1,4 +1,4 @@
-"""What one machine keeps beside the store. Git ignores it, and deleting it loses no lesson or hypothesis."""
+"""A local cache inside the store's folder. Git ignores it, and deleting it loses no lesson or hypothesis."""
 
 import contextlib
 import hashlib

@@ -14,7 +14,7 @@ _CONFLICT = re.compile(r"(?:\A\ufeff?|[\r\n])<{7}(?:\s)")
 
 
 class DamagedFileError(Exception):
-    """A file cannot be understood. It is named, skipped and left alone."""
+    """A file cannot be understood. It is reported, skipped and left unchanged."""
 
 
 class NewerFormatError(InputError):

@@ -81,7 +81,7 @@ def new_pattern(family: str, gpu: str) -> MarkdownFile:
 
 
 def parse_claim(kind: type[ClaimT], path: Path, document: MarkdownFile) -> ClaimT:
-    """Forgives what people write: no front matter, any letter case, one word where a list belongs."""
+    """Accepts what people write by hand: no front matter, any letter case, one word where a list belongs."""
     fields = document.fields()
     check_format(path, fields.get("format_version", FORMAT_VERSION))
     fields["text"] = readable(document.body).strip()
@@ -109,9 +109,9 @@ def claim_fields(claim: Lesson | Hypothesis) -> dict[str, Any]:
     fields["evidence"] = [
         {name: value for name, value in item.items() if value not in (None, "")} for item in fields["evidence"]
     ]
-    # Lines that never change lie between the standing and the evidence, so git merges changes to each apart.
-    standing = {name: fields[name] for name in ("status", "verdict", "reason") if name in fields}
-    return {**standing, **fields, "format_version": FORMAT_VERSION}
+    # Lines that never change lie between the status and the evidence, so git merges their changes separately.
+    status = {name: fields[name] for name in ("status", "verdict", "reason") if name in fields}
+    return {**status, **fields, "format_version": FORMAT_VERSION}
 
 
 def checked_claim(claim: ClaimT) -> ClaimT:

@@ -1,6 +1,6 @@
-"""index.json: a digest of every file, so that only the files that changed are read again.
+"""index.json: a summary (digest) of every file in the store, so that only changed files are parsed again.
 
-It is a cache and no part of the format. Each entry is checked against its file's stamp on every use.
+It is a cache and no part of the format. On every use, each entry is checked against its file's stamp (see `_stamp`).
 """
 
 import json
@@ -23,8 +23,8 @@ from teco.records.files import is_partial, write_atomically
 from teco.records.text import one_line
 
 INDEX_NAME = "index.json"
-_TEXTS = ("patterns", "lessons", "hypotheses")
-_SUFFIXES = {"runs": ".json", **dict.fromkeys(_TEXTS, ".md")}
+_MARKDOWN_FOLDERS = ("patterns", "lessons", "hypotheses")
+_SUFFIXES = {"runs": ".json", **dict.fromkeys(_MARKDOWN_FOLDERS, ".md")}
 _LAYOUT = 2  # raise it whenever a digest or a claim's fields change, and every index is rebuilt
 
 
@@ -41,19 +41,21 @@ class SkippedFile:
 
 @dataclass
 class StoreIndex:
+    """The contents of index.json in memory, which `refresh` brings up to date with the files."""
+
     root: Path
     stamps: dict[str, int] = field(default_factory=dict)
     runs: RunIndex = field(default_factory=RunIndex)
-    digests: dict[str, dict[str, Any]] = field(default_factory=lambda: {folder: {} for folder in _TEXTS})
+    digests: dict[str, dict[str, Any]] = field(default_factory=lambda: {folder: {} for folder in _MARKDOWN_FOLDERS})
     damaged: dict[str, str] = field(default_factory=dict)
     # GPUs and families whose front matter may lag behind the runs. The next writer brings it up to date.
     outdated: set[tuple[str, str]] = field(default_factory=set)
     changed: bool = True  # since it was loaded or saved
-    leftovers: list[str] = field(default_factory=list)  # of writers that were killed, or are at work
+    leftovers: list[str] = field(default_factory=list)  # temporary files of writers, killed or still running
 
     @classmethod
     def load(cls, root: Path) -> "StoreIndex":
-        """What index.json holds, or an empty index if it is missing, broken or laid out otherwise."""
+        """What index.json holds, or an empty index if it is missing, broken or of another layout."""
         path = root / INDEX_NAME
         try:
             text = path.read_bytes()
@@ -61,8 +63,8 @@ class StoreIndex:
                 check_format(path, version[1].decode(), ", run `teco rebuild-index` to replace this cache")
         except (OSError, DamagedFileError):
             return cls(root)
-        head, *lines = text.split(b"\n")
-        if head != _head(memoryview(text)[len(head) + 1 :]) or not lines:
+        first_line, *lines = text.split(b"\n")
+        if first_line != _first_line(memoryview(text)[len(first_line) + 1 :]) or not lines:
             return cls(root)
         data = json.loads(lines[0].removeprefix(b'"summary":').removesuffix(b","))
         runs = RunIndex(
@@ -88,7 +90,7 @@ class StoreIndex:
         }
         parts = json.dumps(summary, separators=(",", ":")).encode(), b"\n,\n".join(self.runs.lines.values())
         content = b'"summary":%b,\n"runs":[\n%b\n]}\n' % parts
-        write_atomically(self.root / INDEX_NAME, _head(content) + b"\n" + content, durable=False)
+        write_atomically(self.root / INDEX_NAME, _first_line(content) + b"\n" + content, durable=False)
         self.changed = False
 
     def refresh(self) -> None:
@@ -147,7 +149,7 @@ class StoreIndex:
             self.damaged[path] = str(error)
         else:
             if isinstance(digest, RunDigest):
-                self._outdate(self.runs.get(digest.run_id), digest)  # it may take a copy's place
+                self._mark_outdated(self.runs.get(digest.run_id), digest)  # it may replace a copy of the same run
                 self.runs.add(digest)
             else:
                 self.digests[path.partition("/")[0]][path] = digest
@@ -158,7 +160,7 @@ class StoreIndex:
     def _forget(self, path: str) -> None:
         if run := self.runs.at(path):
             self.runs.remove(run)
-            self._outdate(run, self.runs.get(run.run_id))
+            self._mark_outdated(run, self.runs.get(run.run_id))
         if pattern := self.digests["patterns"].get(path):
             self.outdated.add((pattern[0], pattern[1]))
         elif key := path.startswith("patterns/") and pattern_key(path):  # a damaged one may be made anew
@@ -168,7 +170,7 @@ class StoreIndex:
             table.pop(path, None)
         self.changed = True
 
-    def _outdate(self, *runs: RunDigest | None) -> None:
+    def _mark_outdated(self, *runs: RunDigest | None) -> None:
         for run in filter(None, runs):
             self.outdated.update((family, run.gpu) for family, _, _ in run.attempts)
             self.outdated.update(filter(None, (pattern_key(advised) for advised, _ in run.advice)))
@@ -183,7 +185,7 @@ def _claim_values(digest: dict[str, Any]) -> dict[str, Any]:
     return digest | {"conditions": Conditions(**conditions), "evidence": evidence}
 
 
-def _head(content: bytes | memoryview) -> bytes:
+def _first_line(content: bytes | memoryview) -> bytes:
     return b'{"format_version": %d, "layout": %d, "checksum": %d,' % (FORMAT_VERSION, _LAYOUT, zlib.crc32(content))
 
 

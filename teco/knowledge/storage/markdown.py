@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import frontmatter
 import yaml
+from frontmatter.default_handlers import YAMLHandler
 
 from teco.knowledge.storage.files import DamagedFileError, check_format, read_text, readable, to_bytes
 
@@ -20,7 +20,7 @@ LIMIT_MB = 1
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 # The default delimiter misses a byte order mark, a lone CR and a closing `...`, and swallows blank lines of the body.
 _DELIMITER = re.compile(r"\A\ufeff?\s*---[ \t]*(?:\r\n|\r|\n)|(?<=[\r\n])(?:---|\.\.\.)[ \t]*(?:\r\n|\r|\n|\Z)")
-_HANDLER = frontmatter.YAMLHandler(_DELIMITER)
+_HANDLER = YAMLHandler(_DELIMITER)
 _KEY = re.compile(r"""["']?([^-\s"'#,\[\]{}].*?)["']?[ \t]*:(?:\s|\Z)""")
 _NO_BREAK_SPACE = re.compile("[\xa0\udca0]")  # as a character or a lone byte; YAML takes neither for a space
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -103,7 +103,7 @@ class MarkdownFile:
 
 
 class _TextLoader(_LOADER):  # type: ignore[misc, valid-type]
-    """The YAML loader behind `MarkdownFile.fields`. It reads events, as libyaml's composer crashes on deep nesting."""
+    """The YAML loader behind `MarkdownFile.fields`. It reads events, so that it can refuse aliases."""
 
     def __init__(self, header: str, strict: bool) -> None:
         super().__init__(header)

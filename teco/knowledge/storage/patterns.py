@@ -68,7 +68,7 @@ def front_matter(
 
 
 def has_news(fields: dict[str, Any]) -> bool:
-    """Whether front matter says enough to deserve a file."""
+    """Whether any run has tried the pattern or received it as advice. Until then it gets no file."""
     return bool(fields["run_count"]) or any(any(uses.values()) for uses in fields["as_advice"].values())
 
 

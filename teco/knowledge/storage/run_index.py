@@ -1,4 +1,4 @@
-"""The index's part about runs: a line for each, and running totals of them all.
+"""The run index, which is part of index.json: one JSON line for each run, and running totals over all of them.
 
 Parsing 10,000 lines takes longer than a query may. So totals are updated as runs come and go, and a
 line is parsed only when a search of its bytes says that it may be wanted.
@@ -15,11 +15,13 @@ from teco.knowledge.names import known_family, normal_gpu, normal_tag, release
 from teco.knowledge.schema import KernelCharacteristics, RunRecord, Weights
 from teco.records.timing import Timing
 
-EVERY_RUN = "*"  # stands where a tag would
+EVERY_RUN = "*"  # the key, among tags, of the count over all runs
 GAIN_UNIT = 1000  # totals are integers, so that taking a run out again is exact
 
 
 class RunDigest(NamedTuple):
+    """What the index keeps of a run: enough to rank it without reading its file."""
+
     time: str  # first, and of one width, so that lines sort by it
     run_id: str
     path: str
@@ -63,7 +65,7 @@ class RunDigest(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Of one family's attempts on one GPU, with one kind of timing and one Triton release."""
+    """Counts of one family's attempts on one GPU, with one kind of timing and one Triton release."""
 
     family: str
     gpu: str
@@ -82,13 +84,15 @@ def log_gain(speedup: float | None) -> int:
 
 @dataclass
 class RunIndex:
+    """The digests of all runs, parsed on demand, with totals by strategy family."""
+
     lines: dict[str, bytes] = field(default_factory=dict)  # by path
-    copies: dict[str, str] = field(default_factory=dict)  # the ids in files that have another name, by path
+    copies: dict[str, str] = field(default_factory=dict)  # by path, the run id of each file that is not named after it
     totals: dict[tuple[str, ...], Totals] = field(default_factory=dict)
     advice: dict[str, int] = field(default_factory=dict)  # by "path timing outcome"
 
     def __len__(self) -> int:
-        return len(self.lines) - len(self._shadowed())
+        return len(self.lines) - len(self._ignored_copies())
 
     def at(self, path: str) -> RunDigest | None:
         return RunDigest._make(json.loads(self.lines[path])) if path in self.lines else None
@@ -98,8 +102,8 @@ class RunIndex:
 
     def latest(self, *words: Any) -> Iterator[RunDigest]:
         """Newest first, leaving out runs whose digest holds none of `words`. Callers check the rest."""
-        shadowed, needles = self._shadowed(), [_json(word).strip(b"[]") for word in words]
-        lines = [line for path, line in self.lines.items() if path not in shadowed]
+        ignored, needles = self._ignored_copies(), [_json(word).strip(b"[]") for word in words]
+        lines = [line for path, line in self.lines.items() if path not in ignored]
         for line in sorted(lines, reverse=True):
             if not needles or any(map(line.__contains__, needles)):
                 yield RunDigest._make(json.loads(line))
@@ -127,7 +131,7 @@ class RunIndex:
             return own
         return min((path for path, held in self.copies.items() if held == run_id), default="")
 
-    def _shadowed(self) -> set[str]:
+    def _ignored_copies(self) -> set[str]:
         return {path for path, run_id in self.copies.items() if self._path_of(run_id) != path}
 
     def _count(self, run: RunDigest | None, sign: int) -> None:

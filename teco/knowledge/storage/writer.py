@@ -1,6 +1,6 @@
 """Changes to the store, made under its lock.
 
-Each file is replaced whole, and the truth (a run, a lesson) is written before what is derived from it.
+Each file is replaced whole, and a run or a lesson is written before what is derived from it.
 So a writer that is killed leaves only work that the next one notices and finishes.
 """
 
@@ -33,6 +33,8 @@ _GIT_FILES = {
 
 @dataclass(frozen=True)
 class StoreWriter:
+    """One write transaction: `prepare`, any number of changes, then `finish`, which updates patterns and index."""
+
     index: StoreIndex
     load: Callable[[RunDigest], RunRecord | None]
 
@@ -64,15 +66,15 @@ class StoreWriter:
         claim = _checked(claim)
         folder = "lessons" if isinstance(claim, Lesson) else "hypotheses"
         text = printable(claim.text).strip()
-        words = _words(text)
+        words = _normal_text(text)
         if not words:
             raise InputError("A lesson or hypothesis needs some text.")
         for path, known in self.index.digests[folder].items():
-            if _words(known["text"]) == words:
+            if _normal_text(known["text"]) == words:
                 path = self._survivor(path)
                 self.change_claim(path, claim.evidence)
                 return path
-        # The name depends on the words alone, so that two stores that learn the same thing agree on it.
+        # The name depends on the text alone, so that two stores that learn the same thing agree on it.
         slug = "-".join(re.findall(r"[a-z0-9]+", words)[:7])[:60] or "note"
         path = self._free_path(f"{folder}/{slug}-{hashlib.sha256(words.encode()).hexdigest()[:8]}", ".md")
         fields = formats.claim_fields(claim)
@@ -124,7 +126,7 @@ class StoreWriter:
             for path in paths:
                 try:
                     document = MarkdownFile.read(self.index.root / path)
-                except DamagedFileError:  # just now, by someone who takes no lock
+                except DamagedFileError:  # damaged just now, by an editor or by git, which take no lock
                     continue
                 if (updated := document.updated(fields)) != document:
                     self._write(path, updated.to_bytes())
@@ -155,6 +157,6 @@ def _checked(claim: Lesson | Hypothesis) -> Lesson | Hypothesis:
     return replace(valid, evidence=tuple(dict.fromkeys(valid.evidence)))
 
 
-def _words(text: str) -> str:
+def _normal_text(text: str) -> str:
     """The text without what does not change its meaning. Operators stay: `n < 16` is not `n > 16`."""
     return " ".join(text.casefold().split()).rstrip(".")

@@ -1,4 +1,4 @@
-"""The installed Triton's API, and what a text asks of it in vain."""
+"""The installed Triton's API, and the names and keywords that a text uses but the API lacks."""
 
 import ast
 import difflib
@@ -18,6 +18,8 @@ _CALL_WITH_KEYWORDS = re.compile(r"\b(?:tl|triton)\.[\w.]{1,80}\((?:[^()]|\([^()
 
 
 class InstalledApi:
+    """The names, signatures and docstrings of the Triton that the worker has installed."""
+
     def __init__(self, listing: TritonApi) -> None:
         self.version = listing.version
         self._names = listing.names
@@ -42,8 +44,8 @@ class InstalledApi:
         return [self._passage(name) for name in dict.fromkeys(_names_in(text)) if name in self._entries]
 
     def missing(self, text: str) -> list[MissingApi]:
-        """Names inside modules that the worker did not list get the benefit of the doubt."""
-        names = dict.fromkeys(_names_in(_without_remarks(text)))
+        """What the text uses and this Triton lacks. Names in modules that the worker did not list are not checked."""
+        names = dict.fromkeys(_names_in(_without_comments(text)))
         found = [*filter(None, map(self._missing_name, names)), *self._missing_keywords(text)]
         return list({each.name: each for each in found}.values())
 
@@ -58,11 +60,11 @@ class InstalledApi:
             if owner not in self._names:
                 break
             if part not in self._names[owner]:
-                return MissingApi(f"{owner}.{part}", self._near(owner, parts[-1]))
+                return MissingApi(f"{owner}.{part}", self._suggestions(owner, parts[-1]))
             owner = f"{owner}.{part}"
         return None
 
-    def _near(self, owner: str, word: str) -> tuple[str, ...]:
+    def _suggestions(self, owner: str, word: str) -> tuple[str, ...]:
         """The same name in another module, then similar names in this one."""
         moved = [name for name in (*self._entries, *self._names) if name.endswith(f".{word}")][:1]
         public = [name for name in self._names[owner] if not name.startswith("_")]
@@ -70,7 +72,7 @@ class InstalledApi:
 
     def _missing_keywords(self, text: str) -> Iterator[MissingApi]:
         for call in _calls(text):
-            entry = self._entries.get(_usual(ast.unparse(call.func)))
+            entry = self._entries.get(_canonical_name(ast.unparse(call.func)))
             if entry is None or entry.keywords is None:
                 continue
             for word in (keyword.arg for keyword in call.keywords):
@@ -82,23 +84,23 @@ def _closest(word: str, names: Iterable[str]) -> list[str]:
     return difflib.get_close_matches(word, sorted(names), n=3)
 
 
-def _usual(name: str) -> str:
+def _canonical_name(name: str) -> str:
     return re.sub(r"^libdevice\b", "tl.extra.libdevice", re.sub(r"^triton\.language\b", "tl", name))
 
 
 def _names_in(text: str) -> Iterator[str]:
     for name in _NAME.findall(text):
         if name.split(".")[1] not in _NOT_CODE and name.rpartition(".")[2] not in _NOT_CODE:
-            yield _usual(name)
+            yield _canonical_name(name)
 
 
-def _without_remarks(text: str) -> str:
-    """Working code may well have a loose name in a comment or a docstring."""
+def _without_comments(text: str) -> str:
+    """Working code may well mention a nonexistent name in a comment or a docstring."""
     return re.sub(r"(?s)\"\"\".*?\"\"\"|'''.*?'''|#[^\n]*", "", text) if "def " in text and parsed(text) else text
 
 
 def _calls(text: str) -> Iterator[ast.Call]:
-    """Of the text as code, or else of each call that stands in its prose."""
+    """The calls in the text if it is code, or else those that its prose quotes."""
     trees = [tree] if (tree := parsed(text)) else filter(None, map(parsed, _CALL_WITH_KEYWORDS.findall(text)))
     for each in trees:
         yield from (node for node in ast.walk(each) if isinstance(node, ast.Call) and _is_dotted(node.func))

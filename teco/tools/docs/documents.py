@@ -1,4 +1,4 @@
-"""Cuts Markdown, reST, HTML and Python files into passages that know where they stand. Nothing is run."""
+"""Splits Markdown, reST, HTML and Python files into passages, each with its file and line. Nothing is run."""
 
 import ast
 import os
@@ -21,6 +21,7 @@ MAX_TOTAL_MB = 20
 MAX_FILES = 2000
 _MAX_ENTRIES = 200_000  # of any kind, in the folders that are searched for documents
 _PASSAGE_CHARACTERS = 2500
+_NAME_CHARACTERS = 300
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 _UNDERLINE = re.compile(r"([=~^*#\"'+-])\1{2,}\s*")
 
@@ -34,7 +35,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Document:
-    name: str  # from the folder that the user named, so that it holds no path of this machine
+    name: str  # relative to the folder that the user named, so that the store gets no absolute path
     passages: tuple[Passage, ...]
 
 
@@ -66,7 +67,7 @@ def read_documents(paths: Sequence[Path], on_skip: Callable[[str], None]) -> dic
 
 def parsed(code: str) -> ast.Module | None:
     try:
-        with warnings.catch_warnings(action="ignore"):  # about another's escape sequences
+        with warnings.catch_warnings(action="ignore"):  # invalid escape sequences in third-party code
             return parse(textwrap.dedent(code))
     except (SyntaxError, ValueError, RecursionError, MemoryError, SystemError):
         return None
@@ -80,7 +81,7 @@ def _files_under(given: Path) -> Iterator[tuple[Path, str]]:
     if not root.is_dir():
         if not root.is_file() or root.suffix.lower() not in _READERS:
             raise InputError(f"{given} is not a {_KINDS} file ({', '.join(_READERS)})")
-        yield root, _shown(root.name)
+        yield root, one_line(root.name, _NAME_CHARACTERS)
         return
     entries = 0
     for folder, folders, names in os.walk(root):
@@ -89,11 +90,7 @@ def _files_under(given: Path) -> Iterator[tuple[Path, str]]:
             raise InputError(f"{given} holds more than {_MAX_ENTRIES:,} files; name a smaller folder")
         for path in (Path(folder, name) for name in sorted(names)):
             if path.suffix.lower() in _READERS and path.is_file():
-                yield path, _shown(str(path.relative_to(root.parent)))
-
-
-def _shown(name: str) -> str:
-    return one_line(name, 300)
+                yield path, one_line(str(path.relative_to(root.parent)), _NAME_CHARACTERS)
 
 
 def _read(path: Path, name: str) -> Document:
@@ -122,7 +119,7 @@ def _pieces(start: int, text: str, kind: str) -> Iterator[tuple[int, str]]:
         start, text = start + text[:end].count("\n"), text[end:]
 
 
-def _marked_up(text: str) -> Iterator[_Section]:
+def _markdown_or_rest(text: str) -> Iterator[_Section]:
     """Markdown and reST: a section starts at a `#` heading or an underlined one, outside fenced code."""
     lines = text.split("\n")
     start, fenced = 0, False
@@ -152,7 +149,7 @@ def _python(text: str) -> Iterator[_Section]:
             yield first, code, "code"
 
 
-class _Page(HTMLParser):
+class _HtmlSections(HTMLParser):
     _HIDDEN = frozenset({"script", "style", "nav", "footer", "title", "svg"})
     _BLOCKS = frozenset({"p", "div", "li", "tr", "pre", "dt", "dd", "br"})
 
@@ -177,7 +174,7 @@ class _Page(HTMLParser):
 
 
 def _html(text: str) -> Iterator[_Section]:
-    page = _Page()
+    page = _HtmlSections()
     try:
         page.feed(text)
         page.close()
@@ -189,7 +186,7 @@ def _html(text: str) -> Iterator[_Section]:
 
 _KINDS = "Markdown, reST, HTML or Python"
 _READERS: dict[str, Callable[[str], Iterator[_Section]]] = {
-    **dict.fromkeys((".md", ".markdown", ".rst", ".txt"), _marked_up),
+    **dict.fromkeys((".md", ".markdown", ".rst", ".txt"), _markdown_or_rest),
     **dict.fromkeys((".html", ".htm"), _html),
     ".py": _python,
 }

@@ -22,13 +22,13 @@ _MAX_QUERY_CHARACTERS = 400
 _RESULTS = 3
 _ANSWER_CHARACTERS = 2400  # the prompt cuts what is much longer
 _SATURATION, _LENGTH_PENALTY = 1.2, 0.5  # BM25's k1 and b
-_NAME_WEIGHT = 3.0  # of a word in a function's name, beside the same word in its text
+_NAME_WEIGHT = 3.0  # of a word in a function's name, relative to the same word in its text
 
 
 def docs_search(store: KnowledgeStore, pool: WorkerPool) -> Callable[[str], str]:
     """Reads nothing until the first query. Safe to share between threads, and never raises TecoError."""
     lock = threading.Lock()
-    index = functools.cache(lambda: _Library(InstalledApi.read(pool), _shelved(store)))
+    index = functools.cache(lambda: _SearchIndex(InstalledApi.read(pool), _cached_passages(store)))
 
     def search(query: str) -> str:
         with lock:
@@ -47,7 +47,7 @@ def shelve(store: KnowledgeStore, documents: Mapping[Path, Document]) -> None:
         cache.put(str(path), codec.dumps(document))
 
 
-def _shelved(store: KnowledgeStore) -> list[Passage]:
+def _cached_passages(store: KnowledgeStore) -> list[Passage]:
     documents = []
     for data in LocalCache(store.path, "documents").values():
         with contextlib.suppress(codec.DecodeError):
@@ -55,12 +55,14 @@ def _shelved(store: KnowledgeStore) -> list[Passage]:
     return [passage for document in sorted(documents, key=lambda each: each.name) for passage in document.passages]
 
 
-class _Library:
+class _SearchIndex:
+    """BM25 over passages, with a bonus for a match in a function's name."""
+
     def __init__(self, api: InstalledApi, studied: Sequence[Passage]) -> None:
         self._api = api
         self._passages = list({passage.text: passage for passage in [*api.passages(), *studied]}.values())
         self._counts = [Counter(_terms(passage.text)) for passage in self._passages]
-        self._spread = Counter(term for counts in self._counts for term in counts)
+        self._document_frequency = Counter(term for counts in self._counts for term in counts)
         self._mean_length = sum(counts.total() for counts in self._counts) / max(len(self._counts), 1)
 
     def answer(self, query: str) -> str:
@@ -69,7 +71,7 @@ class _Library:
         found = list(dict.fromkeys([*self._api.named_in(query), *self._ranked(terms)]))[:_RESULTS]
         room = _ANSWER_CHARACTERS
         for left, passage in zip(range(len(found), 0, -1), found, strict=True):
-            text = _gist(passage.text, terms, room * 3 // (left + 2))  # the better the match, the more room
+            text = _snippet(passage.text, terms, room * 3 // (left + 2))  # the better the match, the more room
             room -= len(text)
             if passage.kind != "api":
                 lacks = "".join(f"; this Triton has no {each.name}" for each in self._api.missing(passage.text)[:3])
@@ -78,15 +80,15 @@ class _Library:
         return "\n\n".join(lines) or f"Nothing in the documentation of Triton {self._api.version} matches."
 
     def _ranked(self, terms: Sequence[str]) -> list[Passage]:
-        rarity = {term: math.log(1 + len(self._counts) / (self._spread[term] + 0.5)) for term in terms}
+        idf = {term: math.log(1 + len(self._counts) / (self._document_frequency[term] + 0.5)) for term in terms}
         scored = []
         for number, (passage, counts) in enumerate(zip(self._passages, self._counts, strict=True)):
             shared = [term for term in terms if term in counts]
             damping = _SATURATION * (1 + _LENGTH_PENALTY * (counts.total() / self._mean_length - 1))
-            score = sum(rarity[term] * counts[term] * (_SATURATION + 1) / (counts[term] + damping) for term in shared)
+            score = sum(idf[term] * counts[term] * (_SATURATION + 1) / (counts[term] + damping) for term in shared)
             if passage.kind == "api":
                 *modules, name = passage.source.split(".")
-                covered = sum(rarity[term] * _letters_shared(term, name) / len(name) for term in terms)
+                covered = sum(idf[term] * _letters_shared(term, name) / len(name) for term in terms)
                 score += _NAME_WEIGHT * covered / len(modules)  # names deep in a module are seldom meant
             if score:
                 scored.append((-score, number))
@@ -107,7 +109,7 @@ def _letters_shared(term: str, name: str) -> int:
     return 3 if len(term) > 5 and name.startswith(term[:3]) else 0
 
 
-def _gist(text: str, terms: Sequence[str], limit: int) -> str:
+def _snippet(text: str, terms: Sequence[str], limit: int) -> str:
     """The start of a long text, and the later part that has most of the query's words."""
     if len(text) <= limit:
         return text

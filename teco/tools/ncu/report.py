@@ -1,4 +1,4 @@
-"""Reads a .ncu-rep through ncu, or its raw page as CSV without it."""
+"""Reads Nsight Compute counters from a .ncu-rep file, which needs ncu, or from a CSV export of its raw page."""
 
 import csv
 import io

@@ -52,7 +52,7 @@ def _read(file: Path) -> Iterator[OutputCode]:
             if is_log:
                 yield from _in_log(file, lines)
             else:
-                yield _limited(str(file), text.read(MAX_CODE_BYTES + 2).removeprefix("\ufeff"))
+                yield _size_checked(str(file), text.read(MAX_CODE_BYTES + 2).removeprefix("\ufeff"))
     except OSError as error:
         raise InputError(f"cannot read {file}: {(error.strerror or '').lower()}") from None
 
@@ -68,12 +68,12 @@ def _in_log(file: Path, lines: Iterable[str]) -> Iterator[OutputCode]:
             kept += [logged[1] or "\n"] if logged else []
         else:
             if start:
-                yield _limited(f"{file}:{start}", "".join(kept))
+                yield _size_checked(f"{file}:{start}", "".join(kept))
             traced, kept = bool(_TRACED.search(line)), []
             start = number if traced or (logged and logged[1].startswith("Output code:")) else 0
 
 
-def _limited(place: str, text: str) -> OutputCode:
+def _size_checked(place: str, text: str) -> OutputCode:
     if len(text) > MAX_CODE_BYTES and _KERNEL in text:
         raise InputError(f"{place}: the code is larger than the limit of {MAX_CODE_BYTES:,} bytes")
     return OutputCode(place, text)
