@@ -1,4 +1,4 @@
-"""The commands as functions. Each keyword is the flag of the same name."""
+"""The Python API: the commands as functions. Each keyword is the flag of the same name."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from teco.commands import check_and_profile
-from teco.evaluation.opening import EvaluatorSetup
+from teco.commands.check_and_profile import setup_from_flags
+from teco.commands.settings import settings_from_flags
 from teco.evaluation.runner.cluster import open_pool
 from teco.knowledge.location import locate_store
 from teco.knowledge.retrieval.query import Answer
@@ -20,7 +21,7 @@ from teco.orchestration.finishing.file_change import apply_result
 from teco.records.errors import InputError, TecoError, UncheckableError
 from teco.records.results import CheckResult, OptimizeResult, ProfileResult
 from teco.records.results import strict_json as to_json
-from teco.records.run.journal import RunSettings, given_settings
+from teco.records.run.journal import RunSettings
 
 __all__ = [
     "Answer",
@@ -74,8 +75,8 @@ def optimize(
     max_cost: float | None = None,
     max_tokens: int | None = None,
     max_minutes: float | None = None,
-    seed: int = 0,
-    recall: bool = True,
+    seed: int = RunSettings.seed,
+    recall: bool = RunSettings.recall,
     apply: bool = False,
     out: AnyPath | None = None,
     knowledge: AnyPath | None = None,
@@ -86,13 +87,8 @@ def optimize(
     _require_at_least(1, beam=beam, timeout=timeout, reply_tokens=reply_tokens)
     _require_at_least(0, iterations=iterations, trials=trials, seed=seed)
     _require_at_least(0, max_cost=max_cost, max_tokens=max_tokens, max_minutes=max_minutes)
-    converted = dict(
-        spec=str(Path(spec).resolve()) if spec else None,
-        command=_words(command, spec),
-        targets=(target,) if isinstance(target, str) else tuple(target),
-        python=os.fspath(python) if python else None,
-    )
-    settings = RunSettings(**given_settings(locals() | converted))
+    command, python = _words(command, spec), os.fspath(python) if python else None
+    settings = settings_from_flags(locals())
     with open_pool(settings.python, cluster) if cluster else contextlib.nullcontext() as pool:
         around = with_every_entry(runs.Services(_store(knowledge), _StatusOnly(on_status), pool))
         result = runs.optimize(Path(file), settings, around, out=_path(out))
@@ -111,10 +107,8 @@ def check(
     allow_lower_precision: bool = False,
     on_status: Status = _ignore,
 ) -> CheckResult:
-    """Whether the file is sound, or whether the candidate may replace it. A failed check is a result, not an error."""
-    setup = dataclasses.replace(
-        _setup(file, spec, command, target, gpu, python), allow_lower_precision=allow_lower_precision
-    )
+    """Checks the file, or whether the candidate can replace it. A failed check is a result, not an error."""
+    setup = setup_from_flags(file, spec, _words(command, spec), target, gpu, python, allow_lower_precision)
     return check_and_profile.check(setup, _path(candidate), on_status)
 
 
@@ -130,7 +124,8 @@ def profile(
     on_status: Status = _ignore,
 ) -> ProfileResult:
     """Times each case, and says why the kernel is slow."""
-    return check_and_profile.profile(_setup(file, spec, command, target, gpu, python), _path(keep_reports), on_status)
+    setup = setup_from_flags(file, spec, _words(command, spec), target, gpu, python)
+    return check_and_profile.profile(setup, _path(keep_reports), on_status)
 
 
 def query(
@@ -146,13 +141,6 @@ def query(
     _require_at_least(1, limit=limit)
     wanted = tags.split(",") if isinstance(tags, str) else tags
     return _store(knowledge).query(gpu, wanted, triton_version=triton, all_gpus=all_gpus, limit=limit)
-
-
-def _setup(
-    file: AnyPath, spec: AnyPath | None, command: Command, target: str | None, gpu: str | None, python: AnyPath | None
-) -> EvaluatorSetup:
-    executable = os.fspath(python) if python else None
-    return EvaluatorSetup(Path(file), _path(spec), gpu, executable, target=target, command=_words(command, spec))
 
 
 def _words(command: Command, spec: AnyPath | None) -> tuple[str, ...]:

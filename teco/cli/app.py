@@ -1,11 +1,13 @@
-"""Registers the commands, and turns errors into one message and an exit code."""
+"""The typer application: registers the commands, and turns errors into one message and an exit code."""
 
+import dataclasses
+import functools
 import inspect
 import itertools
 import json
 import sys
 from collections.abc import Callable
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -40,6 +42,25 @@ _CLASSES = dict.fromkeys(["optimize", "check", "profile"], TakesCommand)
 _OTHER_MEANINGS = {"query": {"gpu"}, "capture": {"out"}, "inductor": {"out"}, "report": {"out"}}
 _HELP = ["-h", "--help"]
 
+
+def _with_flags_expanded(command: Callable[..., None]) -> Callable[..., None]:
+    """typer makes one flag per parameter, so a parameter that is a dataclass of flags is replaced by its fields."""
+    own = inspect.signature(command).parameters
+    groups = {name: each.annotation for name, each in own.items() if dataclasses.is_dataclass(each.annotation)}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in own.items():
+        parameters += inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    vars(expanded)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+    return expanded
+
+
 # Plain help, as the boxed kind cuts long flags short.
 app = typer.Typer(
     no_args_is_help=True,
@@ -48,7 +69,7 @@ app = typer.Typer(
     context_settings={"help_option_names": _HELP},
 )
 for _name, _command in _COMMANDS.items():
-    app.command(_name, cls=_CLASSES.get(_name))(_command)
+    app.command(_name, cls=_CLASSES.get(_name))(_with_flags_expanded(_command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -66,8 +87,9 @@ def _teco(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """TECO makes a Triton kernel faster, shows that it is still right, and remembers what worked."""
-    settings = {name for command in (optimize.optimize, bench.bench) for name in inspect.signature(command).parameters}
+    """TECO makes a Triton kernel faster, checks that it is still correct, and remembers what worked."""
+    configurable = map(_with_flags_expanded, (optimize.optimize, bench.bench))
+    settings = {name for command in configurable for name in inspect.signature(command).parameters}
     defaults = project_defaults(settings - _NOT_SETTINGS)
     context.default_map = {
         command: {name: value for name, value in defaults.items() if name not in _OTHER_MEANINGS.get(command, ())}
@@ -88,9 +110,10 @@ def main() -> None:
 
 
 def _show_help(name: str) -> NoReturn:
-    """Apart from the other commands, as typer would load pydantic for their shared options, and take twice as long."""
+    """Builds only this command. With them all, typer loads pydantic and takes twice as long."""
+    command = _with_flags_expanded(_COMMANDS[name])
     alone = typer.Typer(add_completion=False, rich_markup_mode=None)
-    alone.command(cls=_CLASSES.get(name), context_settings={"help_option_names": _HELP})(_COMMANDS[name])
+    alone.command(cls=_CLASSES.get(name), context_settings={"help_option_names": _HELP})(command)
     sys.exit(alone(["--help"], prog_name=f"teco {name}"))
 
 

@@ -1,4 +1,4 @@
-"""`teco capture` and `teco inductor`: workloads from real programs."""
+"""The `teco capture` and `teco inductor` commands, which take workloads from real programs."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from teco.cli.options import GpuOption, JsonOption, PythonOption
-from teco.cli.output import console, print_json
+from teco.cli.output import VERDICT_EXIT_CODES, console, print_result
 
 if TYPE_CHECKING:
     from teco.records.results.capture import GeneratedWorkload
 
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
-
-_EXIT_CODES = {"pass": 0, "fail": 1, "unchecked": 3}
 
 
 def capture(
@@ -68,8 +66,7 @@ def inductor(
     from teco.report.generated import show_kernels
 
     if kernel is None:
-        listed = compiled.list_kernels(path)
-        print_json(listed) if as_json else show_kernels(console(), listed)
+        print_result(compiled.list_kernels(path), show_kernels, as_json=as_json)
     else:
         _show(compiled.extract(path, kernel, output, force=force, gpu=gpu, python=python, on_status=_status), as_json)
 
@@ -82,5 +79,5 @@ def _status(text: str) -> None:
 def _show(result: "GeneratedWorkload", as_json: bool) -> NoReturn:
     from teco.report.generated import show_generated
 
-    print_json(result) if as_json else show_generated(console(), result)
-    raise typer.Exit(2 if result.unfilled else _EXIT_CODES[result.verdict])
+    print_result(result, show_generated, as_json=as_json)
+    raise typer.Exit(2 if result.unfilled else VERDICT_EXIT_CODES[result.verdict])

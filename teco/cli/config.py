@@ -1,4 +1,4 @@
-"""Defaults from [tool.teco] in the nearest pyproject.toml that has it."""
+"""Flag defaults from [tool.teco], in the nearest pyproject.toml that has it."""
 
 import difflib
 import tomllib
@@ -36,7 +36,7 @@ def project_defaults(known: Collection[str]) -> dict[str, str]:
 def _read_table(file: Path) -> dict[str, object] | None:
     try:
         text = file.read_bytes().decode("utf-8-sig", errors="replace")
-        # Another project's broken file is none of our business.
+        # Another project's broken file is not an error here.
         table = tomllib.loads(text).get("tool", {}).get("teco") if "teco" in text else None
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"cannot read {file}: {error}") from None

@@ -1,4 +1,4 @@
-"""`teco query` and `teco rebuild-index`."""
+"""The `teco query` and `teco rebuild-index` commands."""
 
 import sys
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from teco.cli.options import JsonOption, KnowledgeOption
+from teco.cli.options import JsonOption, KnowledgeOption, open_store
 from teco.cli.output import console, print_json
 from teco.records.errors import InputError
 from teco.records.text import one_line
@@ -36,13 +36,11 @@ def query(
 
     Example: teco query a100 --tags attention,softmax
     """
-    from teco.knowledge.location import locate_store
     from teco.knowledge.names import release
-    from teco.knowledge.store import KnowledgeStore
 
     if triton is not None and "." not in release(triton):
         raise InputError(f"--triton takes a version such as 3.6, not '{one_line(triton, 40)}'.")
-    store = KnowledgeStore(locate_store(knowledge))
+    store = open_store(knowledge)
     wanted = [tag for group in tags or () for tag in group.split(",")]
     answer = store.query(gpu, wanted, triton_version=triton, all_gpus=all_gpus, limit=limit)
     _warn(answer.problems)
@@ -55,16 +53,13 @@ def query(
 
 
 def rebuild_index(knowledge: KnowledgeOption = None, as_json: JsonOption = False) -> None:
-    """Rebuild the store's index from its files.
+    """Rebuild the knowledge store's index from its files.
 
     The statistics of its patterns are brought up to date too.
 
     Example: teco rebuild-index --knowledge knowledge
     """
-    from teco.knowledge.location import locate_store
-    from teco.knowledge.store import KnowledgeStore
-
-    store = KnowledgeStore(locate_store(knowledge))
+    store = open_store(knowledge)
     contents = store.rebuild_index()
     _warn(contents.problems)
     if as_json:

@@ -1,40 +1,21 @@
-"""`teco reflect`, `teco learn` and `teco experiment`."""
+"""The `teco reflect`, `teco learn` and `teco experiment` commands."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from teco.cli.options import (
-    BaseUrlOption,
-    GpuOption,
-    JsonOption,
-    KnowledgeOption,
-    ModelOption,
-    PriceOption,
-    PythonOption,
-    ReplyTokensOption,
-    SpecOption,
-    TargetOption,
-    TimeoutOption,
-)
-from teco.cli.output import console, print_json
+from teco.cli import options
+from teco.cli.output import console, print_result
 
 if TYPE_CHECKING:
     from teco.commands.learning.reflect_and_learn import LearningServices
 
 
 def reflect(
-    model: ModelOption = None,
-    base_url: BaseUrlOption = None,
-    price: PriceOption = None,
-    timeout: TimeoutOption = None,
-    reply_tokens: ReplyTokensOption = None,
-    knowledge: KnowledgeOption = None,
-    as_json: JsonOption = False,
+    flags: options.ModelFlags, knowledge: options.KnowledgeOption = None, as_json: options.JsonOption = False
 ) -> None:
     """Draw lessons from the store's runs.
 
@@ -45,9 +26,9 @@ def reflect(
     from teco.commands.learning import reflect_and_learn
     from teco.report.learning import show_reflection
 
-    with _learning(knowledge, model, base_url, price, timeout, reply_tokens) as around:
-        result = reflect_and_learn.reflect(around)
-    print_json(result) if as_json else show_reflection(console(), result)
+    with _services(knowledge, flags) as services:
+        result = reflect_and_learn.reflect(services)
+    print_result(result, show_reflection, as_json=as_json)
 
 
 def learn(
@@ -55,45 +36,39 @@ def learn(
         list[Path] | None,
         typer.Argument(help="Markdown, reST, HTML or Python files, or folders. Default: the installed Triton's API."),
     ] = None,
-    python: PythonOption = None,
-    model: ModelOption = None,
-    base_url: BaseUrlOption = None,
-    price: PriceOption = None,
-    timeout: TimeoutOption = None,
-    reply_tokens: ReplyTokensOption = None,
-    knowledge: KnowledgeOption = None,
-    as_json: JsonOption = False,
+    *,
+    python: options.PythonOption = None,
+    flags: options.ModelFlags,
+    knowledge: options.KnowledgeOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
-    """Study documentation and kernels into hypotheses.
+    """Extract hypotheses from documentation and kernels.
 
-    It also names the API that they use and the installed Triton lacks.
+    It also lists any API that they use but the installed Triton lacks.
 
     Example: teco learn triton/python/tutorials
     """
     from teco.commands.learning import reflect_and_learn
     from teco.report.learning import show_study
 
-    with _learning(knowledge, model, base_url, price, timeout, reply_tokens) as around:
-        result = reflect_and_learn.learn(around, paths or (), python)
-    print_json(result) if as_json else show_study(console(), result)
+    with _services(knowledge, flags) as services:
+        result = reflect_and_learn.learn(services, paths or (), python)
+    print_result(result, show_study, as_json=as_json)
 
 
 def experiment(
-    file: Annotated[Path | None, typer.Argument(help="The kernel to test on. Default: one of an earlier run.")] = None,
+    file: Annotated[Path | None, typer.Argument(help="The kernel to test on. Default: an earlier run's.")] = None,
     hypothesis: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Test this one of the store's. Default: the most useful.")
+        str | None, typer.Option(metavar="PATH", help="The stored hypothesis to test. Default: the most useful.")
     ] = None,
-    spec: SpecOption = None,
-    gpu: GpuOption = None,
-    python: PythonOption = None,
-    model: ModelOption = None,
-    base_url: BaseUrlOption = None,
-    price: PriceOption = None,
-    timeout: TimeoutOption = None,
-    reply_tokens: ReplyTokensOption = None,
-    knowledge: KnowledgeOption = None,
-    as_json: JsonOption = False,
-    target: TargetOption = None,
+    *,
+    spec: options.SpecOption = None,
+    gpu: options.GpuOption = None,
+    python: options.PythonOption = None,
+    flags: options.ModelFlags,
+    knowledge: options.KnowledgeOption = None,
+    as_json: options.JsonOption = False,
+    target: options.TargetOption = None,
 ) -> None:
     """Test a hypothesis by changing one factor of a kernel.
 
@@ -104,32 +79,20 @@ def experiment(
     from teco.commands.learning import experiment
     from teco.report.learning import show_experiment
 
-    with _learning(knowledge, model, base_url, price, timeout, reply_tokens) as around:
+    with _services(knowledge, flags) as services:
         result = experiment.experiment(
-            around, file, spec=spec, gpu=gpu, python=python, hypothesis=hypothesis, target=target
+            services, file, spec=spec, gpu=gpu, python=python, hypothesis=hypothesis, target=target
         )
-    print_json(result) if as_json else show_experiment(console(), result)
+    print_result(result, show_experiment, as_json=as_json)
 
 
 @contextlib.contextmanager
-def _learning(
-    knowledge: Path | None,
-    model: str | None,
-    base_url: str | None,
-    price: str | None,
-    timeout: float | None,
-    reply_tokens: int | None,
-) -> Iterator["LearningServices"]:
+def _services(knowledge: Path | None, flags: options.ModelFlags) -> Iterator["LearningServices"]:
     from teco.commands.learning.reflect_and_learn import LearningServices
-    from teco.knowledge.location import locate_store
-    from teco.knowledge.store import KnowledgeStore
+    from teco.commands.settings import settings_from_flags
     from teco.orchestration.model_connection import model_settings
-    from teco.records.run.journal import RunSettings
     from teco.report.progress import Progress
 
-    store, own = KnowledgeStore(locate_store(knowledge)), RunSettings(model=model, base_url=base_url, price=price)
-    chosen = model_settings(
-        dataclasses.replace(own, timeout=timeout or own.timeout, reply_tokens=reply_tokens or own.reply_tokens)
-    )
+    store, settings = options.open_store(knowledge), model_settings(settings_from_flags(vars(flags)))
     with Progress(console(stderr=True)) as progress:
-        yield LearningServices(store, chosen, progress.status)
+        yield LearningServices(store, settings, progress.status)

@@ -1,4 +1,4 @@
-"""`teco mcp` and `teco doctor`."""
+"""The `teco mcp` and `teco doctor` commands."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,26 +6,24 @@ from typing import Annotated
 import typer
 
 from teco.cli import options
-from teco.cli.output import console, print_json
+from teco.cli.output import console, print_result
 
 
 def mcp(
-    gpu: options.GpuOption = None,
-    python: options.PythonOption = None,
-    allow_lower_precision: options.LowerPrecisionOption = None,
+    flags: options.EvaluationFlags,
     out: Annotated[
         Path | None, options.setting("OUT", "Where each run's folder goes. Default: teco-out.", metavar="DIR")
     ] = None,
     knowledge: options.KnowledgeOption = None,
 ) -> None:
-    """Be a coding agent's evaluator and memory, over MCP.
+    """Serve TECO's tools to a coding agent, over MCP.
 
     Example: claude mcp add teco -- teco mcp
     """
+    from teco.commands.settings import settings_from_flags
     from teco.mcp.server import serve
-    from teco.records.run.journal import RunSettings
 
-    serve(RunSettings(gpu=gpu, python=python, allow_lower_precision=bool(allow_lower_precision)), knowledge, out)
+    serve(settings_from_flags(vars(flags)), knowledge, out)
 
 
 def doctor(
@@ -35,7 +33,7 @@ def doctor(
     knowledge: options.KnowledgeOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Try the setup, and give each problem its fix.
+    """Check the setup, and say how to fix each problem.
 
     Exit codes: 0 TECO can run, perhaps with warnings; 1 there is a problem.
 
@@ -47,5 +45,5 @@ def doctor(
 
     with Progress(console(stderr=True)) as progress:
         result = examine_setup(python, model, base_url, knowledge, progress.status)
-    print_json(result) if as_json else show_doctor(console(), result)
+    print_result(result, show_doctor, as_json=as_json)
     raise typer.Exit(int(not result.ok))

@@ -1,4 +1,4 @@
-"""`teco notebook`."""
+"""The `teco notebook` command."""
 
 import importlib.util
 import os
@@ -21,7 +21,7 @@ def notebook(
     headless: Annotated[bool, typer.Option("--headless", help="Print the address, and open no browser.")] = False,
     knowledge: KnowledgeOption = None,
 ) -> None:
-    """Explore the store in a marimo notebook.
+    """Explore the knowledge store in a marimo notebook.
 
     It shows runs, patterns, lessons and the learning curve, and is served to this machine only.
 

@@ -1,12 +1,26 @@
-"""Options that several commands share. A flag beats a TECO_* variable, which beats [tool.teco]."""
+"""The flags that several commands share. A flag overrides a TECO_* variable, which overrides [tool.teco].
 
+A flag that feeds RunSettings defaults to None, meaning not given: RunSettings has the real defaults.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from teco.records.errors import InputError, TecoError
+
+if TYPE_CHECKING:
+    from teco.knowledge.store import KnowledgeStore
+
+
+def open_store(knowledge: Path | None) -> "KnowledgeStore":
+    from teco.knowledge.location import locate_store
+    from teco.knowledge.store import KnowledgeStore
+
+    return KnowledgeStore(locate_store(knowledge))
 
 
 def gpu_names(incomplete: str) -> list[str]:
@@ -16,11 +30,8 @@ def gpu_names(incomplete: str) -> list[str]:
 
 
 def run_ids(incomplete: str) -> list[str]:
-    from teco.knowledge.location import locate_store
-    from teco.knowledge.store import KnowledgeStore
-
     try:
-        names = ["latest", *(run.run_id for run in KnowledgeStore(locate_store(None)).runs(30))]
+        names = ["latest", *(run.run_id for run in open_store(None).runs(30))]
     except TecoError:
         return []
     return [name for name in names if name.startswith(incomplete)]
@@ -43,34 +54,35 @@ class TakesCommand(TyperCommand):
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
 
+def setting(variable: str, help: str, **details: Any) -> Any:
+    """A flag that the environment variable TECO_`variable` also sets."""
+    return typer.Option(envvar=f"TECO_{variable}", help=help, show_default=False, **details)
+
+
 CommandOption = Annotated[list[str] | None, typer.Option("--command", hidden=True)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document; all else goes to stderr.")]
 KnowledgeOption = Annotated[
     Path | None,
-    typer.Option(
-        "--knowledge",
-        envvar="TECO_KNOWLEDGE",
-        metavar="DIR",
-        help="The store. Default: ./knowledge if it is one, else your data folder.",
+    setting(
+        "KNOWLEDGE", "The knowledge store. Default: ./knowledge if it is one, else your data folder.", metavar="DIR"
     ),
 ]
 SpecOption = Annotated[
-    Path | None,
-    typer.Option(envvar="TECO_SPEC", metavar="FILE", help="A file that defines `target`, `cases` and `inputs`."),
+    Path | None, setting("SPEC", "A file that defines `target`, `cases` and `inputs`.", metavar="FILE")
 ]
 TargetOption = Annotated[str | None, typer.Option(metavar="NAME", help="The entry point, if the file has several.")]
 GpuOption = Annotated[
     str | None,
-    typer.Option(
-        envvar="TECO_GPU",
+    setting(
+        "GPU",
+        "Such as h100 or rtx-4090. Default: the installed GPU, else a100-sxm4-80gb. One that is not installed is "
+        "simulated (a virtual GPU), and its times are estimates.",
         metavar="NAME",
-        help="Such as h100 or rtx-4090. Default: the installed GPU, else a100-sxm4-80gb. Any other is virtual.",
         autocompletion=gpu_names,
     ),
 ]
 PythonOption = Annotated[
-    str | None,
-    typer.Option(envvar="TECO_PYTHON", metavar="EXE", help="Run kernels in this Python, with its torch and Triton."),
+    str | None, setting("PYTHON", "Run kernels in this Python, with its torch and Triton.", metavar="EXE")
 ]
 LowerPrecisionOption = Annotated[
     bool | None,
@@ -80,28 +92,37 @@ LowerPrecisionOption = Annotated[
         help="Accept narrower casts, accumulators and dots than the original's.",
     ),
 ]
-OutOption = Annotated[
-    Path | None, typer.Option(envvar="TECO_OUT", metavar="DIR", help="Where results go. Default: teco-out/RUN_ID.")
-]
+OutOption = Annotated[Path | None, setting("OUT", "Where results go. Default: teco-out/RUN_ID.", metavar="DIR")]
 VerboseOption = Annotated[
     bool, typer.Option("--verbose", "-v", envvar="TECO_VERBOSE", help="Show the agent's steps and every trial.")
 ]
-
-
-def setting(variable: str, help: str, **details: Any) -> Any:
-    return typer.Option(envvar=f"TECO_{variable}", help=help, show_default=False, **details)
-
-
-ModelOption = Annotated[str | None, setting("MODEL", "Without one, only built-in rules are used.", metavar="NAME")]
+ModelOption = Annotated[
+    str | None, setting("MODEL", "The LLM. Without one, only built-in rules are used.", metavar="NAME")
+]
 BaseUrlOption = Annotated[
-    str | None,
-    setting("BASE_URL", "Any OpenAI-compatible endpoint. The key is OPENAI_API_KEY.", metavar="URL"),
+    str | None, setting("BASE_URL", "Any OpenAI-compatible endpoint. The key is OPENAI_API_KEY.", metavar="URL")
 ]
 PriceOption = Annotated[
-    str | None,
-    setting("PRICE", "Dollars per million tokens, if TECO does not know them.", metavar="IN,OUT"),
+    str | None, setting("PRICE", "Dollars per million tokens, if TECO does not know them.", metavar="IN,OUT")
 ]
-TimeoutOption = Annotated[float | None, setting("TIMEOUT", "Seconds for one call. Default: 300.", min=1)]
+TimeoutOption = Annotated[float | None, setting("TIMEOUT", "Seconds for one model call. Default: 300.", min=1)]
 ReplyTokensOption = Annotated[
-    int | None, setting("REPLY_TOKENS", "Longest reply, reasoning included. Default: 16384.", min=16)
+    int | None, setting("REPLY_TOKENS", "Longest model reply, reasoning included. Default: 16384.", min=16)
 ]
+
+
+# A command takes a group of flags as one parameter, which app.py expands into the group's fields.
+@dataclass(frozen=True)
+class EvaluationFlags:
+    gpu: GpuOption = None
+    python: PythonOption = None
+    allow_lower_precision: LowerPrecisionOption = None
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: ModelOption = None
+    base_url: BaseUrlOption = None
+    price: PriceOption = None
+    timeout: TimeoutOption = None
+    reply_tokens: ReplyTokensOption = None

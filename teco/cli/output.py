@@ -1,10 +1,14 @@
-"""Where a command's words go."""
+"""Where a command's output goes: the terminal, or JSON on stdout."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+VERDICT_EXIT_CODES = {"pass": 0, "fail": 1, "unchecked": 3}
+_Result = TypeVar("_Result")
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -18,3 +22,10 @@ def print_json(record: Any) -> None:
     from teco.records.results import strict_json
 
     print(json.dumps(strict_json(record), indent=2))
+
+
+def print_result(result: _Result, show: Callable[["Console", _Result], None], *, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        show(console(), result)

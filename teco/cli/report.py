@@ -1,12 +1,12 @@
-"""`teco report` and `teco runs`."""
+"""The `teco report` and `teco runs` commands."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from teco.cli.options import JsonOption, KnowledgeOption, run_ids
-from teco.cli.output import console, print_json
+from teco.cli.options import JsonOption, KnowledgeOption, open_store, run_ids
+from teco.cli.output import console, print_json, print_result
 from teco.records.text import printable
 
 
@@ -26,7 +26,7 @@ def report(
     knowledge: KnowledgeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a page on a run or a bench, or a PR summary.
+    """Write an HTML report or PR summary of a run or bench.
 
     \b
     Example:
@@ -34,10 +34,8 @@ def report(
       teco report latest --markdown | gh pr comment --body-file -
     """
     from teco.commands.report import write_report
-    from teco.knowledge.location import locate_store
-    from teco.knowledge.store import KnowledgeStore
 
-    result = write_report(run, KnowledgeStore(locate_store(knowledge)), out, markdown=markdown)
+    result = write_report(run, open_store(knowledge), out, markdown=markdown)
     if as_json:
         print_json(result)
     elif result.text is not None:
@@ -60,15 +58,10 @@ def runs(
       teco runs --limit 5
     """
     from teco.commands.report import list_runs
-    from teco.knowledge.location import locate_store
-    from teco.knowledge.store import KnowledgeStore
     from teco.report.runs import show_runs
 
-    store = KnowledgeStore(locate_store(knowledge))
+    store = open_store(knowledge)
     listed = list_runs(store, limit)
     for problem in store.problems():
         console(stderr=True).print(f"Skipped {problem}", soft_wrap=True)
-    if as_json:
-        print_json(listed)
-    else:
-        show_runs(console(), listed)
+    print_result(listed, show_runs, as_json=as_json)

@@ -1,7 +1,8 @@
 """`check` and `profile`: look at a kernel without changing it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from os import PathLike, fspath
 from pathlib import Path
 
 from teco.evaluation.evaluator import Evaluator
@@ -29,6 +30,26 @@ _ORIGINS = {
     "command": "the command",
     "tritonbench": "TritonBench's performance script, with the file's own test as checks",
 }
+
+
+def setup_from_flags(
+    file: str | PathLike[str],
+    spec: str | PathLike[str] | None,
+    command: Sequence[str] | None,
+    target: str | None,
+    gpu: str | None,
+    python: str | PathLike[str] | None,
+    allow_lower_precision: bool | None = None,
+) -> EvaluatorSetup:
+    return EvaluatorSetup(
+        file=Path(file),
+        spec=Path(spec) if spec and not command else None,  # a command overrides TECO_SPEC
+        gpu=gpu,
+        python=fspath(python) if python else None,
+        allow_lower_precision=bool(allow_lower_precision),
+        target=target,
+        command=tuple(command or ()),
+    )
 
 
 def check(

@@ -1,6 +1,5 @@
-"""The tools. Their docstrings are what the agent reads. All but the SDK is imported late, to start quickly."""
+"""The MCP server's tools. The agent reads their docstrings. Heavy modules are imported late, for a quick start."""
 
-import dataclasses
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -9,6 +8,7 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
+from teco.commands.settings import settings_from_flags
 from teco.mcp.calls import ProgressReporter, SessionHolder
 from teco.records.run.journal import RunSettings
 from teco.records.run.strategy import Strategy
@@ -33,21 +33,18 @@ Trials = Annotated[int | None, Field(ge=0, le=1000, description="For the tuner. 
 
 
 class Tools:
-    """`defaults` are the server's own flags."""
+    """The MCP tools, one method each. `defaults` come from the server's own flags."""
 
     def __init__(self, desk: SessionHolder, defaults: RunSettings, out: Path | None) -> None:
-        self._desk, self._defaults, self._out = desk, defaults, out
+        self._run, self._defaults, self._out = desk.call, defaults, out
 
     async def inspect(self, call: Call, file: File, spec: Spec = None, gpu: Gpu = None, target: Target = None) -> str:
         """Start a run. Gives its id, the launch chain, the original's times and diagnosis, what earlier runs learned,
         the source to rewrite and the rules that rewrites must keep."""
-        settings = dataclasses.replace(
-            self._defaults,
-            spec=str(Path(spec).resolve()) if spec else None,
-            gpu=gpu or self._defaults.gpu,
-            targets=(target,) if target else (),
+        settings = settings_from_flags(dict(spec=spec, gpu=gpu or None, target=target or None), self._defaults)
+        return await self._run(
+            call, lambda session, progress: session.inspect(Path(file), settings, self._out, progress)
         )
-        return await self._desk.call(call, lambda bench, seen: bench.inspect(Path(file), settings, self._out, seen))
 
     async def submit(
         self,
@@ -64,34 +61,34 @@ class Tools:
         """Check a rewrite against the original, and if it passes, tune and time it. Gives the verdict with its
         reasons, the speedup on each case, and what still holds it back."""
         strategy = Strategy(one_line(name, 60), family, one_line(idea, 1000), 0.5, tuple(cases or ()))
-        return await self._desk.call(
-            call, lambda bench, seen: bench.submit(run_id, strategy, code, parent, trials, seen)
+        return await self._run(
+            call, lambda session, progress: session.submit(run_id, strategy, code, parent, trials, progress)
         )
 
     async def tune(self, call: Call, run_id: RunId, candidate: str | None = None, trials: Trials = None) -> str:
         """Search more block sizes, warps and stages for a candidate. Without one, try TECO's built-in strategies."""
-        return await self._desk.call(call, lambda bench, seen: bench.tune(run_id, candidate, trials, seen))
+        return await self._run(call, lambda session, progress: session.tune(run_id, candidate, trials, progress))
 
     async def candidates(self, call: Call, run_id: RunId) -> str:
         """List a run's candidates with their verdicts and speedups, also those whose call timed out."""
-        return await self._desk.call(call, lambda bench, _: bench.candidates(run_id))
+        return await self._run(call, lambda session, _: session.candidates(run_id))
 
     async def source(self, call: Call, run_id: RunId, candidate: str | None = None) -> str:
         """A candidate's code with the tuner's numbers, or the original's. Reasons and findings name its lines."""
-        return await self._desk.call(call, lambda bench, _: bench.source(run_id, candidate))
+        return await self._run(call, lambda session, _: session.source(run_id, candidate))
 
     async def emit(self, call: Call, run_id: RunId) -> str:
         """Put the winners through every check, write the module, its patch and its test, and store the run. The kernel
         file is not changed. More candidates may follow, and then another `emit`."""
-        return await self._desk.call(call, lambda bench, seen: bench.emit(run_id, seen))
+        return await self._run(call, lambda session, progress: session.emit(run_id, progress))
 
     async def profile(self, call: Call, file: File, spec: Spec = None, gpu: Gpu = None, target: Target = None) -> str:
         """Time each case of a kernel file, with each launch's resources and a diagnosis. It starts no run."""
 
-        def work(bench: "McpSession", seen: ProgressReporter) -> Any:
-            return bench.profile(self._setup(file, spec, gpu, target), seen)
+        def work(session: "McpSession", progress: ProgressReporter) -> Any:
+            return session.profile(self._setup(file, spec, gpu, target), progress)
 
-        return await self._desk.call(call, work)
+        return await self._run(call, work)
 
     async def check(
         self,
@@ -104,15 +101,15 @@ class Tools:
     ) -> str:
         """Say whether a kernel file is sound, or whether another file may replace it. It starts no run."""
 
-        def work(bench: "McpSession", seen: ProgressReporter) -> Any:
+        def work(session: "McpSession", progress: ProgressReporter) -> Any:
             candidate = Path(candidate_file) if candidate_file else None
-            return bench.check(self._setup(file, spec, gpu, target), candidate, seen)
+            return session.check(self._setup(file, spec, gpu, target), candidate, progress)
 
-        return await self._desk.call(call, work)
+        return await self._run(call, work)
 
     async def query_knowledge(self, call: Call, gpu: str, tags: list[str] | None = None) -> str:
         """Rank the stored patterns and lessons for a GPU. Tags say what the kernel is like: attention, softmax."""
-        return await self._desk.call(call, lambda bench, _: bench.store.query(gpu, tags or ()))
+        return await self._run(call, lambda session, _: session.store.query(gpu, tags or ()))
 
     async def record_lesson(
         self,
@@ -125,30 +122,29 @@ class Tools:
     ) -> str:
         """Keep a lesson for later runs. Gives its path in the store. Results need none: `emit` stores them."""
 
-        def work(bench: "McpSession", _: ProgressReporter) -> str:
+        def work(session: "McpSession", _: ProgressReporter) -> str:
             from teco.knowledge.claims import Lesson
 
             lesson = Lesson(text=text, kind=kind, family=family, author="a model, through MCP")
-            return bench.record_lesson(run_id, lesson, tags or ())
+            return session.record_lesson(run_id, lesson, tags or ())
 
-        return await self._desk.call(call, work)
+        return await self._run(call, work)
 
     async def search_docs(self, call: Call, query: str) -> str:
         """Search the installed Triton's API, and the documents that `teco learn` has studied."""
-        return await self._desk.call(call, lambda bench, _: bench.search_docs(query))
+        return await self._run(call, lambda session, _: session.search_docs(query))
 
     def _setup(self, file: str, spec: str | None, gpu: str | None, target: str | None) -> "EvaluatorSetup":
-        from teco.evaluation.opening import EvaluatorSetup
+        from teco.commands.check_and_profile import setup_from_flags
 
         own = self._defaults
-        setup = EvaluatorSetup(Path(file), Path(spec) if spec else None, gpu or own.gpu, own.python, target=target)
-        return dataclasses.replace(setup, allow_lower_precision=own.allow_lower_precision)
+        return setup_from_flags(file, spec, (), target, gpu or own.gpu, own.python, own.allow_lower_precision)
 
 
 def serve(defaults: RunSettings, knowledge: Path | None, out: Path | None) -> None:
-    """Until stdin closes."""
-    desk = SessionHolder(knowledge, defaults.python)
-    tools = Tools(desk, defaults, out)
+    """Runs the server until stdin closes."""
+    holder = SessionHolder(knowledge, defaults.python)
+    tools = Tools(holder, defaults, out)
     server = MCPServer("teco", instructions=_INSTRUCTIONS, version=version("teco"), log_level="WARNING")
     # Any tool that loads a kernel runs its code, so few are read-only.
     for tool in (tools.inspect, tools.profile, tools.check, tools.submit, tools.tune, tools.emit, tools.record_lesson):
@@ -158,4 +154,4 @@ def serve(defaults: RunSettings, knowledge: Path | None, out: Path | None) -> No
     try:
         server.run("stdio")
     finally:
-        desk.close()
+        holder.close()
