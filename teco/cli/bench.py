@@ -72,7 +72,7 @@ def bench(
         result = Bench(paths, settings, folder, store, pool, progress).run(jobs=jobs, retry_failed=retry_failed)
     print_result(result, show_bench, as_json=as_json)
     if result.pending:
-        advice = f"teco: interrupted. To go on: teco bench --resume {shlex.quote(result.folder)}"
+        advice = f"teco: interrupted. To resume: teco bench --resume {shlex.quote(result.folder)}"
         console(stderr=True).print(printable(advice), soft_wrap=True)
         raise typer.Exit(Interrupted.exit_code)
     raise typer.Exit(int(result.failed == len(result.entries)))

@@ -1,19 +1,17 @@
 """The `teco query` and `teco rebuild-index` commands."""
 
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from teco.cli.options import JsonOption, KnowledgeOption, open_store
-from teco.cli.output import console, print_json
+from teco.cli.output import console, print_json, print_skipped
 from teco.records.errors import InputError
 from teco.records.text import one_line
 
 if TYPE_CHECKING:
     from teco.knowledge.retrieval.query import Answer
-    from teco.knowledge.storage.index import SkippedFile
 
 
 def query(
@@ -43,7 +41,7 @@ def query(
     store = open_store(knowledge)
     wanted = [tag for group in tags or () for tag in group.split(",")]
     answer = store.query(gpu, wanted, triton_version=triton, all_gpus=all_gpus, limit=limit)
-    _warn(answer.problems)
+    print_skipped(answer.problems)
     if as_json:
         print_json(answer)
         for note in answer.notes:
@@ -61,7 +59,7 @@ def rebuild_index(knowledge: KnowledgeOption = None, as_json: JsonOption = False
     """
     store = open_store(knowledge)
     contents = store.rebuild_index()
-    _warn(contents.problems)
+    print_skipped(contents.problems)
     if as_json:
         print_json(contents)
         return
@@ -70,11 +68,6 @@ def rebuild_index(knowledge: KnowledgeOption = None, as_json: JsonOption = False
         f"lessons: {contents.lessons}, hypotheses: {contents.hypotheses}, skipped: {len(contents.problems)}.",
         soft_wrap=True,
     )
-
-
-def _warn(problems: Sequence["SkippedFile"]) -> None:
-    for problem in problems:
-        print(f"Skipped {problem}", file=sys.stderr)
 
 
 def _show(answer: "Answer", store: str) -> None:

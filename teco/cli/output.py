@@ -1,7 +1,8 @@
 """Where a command's output goes: the terminal, or JSON on stdout."""
 
 import json
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -29,3 +30,8 @@ def print_result(result: _Result, show: Callable[["Console", _Result], None], *,
         print_json(result)
     else:
         show(console(), result)
+
+
+def print_skipped(store_files: Iterable[object]) -> None:
+    for file in store_files:
+        print(f"Skipped {file}", file=sys.stderr)

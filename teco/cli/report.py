@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from teco.cli.options import JsonOption, KnowledgeOption, open_store, run_ids
-from teco.cli.output import console, print_json, print_result
+from teco.cli.output import print_json, print_result, print_skipped
 from teco.records.text import printable
 
 
@@ -62,6 +62,5 @@ def runs(
 
     store = open_store(knowledge)
     listed = list_runs(store, limit)
-    for problem in store.problems():
-        console(stderr=True).print(f"Skipped {problem}", soft_wrap=True)
+    print_skipped(store.problems())
     print_result(listed, show_runs, as_json=as_json)

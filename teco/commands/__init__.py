@@ -1,1 +1,1 @@
-"""What each command but `optimize` does, between the front ends and the parts below."""
+"""The logic of every command except `optimize` and `confirm`. The front ends call it."""

@@ -1,4 +1,4 @@
-"""`teco capture`: record a program's calls, write their spec, and try it on the original."""
+"""`teco capture`: records a program's calls, writes them as a spec, and checks the original with it."""
 
 import dataclasses
 import shutil

@@ -1,4 +1,4 @@
-"""`check` and `profile`: look at a kernel without changing it."""
+"""`teco check` and `teco profile`: verify and time a kernel without changing it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -62,7 +62,7 @@ def check(
     with open_evaluator(setup, on_status, pool) as evaluator:
         on_status("checking the original")
         verdict = soundness = evaluator.verifier.soundness("full" if text is None else "quick")
-        notes = _notes(evaluator, names_others=text is None or bool(setup.target))
+        notes = _notes(evaluator, list_other_entries=text is None or bool(setup.target))
         if text is not None:
             on_status("checking the candidate")
             notes += [f"the original is unsound: {fault}" for fault in soundness.faults]
@@ -89,7 +89,7 @@ def check(
 
 
 def verdict_on(evaluator: Evaluator, text: str, name: str = "the candidate") -> Verdict:
-    """On a whole file that claims to replace the original: every check, and it must run on every timed case."""
+    """Verifies a whole replacement file: it must pass every check, and run on every timed case."""
     try:
         require_valid(text, name)
     except InputError as error:
@@ -154,17 +154,15 @@ def profile_from_report(path: Path) -> ProfileResult:
     return ProfileResult("measured", cases, diagnose_counters(counters), counters.gpu, notes=(note, *counters.notes))
 
 
-def _notes(evaluator: Evaluator, *, names_others: bool = True) -> list[str]:
-    workload, saved = evaluator.workload, []
+def _notes(evaluator: Evaluator, *, list_other_entries: bool = True) -> list[str]:
+    workload, notes = evaluator.workload, []
     if evaluator.recorded and workload.origin == "command":
         make_folder(DEFAULT_OUT.resolve())
-        saved.append(saved_note(evaluator.recorded.keep(Path(workload.file), DEFAULT_OUT.resolve())))
-    others = ", ".join(_other_entries(evaluator)) * names_others
-    return [
-        *saved,
-        *workload.notes,
-        *[f"this is about {workload.target.name}; --target chooses another: {others}"] * bool(others),
-    ]
+        notes.append(saved_note(evaluator.recorded.keep(Path(workload.file), DEFAULT_OUT.resolve())))
+    notes += workload.notes
+    if list_other_entries and (others := _other_entries(evaluator)):
+        notes.append(f"this covers {workload.target.name}; --target chooses another: {', '.join(others)}")
+    return notes
 
 
 def explain(evaluator: Evaluator) -> Explanation:
@@ -175,7 +173,7 @@ def explain(evaluator: Evaluator) -> Explanation:
         target=f"{workload.target.name}({parameters})",
         workload=_ORIGINS[workload.origin] + (", timed with the backward pass" if workload.mode != "forward" else ""),
         cases=tuple(item.case.label for item in workload.cases),
-        launches=_distinct(_chain(each) for item in own for each in item.seen.conduct.sites),
+        launches=_distinct(_call_chain(each) for item in own for each in item.seen.conduct.sites),
         gradients=_distinct(e.name.removeprefix("gradient of ") for e in effects if e.role == "gradient" and e.tensor),
         mutated=_distinct(effect.name for effect in effects if effect.changed),
         aliases=_distinct(f"{effect.name} shares memory with {effect.aliases}" for effect in effects if effect.aliases),
@@ -183,7 +181,7 @@ def explain(evaluator: Evaluator) -> Explanation:
     )
 
 
-def _chain(site: tuple[Location, ...]) -> str:
+def _call_chain(site: tuple[Location, ...]) -> str:
     return " -> ".join(f"{place.function} ({Path(place.file).name}:{place.line})" for place in site)
 
 
@@ -192,17 +190,14 @@ def _tolerances(item: Expectation) -> Iterator[tuple[str, str]]:
         effect = item.pairings[name].expected
         tolerance = item.tolerance(effect)
         limits = tolerance.limits(comparison)
-        words = (
-            f"relative error of {limits.tensor:.1e} overall, {limits.row:.1e} per row, {limits.element:.1e} per element"
-        )
-        words = (
-            "the spec's `compare`"
-            if comparison.custom is not None
-            else words
-            if "float" in tolerance.dtype
-            else "exact"
-        )
-        yield name, f"{name} ({tolerance.dtype}): {words}"
+        if comparison.custom is not None:
+            allowed = "the spec's `compare`"
+        elif "float" in tolerance.dtype:
+            allowed = f"relative error of {limits.tensor:.1e} overall, {limits.row:.1e} per row, "
+            allowed += f"{limits.element:.1e} per element"
+        else:
+            allowed = "exact"
+        yield name, f"{name} ({tolerance.dtype}): {allowed}"
 
 
 def _distinct(texts: Iterator[str]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""`doctor`: tries each thing that a run needs, in the way that a run uses it."""
+"""`teco doctor`: checks each thing that a run needs, by using it as a run would."""
 
 import contextlib
 import os
@@ -61,38 +61,38 @@ def _machine(python: str | None, on_status: Callable[[str], None]) -> Iterator[D
             if verdict.status != "pass":
                 raise TecoError("; ".join(map(str, verdict.faults)) or "its values could not be compared")
             yield DoctorCheck(
-                "kernels", "ok", f"a small one compiles and passes its checks; times are {evaluator.timing}"
+                "kernels", "ok", f"a test kernel compiles and passes its checks; times are {evaluator.timing}"
             )
         except TecoError as error:
             fix = "Install gcc and Python's headers, which Triton needs, and the Triton that came with this torch."
-            yield DoctorCheck("kernels", "problem", f"a small one fails: {one_line(str(error), 400)}", fix)
+            yield DoctorCheck("kernels", "problem", f"a test kernel fails: {one_line(str(error), 400)}", fix)
         on_status("trying ncu")
         yield _ncu(evaluator)
 
 
 def _gpu_and_driver(environment: Environment) -> Iterator[DoctorCheck]:
     listed = _output_of("nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader")
-    driver, _, card = listed.partition("\n")[0].partition(", ") if listed else ("", "", "")
+    driver, _, gpu_name = listed.partition("\n")[0].partition(", ")
     if environment.gpu:
         yield DoctorCheck("GPU", "ok", choose_device(None, environment)[0].display_name)
-    elif not card:
+    elif not gpu_name:
         fix = "Run on a machine with an NVIDIA GPU to measure, or take an estimated run there with `teco confirm`."
         yield DoctorCheck("GPU", "warning", "none, so times are estimated on a virtual one", fix)
     elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        detail = f"torch does not see the {card}, and CUDA_VISIBLE_DEVICES is {visible!r}"
-        yield DoctorCheck("GPU", "problem", detail, "Unset that variable, or set it to a card's number.")
+        detail = f"torch does not see the {gpu_name}, and CUDA_VISIBLE_DEVICES is {visible!r}"
+        yield DoctorCheck("GPU", "problem", detail, "Unset that variable, or set it to a GPU's index.")
     else:
         fix = f"Install a CUDA build of torch that driver {driver} supports, or update the driver."
-        yield DoctorCheck("GPU", "problem", f"torch {environment.torch} cannot use the {card}", fix)
-    if card:
+        yield DoctorCheck("GPU", "problem", f"torch {environment.torch} cannot use the {gpu_name}", fix)
+    if gpu_name:
         yield DoctorCheck("driver", "ok", driver)
-    elif shutil.which("nvidia-smi") and not environment.gpu:
-        fix = "Reboot after a driver update. In a container, pass --gpus all."
-        yield DoctorCheck("driver", "warning", "nvidia-smi reaches no card", fix)
-    elif not environment.gpu:
-        yield DoctorCheck("driver", "warning", "none found", "If there is a card, install NVIDIA's driver.")
-    else:
+    elif environment.gpu:
         yield DoctorCheck("driver", "ok", "it works with torch; nvidia-smi gives no version")
+    elif shutil.which("nvidia-smi"):
+        fix = "Reboot after a driver update. In a container, pass --gpus all."
+        yield DoctorCheck("driver", "warning", "nvidia-smi finds no GPU", fix)
+    else:
+        yield DoctorCheck("driver", "warning", "none found", "If there is a GPU, install NVIDIA's driver.")
 
 
 def _ncu(evaluator: Evaluator | None) -> DoctorCheck:
@@ -101,14 +101,10 @@ def _ncu(evaluator: Evaluator | None) -> DoctorCheck:
     except TecoError as error:
         return DoctorCheck("ncu", "warning", "without it, diagnoses come from the compiled code alone", str(error))
     if not (version := _output_of(program, "--version")):
-        return DoctorCheck(
-            "ncu", "warning", f"{program} does not start", "Install it again, or set TECO_NCU to another."
-        )
+        return DoctorCheck("ncu", "warning", f"{program} does not start", "Reinstall it, or set TECO_NCU to another.")
     name = f"{one_line(version.splitlines()[-1])} at {program}"
     if evaluator is None or not evaluator.harness.device.real:
-        return DoctorCheck(
-            "ncu", "ok", f"{name}; its permission to read counters is untried, which takes a working GPU"
-        )
+        return DoctorCheck("ncu", "ok", f"{name}; checking its permission to read counters needs a working GPU")
     notes: list[str] = []
     ncu = Ncu(evaluator.harness, "forward", evaluator.harness.pool.new_folder(), notes.append)
     if ncu.profile(None, evaluator.workload.cases[0].case, "trial", light=True):
@@ -118,17 +114,15 @@ def _ncu(evaluator: Evaluator | None) -> DoctorCheck:
 
 def _endpoint(model: str | None, base_url: str | None) -> DoctorCheck:
     if model is None:
-        return DoctorCheck(
-            "endpoint", "ok", "no model is named, so runs use the built-in strategies; --model tries one"
-        )
+        return DoctorCheck("endpoint", "ok", "no model is set, so runs use built-in strategies; --model tests one")
     try:
-        with contextlib.closing(ModelConnection(RunSettings(model=model, base_url=base_url))) as link:
-            link.preflight()
+        with contextlib.closing(ModelConnection(RunSettings(model=model, base_url=base_url))) as connection:
+            connection.preflight()
     except TecoError as error:
         return DoctorCheck("endpoint", "problem", f"{model} cannot be used", str(error))
-    if not link.early_usage.tokens:
+    if not connection.early_usage.tokens:
         return DoctorCheck("endpoint", "warning", f"{model} did not answer, but may later", "Look at your rate limits.")
-    if link.early_usage.dollars is None:
+    if connection.early_usage.dollars is None:
         return DoctorCheck(
             "endpoint", "warning", f"{model} answers; its price is unknown", "Give --price for --max-cost."
         )
@@ -147,7 +141,7 @@ def _store(knowledge: Path | None) -> DoctorCheck:
         return DoctorCheck("store", "problem", f"{existing} is not writable", other_folder)
     if problems:
         detail = f"{store.path} skips {len(problems)} of its files, such as {problems[0]}"
-        return DoctorCheck("store", "warning", detail, "Mend or delete them; `teco rebuild-index` lists them all.")
+        return DoctorCheck("store", "warning", detail, "Fix or delete them; `teco rebuild-index` lists them all.")
     return DoctorCheck(
         "store", "ok", str(store.path) + ("" if store.path.exists() else ", which the first run creates")
     )

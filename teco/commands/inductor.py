@@ -1,4 +1,4 @@
-"""`teco inductor`: list the kernels that torch.compile generated, and make a workload of one."""
+"""`teco inductor`: lists the kernels that torch.compile generated, and makes a workload of one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _FIXED_CONFIG = (
 
 
 @dataclass(frozen=True)
-class _Found:
+class _FoundKernel:
     kernel: InductorKernel
     place: str
 
@@ -58,18 +58,17 @@ def extract(
     if file.resolve() == path.resolve():
         raise InputError(f"{file} is the code that the kernel comes from; name another with --output")
     require_free(file, spec_beside, force=force)
-    spec, flow = spec_beside(file), KernelBody(kernel.function)
-    rows = None if dynamic_sizes(kernel) else shrinkable_rows(kernel, flow)
-    versions = dict.fromkeys(
-        (kernel_file(kernel, flow, shrunk, chosen.place), spec_file(kernel, flow, shrunk, resizable=resizable))
-        for shrunk, resizable in ((rows, True), (None, False))
-    )
+    spec, body = spec_beside(file), KernelBody(kernel.function)
+    rows = None if dynamic_sizes(kernel) else shrinkable_rows(kernel, body)
+    resizable = kernel_file(kernel, body, rows, chosen.place), spec_file(kernel, body, rows, resizable=True)
+    fixed = kernel_file(kernel, body, None, chosen.place), spec_file(kernel, body, None, resizable=False)
+    versions = dict.fromkeys([resizable, fixed])  # they are the same if no size can change
     on_status(f"trying {file} on its spec")
     (_, written), trial = first_sound(EvaluatorSetup(file, spec, gpu, python), [file, spec], list(versions), pool)
     notes = [] if kernel.kind == "template" else [_FIXED_CONFIG]
     if kernel.kind == "template" and not kernel.is_matmul:
         notes.append("the template's tiles decide its grid, so only warps and stages can be tuned")
-    if "cases = [dict()]" in written:
+    if written == fixed[1]:
         notes.append("no size can shrink, so every check runs at the full size")
     if len(kernel.launches) > 1:
         notes.append(f"the graph launches it {len(kernel.launches)} times, and the spec has the first of those calls")
@@ -85,18 +84,18 @@ def extract(
     )
 
 
-def _read(path: Path) -> tuple[list[_Found], list[str]]:
-    found: dict[str, _Found] = {}
+def _read(path: Path) -> tuple[list[_FoundKernel], list[str]]:
+    found: dict[str, _FoundKernel] = {}
     notes = []
     for code in find_output_code(path):
         try:
             wrapper = read_wrapper(code.text)
             kernels = {name: read_kernel(name, wrapper) for name in wrapper.sources}
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            notes.append(f"{code.place} is cut short or damaged: {one_line(str(error))}")
+            notes.append(f"{code.place} is truncated or damaged: {one_line(str(error))}")
             continue
         for kernel in filter(None, kernels.values()):
-            found.setdefault(kernel.identity, _Found(kernel, code.place))
+            found.setdefault(kernel.identity, _FoundKernel(kernel, code.place))
         notes += [f"{name} is not in the form of torch 2.4 or later" for name, kernel in kernels.items() if not kernel]
     if not found:
         advice = "Run the program on a GPU with TORCH_TRACE=FOLDER or TORCH_COMPILE_DEBUG=1, and name what it writes"
@@ -104,7 +103,7 @@ def _read(path: Path) -> tuple[list[_Found], list[str]]:
     return list(found.values()), notes
 
 
-def _listed(number: int, found: _Found) -> ListedKernel:
+def _listed(number: int, found: _FoundKernel) -> ListedKernel:
     kernel = found.kernel
     sizes = {axis.rstrip("_"): kernel.number(f"{axis}numel") for axis in kernel.axes}
     if kernel.is_matmul:
@@ -119,7 +118,7 @@ def _listed(number: int, found: _Found) -> ListedKernel:
     )
 
 
-def _choose(found: list[_Found], choice: str) -> _Found:
+def _choose(found: list[_FoundKernel], choice: str) -> _FoundKernel:
     numbered = dict(enumerate(found, 1))
     if choice.isdecimal():
         matches = [number for number in numbered if number == int(choice)]

@@ -1,11 +1,11 @@
-"""Reports on a run or a bench, and the list of past runs."""
+"""`teco report` and `teco runs`: reports on a run or a bench, and the list of past runs."""
 
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from teco.commands.report_data import read_dossier
+from teco.commands.report_data import read_report_data
 from teco.knowledge.claims import Lesson
 from teco.knowledge.schema import RunRecord
 from teco.knowledge.store import KnowledgeStore
@@ -28,7 +28,9 @@ def write_report(run: str, store: KnowledgeStore, out: Path | None = None, *, ma
     """Without `out`, a page goes beside its journal, and Markdown into the result's `text`."""
     form = _format(out, markdown=markdown)
     source = _source(run, store)
-    result = _of_bench(source, store, form) if source.suffix.lower() == ".json" else _of_run(source, store, form)
+    result = (
+        _bench_report(source, store, form) if source.suffix.lower() == ".json" else _run_report(source, store, form)
+    )
     if out is None and markdown:
         return result
     return replace(result, path=_save(result.text or "", out or source.with_name("report.html")), text=None)
@@ -59,7 +61,7 @@ def _listed(run: RunRecord, *, latest: bool) -> ListedRun:
 
 
 def _format(out: Path | None, *, markdown: bool) -> ReportFormat:
-    """The suffix decides, which also keeps a slip from overwriting a journal or a kernel."""
+    """The suffix decides, which also keeps a typo from overwriting a journal or a kernel."""
     if out is None:
         return "markdown" if markdown else "html"
     form = _FORMATS.get(out.suffix.lower())
@@ -80,40 +82,40 @@ def _source(run: str, store: KnowledgeStore) -> Path:
     return find_journal(run, store)
 
 
-def _of_run(journal: Path, store: KnowledgeStore, form: ReportFormat) -> ReportResult:
-    dossier = read_dossier(journal, _lessons(store))
-    started, finished = dossier.state.started, dossier.state.finished
-    text = run_page(dossier) if form == "html" else run_markdown(dossier)
+def _run_report(journal: Path, store: KnowledgeStore, form: ReportFormat) -> ReportResult:
+    data = read_report_data(journal, _lessons(store))
+    started, finished = data.state.started, data.state.finished
+    text = run_page(data) if form == "html" else run_markdown(data)
     speedup = finished.result.speedup if finished else None
     return ReportResult(form, "run", str(journal), started.timing, speedup, text=text, run_id=started.run_id)
 
 
-def _of_bench(file: Path, store: KnowledgeStore, form: ReportFormat) -> ReportResult:
+def _bench_report(file: Path, store: KnowledgeStore, form: ReportFormat) -> ReportResult:
     bench = read_bench(file)
     lessons = {**_lessons(KnowledgeStore(Path(bench.knowledge))), **_lessons(store)}
     entries = [entry for entry in ranked(bench) if entry.journal and entry.status != "pending"][:MOST_BENCH_RUNS]
     if form == "html":
-        text = bench_page(bench, _dossiers(entries, lessons), len(entries))
+        text = bench_page(bench, _read_runs(entries, lessons), len(entries))
     else:
-        read = (dossier for _, dossier in _dossiers(entries, lessons) if isinstance(dossier, ReportData))
-        text = bench_markdown(bench, [summarise_run(dossier).not_checked for dossier in read])
+        read = (data for _, data in _read_runs(entries, lessons) if isinstance(data, ReportData))
+        text = bench_markdown(bench, [summarise_run(data).not_checked for data in read])
     speedup = bench.speedup if bench.pending < len(bench.entries) else None
     return ReportResult(form, "bench", str(file), bench.timing, speedup, text=text)
 
 
-def _dossiers(
+def _read_runs(
     entries: list[BenchEntry], lessons: Mapping[str, Lesson]
 ) -> Iterator[tuple[BenchEntry, ReportData | str]]:
-    """One at a time, as each may be large. Text says why there is none."""
+    """One at a time, as each may be large. A run that cannot be read gives the error's message instead."""
     for entry in entries:
         try:
-            yield entry, read_dossier(Path(entry.journal or ""), lessons)
+            yield entry, read_report_data(Path(entry.journal or ""), lessons)
         except InputError as error:
             yield entry, str(error)
 
 
 def _lessons(store: KnowledgeStore) -> dict[str, Lesson]:
-    """A journal may be reported on far from its store. The page then says that their text is missing."""
+    """The run's store may not be on this machine. The page then says that the lessons' text is missing."""
     try:
         return store.lessons()
     except InputError:

@@ -1,4 +1,4 @@
-"""Gathers what a report shows of a run."""
+"""Reads a run's journal into the data that its report shows."""
 
 import contextlib
 import json
@@ -40,7 +40,7 @@ _PLANNING = ("propose", "review")
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
-def read_dossier(journal: Path, lessons: Mapping[str, Lesson]) -> ReportData:
+def read_report_data(journal: Path, lessons: Mapping[str, Lesson]) -> ReportData:
     """`lessons` are the store's, by path."""
     if journal.is_file() and journal.stat().st_size > LARGEST_JOURNAL_MB * 10**6:
         raise InputError(f"{journal} is larger than the limit of {LARGEST_JOURNAL_MB} MB")
@@ -53,18 +53,18 @@ def read_dossier(journal: Path, lessons: Mapping[str, Lesson]) -> ReportData:
         raise InputError(f"{journal} is damaged: its events do not fit together ({one_line(str(error))})") from None
     started, result = state.started, state.finished.result if state.finished else None
     gpu = installed_gpu(started.card) if started.card else GPUS.get(started.gpu)
-    error_today = str(model_error(gpu)) if gpu and started.timing == "estimated" else None
-    sittings = [event for event in events if isinstance(event, Resumed | Finished)]
+    current_error = str(model_error(gpu)) if gpu and started.timing == "estimated" else None
+    resumes_and_finishes = [event for event in events if isinstance(event, Resumed | Finished)]
     learned = result.lessons if result else ()
     return ReportData(
         state=state,
         gpu=gpu,
-        estimate_error=result.estimate_error if result else error_today,
+        estimate_error=result.estimate_error if result else current_error,
         calls=tuple(_model_calls(events)),
         kernels=tuple(_kernels(state, journal.parent)),
         advice_outcomes={use.path: use.outcome for use in advice},
         lessons=tuple(TitledText(path, lessons[path].text if path in lessons else "") for path in learned),
-        went_on=result is not None and isinstance(sittings[-1], Resumed),
+        went_on=result is not None and isinstance(resumes_and_finishes[-1], Resumed),
         entry_runs=tuple(_entry_runs(journal, started)),
     )
 
@@ -106,7 +106,7 @@ def _kernels(state: RunState, folder: Path) -> Iterator[CompiledKernel]:
 
 
 def _model_calls(events: Sequence[Event]) -> list[ModelCall]:
-    """An exchange names no node. One that plans comes before its steps, and one that writes names their strategy."""
+    """Links calls to nodes: a planning call precedes its steps, and a writing call's label names the strategy."""
     calls: list[ModelCall] = []
     steps: list[Step] = []
     placed = 0  # the calls that came before the last plan

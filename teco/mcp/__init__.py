@@ -1,1 +1,1 @@
-"""TECO as an MCP server: a coding agent optimises, and TECO is its evaluator and its memory."""
+"""The MCP server: a coding agent writes the rewrites, and TECO evaluates them and stores what worked."""

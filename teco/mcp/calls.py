@@ -1,4 +1,4 @@
-"""Runs a tool's slow work off the event loop, with progress, once the worker is warm."""
+"""Runs MCP tool calls in threads, off the event loop, and reports their progress."""
 
 import contextlib
 import itertools
@@ -43,7 +43,7 @@ class ProgressReporter:
             await self._context.report_progress(next(self._steps), None, self.latest)
 
     def status(self, text: str) -> None:
-        with contextlib.suppress(Exception):  # work that was paid for goes on when the client has left
+        with contextlib.suppress(Exception):  # the work continues if the client disconnects
             anyio.from_thread.run(self.send, text, token=self._loop)
 
     def agent_step(self, text: str) -> None:
@@ -57,10 +57,10 @@ class ProgressReporter:
 
 
 class SessionHolder:
-    """Holds the workbench, which starts in the background so that the server can answer at once."""
+    """Holds the MCP session, which starts in the background so that the server can answer at once."""
 
     def __init__(self, knowledge: Path | None, python: str | None) -> None:
-        self._workbench: Future[McpSession] = Future()
+        self._session: Future[McpSession] = Future()
         threading.Thread(target=self._warm_up, args=(knowledge, python), daemon=True).start()
 
     async def call(self, context: Context[Any, Any], work: Callable[["McpSession", ProgressReporter], Any]) -> str:
@@ -69,9 +69,9 @@ class SessionHolder:
 
         def run() -> Any:
             try:
-                return work(self._workbench.result(), reporter)
+                return work(self._session.result(), reporter)
             except (TecoError, OSError) as error:
-                return ToolError(str(error))  # raised here, it would leave the task group wrapped
+                return ToolError(str(error))  # raised here, it would be wrapped in an ExceptionGroup
 
         async def keep_alive() -> None:
             while True:
@@ -90,9 +90,9 @@ class SessionHolder:
         return result if isinstance(result, str) else json.dumps(strict_json(result), ensure_ascii=False)
 
     def close(self) -> None:
-        if self._workbench.done() and not self._workbench.exception():
-            self._workbench.result().pool.close()  # first, as it ends the calls that are under way
-            self._workbench.result().close()
+        if self._session.done() and not self._session.exception():
+            self._session.result().pool.close()  # first, as it ends the calls that are under way
+            self._session.result().close()
 
     def _warm_up(self, knowledge: Path | None, python: str | None) -> None:
         try:
@@ -104,6 +104,6 @@ class SessionHolder:
             from teco.knowledge.store import KnowledgeStore
             from teco.mcp.session import McpSession
 
-            self._workbench.set_result(McpSession(KnowledgeStore(locate_store(knowledge)), pool))
+            self._session.set_result(McpSession(KnowledgeStore(locate_store(knowledge)), pool))
         except Exception as error:
-            self._workbench.set_exception(error)
+            self._session.set_exception(error)

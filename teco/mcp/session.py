@@ -1,4 +1,4 @@
-"""Runs that an outside agent steers: it writes the candidates, and TECO judges, tunes, emits and remembers."""
+"""Runs that an outside agent drives: it writes the candidates, and TECO verifies, tunes and stores them."""
 
 import contextlib
 import dataclasses
@@ -44,13 +44,13 @@ class _OpenRun:
 
 
 class McpSession:
-    """Its calls take turns, since they share the worker and the GPU."""
+    """The open runs of one MCP server. Calls run one at a time, since they share the worker and the GPU."""
 
     def __init__(self, store: KnowledgeStore, pool: WorkerPool) -> None:
         self.store, self.pool = store, pool
         self._open: dict[str, _OpenRun] = {}
         self.search_docs = docs_search(store, pool)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         while self._open:
@@ -59,9 +59,11 @@ class McpSession:
     def inspect(self, file: Path, settings: RunSettings, under: Path | None, observer: Observer) -> Inspection:
         settings = dataclasses.replace(settings, iterations=0)
         file = locate(file, settings.python)
-        with self._turn:
-            link = ModelConnection(settings)
-            run = self._hold(lambda around: new_run(file, settings, around, None, link, under=under), observer)
+        with self._lock:
+            connection = ModelConnection(settings)
+            run = self._keep_open(
+                lambda services: new_run(file, settings, services, None, connection, under=under), observer
+            )
             run.context.note("the candidates that are marked as a model's came from an agent outside TECO")
             run.search.run(run.known)
             return _inspection(run)
@@ -72,7 +74,7 @@ class McpSession:
         """`code` holds the top-level definitions that are new or changed."""
         if len(code) > MAX_SOURCE_BYTES:
             raise InputError(f"the code is larger than the limit of {MAX_SOURCE_BYTES:,} bytes")
-        with self._taking(run_id, observer) as run:
+        with self._using_run(run_id, observer) as run:
             if unknown := [case for case in strategy.expects if not 0 <= case < len(run.evaluator.baseline)]:
                 raise InputError(f"there is no case {unknown[0]}; they count from 0")
             before = excerpt_for(run.evaluator.workload, _source(run.context, parent))
@@ -82,7 +84,7 @@ class McpSession:
 
     def tune(self, run_id: str, candidate: str | None, trials: int | None, observer: Observer) -> list[Candidate]:
         """Without a candidate, tries the built-in strategies that are left."""
-        with self._taking(run_id, observer) as run:
+        with self._using_run(run_id, observer) as run:
             if candidate is None:
                 steps = built_in_proposal(run.context, run.evaluator, 1).steps
             else:
@@ -101,15 +103,15 @@ class McpSession:
         return excerpt_for(state.started.workload, _source(state, candidate)).text
 
     def emit(self, run_id: str, observer: Observer) -> OptimizeResult:
-        with self._taking(run_id, observer) as run:
+        with self._using_run(run_id, observer) as run:
             return run.finish().result
 
     def profile(self, setup: EvaluatorSetup, observer: Observer) -> ProfileResult:
-        with self._turn, self.pool.lend() as pool:
+        with self._lock, self.pool.lend() as pool:
             return check_and_profile.profile(setup, None, observer.status, pool)
 
     def check(self, setup: EvaluatorSetup, candidate: Path | None, observer: Observer) -> CheckResult:
-        with self._turn, self.pool.lend() as pool:
+        with self._lock, self.pool.lend() as pool:
             return check_and_profile.check(setup, candidate, observer.status, pool)
 
     def record_lesson(self, run_id: str, lesson: Lesson, tags: Sequence[str]) -> str:
@@ -129,20 +131,20 @@ class McpSession:
 
     def _read(self, run_id: str) -> RunState:
         """Opening the run would run its kernel, and add to its journal."""
-        with self._turn:
+        with self._lock:
             return RunState(read_journal(find_journal(self.store.find_run(run_id).run_id, self.store)))
 
     @contextlib.contextmanager
-    def _taking(self, run_id: str, observer: Observer) -> Iterator[Run]:
-        with self._turn:
+    def _using_run(self, run_id: str, observer: Observer) -> Iterator[Run]:
+        with self._lock:
             run_id = run_id if run_id in self._open else self.store.find_run(run_id).run_id
             if run_id not in self._open:
-                self._hold(lambda around: reopened_run(run_id, _without_a_model, around), observer)
+                self._keep_open(lambda services: reopened_run(run_id, _without_a_model, services), observer)
             self._open[run_id] = latest = self._open.pop(run_id)
             latest.run.context.observer = observer
             yield latest.run
 
-    def _hold(self, opening: Callable[[Services], AbstractContextManager[Run]], observer: Observer) -> Run:
+    def _keep_open(self, opening: Callable[[Services], AbstractContextManager[Run]], observer: Observer) -> Run:
         with contextlib.ExitStack() as resources:
             pool = resources.enter_context(self.pool.lend())
             run = resources.enter_context(opening(Services(self.store, observer, pool)))

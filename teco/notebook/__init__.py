@@ -1,4 +1,4 @@
-"""A marimo notebook on the store. It needs the `notebook` extra."""
+"""A marimo notebook on the knowledge store. It needs the `notebook` extra."""
 
 from pathlib import Path
 

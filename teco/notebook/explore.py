@@ -83,7 +83,7 @@ def _(chosen, figure, mo, tables, timing):
     curves = tables.learning_curves(chosen)
     _about = (
         "If experience helps, the tuner's first trial comes closer to its best one, and the first curve falls towards "
-        "1. Runs differ in their kernels and budgets, so a trend here is a hint, and no controlled experiment."
+        "1. Runs differ in their kernels and budgets, so a trend here is a hint, not a controlled experiment."
     )
     mo.vstack(
         [

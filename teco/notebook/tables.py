@@ -1,4 +1,4 @@
-"""The store as the notebook shows it. Whatever adds runs up takes them of one GPU and one kind of time."""
+"""The notebook's tables and curves. Runs are aggregated only within one GPU, and one kind of timing."""
 
 import statistics
 from collections.abc import Iterable, Sequence

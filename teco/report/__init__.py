@@ -1,1 +1,1 @@
-"""Shows results to people."""
+"""Renders results for people: in the terminal, as HTML and as Markdown."""

@@ -1,4 +1,4 @@
-"""A bench as a terminal and a spreadsheet show it."""
+"""A bench's results, for the terminal and as CSV."""
 
 import csv
 import io
@@ -46,7 +46,7 @@ def bench_csv(result: BenchResult) -> str:
     rows = [_row(entry, result) for entry in result.entries]
     writer = csv.DictWriter(text, rows[0])
     writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: _without_formula(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 
@@ -76,7 +76,7 @@ def _row(entry: BenchEntry, result: BenchResult) -> dict[str, str | float | None
     }
 
 
-def _inert(value: str | float | None) -> str | float | None:
+def _without_formula(value: str | float | None) -> str | float | None:
     """A spreadsheet would run a cell that starts like a formula."""
     if not isinstance(value, str):
         return value

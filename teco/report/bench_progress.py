@@ -17,7 +17,7 @@ from teco.report.live import LiveDisplay
 
 
 @dataclass
-class _Watcher:
+class _FileObserver:
     """The Observer of one file's run."""
 
     say: Callable[[str], None]
@@ -36,11 +36,13 @@ class _Watcher:
 
 
 class BenchProgress(LiveDisplay):
+    """The BenchObserver that prints to the terminal."""
+
     def __init__(
         self, console: Console, *, verbose: bool = False, on_stop: Callable[[], object] = lambda: None
     ) -> None:
         self._verbose, self._on_stop = verbose, on_stop
-        self._running: dict[str, _Watcher] = {}
+        self._running: dict[str, _FileObserver] = {}
         self._summary = "starting the worker"
         super().__init__(console)
 
@@ -51,13 +53,15 @@ class BenchProgress(LiveDisplay):
         self._summary = f"{_count(result)} done"
         self.note(f"{self._summary}; times are {result.timing}, for {result.gpu}; results go to {result.folder}")
         if result.skipped:
-            self.note(f"passed over {len(result.skipped)} without a kernel, such as {result.skipped[0]}")
+            self.note(f"skipped {len(result.skipped)} without a kernel, such as {result.skipped[0]}")
 
     @contextlib.contextmanager
-    def watching(self, entry: BenchEntry) -> Iterator[_Watcher]:
+    def watching(self, entry: BenchEntry) -> Iterator[_FileObserver]:
         if not self._is_live:
             self.note(f"{entry.name}: started")
-        self._running[entry.name] = _Watcher(lambda text: self.note(f"{entry.name}: {text}") if self._verbose else None)
+        self._running[entry.name] = _FileObserver(
+            lambda text: self.note(f"{entry.name}: {text}") if self._verbose else None
+        )
         try:
             yield self._running[entry.name]
         finally:
@@ -72,11 +76,11 @@ class BenchProgress(LiveDisplay):
         self._live.stop()
         self._on_stop()
         if self._running:
-            self.note("stopping: replies that are paid for are awaited (Ctrl-C leaves at once)")
+            self.note("stopping: waiting for model calls in progress (Ctrl-C again exits now)")
 
     def _render(self) -> RenderableType:
         self._spinner.update(text=Text(f"{self._summary} ({in_words(time.monotonic() - self._began)})"))
-        lines = [one_line(f"{name}: {watcher.doing}") for name, watcher in self._running.copy().items()]
+        lines = [one_line(f"{name}: {observer.doing}") for name, observer in self._running.copy().items()]
         return Group(self._spinner, *(Text(f"  {line}", "dim", overflow="ellipsis", no_wrap=True) for line in lines))
 
 

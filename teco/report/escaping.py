@@ -1,4 +1,4 @@
-"""Foreign text for a reviewer, who must see all that is there."""
+"""Makes hidden characters in text from users and models visible to a reviewer."""
 
 import re
 
@@ -7,5 +7,5 @@ _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e
 
 
 def visible(text: str) -> str:
-    """With such characters spelt out as escapes."""
+    """The text with those characters written as escape sequences."""
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))

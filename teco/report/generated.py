@@ -1,4 +1,4 @@
-"""Shows a generated workload, and the kernels of a compiled graph."""
+"""Terminal output of `teco capture` and `teco inductor`."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def show_generated(console: Console, result: GeneratedWorkload) -> None:
     console.print(printable(f"The spec of {result.target} is {result.spec}{side}. {verdict}"), soft_wrap=True)
     section(console, "Why", result.reasons)
     section(console, "Notes", result.notes)
-    console.print("\nNext" if result.verdict == "pass" else "\nAfter that is settled", style="bold")
+    console.print("\nNext" if result.verdict == "pass" else "\nOnce that is fixed", style="bold")
     console.print(f"  {printable(result.next_command)}", soft_wrap=True)
 
 

@@ -1,4 +1,4 @@
-"""A summary to paste into a pull request. Foreign text can make no markup, link or mention there."""
+"""The Markdown summary for a pull request. Text from users and models cannot become markup, links or mentions."""
 
 import itertools
 import re
@@ -49,7 +49,8 @@ def run_markdown(dossier: ReportData) -> str:
             f"**Change:** {_code(strategy.name)} ({strategy.origin.replace('_', '-')}). {_prose(strategy.idea)}",
             f"<details><summary>Diff</summary>\n\n{fence}diff\n{visible(diff)}\n{fence}\n\n</details>",
         ]
-    blocks = [_table(headers, (1, 2, 3), rows), *_list("Notes", notes_of(state)), *changes]
+    notes = [note for note in notes_of(state) if abridged(note) not in summary.limits]
+    blocks = [_table(headers, (1, 2, 3), rows), *_list("Notes", notes), *changes]
     return _document(summary, blocks, f"TECO run {_code(state.started.run_id)}")
 
 

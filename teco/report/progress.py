@@ -15,7 +15,7 @@ _STYLES = {"writing": "cyan", "tuning": "cyan", "failed": "red", "pruned": "dim"
 
 
 class Progress(LiveDisplay):
-    """An Observer of a run."""
+    """The Observer that prints a run's progress to the terminal."""
 
     def __init__(self, console: Console, *, verbose: bool = False) -> None:
         self._verbose = verbose

@@ -1,4 +1,4 @@
-"""What several commands show alike. Every text is taken literally, as much of it is a user's or a model's."""
+"""Terminal tables and sections. Text is never read as markup, as much of it comes from users and models."""
 
 from collections.abc import Sequence
 

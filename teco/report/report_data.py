@@ -1,4 +1,4 @@
-"""All that a report knows of one run: its journal, and what was looked up around it."""
+"""The data behind one run's report: its journal, and what was looked up from it."""
 
 from dataclasses import dataclass, field
 
@@ -40,6 +40,8 @@ class EntryRun:
 
 @dataclass(frozen=True)
 class ReportData:
+    """Everything that one run's report shows."""
+
     state: RunState
     gpu: Gpu | None = None  # None if its peak rates are unknown
     estimate_error: str | None = None

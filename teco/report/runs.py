@@ -1,4 +1,4 @@
-"""Past runs as a terminal shows them."""
+"""Terminal output of `teco runs`."""
 
 from rich.console import Console
 

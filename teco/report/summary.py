@@ -1,4 +1,4 @@
-"""What a reviewer reads first: the verdict, the gain and the limits. The page and the Markdown both show this."""
+"""The top of a report, shared by HTML and Markdown: the verdict, the speedup and the caveats."""
 
 import difflib
 import re
@@ -20,11 +20,12 @@ from teco.report.report_data import ReportData
 ORIGINAL = "original"  # as OptimizedCase.strategy has it
 Outcome = Literal["improved", "unchanged", "unfinished"]
 _LONG_INPUT = re.compile(r" \([^()]{60,}\)| \[input: .{60,}")
-_UNSOUND = "the original is unsound"
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The headline of a report on a run or a bench."""
+
     title: str
     outcome: Outcome
     gain: str  # "2.46x", or words where there is none
@@ -93,7 +94,7 @@ def ranked(bench: BenchResult) -> list[BenchEntry]:
 
 
 def case_results(state: RunState) -> tuple[OptimizedCase, ...]:
-    """Without a result, they hold each case's best time so far, which nothing has confirmed."""
+    """For an unfinished run, each case's best time so far, which is unconfirmed."""
     if state.finished:
         return state.finished.result.cases
     cases = []
@@ -129,7 +130,7 @@ def diff(before: str, after: str) -> str:
 
 
 def abridged(text: str) -> str:
-    """Without the long list of arguments by which a check names a call."""
+    """The text without the long argument list by which a check identifies a call."""
     return _LONG_INPUT.sub("", text)
 
 
@@ -141,7 +142,7 @@ def _run_verdict(state: RunState) -> str:
     if state.finished is None:
         gain = geometric_mean([case.baseline_ms / case.ms for case in case_results(state)], state.weights)
         best = f" The best so far is {gain:.2f}x, {state.started.timing} and unconfirmed."
-        return "The run was interrupted, or is still going on. It has no module to merge." + best * (gain > 1)
+        return "The run was interrupted, or is still running. It has no module to merge." + best * (gain > 1)
     result = state.finished.result
     if result.speedup <= 1:
         return "The module runs the original."
@@ -153,30 +154,29 @@ def _run_verdict(state: RunState) -> str:
     )
 
 
-def _run_limits(dossier: ReportData) -> Iterator[str]:
-    state, started = dossier.state, dossier.state.started
+def _run_limits(data: ReportData) -> Iterator[str]:
+    state, started = data.state, data.state.started
     result = state.finished.result if state.finished else None
-    yield from _estimate_limit(started.timing, dossier.estimate_error)
+    yield from _estimate_limit(started.timing, data.estimate_error)
     if result and result.speedup > 1 and started.timing == "estimated":
         yield f"Measure it on a GPU before merging: teco confirm {started.run_id}"
     if result and result.stopped:
         yield f"The search stopped early: {result.stopped}."
-    if dossier.went_on:
+    if data.went_on:
         yield "The run was resumed and did not finish again. The gain is that of its earlier result."
-    if result is None or result.interrupted or dossier.went_on:
-        yield f"To go on: teco optimize --resume {started.run_id}"
+    if result is None or result.interrupted or data.went_on:
+        yield f"To resume: teco optimize --resume {started.run_id}"
     if state.settings.allow_lower_precision:
         yield "Lower precision than the original's was allowed."
-    if any(note.startswith(_UNSOUND) for note in state.notes):
-        yield "The original is unsound, and only its defined values were compared. See the notes."
-    yield from _entry_limits(dossier)
+    yield from _entry_limits(data)
     for case in result.cases if result else ():
         if case.torch_reference_ms is not None and case.torch_reference_ms < case.ms:
             yield f"On {case.case}, the torch reference is faster still: {case.torch_reference_ms:.4g} ms, measured."
+    yield from map(abridged, state.notes)  # such as a bug in the original, or a gain that did not hold
 
 
-def _entry_limits(dossier: ReportData) -> Iterator[str]:
-    workload, runs = dossier.state.started.workload, dossier.entry_runs
+def _entry_limits(data: ReportData) -> Iterator[str]:
+    workload, runs = data.state.started.workload, data.entry_runs
     others = {name: name for name in workload.entries}
     others |= {run.target: f"{run.target} (teco report {run.run_id})" for run in runs}
     others.pop(workload.target.name, None)

@@ -1,4 +1,4 @@
-"""Results as a terminal shows them."""
+"""Terminal output of `teco check`, `profile`, `optimize` and `doctor`."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,7 @@ from teco.records.profile import Finding, Launch
 from teco.records.results import CheckResult, DoctorResult, OptimizedCase, OptimizeResult, ProfileResult
 from teco.records.text import printable
 from teco.report.rendering import add_row, cost_in_words, estimate_warning, new_table, section
+from teco.report.summary import speedup_in_words
 
 _VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "unchecked": "bold yellow"}
 _STATUS_STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
@@ -23,17 +24,15 @@ def show_check(console: Console, result: CheckResult) -> None:
         section(console, "Gradients checked", [", ".join(seen.gradients) or "none"])
         section(console, "Writes to", [", ".join(seen.mutated) or "no argument"])
         section(console, "Aliasing", seen.aliases or ["none"])
-        section(console, f"Allowed against the {result.compared_with}", seen.tolerances)
+        section(console, f"Tolerances against the {result.compared_with}", seen.tolerances)
     section(console, "Notes", result.notes)
     section(console, "Not checked", result.not_checked)
     section(console, "Reasons", result.reasons)
     device = result.gpu if result.real_gpu else f"a virtual {result.gpu}"
-    matches = f": matches the {result.compared_with} on {result.calls_verified} kinds of call" * (
-        result.verdict == "pass"
-    )
-    console.print(
-        Text.assemble("\n", (result.verdict.upper(), _VERDICT_STYLES[result.verdict]), f" on {device}{matches}")
-    )
+    verdict = Text.assemble("\n", (result.verdict.upper(), _VERDICT_STYLES[result.verdict]), f" on {device}")
+    if result.verdict == "pass":
+        verdict.append(f": matches the {result.compared_with} on {result.calls_verified} kinds of call")
+    console.print(verdict)
 
 
 def show_profile(console: Console, result: ProfileResult) -> None:
@@ -52,30 +51,27 @@ def show_profile(console: Console, result: ProfileResult) -> None:
 def show_optimization(console: Console, result: OptimizeResult) -> None:
     section(console, "Notes", result.notes)
     section(console, "Not checked", result.not_checked)
-    section(console, "Lessons kept", result.lessons)
-    _findings(console, "What still holds it back", result.findings_after[:3])
+    section(console, "Lessons stored", result.lessons)
+    _findings(console, "Remaining bottlenecks", result.findings_after[:3])
     table = new_table("case", "original ms", "new ms", f"speedup\n{result.timing}", "strategy", numeric=(1, 2, 3))
     for case in result.cases:
-        add_row(table, case.case, f"{case.baseline_ms:.4g}", f"{case.ms:.4g}", _speedup(case), case.strategy)
+        add_row(table, case.case, f"{case.baseline_ms:.4g}", f"{case.ms:.4g}", speedup_in_words(case), case.strategy)
     console.print(table)
     regimes = dict.fromkeys(f"{case.strategy}: {case.regime}" for case in result.cases if case.regime)
     for line in [*regimes, "original: any other call"] if len(regimes) > 1 else ():
         console.print(printable(line))
     section(console, "Also measured", [line for case in result.cases for line in _extras(case)])
     if result.speedup > 1:
-        split = (
-            f"{result.tuning_speedup:.2f}x from tuning, {result.speedup / result.tuning_speedup:.2f}x from rewriting"
-        )
-        console.print(
-            f"{result.speedup:.2f}x {result.timing} on {result.gpu} (geometric mean; {split})", style="bold green"
-        )
+        rewriting = result.speedup / result.tuning_speedup
+        split = f"geometric mean; {result.tuning_speedup:.2f}x from tuning, {rewriting:.2f}x from rewriting"
+        console.print(f"{result.speedup:.2f}x {result.timing} on {result.gpu} ({split})", style="bold green")
     else:
         console.print(f"No improvement ({result.timing}, {result.gpu}): the module runs the original.", style="bold")
         if result.reason:
             console.print(printable(result.reason), soft_wrap=True)
     estimate_warning(console, result.estimate_error)
     if result.estimate_error:
-        console.print(f"To measure its shortlist on a GPU: teco confirm {result.run_id}", soft_wrap=True)
+        console.print(f"To measure the best candidates on a GPU: teco confirm {result.run_id}", soft_wrap=True)
     if result.stopped and result.stopped not in (result.reason or ""):
         console.print(printable(f"The search stopped early: {result.stopped}."))
     console.print(f"{result.seconds:.0f} s, {result.trials} trials, {cost_in_words(result.model, result.usage)}\n")
@@ -98,11 +94,6 @@ def show_doctor(console: Console, result: DoctorResult) -> None:
         console.print(Text.assemble(status, (f"{item.name}: ", "bold"), printable(item.detail)), soft_wrap=True)
         if item.fix:
             console.print(f"{'':8}Fix: {printable(item.fix)}", soft_wrap=True)
-
-
-def _speedup(case: OptimizedCase) -> str:
-    interval = " ({:.2f} to {:.2f})".format(*case.speedup_interval) if case.speedup_interval else ""
-    return f"{case.baseline_ms / case.ms:.2f}x{interval}"
 
 
 def _extras(case: OptimizedCase) -> Iterable[str]:

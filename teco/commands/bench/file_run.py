@@ -1,4 +1,4 @@
-"""One file of a bench. Its folder is named after all that decides the result, and holds all that is known of it."""
+"""The run of one file in a bench. Its folder's name is a hash of everything that decides the result."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ from teco.records.timing import Timing
 from teco.source.files import MAX_SOURCE_BYTES
 from teco.workload.local_files import needed_files
 
-# Other settings are limits and addresses, which a run may change as it goes on.
+# Other settings are limits and addresses, which may change when a run is resumed.
 DECISIVE_SETTINGS = ("seed", "allow_lower_precision", "model", "iterations", "beam", "trials", "recall")
 _LIMITS = ("max_cost", "max_tokens", "max_minutes")
 _OUTCOME_FILE, _TRACEBACK_FILE = "outcome.json", "traceback.txt"
@@ -32,6 +32,8 @@ _OUTCOME_FILE, _TRACEBACK_FILE = "outcome.json", "traceback.txt"
 
 @dataclass(frozen=True)
 class BenchRun:
+    """One file's optimisation within a bench, with the folder that keeps its journals and its outcome."""
+
     entry: BenchEntry  # while it is pending
     settings: RunSettings
     folder: Path
@@ -40,7 +42,7 @@ class BenchRun:
     def of(cls, entry: BenchEntry, settings: RunSettings, device: str, bench_folder: Path) -> "BenchRun":
         decisive = [getattr(settings, name) for name in DECISIVE_SETTINGS]
         named = [Path(file) for file in (entry.file, entry.spec) if file]
-        texts = [*map(_contents, named), *_neighbours(named)]
+        texts = [*map(_contents, named), *_dependency_digests(named)]
         digest = hashlib.sha256(ascii([entry.file, texts, decisive, device]).encode()).hexdigest()[:10]
         stem = re.sub(r"[^A-Za-z0-9_]", "_", Path(entry.file).stem)[:60]
         return cls(entry, dataclasses.replace(settings, spec=entry.spec), bench_folder / f"{stem}-{digest}")
@@ -58,7 +60,7 @@ class BenchRun:
         return dataclasses.replace(entry, name=self.entry.name)
 
     def carry_out(self, around: runs.Services, timing: Timing) -> BenchEntry:
-        """Whatever goes wrong becomes the entry's reason."""
+        """Optimises the file. Any error becomes a failed entry, with its reason."""
         began = time.monotonic()
         self.folder.mkdir(exist_ok=True)
         (self.folder / _OUTCOME_FILE).unlink(missing_ok=True)
@@ -76,7 +78,7 @@ class BenchRun:
         write_atomically(self.folder / _OUTCOME_FILE, codec.dumps(outcome).encode())
 
     def with_journals(self, entry: BenchEntry) -> BenchEntry:
-        """Adds what has been spent, also by a run that has failed or is half done."""
+        """The entry with the trials and model usage from its journals, even if its run failed or is unfinished."""
         states = self._states()
         if not states:
             return entry
@@ -90,21 +92,21 @@ class BenchRun:
             usage=sum((run.usage for run in (*states.values(), *other_entry_points)), Usage()),
         )
 
-    def _optimize(self, around: runs.Services) -> OptimizeResult:
+    def _optimize(self, services: runs.Services) -> OptimizeResult:
         file = Path(self.entry.file)
         if journals := list(self._states()):
             try:
-                return runs.resume(str(journals[-1]), lambda settings: self.settings, around, file=file)
+                return runs.resume(str(journals[-1]), lambda settings: self.settings, services, file=file)
             except InputError as error:
-                # The folder's name cannot cover all that the cases come from.
+                # The folder's hash misses some inputs, such as a data file that the spec reads.
                 if not re.search("has changed since that run|cannot go on with this GPU", str(error)):
                     raise
-        return runs.optimize(file, self.settings, around, out=self.folder)
+        return runs.optimize(file, self.settings, services, out=self.folder)
 
     def _states(self, below: str = "") -> dict[Path, RunState]:
         states = {}
         for journal in self.folder.glob(f"{below}*{JOURNAL_SUFFIX}"):
-            with contextlib.suppress(InputError):  # a kill during its first line leaves nothing to go on from
+            with contextlib.suppress(InputError):  # a kill during its first line leaves nothing to resume
                 states[journal] = RunState(read_journal(journal))
         return dict(sorted(states.items(), key=lambda item: item[1].started.time))
 
@@ -123,7 +125,7 @@ class BenchRun:
         return dataclasses.replace(self.entry, status="failed", reason=gist(reason, 500))
 
 
-def _neighbours(named: list[Path]) -> Iterator[bytes]:
+def _dependency_digests(named: list[Path]) -> Iterator[bytes]:
     with contextlib.suppress(InputError, OSError):
         for path in (path for path in needed_files(named) if path not in named):
             with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Which kernel files a bench's paths stand for."""
+"""Finds the kernel files, and their specs, under a bench's paths."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _MAY_HOLD_A_KERNEL = re.compile(r"\btriton\b|^cases\b", re.M)
 
 
 def find_kernels(paths: Sequence[Path]) -> tuple[list[BenchEntry], list[str]]:
-    """The files to optimise, and those in folders that were passed over because they hold no kernel."""
+    """The files to optimise, and those in folders that were skipped because they hold no kernel."""
     named: dict[Path, bool] = {}
     for path in paths:
         if not path.exists():
@@ -52,7 +52,7 @@ def _python_files(root: Path) -> Iterator[Path]:
         raise InputError(f"cannot read the folder {error.filename}: {(error.strerror or '').lower()}")
 
     for folder, folders, names in os.walk(root, onerror=refuse):
-        folders[:] = sorted((name for name in folders if _is_the_users(Path(folder, name))), key=str.casefold)
+        folders[:] = sorted((name for name in folders if _may_hold_user_code(Path(folder, name))), key=str.casefold)
         holds_a_run = any(name.endswith(JOURNAL_SUFFIX) for name in names)
         for name in sorted(names, key=lambda name: (name.casefold(), name)):
             emitted = holds_a_run and name.endswith(_EMITTED)
@@ -60,7 +60,7 @@ def _python_files(root: Path) -> Iterator[Path]:
                 yield Path(folder, name)
 
 
-def _is_the_users(folder: Path) -> bool:
+def _may_hold_user_code(folder: Path) -> bool:
     marked = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", f".{BENCH_FILE}.lock"))  # noqa: PTH110 - never raises
     return not (folder.name.startswith(".") or folder.name in _NO_KERNELS_INSIDE or marked)
 

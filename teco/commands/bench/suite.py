@@ -1,4 +1,4 @@
-"""Optimises many kernel files with one store and one pool. It can be stopped at any moment, and started again."""
+"""The bench runner. It can be stopped at any moment, and resumed."""
 
 import contextlib
 import json
@@ -32,11 +32,11 @@ from teco.records.run.model_calls import Usage
 from teco.records.timing import Timing, geometric_mean
 from teco.report.bench import bench_csv
 
-_FILES_PER_CARD = 3  # the others compile, or wait for the model
+_FILES_PER_GPU = 3  # while one uses the GPU, the others compile or wait for the model
 
 
 class BenchObserver(Protocol):
-    """Called from several threads."""
+    """Receives a bench's progress, from several threads."""
 
     def note(self, text: str) -> None: ...
 
@@ -50,6 +50,8 @@ class BenchObserver(Protocol):
 
 
 class Bench:
+    """Optimises many kernel files in parallel, with one knowledge store and one worker pool."""
+
     def __init__(
         self,
         paths: Sequence[Path],
@@ -69,8 +71,8 @@ class Bench:
         environment = read_environment(pool)
         self._gpu, device = choose_device(settings.gpu, environment)
         self._timing: Timing = "measured" if device.real else "estimated"
-        cards = len(cards_named(settings.gpu, environment)) if device.real else 0
-        self._default_jobs = max(cards, min(pool.width, _FILES_PER_CARD * cards)) or pool.width
+        gpus = len(cards_named(settings.gpu, environment)) if device.real else 0
+        self._default_jobs = max(gpus, min(pool.width, _FILES_PER_GPU * gpus)) or pool.width
         # Part of every folder's name, so results for another device never reach this bench's mean.
         machine = f"{self._gpu.name} {self._timing} {environment.triton}"
         self._runs = [BenchRun.of(entry, settings, machine, self._folder) for entry in entries]
@@ -78,7 +80,7 @@ class Bench:
 
     def run(self, *, jobs: int | None = None, retry_failed: bool = False) -> BenchResult:
         """After a Ctrl-C the pool is closed, and the result has pending entries."""
-        with self._own_folder():
+        with self._locked_folder():
             for run in self._runs:
                 entry = run.earlier_outcome()
                 again = entry is None or (retry_failed and entry.status == "failed")
@@ -86,7 +88,7 @@ class Bench:
             self._compare_with_earlier()
             self._observer.planned(self._save())
             try:
-                self._work_through(jobs or self._default_jobs)
+                self._run_pending(jobs or self._default_jobs)
             except KeyboardInterrupt:
                 pass
             finally:
@@ -97,7 +99,7 @@ class Bench:
     def _pending(self) -> list[BenchRun]:
         return [run for run in self._runs if self._entries[run.entry.file].status == "pending"]
 
-    def _work_through(self, jobs: int) -> None:
+    def _run_pending(self, jobs: int) -> None:
         jobs = max(1, min(jobs, len(self._pending())))
         with ThreadPoolExecutor(jobs) as threads:
             try:
@@ -125,15 +127,15 @@ class Bench:
         return entry
 
     def _require_setup(self) -> None:
-        """Raises what would fail every file, so that none is blamed for it."""
+        """Raises if the setup is broken, so that its failure is not recorded as one file's."""
         self._require_store()
         with self._pool.lend() as pool:
             self._require_device(pool)
-        with contextlib.closing(ModelConnection(self._settings)) as link:
-            link.preflight()
+        with contextlib.closing(ModelConnection(self._settings)) as connection:
+            connection.preflight()
 
     def _require_device(self, pool: WorkerPool) -> None:
-        """Without its card a run would turn to the virtual GPU, and mix estimates into measurements."""
+        """Without its GPU a run would fall back to the virtual GPU, and mix estimates into measurements."""
         gpu, device = choose_device(self._settings.gpu, read_environment(pool))
         if (gpu.name, device.real) != (self._gpu.name, self._timing == "measured"):
             raise TecoError(f"the GPUs have changed, and {self._gpu.name} times can no longer be {self._timing}")
@@ -145,13 +147,13 @@ class Bench:
             raise InputError(f"cannot write to the knowledge store {self._store.path}; name another with --knowledge")
 
     @contextlib.contextmanager
-    def _own_folder(self) -> Iterator[None]:
+    def _locked_folder(self) -> Iterator[None]:
         lock = filelock.FileLock(self._folder / f".{BENCH_FILE}.lock")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise InputError(f"another bench is going on in {self._folder}") from None
+            raise InputError(f"another bench is running in {self._folder}") from None
         except OSError as error:
             raise InputError(f"cannot use the folder {self._folder}: {(error.strerror or '').lower()}") from None
         try:
@@ -174,7 +176,9 @@ class Bench:
         done = {entry.file for entry in earlier.entries if entry.status in ("improved", "unchanged")}
         if again := [run.entry.name for run in self._pending() if run.entry.file in done]:
             cause = " and ".join(changes) or "a file, a limit or Triton"
-            self._observer.note(f"{cause} changed, so {len(again)} finished will run again, such as {again[0]}")
+            self._observer.note(
+                f"{cause} changed, so {len(again)} of the finished files will run again, such as {again[0]}"
+            )
 
     def _save(self) -> BenchResult:
         result = self._result()

@@ -1,4 +1,4 @@
-"""`teco experiment`: choose, test, and remember."""
+"""`teco experiment`: chooses a hypothesis, tests it on a kernel, and stores the verdict."""
 
 import difflib
 import itertools
@@ -24,21 +24,23 @@ from teco.commands.learning.reflect_and_learn import LearningServices
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
-from teco.hardware.cost import model_error
 from teco.knowledge import schema
-from teco.knowledge.characterize import characterize, fingerprint
 from teco.knowledge.claims import Evidence
 from teco.knowledge.names import release
 from teco.knowledge.storage.cache import LocalCache
+from teco.orchestration.experience import run_record
+from teco.orchestration.finishing.result import estimate_error
 from teco.records.errors import InputError, UncheckableError
 from teco.records.results.learning import ExperimentResult
+from teco.records.run.journal import RunSettings, Started
+from teco.records.run.state import RunState
 from teco.records.text import one_line
 from teco.records.timing import Duration, geometric_mean
 from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
 
 _MOST_KERNELS = 3  # of earlier runs; opening each takes seconds
-_MOST_WRITTEN = 2  # hypotheses that the model is asked about, since it may find that one does not apply
+_MOST_MODEL_REQUESTS = 2  # hypotheses that the model is asked about, since it may find that one does not apply
 
 
 def experiment(
@@ -52,10 +54,10 @@ def experiment(
     target: str | None = None,
 ) -> ExperimentResult:
     """Without a file, it takes a kernel of an earlier run."""
-    agenda = OpenHypotheses.of(learning.store, hypothesis)
+    choices = OpenHypotheses.of(learning.store, hypothesis)
     setups = [EvaluatorSetup(file or Path(), spec, gpu, python, target=target)]
     if file is None:
-        kernels = agenda.earlier_kernels(setups[0], has_model=learning.settings is not None)
+        kernels = choices.earlier_kernels(setups[0], has_model=learning.settings is not None)
         if not (setups := list(itertools.islice(kernels, _MOST_KERNELS))):
             raise InputError("name a kernel file to experiment on: the store has no earlier run whose file is here")
     with learning.workers(python) as pool, learning.connected() as model:
@@ -64,11 +66,11 @@ def experiment(
             from teco.agents.optimizer.agent import OptimizerAgent  # takes seconds to import
 
             writer = OptimizerAgent(model, lambda step: None, docs_search(learning.store, pool))
-        laboratory = _ExperimentRunner(learning, agenda, pool, writer)
+        runner = _ExperimentRunner(learning, choices, pool, writer)
         for setup in setups:
-            if result := laboratory.try_kernel(setup, was_named=file is not None):
+            if result := runner.try_kernel(setup, was_named=file is not None):
                 return result
-    obstacles = "".join(f"\n  {line}" for line in laboratory.obstacles)
+    obstacles = "".join(f"\n  {line}" for line in runner.obstacles)
     if model:
         obstacles += f"\nThe model used {learning.usage.tokens:,} tokens."
     raise InputError(f"no hypothesis can be tested. Name another kernel, or study more with `teco learn`.{obstacles}")
@@ -76,12 +78,14 @@ def experiment(
 
 @dataclass
 class _ExperimentRunner:
+    """Tries hypotheses on a kernel until one can be tested. `obstacles` says why the others could not."""
+
     learning: LearningServices
-    agenda: OpenHypotheses
+    choices: OpenHypotheses
     pool: WorkerPool
     writer: Strategist | None
     obstacles: list[str] = field(default_factory=list)
-    _written: int = 0
+    _model_requests: int = 0
     _began: float = field(default_factory=time.monotonic)
 
     def try_kernel(self, setup: EvaluatorSetup, *, was_named: bool) -> ExperimentResult | None:
@@ -101,24 +105,24 @@ class _ExperimentRunner:
             raise UncheckableError("no values of the original can be compared here; `teco check` says why")
         findings = diagnose(gpu, evaluator.baseline, [None] * len(evaluator.baseline))
         brief = brief_for(evaluator, findings)
-        agent, run = ExperimenterAgent(evaluator, brief, self.writer), _blank_run(evaluator, brief)
-        objections: Counter[str] = Counter()
-        for path in self.agenda.ranked(findings):
+        agent, run = ExperimenterAgent(evaluator, brief, self.writer), _new_record(evaluator, brief)
+        reasons: Counter[str] = Counter()
+        for path in self.choices.ranked(findings):
             try:
                 design = self._design(agent, path, run)
             except NotTestableError as error:
-                objections[str(error)] += 1
+                reasons[str(error)] += 1
                 continue
             self.learning.on_status(f"testing {path}")
             observation = agent.observe(design, self.learning.on_status)
-            return self._remember(path, design, observation, run, evaluator)
+            return self._store_result(path, design, observation, run, evaluator)
         name = Path(workload.file).name
-        self.obstacles += [f"{name}, {count} of them: {text}" for text, count in objections.most_common(12)]
+        self.obstacles += [f"{name}, {count} of them: {text}" for text, count in reasons.most_common(12)]
         return None
 
     def _design(self, agent: ExperimenterAgent, path: str, run: schema.RunRecord) -> ExperimentDesign:
-        hypothesis = self.agenda.hypotheses[path]
-        if objection := self.agenda.objection(path, run):
+        hypothesis = self.choices.hypotheses[path]
+        if objection := self.choices.objection(path, run):
             raise NotTestableError(objection)
         asks_model = self.writer and needs_model(hypothesis)
         design = self._ask_model(agent, path, run) if asks_model else agent.design(hypothesis)
@@ -128,19 +132,21 @@ class _ExperimentRunner:
         """What the model could not write is remembered, or every later command would pay to ask again."""
         declined = LocalCache(self.learning.store.path, "declined")
         key = f"{path} {run.fingerprint} {self.learning.model_name}"
-        if key in declined and not self.agenda.named:
+        if key in declined and not self.choices.named:
             raise NotTestableError("this model could not write its treatment before")
-        if self._written == _MOST_WRITTEN:
-            raise NotTestableError(f"the model is asked about {_MOST_WRITTEN} at a time; run this again to go on")
-        self._written += 1
+        if self._model_requests == _MOST_MODEL_REQUESTS:
+            raise NotTestableError(
+                f"the model is asked about {_MOST_MODEL_REQUESTS} at a time; run this again for more"
+            )
+        self._model_requests += 1
         self.learning.on_status(f"asking the model for the treatment of {path}")
         try:
-            return agent.design(self.agenda.hypotheses[path])
+            return agent.design(self.choices.hypotheses[path])
         except NotTestableError:
             declined.put(key)
             raise
 
-    def _remember(
+    def _store_result(
         self,
         path: str,
         design: ExperimentDesign,
@@ -148,13 +154,13 @@ class _ExperimentRunner:
         blank: schema.RunRecord,
         evaluator: Evaluator,
     ) -> ExperimentResult:
-        store, usage, hypothesis = self.learning.store, self.learning.usage, self.agenda.hypotheses[path]
+        store, usage, hypothesis = self.learning.store, self.learning.usage, self.choices.hypotheses[path]
         cost = schema.Cost(time.monotonic() - self._began, usage.input_tokens, usage.output_tokens, usage.dollars)
-        run = _filled(replace(blank, model=self.learning.model_name, cost=cost), design, observation, evaluator)
+        run = _with_outcome(replace(blank, model=self.learning.model_name, cost=cost), design, observation, evaluator)
         store.record_run(run)
         evidence = _evidence(run, design, observation)
         notes = self.learning.store_problems()
-        # Neither an estimate nor an undecided experiment takes back what is known better.
+        # An estimate does not overrule a measurement, nor an undecided experiment an earlier verdict.
         outranked = is_measured(hypothesis) and run.timing == "estimated"
         if outranked or (hypothesis.verdict in ("supported", "refuted") and not evidence):
             store.add_evidence(path, evidence)
@@ -162,7 +168,7 @@ class _ExperimentRunner:
         else:
             store.mark_hypothesis(path, observation.conclusion, f"{observation.reason} (run {run.run_id})", evidence)
         notes += [f"this also changed {lesson}" for lesson in reflect_after_run(store, run, None)]
-        lines = (arm.source.splitlines(keepends=True) for arm in (design.control, design.treatment))
+        control, treatment = (arm.source.splitlines(keepends=True) for arm in (design.control, design.treatment))
         return ExperimentResult(
             run_id=run.run_id,
             hypothesis=path,
@@ -173,39 +179,27 @@ class _ExperimentRunner:
             file=run.file,
             gpu=run.gpu,
             factor=design.factor,
-            diff="".join(difflib.unified_diff(next(lines), next(lines), "control", "treatment", n=1)),
+            diff="".join(difflib.unified_diff(control, treatment, "control", "treatment", n=1)),
             cases=tuple(observation.cases.values()),
-            estimate_error=str(model_error(evaluator.gpu)) if run.timing == "estimated" else None,
+            estimate_error=estimate_error(evaluator),
             notes=tuple(notes),
             model=self.learning.model_name,
             usage=usage,
         )
 
 
-def _blank_run(evaluator: Evaluator, brief: Brief) -> schema.RunRecord:
-    workload = evaluator.workload
-    return schema.RunRecord(
-        run_id=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-experiment-{secrets.token_hex(2)}",
-        kind="experiment",
-        file=workload.file,
-        target=workload.target.name,
-        fingerprint=fingerprint(workload),
-        gpu=brief.gpu,
-        triton_version=brief.triton_version,
-        timing=evaluator.timing,
-        characteristics=characterize(workload, brief.baseline, brief.findings),
-        cases=tuple(
-            schema.CaseResult(item.case.label, schema.Shape.of(item.call), profile.time, profile.time, item.weight)
-            for item, profile in zip(workload.cases, brief.baseline, strict=True)
-            if profile.time
-        ),
-    )
+def _new_record(evaluator: Evaluator, brief: Brief) -> schema.RunRecord:
+    """The record of a run that has only started. An experiment has no journal."""
+    run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-experiment-{secrets.token_hex(2)}"
+    kernel = brief.workload, brief.gpu, evaluator.timing, brief.triton_version, evaluator.baseline
+    started = Started(run_id, schema.now(), RunSettings(), *kernel, margin=1.0, findings=brief.findings)
+    return replace(run_record(RunState([started]), Path()), kind="experiment", status="finished", journal="")
 
 
-def _filled(
+def _with_outcome(
     run: schema.RunRecord, design: ExperimentDesign, observation: ExperimentOutcome, evaluator: Evaluator
 ) -> schema.RunRecord:
-    """The control stands where a search has its baseline."""
+    """The control's times are stored as the run's baseline."""
     compared = [observation.cases.get(index) for index in range(len(run.cases))]
     control = tuple(Duration(each.control_ms, run.timing) if each else None for each in compared)
     treatment = tuple(Duration(each.treatment_ms, run.timing) if each else None for each in compared)

@@ -1,4 +1,4 @@
-"""Which hypothesis is worth an experiment, and on which kernel."""
+"""Chooses the hypothesis and the kernel for an experiment."""
 
 import contextlib
 import difflib
@@ -27,7 +27,7 @@ class OpenHypotheses:
 
     hypotheses: dict[str, Hypothesis]
     runs: Sequence[RunRecord]  # the latest first
-    named: bool  # the user chose, so an earlier verdict is no reason to pass it over
+    named: bool  # the user chose, so an earlier verdict is no reason to skip it
 
     @classmethod
     def of(cls, store: KnowledgeStore, name: str | None) -> "OpenHypotheses":
@@ -46,7 +46,7 @@ class OpenHypotheses:
         return sorted(self.hypotheses, key=lambda path: (-self._usefulness(path, findings), path))
 
     def objection(self, path: str, kernel: RunRecord) -> str | None:
-        """Why the kernel, GPU and timing of a run are no place to test it."""
+        """Why the hypothesis cannot be tested on this run's kernel, GPU and timing. None if it can."""
         hypothesis, conditions = self.hypotheses[path], self.hypotheses[path].conditions
         if conditions.gpus and normal_gpu(kernel.gpu) not in map(normal_gpu, conditions.gpus):
             return "it is about other GPUs"
@@ -66,7 +66,7 @@ class OpenHypotheses:
     def earlier_kernels(self, like: EvaluatorSetup, *, has_model: bool) -> Iterator[EvaluatorSetup]:
         """The files of earlier runs that still exist. Those that suit most of the untried hypotheses come first."""
 
-        def promise(run: RunRecord) -> float:
+        def expected_use(run: RunRecord) -> float:
             paths = [path for path, each in self.hypotheses.items() if has_model or not needs_model(each)]
             suited = [path for path in paths if not _unmet_tags(self.hypotheses[path], run)]
             untried = [p for p in suited if all(each.fingerprint != run.fingerprint for each in self._experiments(p))]
@@ -75,17 +75,19 @@ class OpenHypotheses:
         # An experiment has no journal, so the latest optimisation is the one that knows the file's spec.
         ordered = sorted(self.runs, key=lambda run: (run.kind == "optimize", run.time))
         latest = {(run.file, run.target): run for run in ordered if like.target in (None, run.target)}
-        for run in sorted(latest.values(), key=lambda run: (promise(run), run.time), reverse=True):
+        for run in sorted(latest.values(), key=lambda run: (expected_use(run), run.time), reverse=True):
             if Path(run.file).is_file():
                 yield replace(like, file=Path(run.file), spec=_spec_of(run), target=run.target)
 
     def _usefulness(self, path: str, findings: Sequence[Finding]) -> float:
-        """The doubt that an answer would remove, raised where the diagnosis asks for its family."""
+        """The uncertainty that a verdict would remove, weighted up if the diagnosis suggests its strategy family."""
         hypothesis = self.hypotheses[path]
-        doubt = 0.1 + 4 * hypothesis.confidence * (1 - hypothesis.confidence)
+        uncertainty = 0.1 + 4 * hypothesis.confidence * (1 - hypothesis.confidence)
         need = max((each.severity for each in findings if hypothesis.family in each.families), default=0.0)
         cost = 2 if needs_model(hypothesis) else 1
-        return doubt * (1 + need) / cost / (1 if hypothesis.verdict == "open" else 2 + len(self._experiments(path)))
+        return (
+            uncertainty * (1 + need) / cost / (1 if hypothesis.verdict == "open" else 2 + len(self._experiments(path)))
+        )
 
     def _experiments(self, path: str) -> list[RunRecord]:
         runs = (run for run in self.runs if run.kind == "experiment")

@@ -1,4 +1,4 @@
-"""`teco reflect` and `teco learn`, and the model that the learning commands share."""
+"""`teco reflect` and `teco learn`, and the services that the learning commands share."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,7 @@ _REFLECTION_CALLS = 5
 
 @dataclass
 class LearningServices:
-    """What one learning command works with."""
+    """The store, model and workers of one learning command."""
 
     store: KnowledgeStore
     settings: ModelSettings | None = None
@@ -50,7 +50,7 @@ class LearningServices:
 
     @contextlib.contextmanager
     def connected(self) -> Iterator["ChatModel | None"]:
-        """The model, if one is named, once it has answered."""
+        """The model's client, after a test request. None if no model is set."""
         if self.settings is None:
             yield None
             return

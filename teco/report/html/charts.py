@@ -17,7 +17,7 @@ _ELEMENTS = "elements in all tensors"
 
 @dataclass(frozen=True)
 class Share:
-    """Of the roofline, on one case."""
+    """The fraction of the roofline that one case reaches, before and after."""
 
     case: str
     bound: Bound
@@ -90,15 +90,10 @@ def roofline_plot(state: RunState, gpu: Gpu) -> Plot | None:
         )
         return Series(name, style, points, line=False)
 
-    series = [
-        roof(f"{slope:.3g} TB/s, {peak:.0f} TFLOP/s on tensor cores", "roof", peak, (x.low, peak / slope, x.high))
-    ]
-    if x.low * slope < gpu.fp32_tflops < peak:
-        series.append(
-            roof(
-                f"{gpu.fp32_tflops:.3g} TFLOP/s in float32", "limit", gpu.fp32_tflops, (gpu.fp32_tflops / slope, x.high)
-            )
-        )
+    ridge, fp32 = peak / slope, gpu.fp32_tflops
+    series = [roof(f"{slope:.3g} TB/s, {peak:.0f} TFLOP/s on tensor cores", "roof", peak, (x.low, ridge, x.high))]
+    if x.low * slope < fp32 < peak:
+        series.append(roof(f"{fp32:.3g} TFLOP/s in float32", "limit", fp32, (fp32 / slope, x.high)))
     series.append(dots(ORIGINAL, "original", [case.baseline_ms for _, case, _, _ in counted]))
     if len(colours(state)) > 1:
         series.append(dots(_new_name(state), "new", [case.ms for _, case, _, _ in counted]))
@@ -118,7 +113,7 @@ def _new_name(state: RunState) -> str:
 
 
 def _shape_axis(state: RunState, cases: Sequence[OptimizedCase]) -> tuple[str, list[int]]:
-    """The size that the regimes ask about, or else the one that best tells the cases apart."""
+    """The size that the dispatcher's guards test, or else the one that best tells the cases apart."""
     calls = [item.call for item in state.started.workload.cases]
     sizes = [call.sizes() for call in calls]
     axes = {name: [each[name] for each in sizes] for name in sizes[0] if all(name in each for each in sizes)}

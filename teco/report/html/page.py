@@ -1,4 +1,4 @@
-"""Fills the templates. Every value is escaped, and the page's policy would stop any script or request besides."""
+"""Renders the HTML templates. Values are escaped, and a content security policy blocks scripts and requests."""
 
 import base64
 import functools
@@ -25,14 +25,14 @@ LONGEST_TEXT = 210_000
 MOST_NODES, MOST_TRIALS, MOST_CALLS = 300, 40, 1000
 
 
-class _Allowance:
-    """Long texts get room in the order in which they stand on the page."""
+class _TextBudget:
+    """The characters left for a page's long texts, which use them up in page order."""
 
     def __init__(self, characters: int) -> None:
         self._left = characters
 
     def take(self, text: str) -> tuple[str, int]:
-        """What is shown, and how much is not."""
+        """The part to show, and the number of characters left out."""
         shown = text[: min(self._left, LONGEST_TEXT)]
         self._left -= len(shown)
         return shown, len(text) - len(shown)
@@ -47,12 +47,12 @@ def bench_page(bench: BenchResult, runs: Iterable[tuple[BenchEntry, ReportData |
     """`runs` are the `count` entries that get their whole report, or a reason why they cannot."""
     bodies: dict[str, str] = {}
     not_checked = []
-    for number, (entry, dossier) in enumerate(runs):
-        if isinstance(dossier, ReportData):
-            not_checked.append(summary.summarise_run(dossier).not_checked)
-            bodies[entry.name] = _run_body(dossier, f"r{number}-", MOST_CHARACTERS // count)
+    for number, (entry, data) in enumerate(runs):
+        if isinstance(data, ReportData):
+            not_checked.append(summary.summarise_run(data).not_checked)
+            bodies[entry.name] = _run_body(data, f"r{number}-", MOST_CHARACTERS // count)
         else:
-            bodies[entry.name] = dossier
+            bodies[entry.name] = data
     widest = max([2.0, *(entry.speedup for entry in bench.entries)])
     return _page(
         "bench_page.html.j2",
@@ -65,37 +65,33 @@ def bench_page(bench: BenchResult, runs: Iterable[tuple[BenchEntry, ReportData |
 
 
 def figure(plot: Plot) -> str:
-    """One chart with its style, for a page that is not ours."""
+    """One chart with its style, to embed in another page."""
     drawn = _templates().from_string('{% import "parts.html.j2" as parts %}{{ parts.chart(plot) }}').render(plot=plot)
     return f"<style>{_style('chart.css')}</style>{drawn}"
 
 
-def _run_body(dossier: ReportData, prefix: str, characters: int) -> Markup:
+def _run_body(data: ReportData, prefix: str, characters: int) -> Markup:
     """`prefix` keeps the anchors of a bench's runs apart."""
-    state, gpu = dossier.state, dossier.gpu
-    rendered = (
-        _templates()
-        .get_template("run.html.j2")
-        .render(
-            prefix=prefix,
-            allowance=_Allowance(characters),
-            dossier=dossier,
-            state=state,
-            started=state.started,
-            timing=state.started.timing,
-            result=state.finished.result if state.finished else None,
-            head=summary.summarise_run(dossier),
-            cases=summary.case_results(state),
-            notes=summary.notes_of(state),
-            winners=list(summary.winners(state)),
-            colours=charts.colours(state),
-            time_plot=charts.time_plot(state, gpu),
-            roofline_plot=charts.roofline_plot(state, gpu) if gpu else None,
-            shares=charts.roofline_shares(state, gpu) if gpu else [],
-            branches=list(itertools.islice(tree.branches(state), MOST_NODES)),
-            calls=dossier.calls[:MOST_CALLS],
-            most_trials=MOST_TRIALS,
-        )
+    state, gpu, template = data.state, data.gpu, _templates().get_template("run.html.j2")
+    rendered = template.render(
+        prefix=prefix,
+        budget=_TextBudget(characters),
+        data=data,
+        state=state,
+        started=state.started,
+        timing=state.started.timing,
+        result=state.finished.result if state.finished else None,
+        head=summary.summarise_run(data),
+        cases=summary.case_results(state),
+        notes=summary.notes_of(state),
+        winners=list(summary.winners(state)),
+        colours=charts.colours(state),
+        time_plot=charts.time_plot(state, gpu),
+        roofline_plot=charts.roofline_plot(state, gpu) if gpu else None,
+        shares=charts.roofline_shares(state, gpu) if gpu else [],
+        branches=list(itertools.islice(tree.branches(state), MOST_NODES)),
+        calls=data.calls[:MOST_CALLS],
+        most_trials=MOST_TRIALS,
     )
     return Markup(rendered)
 

@@ -1,4 +1,4 @@
-"""What a chart is made of. Positions are percentages, so that a chart takes any width and its text keeps its size."""
+"""The parts of a chart. Positions are percentages, so that a chart takes any width and its text keeps its size."""
 
 import math
 from collections.abc import Iterable
@@ -70,9 +70,8 @@ class LogScale:
     def ticks(self) -> tuple[Tick, ...]:
         decades = range(math.floor(self._start), math.ceil(self._start + self._span) + 1)
         for steps in _STEPS:
-            values = [
-                value for power in decades for step in steps if self.low <= (value := step * 10**power) <= self.high
-            ]
+            marks = (step * 10**power for power in decades for step in steps)
+            values = [value for value in marks if self.low <= value <= self.high]
             if len(values) <= _MOST_TICKS:
                 break
         return thinned([Tick(self(value), compact(value)) for value in values])
