@@ -46,7 +46,7 @@ _HELP = ["-h", "--help"]
 def _with_flags_expanded(command: Callable[..., None]) -> Callable[..., None]:
     """typer makes one flag per parameter, so a parameter that is a dataclass of flags is replaced by its fields."""
     own = inspect.signature(command).parameters
-    groups = {name: each.annotation for name, each in own.items() if dataclasses.is_dataclass(each.annotation)}
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
     parameters: list[inspect.Parameter] = []
     for name, parameter in own.items():
         parameters += inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
@@ -88,7 +88,7 @@ def _teco(
     ] = False,
 ) -> None:
     """TECO makes a Triton kernel faster, checks that it is still correct, and remembers what worked."""
-    configurable = map(_with_flags_expanded, (optimize.optimize, bench.bench))
+    configurable = _with_flags_expanded(optimize.optimize), _with_flags_expanded(bench.bench)
     settings = {name for command in configurable for name in inspect.signature(command).parameters}
     defaults = project_defaults(settings - _NOT_SETTINGS)
     context.default_map = {
