@@ -25,7 +25,7 @@ from teco.records.work import Resources
 from teco.worker.analysis import analyse_launch
 from teco.worker.interpreter.memory import Buffer, Pointer
 
-# The tables do not say which variant of a card they ran on. Their training halves stream at most 1,359 and
+# The tables do not say which variant of a GPU they ran on. Their training halves stream at most 1,359 and
 # 2,197 GB/s, which is nine tenths of the variants with slower memory.
 A100 = replace(GPUS["a100-sxm4-80gb"], bandwidth_gbps=1555.0)
 H100 = replace(GPUS["h100-sxm5-80gb"], bandwidth_gbps=2446.0)

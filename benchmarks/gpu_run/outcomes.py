@@ -25,7 +25,7 @@ def pytest_collectreport(report: Any) -> None:
 
 
 def pytest_runtest_protocol(item: Any) -> None:
-    """The lock on the card is a temporary file. Verdicts compare values, so each process may have one of its own."""
+    """The lock on the GPU is a temporary file. Verdicts compare values, so each process may have one of its own."""
     tempfile.tempdir = _SHARED_FOLDER
     if item.path.name == "test_verdicts.py":
         own = Path(os.environ[LOG_VARIABLE]).with_name(str(os.getpid()))

@@ -69,7 +69,7 @@ class Tests:
 
 @dataclass(frozen=True)
 class EstimateError:
-    """The cost model against the card, over every config of every grid."""
+    """The cost model against the GPU, over every config of every grid."""
 
     configs: int
     median_factor: float  # of the larger time over the smaller

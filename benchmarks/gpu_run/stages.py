@@ -17,13 +17,13 @@ from teco.records.results import OptimizeResult, ProfileResult
 from teco.tools.ncu.report import export_csv
 
 CORES = len(os.sched_getaffinity(0))
-# They take turns on the card, so more at once would only leave more of them half done when the time is up.
+# They take turns on the GPU, so more at once would only leave more of them half done when the time is up.
 _RUNS_AT_ONCE = 3
 _TEST_PROCESSES = 8
 
 
 def estimates(run: Run, deadline: float) -> list[str]:
-    """Also fills Triton's cache, so that the card need not wait for the compiler."""
+    """Also fills Triton's cache, so that the GPU need not wait for the compiler."""
     return _for_each_kernel(run, CORES, lambda kernel: _rivals(run, "estimates", [kernel], deadline))
 
 

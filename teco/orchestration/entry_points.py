@@ -42,7 +42,7 @@ def optimize_other_entries(first: CompletedRun, around: Services) -> OptimizeRes
         try:
             runs.append(_run_entry(name, first, _what_is_left(first.settings, name, runs), around))
         except Interrupted:
-            raise Interrupted(f"interrupted. To go on: teco optimize --resume {first.result.run_id}") from None
+            raise Interrupted(f"interrupted. To resume: teco optimize --resume {first.result.run_id}") from None
         except TecoError as error:
             notes.append(f"{name} is left as it is: {error}")
     result = _together(runs, around) if len(runs) > 1 else first.result

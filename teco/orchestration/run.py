@@ -28,10 +28,20 @@ from teco.orchestration.finishing.compiled_code import keep_ir
 from teco.orchestration.finishing.finisher import Finisher
 from teco.orchestration.finishing.result import conclude
 from teco.orchestration.model_connection import ModelConnection
-from teco.records.errors import InputError, Interrupted, UncheckableError
+from teco.records.errors import InputError, Interrupted, StaleRunError, UncheckableError
 from teco.records.profile import CaseProfile
 from teco.records.results import OptimizeResult
-from teco.records.run.journal import JOURNAL_SUFFIX, Finished, Profiled, Resumed, RunSettings, Started, Step, Verified
+from teco.records.run.journal import (
+    JOURNAL_SUFFIX,
+    UNSOUND_NOTE,
+    Finished,
+    Profiled,
+    Resumed,
+    RunSettings,
+    Started,
+    Step,
+    Verified,
+)
 from teco.records.run.state import RunState
 from teco.records.verdict import Verdict
 from teco.source.gathering import gather
@@ -93,7 +103,7 @@ class Run:
         try:
             return self.finish(self.search.run(self.known))
         except KeyboardInterrupt:
-            raise Interrupted(f"interrupted. To go on: teco optimize --resume {self.context.started.run_id}") from None
+            raise Interrupted(f"interrupted. To resume: teco optimize --resume {self.context.started.run_id}") from None
 
     def finish(self, stopped: str | None = None) -> CompletedRun:
         """Emits the best so far, and stores the run with its lessons."""
@@ -264,16 +274,16 @@ def _require_checkable(verifier: Verifier) -> list[str]:
     if not soundness.verified:
         reasons = [*verifier.skipped_own_calls(), *map(str, soundness.faults)]
         raise UncheckableError(f"no values of the original can be compared here: {'; '.join(reasons)}")
-    return [f"the original is unsound, and only its defined values are compared: {fault}" for fault in soundness.faults]
+    return [f"{UNSOUND_NOTE}: {fault}" for fault in soundness.faults]
 
 
 def _require_same_work(started: Started, evaluator: Evaluator) -> None:
     then, now = started.workload, evaluator.workload
     cases = [[item if then.origin == "spec" else item.call for item in each.cases] for each in (then, now)]
     if not _is_same_code(then.source, now.source) or then.target != now.target or cases[0] != cases[1]:
-        raise InputError(f"{started.workload.file} or its spec has changed since that run; start a new one")
+        raise StaleRunError(f"{started.workload.file} or its spec has changed since that run; start a new one")
     if (started.gpu, started.timing) != (evaluator.gpu.name, evaluator.timing):
-        raise InputError(f"that run has {started.timing} times for {started.gpu}, and cannot go on with this GPU")
+        raise StaleRunError(f"that run has {started.timing} times for {started.gpu}, and cannot go on with this GPU")
 
 
 def make_folder(folder: Path) -> None:

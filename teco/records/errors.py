@@ -13,6 +13,10 @@ class InputError(TecoError):
     exit_code = 2
 
 
+class StaleRunError(InputError):
+    """A run cannot be resumed, because its code, its workload or its GPU has changed."""
+
+
 class UncheckableError(TecoError):
     """The work cannot be checked on this machine."""
 

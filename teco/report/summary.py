@@ -10,7 +10,7 @@ from typing import Literal
 
 from teco.records.results import OptimizedCase
 from teco.records.results.bench import BenchEntry, BenchResult
-from teco.records.run.journal import Chosen
+from teco.records.run.journal import UNSOUND_NOTE, Chosen
 from teco.records.run.state import RunState
 from teco.records.timing import Timing, geometric_mean
 from teco.report.bench import in_words
@@ -168,11 +168,12 @@ def _run_limits(data: ReportData) -> Iterator[str]:
         yield f"To resume: teco optimize --resume {started.run_id}"
     if state.settings.allow_lower_precision:
         yield "Lower precision than the original's was allowed."
+    if any(note.startswith(UNSOUND_NOTE) for note in state.notes):
+        yield "The original is unsound, and only its defined values were compared. See the notes."
     yield from _entry_limits(data)
     for case in result.cases if result else ():
         if case.torch_reference_ms is not None and case.torch_reference_ms < case.ms:
             yield f"On {case.case}, the torch reference is faster still: {case.torch_reference_ms:.4g} ms, measured."
-    yield from map(abridged, state.notes)  # such as a bug in the original, or a gain that did not hold
 
 
 def _entry_limits(data: ReportData) -> Iterator[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from teco.orchestration import optimize as runs
 from teco.records import codec
-from teco.records.errors import InputError, TecoError
+from teco.records.errors import InputError, StaleRunError, TecoError
 from teco.records.files import write_atomically
 from teco.records.results import OptimizeResult
 from teco.records.results.bench import BenchEntry, located
@@ -95,12 +95,9 @@ class BenchRun:
     def _optimize(self, services: runs.Services) -> OptimizeResult:
         file = Path(self.entry.file)
         if journals := list(self._states()):
-            try:
+            # The folder's hash misses some inputs, such as a data file that the spec reads.
+            with contextlib.suppress(StaleRunError):
                 return runs.resume(str(journals[-1]), lambda settings: self.settings, services, file=file)
-            except InputError as error:
-                # The folder's hash misses some inputs, such as a data file that the spec reads.
-                if not re.search("has changed since that run|cannot go on with this GPU", str(error)):
-                    raise
         return runs.optimize(file, self.settings, services, out=self.folder)
 
     def _states(self, below: str = "") -> dict[Path, RunState]:
