@@ -27,11 +27,10 @@ def fingerprint(workload: Workload) -> str:
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
             body[:] = [statement for statement in body if not _is_docstring(statement)]
-    used = {
-        node.id for each in tree.body if not _is_spec(each) for node in ast.walk(each) if isinstance(node, ast.Name)
-    }
-    used.add(workload.target.name)
-    tree.body = [each for each in tree.body if not _is_spec(each) or _defined(each) in used]
+    code = [each for each in tree.body if _defined(each) not in SPEC_NAMES]
+    used = {node.id for each in code for node in ast.walk(each) if isinstance(node, ast.Name)}
+    spec_only = SPEC_NAMES - used - {workload.target.name}
+    tree.body = [each for each in tree.body if _defined(each) not in spec_only]
     return hashlib.sha256(f"{workload.target.name} {_canonical(tree)}".encode()).hexdigest()[:20]
 
 
@@ -74,10 +73,6 @@ def _defined(statement: ast.stmt) -> str:
         case ast.AnnAssign(target=ast.Name(id=name)):
             return name
     return ""
-
-
-def _is_spec(statement: ast.stmt) -> bool:
-    return _defined(statement) in SPEC_NAMES
 
 
 def _canonical(tree: ast.AST) -> str:

@@ -1,5 +1,6 @@
 """HTTP to an OpenAI-compatible server: a deadline on every call, and failures without secrets."""
 
+import contextlib
 import json
 import os
 import re
@@ -52,18 +53,16 @@ class Endpoint:
     def complete(self, body: Json, timeout_s: float, retries: int) -> Json:
         """A chat completion whose first choice has a message."""
 
-        def post(client: openai.OpenAI) -> Json:
-            attempt = 0
-            while True:
-                try:
-                    return self._completion(client.chat.completions.with_raw_response.create(**body).text)
-                except EndpointError as error:
-                    # The SDK retries by HTTP status, so it misses a transient failure inside a 200.
-                    transient = error.status == 429 or (error.status or 0) >= 500
-                    if not transient or attempt >= min(retries, 2):
-                        raise
-                time.sleep(0.5 * 2**attempt)
-                attempt += 1
+        def post(client: openai.OpenAI, attempt: int = 0) -> Json:
+            try:
+                return self._completion(client.chat.completions.with_raw_response.create(**body).text)
+            except EndpointError as error:
+                # The SDK retries by HTTP status, so it misses a transient failure inside a 200.
+                transient = error.status == 429 or (error.status or 0) >= 500
+                if not transient or attempt >= min(retries, 2):
+                    raise
+            time.sleep(0.5 * 2**attempt)
+            return post(client, attempt + 1)
 
         return self._call(post, timeout_s, retries)
 
@@ -143,12 +142,10 @@ class Endpoint:
 
 def _public_address(url: str) -> str:
     """The URL without the parts that can hold a secret."""
-    try:
+    with contextlib.suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return one_line(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}")
-    except ValueError:
-        pass
     raise InputError("the base URL must look like http://localhost:8000/v1 or https://HOST/v1")
 
 

@@ -36,8 +36,7 @@ def price_of(settings: ModelSettings) -> Price | None:
 def usage_of(reported: Any, sent: str, received: str, settings: ModelSettings) -> Usage:
     """`reported` is a reply's "usage", which providers fill in differently or leave out."""
     input_tokens, output_tokens = _number(reported, "prompt_tokens"), _number(reported, "completion_tokens")
-    approximate = not input_tokens or output_tokens is None
-    if not input_tokens or output_tokens is None:
+    if approximate := (not input_tokens or output_tokens is None):
         input_tokens = math.ceil(len(sent) / _CHARACTERS_PER_TOKEN)
         output_tokens = math.ceil(len(received) / _CHARACTERS_PER_TOKEN)
     else:

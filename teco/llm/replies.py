@@ -1,6 +1,7 @@
 """Parses a model's reply: its text and tool calls, including calls that it wrote as JSON in the text."""
 
 import ast
+import contextlib
 import json
 import re
 import textwrap
@@ -43,10 +44,8 @@ def decoded(value: Any) -> Any:
     """The data in a string of JSON, of JSON in JSON, or of a Python literal. Anything else is unchanged."""
     if not isinstance(value, str):
         return value
-    try:
+    with contextlib.suppress(ValueError, RecursionError):
         return decoded(json.loads(value, strict=False))
-    except (ValueError, RecursionError):
-        pass
     try:
         literal = ast.literal_eval(value.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, SystemError):

@@ -68,9 +68,8 @@ class LearnerAgent:
 
     def _ask_in_batches(self, model: "ChatModel", passages: Sequence[Passage]) -> None:
         read = LocalCache(self._store.path, "studied")
-        unread = [
-            each for each in sorted(passages, key=_priority, reverse=True) if _priority(each) and each.text not in read
-        ]
+        unread = [each for each in passages if _priority(each) and each.text not in read]
+        unread.sort(key=_priority, reverse=True)
         batches = [unread[at : at + _PASSAGES_PER_CALL] for at in range(0, len(unread), _PASSAGES_PER_CALL)]
         for number, batch in enumerate(batches[:_MOST_CALLS], 1):
             if len(self._open_hypotheses()) >= MAX_OPEN_HYPOTHESES:
@@ -91,7 +90,8 @@ class LearnerAgent:
         from teco.agents.tool_loop import converse  # takes seconds to import
 
         words = {word for passage in passages for word in content_words(passage.text)}
-        known = sorted((each.text for each in self._hypotheses.values()), key=lambda text: -_overlap(text, words))
+        known = [each.text for each in self._hypotheses.values()]
+        known.sort(key=lambda text: -len(words.intersection(content_words(text))))
         task = StudyTask(passages, known[:_KNOWN_PER_CALL], self._api, model.name)
         mistake = converse(model, "study", task, 2, lambda step: None)
         if not task.done:
@@ -105,10 +105,6 @@ def _same(new: Hypothesis, known: Hypothesis) -> bool:
     """The same words, or the same experiment."""
     design = [(each.factor.casefold(), each.control, each.treatment, each.conditions) for each in (new, known)]
     return content_words(new.text) == content_words(known.text) or bool(new.factor and design[0] == design[1])
-
-
-def _overlap(text: str, words: set[str]) -> int:
-    return len(words.intersection(content_words(text)))
 
 
 def _priority(passage: Passage) -> int:

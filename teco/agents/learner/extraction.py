@@ -108,9 +108,8 @@ def _knob_claim(sentence: str, source: str) -> Hypothesis | None:
         knob, values = moved[1], (moved[2], moved[3])
     else:
         return None
-    return _knob_hypothesis(
-        sentence, source, _conditions_in(sentence), knob, int(values[0]), int(values[1]), confidence=0.5
-    )
+    control, treatment = map(int, values)
+    return _knob_hypothesis(sentence, source, _conditions_in(sentence), knob, control, treatment, confidence=0.5)
 
 
 def _common_launch_options(passages: Sequence[Passage]) -> Iterator[Hypothesis]:

@@ -84,8 +84,7 @@ class ReflectorAgent:
 
     def _add(self, lesson: Lesson) -> None:
         words = content_words(lesson.text)
-        path = next((path for path, each in self._lessons.items() if content_words(each.text) == words), None)
-        if path:
+        if path := next((path for path, each in self._lessons.items() if content_words(each.text) == words), None):
             self._add_evidence(self._survivor(path), lesson.evidence)
         elif sum(each.status == "active" for each in self._lessons.values()) < MAX_LESSONS:
             evidence = self._new_evidence((), lesson.evidence)

@@ -1,5 +1,6 @@
 """The GPUs that a run may use. Each does one job at a time, since any other would disturb a timing."""
 
+import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -36,17 +37,11 @@ class GpuScheduler:
         """Does `work` on the first GPU to be free, and all of it again on another if that one is lost."""
         while left := [gpu for gpu in self._gpus if gpu.id not in self._lost]:
             for gpu in sorted(left, key=lambda gpu: gpu.id not in prefer):
-                lock = turn_on_gpu(gpu.id)
-                try:
-                    lock.acquire(blocking=False)
-                except filelock.Timeout:
-                    continue
-                try:
-                    return work(gpu, pool.on(gpu) if gpu.visible_as or gpu.node else pool)
-                except GpuLost:
-                    self._lost.add(gpu.id)
-                finally:
-                    lock.release()
+                with contextlib.suppress(filelock.Timeout), turn_on_gpu(gpu.id).acquire(blocking=False):
+                    try:
+                        return work(gpu, pool.on(gpu) if gpu.visible_as or gpu.node else pool)
+                    except GpuLost:
+                        self._lost.add(gpu.id)
             time.sleep(_POLL_SECONDS)
         raise TecoError("every GPU of this run has been lost; go on with --resume once one is back")
 

@@ -39,22 +39,19 @@ _SECRET_NAME = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|^(OPE
 _SECRET_VALUE = re.compile(r"^sk-|://[^/\s]+:[^/\s]+@")
 _MAX_REPLY_BYTES = 64 * 2**20
 _BYTES_PER_JOB = 2 * 2**30
-
-
-def _half_of_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+_HALF_OF_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 def _default_width() -> int:
     """Beyond eight, half the cores stay free: a busy host launches kernels late."""
     cores = len(os.sched_getaffinity(0))
-    return max(min(cores, 8), min(cores // 2, _half_of_memory() // _BYTES_PER_JOB))
+    return max(min(cores, 8), min(cores // 2, _HALF_OF_MEMORY // _BYTES_PER_JOB))
 
 
 @dataclass(frozen=True)
 class JobLimits:
     item_seconds: float = 120.0  # to compile and run one case or probe
-    memory_bytes: int = _half_of_memory()
+    memory_bytes: int = _HALF_OF_MEMORY
 
 
 @dataclass(frozen=True)
@@ -117,9 +114,8 @@ class WorkerPool:
     def run_wrapped(self, job: Job, wrapper: Sequence[str], *, seconds: float) -> tuple[JobOutcome, int, str]:
         """Runs the job in a new process under a tool such as a profiler. Also gives its status and output."""
         directory = self._stage(job)
-        status, output = self.run_command(
-            [*wrapper, self.python, str(_BOOT), "once", str(directory)], directory, seconds=seconds
-        )
+        command = [*wrapper, self.python, str(_BOOT), "once", str(directory)]
+        status, output = self.run_command(command, directory, seconds=seconds)
         fault = Fault("timeout", f"stopped after {seconds:.0f} s") if status == -signal.SIGKILL else None
         return _collect(directory, fault), status, output
 
@@ -288,9 +284,8 @@ def _find_python(python: str | None) -> str:
 
 def _collect(directory: Path, fault: Fault | None) -> JobOutcome:
     replies: list[Reply] = []
-    path = directory / REPLIES_FILE
     try:
-        with path.open("rb") as lines:
+        with (directory / REPLIES_FILE).open("rb") as lines:
             for line in lines.read(_MAX_REPLY_BYTES).splitlines():
                 replies.append(codec.loads_any(Reply, line))
     except (OSError, codec.DecodeError) as error:

@@ -124,9 +124,8 @@ class _Neighbourhood:
         known = ~np.isnan(losses)
         # A config that was seldom tried is drawn toward the typical trial, not toward the best.
         typical = np.mean([sum(each.values()) / len(each) for each in self.losses])
-        features = _quantisation_features(
-            self.sizes, candidates, np.array([*(each.sm_count for each in self.seen), sms])
-        )
+        sm_counts = np.array([*(each.sm_count for each in self.seen), sms])
+        features = _quantisation_features(self.sizes, candidates, sm_counts)
         covariance = self._covariance()
 
         columns_by_rows = defaultdict(list)
@@ -162,8 +161,7 @@ def _candidates(neighbourhoods: Sequence[_Neighbourhood]) -> list[Key]:
         for rank, losses in enumerate(near.losses):
             closeness = 1 / (1 + rank / _NEIGHBOURS)
             for key, loss in losses.items():
-                if (1 - loss) * closeness > scores[key]:
-                    scores[key] = (1 - loss) * closeness
+                scores[key] = max(scores[key], (1 - loss) * closeness)
     return sorted((key for key in scores if key and scores[key]), key=lambda key: -scores[key])[:_CANDIDATES]
 
 

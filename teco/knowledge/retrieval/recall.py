@@ -74,10 +74,8 @@ def _untested(
 
 def choose_winners(own: Sequence[RunDigest], question: Question, load: Loader) -> tuple[Winner, ...]:
     """From this kernel's runs: measured ones first, then by closeness of hardware, then the latest."""
-    runs = sorted(
-        (run for run in own if run.winners),
-        key=lambda run: (run.timing != "measured", -_trust(question, run)),
-    )
+    runs = [run for run in own if run.winners]
+    runs.sort(key=lambda run: (run.timing != "measured", -_trust(question, run)))
     winners: dict[str, Winner] = {}
     for run in filter(None, map(load, runs[: 2 * MAX_WINNERS])):
         for winner in run.winners:
@@ -105,13 +103,10 @@ def choose_configs(
             records = [(record, _trust(question, run)) for run in chosen if (record := load(run))]
             yield from rank_configs(observe(records), shapes, sm_count(question.gpu), MAX_CONFIGS)
 
-    def configs() -> Iterator[Config]:
-        yield from ranked(sorted(own, key=lambda run: -_trust(question, run)), MAX_OWN_RUNS)
-        closest = sorted(others, key=lambda pair: -pair[1] * _trust(question, pair[0]))
-        yield from ranked([run for run, _ in closest], MAX_SIMILAR_RUNS)
-
+    trusted = sorted(own, key=lambda run: -_trust(question, run))
+    closest = [run for run, _ in sorted(others, key=lambda pair: -pair[1] * _trust(question, pair[0]))]
     distinct: list[Config] = []
-    for config in configs():
+    for config in chain(ranked(trusted, MAX_OWN_RUNS), ranked(closest, MAX_SIMILAR_RUNS)):
         if config not in distinct:
             distinct.append(config)
         if len(distinct) == MAX_CONFIGS:

@@ -56,7 +56,7 @@ def front_matter(
             timing: {outcome: runs.advice_count(pattern_path(family, gpu), timing, outcome) for outcome in _USES}
             for timing in _TIMINGS
         },
-        "winning_configs": [row for run in winning for row in _winning_configs(family, load(run))],
+        "winning_configs": [row for run in filter(None, map(load, winning)) for row in _winning_configs(family, run)],
         "run_count": count,
         "latest_runs": [{"path": run.path, "timing": run.timing} for run in reversed(linked)],
         # Lines that never change come last. They keep git from joining a merge of the above to the body.
@@ -82,8 +82,7 @@ def _tally(totals: Sequence[Totals]) -> dict[str, Any]:
         "wins": sum(each.wins.get(EVERY_RUN, 0) for each in totals),
         "failures": sum(each.counts.get("failed", 0) for each in totals),
     }
-    speedups = [float(speedup) for each in totals for speedup in Counter(each.speedups).elements()]
-    if speedups:
+    if speedups := [float(speedup) for each in totals for speedup in Counter(each.speedups).elements()]:
         median = round(statistics.median(speedups), 2)
         tally["speedup"] = {"min": min(speedups), "median": median, "max": max(speedups)}
     return tally
@@ -109,9 +108,8 @@ def _winning_runs(family: str, gpu: str, runs: RunIndex, wins: dict[str, int]) -
     return list(chosen.values())
 
 
-def _winning_configs(family: str, run: RunRecord | None) -> list[dict[str, Any]]:
-    rows = sorted(_wins(family, run), key=lambda row: -row["speedup"]) if run else []
-    return rows[:CONFIGS_PER_KERNEL]
+def _winning_configs(family: str, run: RunRecord) -> list[dict[str, Any]]:
+    return sorted(_wins(family, run), key=lambda row: -row["speedup"])[:CONFIGS_PER_KERNEL]
 
 
 def _wins(family: str, run: RunRecord) -> Iterator[dict[str, Any]]:

@@ -80,9 +80,8 @@ class ClusterPool(WorkerPool):
     def _send(self, job: Job, outputs: Sequence[Path], **how: Any) -> tuple[JobOutcome, int, str]:
         with self._slots:
             directory = self.new_folder()
-            request = NodeRequest(
-                job, self.card, str(directory), self._file_sync.tensors(job), (*map(str, outputs),), **how
-            )
+            tensors = self._file_sync.tensors(job)
+            request = NodeRequest(job, self.card, str(directory), tensors, tuple(map(str, outputs)), **how)
             answer, files = self._nodes.ask(request, self._file_sync.bundles(job))
         store_returned(files, [directory, *outputs])
         return JobOutcome(answer.replies, answer.fault, directory), answer.status, answer.output
@@ -156,10 +155,8 @@ class _Nodes:
             raise InputError("no node of the cluster has a CPU and a working TECO")
         versions = {(e.torch, e.triton): member.address for member in self._members if (e := member.environment)}
         if len(versions) > 1:
-            listed = "; ".join(
-                f"{node} has torch {torch}, Triton {triton}" for (torch, triton), node in versions.items()
-            )
-            raise InputError(f"the nodes' results could not be compared: {listed}")
+            found = [f"{node} has torch {torch}, Triton {triton}" for (torch, triton), node in versions.items()]
+            raise InputError(f"the nodes' results could not be compared: {'; '.join(found)}")
 
     @contextlib.contextmanager
     def _chosen(self, request: NodeRequest) -> Iterator[_Member]:
