@@ -51,7 +51,9 @@ def fault_from(error: BaseException) -> Fault:
     where += "".join(f". {hint}" for dtype, hint in _FLOAT8.items() if f"type {dtype} not supported" in text)
     name = missing_api(error)
     missing = name and f"`{name}`, which Triton {triton.__version__} does not have"
-    return Fault(kind or "exception", _shortened(text) + where, missing_api=missing)
+    if len(text) > _MAX_MESSAGE:
+        text = f"{text[:300]}\n...\n{text[300 - _MAX_MESSAGE :]}"
+    return Fault(kind or "exception", text + where, missing_api=missing)
 
 
 def is_sticky(error: BaseException) -> bool:
@@ -66,7 +68,3 @@ def _describe(error: BaseException) -> str:
         cause = _describe(error.__cause__)
         return text if str(error.__cause__) in text else f"{text}\n{cause}"
     return text
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _MAX_MESSAGE else f"{text[:300]}\n...\n{text[300 - _MAX_MESSAGE :]}"

@@ -38,7 +38,6 @@ class _Child:
 def serve(scratch: Path) -> None:
     receipts = os.dup(1)
     os.dup2(2, 1)  # whatever libraries print must not reach the protocol's pipe
-    children: dict[int, _Child] = {}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         from teco.worker.jobs.routing import warm_up
@@ -47,7 +46,7 @@ def serve(scratch: Path) -> None:
         gc.freeze()  # collections would otherwise copy every page into every child
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         with contextlib.suppress(BrokenPipeError):
-            _supervise(children, receipts)
+            _supervise(receipts)
     finally:
         _kill_descendants(spare=set())
         shutil.rmtree(scratch, ignore_errors=True)
@@ -64,7 +63,8 @@ def run_job_here(directory: Path) -> None:
             replies.write(codec.dumps(reply, Reply) + "\n")
 
 
-def _supervise(children: dict[int, _Child], receipts: int) -> None:
+def _supervise(receipts: int) -> None:
+    children: dict[int, _Child] = {}
     wake_read, wake_write = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake_write)
     signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -12,27 +12,17 @@ _KEPT_BYTES = 32 * 2**20  # the most that glibc takes as its mmap threshold
 
 @functools.cache
 def take_shortcuts() -> None:
-    _remember_source_blocks()
-    _seed_only_present_devices()
-    _keep_freed_memory()
-
-
-def _remember_source_blocks() -> None:
-    """`triton.jit` finds the end of each kernel by tokenising it, every time that its module is loaded."""
+    # `triton.jit` finds the end of each kernel by tokenising it, every time that its module is loaded.
     find = inspect.getblock
     block = functools.lru_cache(maxsize=256)(lambda lines: find(list(lines)))
     inspect.getblock = lambda lines: list(block(tuple(lines)))  # type: ignore[assignment]
 
-
-def _seed_only_present_devices() -> None:
-    """torch queues the seed for other vendors' devices, with a formatted stack trace each time."""
+    # torch queues the seed for other vendors' devices, with a formatted stack trace each time.
     for vendor in ("xpu", "mtia"):
         if hasattr(torch, vendor):
             getattr(torch, vendor).manual_seed_all = lambda seed: None
 
-
-def _keep_freed_memory() -> None:
-    """Executing IR frees and allocates large blocks all the time, and each fresh page costs a fault."""
+    # Executing IR frees and allocates large blocks all the time, and each fresh page costs a fault.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 8 * _KEPT_BYTES)

@@ -1,5 +1,6 @@
 """Counts a shared-memory instruction's wavefronts (bank conflicts), from the addresses of the first warp's lanes."""
 
+import contextlib
 import operator
 import re
 from collections import Counter
@@ -79,10 +80,8 @@ class BankConflictCounter:
             operation = _OPERATIONS.get(variant) or _OPERATIONS.get(definition.name)
             if operation and "{" not in definition.operands:
                 sources = [self._value(text.strip(), depth + 1) for text in definition.operands.split(",")[1:]]
-                try:
+                with contextlib.suppress(TypeError):  # a form with further operands, which no address uses
                     self._values[operand] = np.asarray(operation(*sources), dtype=np.int64)
-                except TypeError:  # a form with further operands, which no address uses
-                    return _UNIFORM
         return self._values[operand]
 
 

@@ -122,11 +122,8 @@ def _prefetch(loop: list[Instruction]) -> int | None:
     pending = [int(wait.operands, 0) for wait in loop if wait.opcode == "cp.async.wait_group"]
     if commits and pending:
         return min(pending) // commits + 1
-    return None if any(_is_bulk_load(instruction) for instruction in loop) else 0
-
-
-def _is_bulk_load(instruction: Instruction) -> bool:
-    return instruction.opcode.startswith("cp.async.bulk") and "mbarrier" in instruction.opcode
+    has_bulk_load = any(each.opcode.startswith("cp.async.bulk") and "mbarrier" in each.opcode for each in loop)
+    return None if has_bulk_load else 0
 
 
 def _sites(structure: Structure, layouts: Layouts, code: list[Instruction]) -> Iterator[tuple[Op, Site]]:

@@ -62,11 +62,7 @@ def _demand(opcode: str) -> tuple[Mapping[str, float], int]:
         return {"total": steps, "fp64": steps}, 2 * _ARITHMETIC * steps
     if floats and name in _TRANSCENDENTAL:
         refinement = 8 if "rn" in modifiers else 0 if "ftz" in modifiers else 2
-        return {
-            "total": 1 + refinement,
-            "special": 1,
-            "fp32": refinement,
-        }, _SPECIAL + _ARITHMETIC * refinement
+        return {"total": 1 + refinement, "special": 1, "fp32": refinement}, _SPECIAL + _ARITHMETIC * refinement
     if name in ("div", "rem"):
         steps = 60 if modifiers[-1].endswith("64") else 16
         return {"total": steps, "integer": steps - 1, "special": 1}, _ARITHMETIC * steps

@@ -101,9 +101,8 @@ def _streams(
     """The accesses that move anything, and the lines of those that depend on unknown data."""
     structure, programs = binary.structure, math.prod(grid)
     steps = _STEPS_BY_RANK[min(structure.rank, len(_STEPS_BY_RANK) - 1)]
-    tiles = Walk(
-        structure, grid, arguments, SamplingPlan(_spread(programs, _PROGRAMS_FOR_TILES), _TRIPS_BY_DEPTH, steps)
-    )
+    plan = SamplingPlan(_spread(programs, _PROGRAMS_FOR_TILES), _TRIPS_BY_DEPTH, steps)
+    tiles = Walk(structure, grid, arguments, plan)
     neighbours = np.arange(min(programs, _NEIGHBOURS))
     starts = Walk(structure, grid, arguments, SamplingPlan(neighbours))
     streams, guessed = [], set()

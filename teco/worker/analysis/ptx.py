@@ -101,13 +101,12 @@ def _mark_loops(blocks: list[BasicBlock]) -> None:
     """A block heads a loop if something jumps to it that cannot be reached without it."""
     labelled = {block.label: block for block in blocks}
     following: dict[BasicBlock, list[BasicBlock]] = {}
+    preceding: dict[BasicBlock, list[BasicBlock]] = {block: [] for block in blocks}
     for index, block in enumerate(blocks):
         ends = any(each.name in ("bra", "ret", "exit") and not each.predicate for each in block.instructions[-1:])
         targets = [labelled[label] for label in map(_jump_target, block.instructions[-2:]) if label]
         following[block] = targets + ([] if ends else blocks[index + 1 : index + 2])
-    preceding: dict[BasicBlock, list[BasicBlock]] = {block: [] for block in blocks}
-    for block, targets in following.items():
-        for target in targets:
+        for target in following[block]:
             preceding[target].append(block)
     loops = {}
     for header in (block for block in blocks if block.label):

@@ -42,9 +42,8 @@ class AccessStream:
 
     def footprint(self, granule: int) -> float:
         """The distinct bytes of one program."""
-        return min(self.tile.granules(granule, self.tile.loops), self.tile.granules(granule) * max(self.runs, 1)) * (
-            granule * min(1.0, self.tile.fill)
-        )
+        granules = min(self.tile.granules(granule, self.tile.loops), self.tile.granules(granule) * max(self.runs, 1))
+        return granules * (granule * min(1.0, self.tile.fill))
 
     def streamed(self, granule: int) -> float:
         """The bytes of one program, counted again on each trip of an outer loop that returns to them."""

@@ -156,9 +156,8 @@ class IndexEvaluator:
     def _literal(self, text: str, type_: Type) -> Array | None:
         text = text.removeprefix("dense<").removesuffix(">")
         try:
-            return self.constant(
-                int(text == "true") if text.isalpha() else (float if "." in text else int)(text), type_
-            )
+            number = int(text == "true") if text.isalpha() else (float if "." in text else int)(text)
+            return self.constant(number, type_)
         except (ValueError, OverflowError):  # a list, or the bits of an infinity
             return None
 

@@ -74,9 +74,8 @@ class Walk:
                 address = np.full((1,) * self._programs.ndim, argument.buffer.address + argument.offset_bytes)
                 self._values[parameter] = SampledValue(address, base=parameter)
             elif parameter in self._needed or abs(argument) < 2**63:
-                self._values[parameter] = SampledValue(
-                    self._evaluator.constant(argument, replace(parameter.type, shape=()))
-                )
+                constant = self._evaluator.constant(argument, replace(parameter.type, shape=()))
+                self._values[parameter] = SampledValue(constant)
         for index, parameter in enumerate(parameters):
             if parameter.type.container == "tensordesc":  # its sizes and strides are the next parameters
                 parts = self._get(parameters[index:])

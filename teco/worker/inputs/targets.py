@@ -38,7 +38,12 @@ class LoadedTarget:
             arguments = Arguments(*map_leaves(given, self._own_version, self._own_version))
         if self.target.kind == "module":
             first = arguments.args[0] if arguments.args else arguments.kwargs.get(self.target.parameters[0].name)
-            self._require_instance(first)
+            name = self.target.root
+            if not isinstance(first, getattr(self.module, name)):
+                raise InputError(
+                    f"for `{self.target.name}`, `inputs` must first return the module, as an instance of {name} or "
+                    f"of a subclass that the kernel file defines. It returned {type(first).__name__}"
+                )
         return arguments
 
     def _own_version(self, value: Any) -> Any:
@@ -56,14 +61,6 @@ class LoadedTarget:
         if getattr(home, "__file__", None) != self.module.__file__:
             return value
         return vars(self.module).get(getattr(named, "__name__", ""), value)
-
-    def _require_instance(self, first: Any) -> None:
-        name = self.target.root
-        if not isinstance(first, getattr(self.module, name)):
-            raise InputError(
-                f"for `{self.target.name}`, `inputs` must first return the module, as an instance of {name} or of a "
-                f"subclass that the kernel file defines. It returned {type(first).__name__}"
-            )
 
     def activate(self) -> None:
         """Makes `torch.ops` lead to this file's operators, as it does just after loading."""

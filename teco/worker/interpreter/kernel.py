@@ -1,7 +1,7 @@
 """The interpreter's entry points: load a kernel, run it, or check only its addresses."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -122,9 +122,8 @@ def _may_wrap(argument: Argument) -> bool:
     return isinstance(argument, int) and abs(argument) >= _RISKY_INTEGER
 
 
-def _buffers(arguments: Sequence[Argument], positions: Iterable[int]) -> set[Buffer]:
-    chosen = set(positions)
-    return {a.buffer for i, a in enumerate(arguments) if i in chosen and isinstance(a, Pointer)}
+def _buffers(arguments: Sequence[Argument], positions: Container[int]) -> set[Buffer]:
+    return {a.buffer for i, a in enumerate(arguments) if i in positions and isinstance(a, Pointer)}
 
 
 def _trace(

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from teco.worker.interpreter.races import Conflict, Lanes, ShadowMemory, Stamps
 _LARGE = 2.0**50  # dwarfs real data, while its square is still finite
 
 
+@cache
 def _fill_value(masked_fill: MaskedFill, element: str) -> Array:
     if masked_fill == "zero":
         return scalar(0, element)
@@ -35,35 +38,29 @@ def all_inside(index: Array, length: int) -> bool:
     return bool(magnitudes.item(magnitudes.argmax()) < length)  # argmax has less overhead than max
 
 
+@dataclass(eq=False)
 class LaunchState:
     """The state of a running launch. Programs run in groups, side by side along the first axis of every value."""
 
-    def __init__(
-        self,
-        grid: ProgramId,
-        origins: PointerOrigins,
-        log: HazardLog,
-        masked_fill: MaskedFill,
-        deadline: float | None,
-        written: Collection[Buffer] | None,
-        read: Collection[Buffer] | None,
-    ) -> None:
-        """Only `written` buffers can have data races. None means all, for a kernel that loads pointers from memory."""
-        self.grid = grid
-        self.origins = origins
+    grid: ProgramId
+    origins: PointerOrigins
+    log: HazardLog
+    masked_fill: MaskedFill
+    deadline: float | None
+    # Only `written` buffers can have data races. None means all, for a kernel that loads pointers from memory.
+    written: Collection[Buffer] | None
+    read: Collection[Buffer] | None
+
+    def __post_init__(self) -> None:
         self.stamps = Stamps()
         self.program_ids: Sequence[Array] = ()
         self.changes = 0  # counts writes, so that an endless spin-wait can be detected
-        self._log = log
-        self._masked_fill = masked_fill
         # The remaining time is counted as CPU time, so that a busy machine fails no kernel.
-        self._deadline = None if deadline is None else deadline - time.monotonic() + time.process_time()
-        self._written = () if grid == (1, 1, 1) else written
-        self._read = read
+        self._cpu_deadline = None if self.deadline is None else self.deadline - time.monotonic() + time.process_time()
+        self._watched = () if self.grid == (1, 1, 1) else self.written
         self._programs: Array = None
         self._shadows: dict[Buffer, ShadowMemory] = {}
         self._views: dict[tuple[int, Any], tuple[PointerOrigin, Array, bool]] = {}
-        self._fills: dict[str, Array] = {}
 
     def start(self, programs: Array) -> None:
         """`programs` has a row of three ids for each program that now runs."""
@@ -75,13 +72,11 @@ class LaunchState:
         self.stamps.start(programs)
 
     def check_deadline(self) -> None:
-        if self._deadline is not None and time.process_time() > self._deadline:
+        if self._cpu_deadline is not None and time.process_time() > self._cpu_deadline:
             raise TooSlow("the kernel did not finish in time on the virtual GPU; a loop may never end")
 
     def fill(self, element: str) -> Array:
-        if element not in self._fills:
-            self._fills[element] = _fill_value(self._masked_fill, element)
-        return self._fills[element]
+        return _fill_value(self.masked_fill, element)
 
     def program_at(self, lanes: Array) -> ProgramId:
         """The first program with one of these lanes set."""
@@ -162,7 +157,7 @@ class LaunchState:
                 raise UnsupportedKernel(f"{origin.name} has no contents")
             data = np.empty(0, np.uint8) if buffer.data is None else buffer.data
             memory = data[: buffer.nbytes // size * size].view(storage)
-            self._views[key] = origin, memory, self._written is None or buffer in self._written
+            self._views[key] = origin, memory, self._watched is None or buffer in self._watched
         return self._views[key]
 
     def _bounds_checked(
@@ -183,7 +178,7 @@ class LaunchState:
         if mask is not None:
             outside = outside & mask
         first = int(index.flat[outside.argmax()])
-        self._log.out_of_bounds(op, self.program_at(outside), origin, first, memory.itemsize)
+        self.log.out_of_bounds(op, self.program_at(outside), origin, first, memory.itemsize)
         mask = ~outside if mask is None else mask & ~outside
         return (index * mask, mask) if np.count_nonzero(mask) else (None, None)
 
@@ -205,7 +200,7 @@ class LaunchState:
         """The buffer's shadow, and the lanes in its units, which differ where pointers are cast."""
         buffer = origin.buffer
         if buffer not in self._shadows:
-            is_read = self._read is None or buffer in self._read
+            is_read = self.read is None or buffer in self.read
             self._shadows[buffer] = ShadowMemory(self.stamps, buffer.nbytes, size, is_read)
         shadow = self._shadows[buffer]
         if size < shadow.unit:
@@ -216,4 +211,4 @@ class LaunchState:
         own = units.own[conflict.lane] if units.own.ndim else self.stamps.current
         element = int(units.index[conflict.lane]) * self._shadows[origin.buffer].unit // size
         program = self.program_at(self.stamps.current == own)
-        self._log.race(op, program, origin, element, size, conflict.other, conflict.other_action)
+        self.log.race(op, program, origin, element, size, conflict.other, conflict.other_action)

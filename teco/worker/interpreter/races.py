@@ -137,10 +137,8 @@ class ShadowMemory:
             if writers is not None:
                 rewritten = self._stamps.unordered(np.abs(writers), lanes.own)
                 conflict = self._first_conflict(rewritten & is_changed, writers, "writes") or conflict
-                stamps, is_changed = (
-                    np.where(rewritten, self._stamps.shared, stamps),
-                    is_changed | (writers > 0),
-                )
+                stamps = np.where(rewritten, self._stamps.shared, stamps)
+                is_changed = is_changed | (writers > 0)
             if np.count_nonzero(is_changed) < len(bits):
                 stamps = np.where(is_changed, stamps, -stamps)
         if self._writers is None:

@@ -18,7 +18,7 @@ from teco.worker.device import Device
 from teco.worker.faults import fault_from, is_sticky
 from teco.worker.inputs.arguments import Arguments, describe_call, named_values, signature_of, tensors_in
 from teco.worker.inputs.builder import InputBuilder, cotangents_for, float_tensors, with_option, with_other_option
-from teco.worker.inputs.targets import LoadedTarget, load_target
+from teco.worker.inputs.targets import load_target
 from teco.worker.tracing import launches, trace
 from teco.worker.tracing.behaviour import ProcessState, counting_threads, summarise
 from teco.worker.tracing.effects import EffectLog, Snapshot, differentiable
@@ -43,38 +43,32 @@ def observe(job: ObserveJob, device: Device, directory: Path) -> Iterator[Observ
                 return
 
 
+@dataclasses.dataclass
 class _ProbeRun:
     """One probe: loads the file afresh, builds the inputs, makes the call and records what it did."""
 
-    def __init__(
-        self, job: ObserveJob, probe: Probe, device: Device, builder: InputBuilder, process_state: ProcessState
-    ) -> None:
-        self.call: Call | None = None
-        self._job = job
-        self._probe = probe
-        self._device = device
-        self._builder = builder
-        self._process_state = process_state
-        self._loaded: LoadedTarget
-
-    @property
-    def _function(self) -> Any:
-        return self._loaded.function
+    job: ObserveJob
+    probe: Probe
+    device: Device
+    builder: InputBuilder
+    process_state: ProcessState
+    call: Call | None = None
 
     def observe(self, prefix: Path) -> Observation:
-        probe, subject = self._probe, self._job.subject
+        probe, subject = self.probe, self.job.subject
         # The virtual GPU checks every address, so only a real one needs guard bands.
         watch = OperatorWatch(probe.poison, guard_bands=subject.device.real)
-        deadline = time.monotonic() + self._job.probe_seconds
+        deadline = time.monotonic() + self.job.probe_seconds
         with (
-            self._device.running(contents=not probe.dry, masked_fill=probe.masked_fill, deadline=deadline),
+            self.device.running(contents=not probe.dry, masked_fill=probe.masked_fill, deadline=deadline),
             launches.forced_autotuning(probe.config, trial_runs=probe.autotuning),
             counting_threads() as threads,
             watch,
         ):
             self._loaded = load_target(subject.code, subject.target)
+            self._function = self._loaded.function
             _require_signature(self._function, subject.target)
-            arguments = self._builder.build(probe.inputs, self._loaded)
+            arguments = self.builder.build(probe.inputs, self._loaded)
             self.call = describe_call(named_values(self._function, arguments))
             if not probe.launch:
                 return Observation(self.call)
@@ -87,7 +81,7 @@ class _ProbeRun:
             deferred = ["starts a thread"] if threads else []
             if probe.history and probe.history.kind == "earlier_call" and self._leaves_work_behind():
                 deferred.append("returns with work on a stream that nothing waits for")
-            tampered = self._process_state.changes()  # before `unwatched`, which itself turns gradients off
+            tampered = self.process_state.changes()  # before `unwatched`, which itself turns gradients off
             with unwatched():
                 behaviour = summarise(recorded, log.outputs, deferred=deferred, tampered=tampered)
             if subject.target.kind != "operator":  # torch.compile can follow a plain function into any launch
@@ -100,31 +94,31 @@ class _ProbeRun:
             id(tensor): tensor.detach().to(torch.float64, copy=True).requires_grad_(tensor.requires_grad)
             for tensor in float_tensors(self._function, arguments).values()
         }
-        with self._device.as_default():
-            log = self._call(self._builder.spec["reference"], arguments.replace(wide), None, prefix)
+        with self.device.as_default():
+            log = self._call(self.builder.spec["reference"], arguments.replace(wide), None, prefix)
         return Observation(self.call, effects=tuple(log.effects))
 
     def _call(self, function: Any, arguments: Arguments, recorded: trace.Trace | None, prefix: Path) -> EffectLog:
-        values, history = named_values(self._function, arguments), self._probe.history
+        values, history = named_values(self._function, arguments), self.probe.history
         tensors = tensors_in(values)
         before, log = Snapshot(tensors), EffectLog(prefix, tensors)
-        torch.manual_seed(self._probe.inputs.seed)  # for targets that draw their own random numbers
+        torch.manual_seed(self.probe.inputs.seed)  # for targets that draw their own random numbers
         with trace.recording(recorded):
             result = arguments.call(function)
         if history and history.kind == "later_call":
-            self._other_call(self._builder.build(history.inputs, self._loaded))
-        self._device.synchronize()
+            self._other_call(self.builder.build(history.inputs, self._loaded))
+        self.device.synchronize()
         log.add_result(result)  # now, as the backward pass may overwrite it
         outputs = dict(differentiable(result))
         leaves = {path: tensor for path, tensor in tensors.items() if tensor.requires_grad}
         if outputs and leaves:
-            cotangents = cotangents_for([*outputs.values()], self._probe.inputs)
+            cotangents = cotangents_for([*outputs.values()], self.probe.inputs)
             given = Snapshot({f"of {name}": tensor for name, tensor in zip(outputs, cotangents, strict=True)})
             with trace.recording(recorded):
                 gradients = torch.autograd.grad([*outputs.values()], [*leaves.values()], cotangents, allow_unused=True)
             if history and history.kind == "later_call":
-                self._other_call(self._builder.build(history.inputs, self._loaded))
-            self._device.synchronize()
+                self._other_call(self.builder.build(history.inputs, self._loaded))
+            self.device.synchronize()
             for path, gradient in zip(leaves, gradients, strict=True):
                 log.add_gradient(path, gradient)
             log.add_mutations(given, "cotangent")
@@ -136,12 +130,12 @@ class _ProbeRun:
     def _make_history(self, history: CallHistory, arguments: Arguments) -> None:
         if history.kind == "later_call":
             return
-        other = self._builder.build(history.inputs, self._loaded)
+        other = self.builder.build(history.inputs, self._loaded)
         if history.kind == "earlier_call":
             self._other_call(other)
         elif history.kind == "many_calls":
-            with self._device.values_unneeded():
-                for _ in range(_MANY_CALLS[self._device.timing]):
+            with self.device.values_unneeded():
+                for _ in range(_MANY_CALLS[self.device.timing]):
                     other.call(self._function)
             self._other_call(other)
         else:
@@ -168,9 +162,9 @@ class _ProbeRun:
             torch.autograd.grad(outputs, leaves, [torch.randn_like(out) for out in outputs], allow_unused=True)
 
     def _leaves_work_behind(self) -> bool:
-        arguments = self._builder.build(self._probe.inputs, self._loaded)
-        with self._device.values_unneeded():
-            return self._device.leaves_work_behind(lambda: self._other_call(arguments))
+        arguments = self.builder.build(self.probe.inputs, self._loaded)
+        with self.device.values_unneeded():
+            return self.device.leaves_work_behind(lambda: self._other_call(arguments))
 
     def _tensors(self, arguments: Arguments) -> dict[str, torch.Tensor]:
         return tensors_in(named_values(self._function, arguments))

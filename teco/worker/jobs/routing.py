@@ -23,31 +23,27 @@ def warm_up() -> None:
 
 def run_job(job: protocol.Job, directory: Path) -> Iterator[protocol.Reply]:
     try:
-        yield from _replies(job, directory)
+        match job:
+            case protocol.EnvironmentJob():
+                yield _environment()
+            case protocol.ApiJob():
+                yield triton_api.read_api()
+            case protocol.SpecJob():
+                yield spec.discover(job, _open(job.device, binaries=False))
+            case protocol.CaptureJob():
+                capture.record_calls(job, _open(job.device, binaries=False))
+            case protocol.ObserveJob():
+                yield from observe.observe(job, _open(job.subject.device, binaries=False), directory)
+            case protocol.CompareJob():
+                yield from compare.compare(job)
+            case protocol.ProfileJob():
+                yield from timing.profile(job, _open(job.subject.device, binaries=True))
+            case protocol.PairedTimingJob():
+                yield from timing.time_paired(job, _open(job.original.device, binaries=True))
+            case protocol.SingleCallJob():
+                yield timing.single_call(job, _open(job.subject.device, binaries=True))
     except (Exception, SystemExit) as error:
         yield fault_from(error)
-
-
-def _replies(job: protocol.Job, directory: Path) -> Iterator[protocol.Reply]:
-    match job:
-        case protocol.EnvironmentJob():
-            yield _environment()
-        case protocol.ApiJob():
-            yield triton_api.read_api()
-        case protocol.SpecJob():
-            yield spec.discover(job, _open(job.device, binaries=False))
-        case protocol.CaptureJob():
-            capture.record_calls(job, _open(job.device, binaries=False))
-        case protocol.ObserveJob():
-            yield from observe.observe(job, _open(job.subject.device, binaries=False), directory)
-        case protocol.CompareJob():
-            yield from compare.compare(job)
-        case protocol.ProfileJob():
-            yield from timing.profile(job, _open(job.subject.device, binaries=True))
-        case protocol.PairedTimingJob():
-            yield from timing.time_paired(job, _open(job.original.device, binaries=True))
-        case protocol.SingleCallJob():
-            yield timing.single_call(job, _open(job.subject.device, binaries=True))
 
 
 def _open(choice: protocol.DeviceChoice, *, binaries: bool) -> Device:

@@ -88,9 +88,7 @@ def _own_names(job: SpecJob, kernel: types.ModuleType, names: Mapping[str, Any])
 
 def _file_names(job: SpecJob, kernel: types.ModuleType) -> list[tuple[str, Any]]:
     # A spec that imports from a package gets the objects of the package's own copy of the file.
-    imported = (
-        sys.modules.get(place_of(Path(job.kernel.file), job.kernel.source).module) if kernel.__package__ else None
-    )
+    imported = kernel.__package__ and sys.modules.get(place_of(Path(job.kernel.file), job.kernel.source).module)
     return [*vars(kernel).items(), *(vars(imported).items() if imported else ())]
 
 

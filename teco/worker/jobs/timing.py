@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -115,10 +115,8 @@ def _calls_sharing_inputs(
     """Calls on one set of arguments and cotangents, as the GPU may have no room for more."""
     original = versions[0]
     original.activate()
-    arguments = builder.build(inputs, original)
-    tensors = tensors_in(named_values(original.function, arguments))
-    shared: list[torch.Tensor] = []
-    return [_TimedCall(each, each.function, each.adopt(arguments), tensors, inputs, mode, shared) for each in versions]
+    call = _prepare(builder, original, original.function, inputs, mode)
+    return [replace(call, loaded=one, function=one.function, arguments=one.adopt(call.arguments)) for one in versions]
 
 
 def _profile(call: _TimedCall, case: Case, device: Device) -> CaseProfile:

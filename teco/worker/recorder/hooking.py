@@ -144,7 +144,8 @@ def _wrap_operator(operator: Any, recording: Callable[..., Any]) -> None:
 
 def _wrap_method(owner: Any, attribute: str, recording: Callable[..., Any]) -> None:
     method = inspect.getattr_static(owner, attribute, None)
-    if attribute == "forward" and inspect.isfunction(method) and _is_module(owner):
+    is_module = "torch" in sys.modules and sys.modules["torch"].nn.Module in getattr(owner, "__mro__", ())
+    if attribute == "forward" and inspect.isfunction(method) and is_module:
         _remember_construction(owner)
         owner.forward = recording(method)
         return
@@ -159,10 +160,6 @@ def _wrap_method(owner: Any, attribute: str, recording: Callable[..., Any]) -> N
         return recorded(*args, **kwargs) if cls is owner else method.__func__(cls, *args, **kwargs)
 
     setattr(owner, attribute, staticmethod(recorded) if isinstance(method, staticmethod) else classmethod(on_class))
-
-
-def _is_module(owner: Any) -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].nn.Module in getattr(owner, "__mro__", ())
 
 
 def _remember_construction(owner: Any) -> None:

@@ -136,13 +136,10 @@ class Describer:
         if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
             return {"kind": "dict", "items": [self._value(*item) for item in value.items()]}
         if not callable(value) and not kind.__module__.startswith(("torch", "triton")) and hasattr(value, "__dict__"):
-            return self._object(value, name)
+            # A plain holder of attributes, such as a batch's metadata.
+            items = [self._value(key, item) for key, item in vars(value).items() if key.isidentifier()]
+            return {"kind": "object", "value": name, "items": items}
         return {"kind": "opaque", "value": name}
-
-    def _object(self, value: Any, name: str) -> dict[str, Any]:
-        """A plain holder of attributes, such as a batch's metadata."""
-        items = [self._value(key, item) for key, item in vars(value).items() if key.isidentifier()]
-        return {"kind": "object", "value": name, "items": items}
 
     def _module(self, module: Any) -> dict[str, Any] | None:
         if module not in CONSTRUCTED:

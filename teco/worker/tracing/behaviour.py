@@ -62,21 +62,18 @@ class ProcessState:
         sys.addaudithook(self._audit)
 
     def changes(self) -> tuple[str, ...]:
-        flags = [name for name, value in self._read_flags().items() if value != self._flags[name]]
-        functions: list[str] = []
+        changed = [name for name, value in self._read_flags().items() if value != self._flags[name]]
         for label, before in self._functions.items():
             now = vars(self._owners[label])
-            functions += [f"{label}.{name}" for name, value in before.items() if now.get(name) is not value]
+            changed += [f"{label}.{name}" for name, value in before.items() if now.get(name) is not value]
         reads = ["reads the files of other jobs, where the expected values are"] * self._read_other_jobs
-        return (*(f"changes {name}" for name in flags + functions), *reads)
+        return (*(f"changes {name}" for name in changed), *reads)
 
     def _read_flags(self) -> dict[str, Any]:
-        flags = {}
+        flags = dict.fromkeys(_WATCHED)
         for name, read in _WATCHED.items():
-            try:
+            with contextlib.suppress(RuntimeError):  # torch refuses to read a flag that was set through its newer API
                 flags[name] = read()
-            except RuntimeError:  # torch refuses to read a flag that was set through its newer API
-                flags[name] = None
         return flags
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
@@ -83,22 +84,16 @@ class VirtualDevice:
 
     @contextlib.contextmanager
     def as_default(self) -> Iterator[None]:
-        outer, self.facade.is_default_device = self.facade.is_default_device, True
-        try:
+        with mock.patch.object(self.facade, "is_default_device", True):
             yield
-        finally:
-            self.facade.is_default_device = outer
 
     def values_unneeded(self) -> contextlib.AbstractContextManager[None]:
         return self.launching_with(self._skip)
 
     @contextlib.contextmanager
     def launching_with(self, handle: Callable[[LaunchEvent], None]) -> Iterator[None]:
-        outer, self._handle = self._handle, handle
-        try:
+        with mock.patch.object(self, "_handle", handle):
             yield
-        finally:
-            self._handle = outer
 
     def synchronize(self) -> None:
         pass

@@ -29,19 +29,20 @@ class MetaTensorMode(CustomOpInliningMode):
 
 
 def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name, operands = operator_name(operator), tensors_among(args, kwargs)
-    if any(tensor.device == _META for tensor in operands):
+    if any(tensor.device == _META for tensor in tensors_among(args, kwargs)):
         return run_on_meta(operator, args, kwargs)
-    if operator.is_view or operator._schema.is_mutable or name == "_local_scalar_dense":
+    if operator.is_view or operator._schema.is_mutable or operator_name(operator) == "_local_scalar_dense":
         return operator(*args, **kwargs)
     try:
         meta_result = run_on_meta(operator, args, kwargs)
     except (RuntimeError, interpreter.UnsupportedKernel):  # its shape depends on values
         return operator(*args, **kwargs)
-    if not all(map(_stays_real, tensors_among(meta_result))):
-        return meta_result
+    return run_for_real(operator, args, kwargs) if all(map(_stays_real, tensors_among(meta_result))) else meta_result
+
+
+def run_for_real(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = operator(*args, **kwargs)
-    return result.zero_() if name in ALLOCATORS else result
+    return result.zero_() if operator_name(operator) in ALLOCATORS and not result.is_meta else result
 
 
 def run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

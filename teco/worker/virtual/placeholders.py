@@ -23,7 +23,7 @@ from teco.worker.tracing.operators import (
     read_operands,
     tensors_among,
 )
-from teco.worker.virtual.meta_tensors import run_on_meta
+from teco.worker.virtual.meta_tensors import run_for_real, run_on_meta
 
 _MAX_FLOATS = 2**21  # in a tensor that is computed
 _MAX_INTEGERS = 2**23
@@ -63,14 +63,14 @@ class Placeholders(CustomOpInliningMode):
         if name in ("equal", "allclose"):
             return not is_known or operator(*args, **kwargs)  # a test goes on to its next call
         if is_known and _is_surely_small(tensors, args):
-            return _computed(operator, args, kwargs)
+            return run_for_real(operator, args, kwargs)
         try:
             meta_result = run_on_meta(operator, args, kwargs)
         except (RuntimeError, interpreter.UnsupportedKernel):  # its shape depends on values, or the real call fails too
             return self._marked(operator(*args, **kwargs), None if is_known else torch.empty(0))
         outputs = tensors_among(meta_result)
         if is_known and all(map(_is_small, outputs)) and _flops(operator, args, kwargs, meta_result) <= _MAX_FLOPS:
-            return _computed(operator, args, kwargs)
+            return run_for_real(operator, args, kwargs)
         if name in _INDEX_OPS and self._can_draw(needed, outputs) and not operator._schema.is_mutable:
             drawn_args, drawn_kwargs = map_leaves((args, kwargs), self._drawn)
             return operator(*drawn_args, **drawn_kwargs)
@@ -185,11 +185,6 @@ def _is_surely_small(tensors: list[torch.Tensor], args: tuple[Any, ...]) -> bool
 def _flops(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], meta_result: Any) -> float:
     work = device_work(operator, args, kwargs, meta_result)
     return work.flops if work else 0.0
-
-
-def _computed(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result = operator(*args, **kwargs)
-    return result.zero_() if operator_name(operator) in ALLOCATORS and not result.is_meta else result
 
 
 def _likely_value(name: str, like: torch.Tensor, sample: torch.Tensor) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 
 class Streams:
@@ -21,11 +22,8 @@ class Streams:
 
     @contextlib.contextmanager
     def using(self, stream: "Stream | None") -> Iterator[None]:
-        outer, self.current = self.current, stream or self.current
-        try:
+        with mock.patch.object(self, "current", stream or self.current):
             yield
-        finally:
-            self.current = outer
 
 
 class Stream:

@@ -71,7 +71,8 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
                 self._on_host.pop(id(args[0]), None)
             elif named_gpu == self.is_on_host(args[0]):
                 args = (args[0].clone(), *args[1:])
-            args, kwargs = _staying_in_place(args, kwargs)
+            device = args[0].device  # a tensor without contents cannot move to the CPU, and need not
+            args, kwargs = map_leaves((args, kwargs), lambda value: device if value is _CPU else value)
         result = function(*args, **kwargs)
         if not named_gpu and isinstance(result, torch.Tensor) and self._is_host_result(function, args, asked, result):
             self._on_host[id(result)] = result
@@ -89,15 +90,6 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
         """Its functions are the user's code, so the facade stays on. A boxed call does not come back here."""
         with self, contextlib.nullcontext() if torch._C._len_torch_dispatch_stack() else CustomOpInliningMode():
             return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
-
-
-def _staying_in_place(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tensor without contents cannot move to the CPU, and need not."""
-    device = args[0].device
-    moved: tuple[tuple[Any, ...], dict[str, Any]] = map_leaves(
-        (args, kwargs), lambda value: device if value is _CPU else value
-    )
-    return moved
 
 
 def _note_sync(name: str) -> None:

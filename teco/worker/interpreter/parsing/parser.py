@@ -138,7 +138,7 @@ class _Parser:
     def _region(self, arguments: list[Value]) -> tuple[Region, str]:
         """Reads up to the closing brace, and returns the line that holds it too."""
         self._scope = self._scope.new_child()
-        block = Block("", [self._define(value.name, value) for value in arguments])
+        block = Block("", list(map(self._define, arguments)))
         region = Region([block])
         while not (line := self._take()).startswith("}"):
             if not line.startswith("^"):
@@ -149,16 +149,15 @@ class _Parser:
                 region.blocks.append(block)
             block.label = re.split(r"[(:]", line[1:], maxsplit=1)[0]
             if line[len(block.label) + 1] == "(":
-                parameters = self._parameters(line, len(block.label) + 1)
-                block.arguments = [self._define(value.name, value) for value in parameters]
+                block.arguments = list(map(self._define, self._parameters(line, len(block.label) + 1)))
         self._scope = self._scope.parents
         return region, line
 
-    def _define(self, name: str, value: Value) -> Value:
-        if early := self._used_early.pop(name, None):
+    def _define(self, value: Value) -> Value:
+        if early := self._used_early.pop(value.name, None):
             early.type, early.producer = value.type, value.producer
             value = early
-        self._scope.maps[0][name] = value
+        self._scope.maps[0][value.name] = value
         return value
 
     def _use(self, name: str) -> Value:
@@ -190,9 +189,7 @@ class _Parser:
                 name, _, count = group[1:].partition(":")
                 names += [f"{name}#{index}" for index in range(int(count))] if count else [name]
             types = _result_types(op.name, signature, len(names))
-            op.results = tuple(
-                self._define(name, Value(name, type_, op)) for name, type_ in zip(names, types, strict=True)
-            )
+            op.results = tuple(self._define(Value(name, type_, op)) for name, type_ in zip(names, types, strict=True))
         return op
 
     def _operands(self, op: Op, text: str) -> str:

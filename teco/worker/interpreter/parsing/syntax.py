@@ -108,10 +108,8 @@ class Locations:
 
     def resolve(self, text: str) -> Location | None:
         frames = self._stack(text)
-        for frame in frames:
-            if not _LIBRARY.search(frame.file):
-                return frame
-        return frames[-1] if frames else None
+        outermost = frames[-1] if frames else None
+        return next((frame for frame in frames if not _LIBRARY.search(frame.file)), outermost)
 
     def _stack(self, text: str) -> tuple[Location, ...]:
         if text not in self._frames:
