@@ -136,6 +136,10 @@ class OneOf:
     terms: tuple[Term, ...]
     rows: tuple[tuple[str, ...], ...]
 
+    @property
+    def path(self) -> str:
+        return self.terms[0].path
+
     def holds(self, facts: CallProperties) -> bool:
         return tuple(term.read(facts) for term in self.terms) in self.rows
 
@@ -234,4 +238,5 @@ class AnyOf:
 
 
 Condition = IsA | OneOf | Same | Sign | NoGradient | Aligned | Within | MultipleOf | PowerOfTwo | Equal | AnyOf
+Structure = tuple[IsA | OneOf, ...]  # on argument kinds, classes, ranks and lengths
 Question = Within | OneOf | MultipleOf  # the conditions that a decision tree may split on

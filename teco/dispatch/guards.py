@@ -19,6 +19,7 @@ from teco.dispatch.conditions import (
     PowerOfTwo,
     Same,
     Sign,
+    Structure,
     Term,
     Within,
     argument_of,
@@ -89,10 +90,10 @@ def guard_finalist(
     return Variant(finalist.name, finalist.source, tuple(forms), finalist.description, tuple(examples))
 
 
-def structure_of(target: Target, facts: CallProperties) -> tuple[Condition, ...]:
+def structure_of(target: Target, facts: CallProperties) -> Structure:
     """The conditions on a call's argument kinds, classes, ranks and lengths, each container before its items."""
     packed = {p.name: p.kind for p in target.parameters if p.kind in ("var_positional", "var_keyword")}
-    structure: list[Condition] = [
+    structure: list[IsA | OneOf] = [
         equals(Term(name, "keys" if kind == "var_keyword" else "length"), facts) for name, kind in packed.items()
     ]
     for path, kind in facts.kinds.items():
@@ -134,7 +135,7 @@ def _empty(facts: CallProperties) -> set[str]:
     return {path for path, tensor in facts.tensors.items() if tensor.numel == 0}
 
 
-def _guard_for_structure(structure: tuple[Condition, ...], evidence: _Evidence, domain: Domain) -> CallStructure:
+def _guard_for_structure(structure: Structure, evidence: _Evidence, domain: Domain) -> CallStructure:
     typical = evidence.timed[0]
     verified = evidence.verified
     conditions = [
@@ -223,22 +224,23 @@ def _sizes(evidence: _Evidence, domain: Domain) -> Iterator[Condition]:
     integers = [size for size in typical.sizes if size in typical.kinds]
     free: list[str] = []
     for size in axes + integers:
-        relation = _relation(size, free + numels * (size in integers), evidence)
+        values = evidence.values(size)
+        varies = len(set(values)) > 1
+        relation = _relation(size, free + numels * (size in integers), evidence) if varies else None
         if relation:
             yield relation
-        elif size in integers and max(map(abs, evidence.values(size))) <= _LARGEST_OPTION:
-            rows = tuple((repr(value),) for value in sorted(set(evidence.values(size))))
-            yield OneOf((Term(size, "value"),), rows)
+        elif size in integers and max(map(abs, values)) <= _LARGEST_OPTION:
+            yield OneOf((Term(size, "value"),), tuple((repr(value),) for value in sorted(set(values))))
         else:
             yield Within((size,), *evidence.extent(size))
-            yield from _divisibility(size, evidence.values(size))
-            if len(set(evidence.values(size))) > 1:
+            if varies:
+                yield from _divisibility(size, values)
                 free.append(size)
         for rule in (rule for rule in domain.sizes if rule.size == size):
             # A size's own range and divisor come from calls inside the domain. A derived size has neither.
             if relation:
                 yield Within((size,), rule.min, rule.max)
-            if (1 if relation else _power_of_two_in(evidence.values(size))) % rule.multiple_of:
+            if (1 if relation else _power_of_two_in(values)) % rule.multiple_of:
                 yield MultipleOf(size, rule.multiple_of)
     yield from _element_counts(evidence)
 
@@ -255,8 +257,6 @@ def _same_shapes(evidence: _Evidence) -> list[Same]:
 
 def _relation(size: str, earlier: Sequence[str], evidence: _Evidence) -> Equal | None:
     """An equality that every verified call kept, or a whole ratio that the timed calls kept too."""
-    if len(set(evidence.values(size))) == 1:
-        return None
     for other in earlier:
         if all(Equal(size, other).holds(facts) for facts in evidence.verified):
             return Equal(size, other)
@@ -271,8 +271,6 @@ def _relation(size: str, earlier: Sequence[str], evidence: _Evidence) -> Equal |
 
 def _divisibility(size: str, values: Sequence[int]) -> Iterator[Condition]:
     """A variant that only ran on multiples of a power of two has not shown that it masks a partial last block."""
-    if len(set(values)) == 1:
-        return
     if all(value > 0 and value.bit_count() == 1 for value in values):
         yield PowerOfTwo(size)
     elif (divisor := _power_of_two_in(values)) > 1:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from teco.dispatch.condition_code import in_words
-from teco.dispatch.conditions import CallProperties, Condition, Question, Size, Within
+from teco.dispatch.conditions import CallProperties, Condition, Question, Size, Structure, Within
 from teco.records.calls import Call
 from teco.records.domain import Domain
 from teco.records.timing import Duration
@@ -40,7 +40,7 @@ Probe = Callable[[int, int, float, Sequence[str]], BoundarySample | None]
 class CallStructure:
     """The part of a variant's guard for calls of one structure (argument kinds, ranks and lengths)."""
 
-    structure: tuple[Condition, ...]  # once these hold, the others are safe to evaluate
+    structure: Structure  # once these hold, the others are safe to evaluate
     conditions: tuple[Condition, ...]
     device_of: str | None  # the tensor that says which GPU the call is on
 
@@ -106,7 +106,7 @@ class DispatchPlan:
 
     tree: Leaf | Split = Leaf()
     variants: tuple[Variant, ...] = ()
-    gate: tuple[Condition, ...] = ()  # what must hold before the tree's questions can be asked
+    gate: Structure = ()  # what must hold before the tree's questions can be asked
     notes: tuple[str, ...] = ()  # why a finalist is not used on a case where it was faster
 
     def choose(self, call: Call) -> str:

@@ -8,17 +8,7 @@ import numpy as np
 
 from teco.dispatch.boundaries import BoundaryProber
 from teco.dispatch.condition_code import ConditionWriter
-from teco.dispatch.conditions import (
-    CallProperties,
-    Condition,
-    IsA,
-    MultipleOf,
-    OneOf,
-    Question,
-    Within,
-    argument_of,
-    parent_of,
-)
+from teco.dispatch.conditions import CallProperties, MultipleOf, OneOf, Structure, Within, argument_of, parent_of
 from teco.dispatch.decision_tree import Cut, Floats, fit_tree
 from teco.dispatch.features import Features, features_of
 from teco.dispatch.guards import guard_finalist, structure_of
@@ -114,7 +104,7 @@ def _plan_tree(node: Cut | int, rows: list[int], features: Features, names: Sequ
     meaning, column = features.meanings[node.feature], features.values[:, node.feature]
     yes = [row for row in rows if column[row] <= node.low]
     no = [row for row in rows if column[row] > node.low]
-    question: Question = Within(meaning, max=node.threshold) if isinstance(meaning, tuple) else meaning
+    question = Within(meaning, max=node.threshold) if isinstance(meaning, tuple) else meaning
     # Of the cases next to the cut, the most alike make the best ends for a probe.
     scaled = np.log1p(np.abs(features.values))
     low, high = min(
@@ -125,7 +115,7 @@ def _plan_tree(node: Cut | int, rows: list[int], features: Features, names: Sequ
     return Split(question, below, above, low, high)
 
 
-def _gate(target: Target, tree: Leaf | Split, cases: Sequence[CallProperties]) -> tuple[Condition, ...]:
+def _gate(target: Target, tree: Leaf | Split, cases: Sequence[CallProperties]) -> Structure:
     """The kind, rank and length checks that make the tree's questions safe to evaluate on any call."""
     paths: set[str] = set()
     for question in (split.question for split in splits(tree)):
@@ -137,14 +127,12 @@ def _gate(target: Target, tree: Leaf | Split, cases: Sequence[CallProperties]) -
         while read:
             paths.update(read)
             read = [parent for path in read if (parent := parent_of(path))]
-    gate: list[Condition] = []
-    for condition in structure_of(target, cases[0]):
-        if isinstance(condition, IsA) and condition.path in paths:
-            gate.append(condition)
-        elif isinstance(condition, OneOf) and condition.terms[0].path in paths:
-            seen = sorted({(str(condition.terms[0].read(facts)),) for facts in cases})
-            gate.append(replace(condition, rows=tuple(seen)))
-    return tuple(gate)
+
+    def widened(condition: OneOf) -> OneOf:
+        return replace(condition, rows=tuple(sorted({(str(condition.terms[0].read(facts)),) for facts in cases})))
+
+    needed = [condition for condition in structure_of(target, cases[0]) if condition.path in paths]
+    return tuple(widened(condition) if isinstance(condition, OneOf) else condition for condition in needed)
 
 
 def _guard_notes(workload: Workload, baseline: Sequence[Duration], guarded: _Guarded, margin: float) -> Iterator[str]:

@@ -28,13 +28,13 @@ class Definitions:
 
     def defining(self, names: Iterable[str]) -> list[Statement]:
         """The statements, imports aside, that make these names what they are, in the file's order."""
-        found = {statement.first: statement for name in names for statement in self._defining.get(name, ())}
-        return [found[line] for line in sorted(found)]
+        found = {statement for name in names for statement in self._defining.get(name, ())}
+        return sorted(found, key=lambda statement: statement.first)
 
     def effects(self) -> list[Statement]:
         """Statements that define nothing, such as `triton.set_allocator(...)`."""
-        defining = {statement.first for statement in self.defining(self.names)}
-        return [s for s in self.statements if s.first not in defining and s.uses and not s.imports]
+        defining = set(self.defining(self.names))
+        return [s for s in self.statements if s not in defining and s.uses and not s.imports]
 
     def closure(self, names: Iterable[str]) -> set[str]:
         """These names, and every name of the module that they need."""
@@ -48,14 +48,13 @@ class Definitions:
 
     def fingerprint(self, name: str) -> str:
         """Equal in two modules exactly if the name and all that it needs are written the same in both."""
-        closure = self.closure([name])
         parts = [
             (
                 member,
                 sorted({item.meaning for item in self.imports if item.binds == member}),
                 [statement.code for statement in self.defining([member])],
             )
-            for member in sorted(closure)
+            for member in sorted(self.closure([name]))
         ]
         return hashlib.sha256(ascii((name, parts)).encode()).hexdigest()
 

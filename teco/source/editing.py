@@ -100,14 +100,11 @@ class Excerpt:
         except EditError:
             return cls(source)
         roots = {name.partition(".")[0] for name in entry_points}
-        harness = _reach(module, (at for at, statement in enumerate(module) if _is_harness(statement)))
-        kept = _reach(
-            module,
-            (at for at, each in enumerate(module) if at not in harness or each.binds & roots or each.is_import),
-        )
-        omitted = tuple(statement for at, statement in enumerate(module) if at not in kept)
+        harness = _reach(module, filter(_is_harness, module))
+        kept = _reach(module, (each for each in module if each not in harness or each.binds & roots or each.is_import))
+        omitted = tuple(each for each in module if each not in kept)
         needed = {name for statement in omitted for name in statement.uses}
-        text = "".join(_tight(module[at].lead) + module[at].text for at in sorted(kept)) + _tight(tail)
+        text = "".join(_tight(each.lead) + each.text for each in module if each in kept) + _tight(tail)
         imports = tuple(each for each in module if each.is_import and each.binds & needed)
         return cls(text.strip("\n") + "\n", omitted, imports)
 
@@ -155,8 +152,7 @@ def _overridden(text: str, new: Statement) -> str:
     present = {name: value for statement in old for name, value in _assigned_values(statement).items()}
     if not new.binds <= wanted.keys() & present.keys() or any(new.uses & statement.binds for statement in old):
         return text + new.text
-    edits = [Edit(*span_of(present[name]), ast.unparse(value)) for name, value in wanted.items()]
-    return spliced(text, edits)
+    return spliced(text, [Edit(*span_of(present[name]), ast.unparse(value)) for name, value in wanted.items()])
 
 
 def _assigned_values(statement: Statement) -> dict[str, ast.expr]:
@@ -170,14 +166,14 @@ def _assigned_values(statement: Statement) -> dict[str, ast.expr]:
     return {target.id: value for target, value in pairs if isinstance(target, ast.Name)}
 
 
-def _reach(module: Sequence[Statement], starts: Iterable[int]) -> set[int]:
+def _reach(module: Sequence[Statement], starts: Iterable[Statement]) -> set[Statement]:
     """The given statements and all that they depend on."""
-    reached: set[int] = set()
+    reached: set[Statement] = set()
     pending = set(starts)
     while pending:
         reached |= pending
-        names = {name for at in pending for name in module[at].uses}
-        pending = {at for at, statement in enumerate(module) if statement.binds & names} - reached
+        names = {name for statement in pending for name in statement.uses}
+        pending = {statement for statement in module if statement.binds & names} - reached
     return reached
 
 

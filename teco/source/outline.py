@@ -31,24 +31,21 @@ class Outline:
         self._kernels = {name for item in self._parts if is_kernel(item.node) for name in item.binds}
         self._launching = self._find_launching(set())
         self._script = self._find_script()
+        self._library = [item for item in self._statements if item not in self._script]
 
     def binds(self, name: str) -> bool:
-        return any(name in item.binds for item in self._statements if item not in self._script)
+        return any(name in item.binds for item in self._library)
 
     def global_names(self) -> set[str]:
         return {name for item in self._statements for name in item.binds | item.uses}
 
     def foreign_names(self) -> set[str]:
         """What it imports from anywhere but the frameworks and the standard library, where kernels may be."""
-        names: set[str] = set()
-        for item in self._statements:
-            if _is_foreign_import(item.node) and item not in self._script:
-                names |= item.binds or {"*"}
-        return names
+        return {name for item in self._library if _is_foreign_import(item) for name in item.binds or {"*"}}
 
     def library(self) -> str:
         """The file without the statements that run its tests or benchmarks."""
-        return self._without(self._script)
+        return self._keeping(self._library, self._lines.copy())
 
     def script(self) -> str:
         """Just those statements."""
@@ -56,8 +53,7 @@ class Outline:
 
     def needed_for(self, names: Iterable[str]) -> str:
         """The part of the library that these names depend on."""
-        library = [item for item in self._statements if item not in self._script]
-        return self._only(_closure(library, set(names)))
+        return self._only(_closure(self._library, set(names)))
 
     def with_hollow_methods(self) -> "Outline":
         """Its classes can still be built, but a method that would reach a kernel raises. Lines stay where they are."""
@@ -65,9 +61,7 @@ class Outline:
         classes = [item.node for item in self._statements if isinstance(item.node, ast.ClassDef)]
         methods = [(cls.name, node) for cls in classes for node in cls.body if isinstance(node, ast.FunctionDef)]
         building = {"__init__"}
-        while (
-            more := {name for _, node in methods if node.name in building for name in _methods_called(node)} - building
-        ):
+        while more := _methods_called(node for _, node in methods if node.name in building) - building:
             building |= more
         for owner, method in methods:
             if method.name not in building and (_analyse(method, self._operators).uses - {owner}) & self._launching:
@@ -120,8 +114,7 @@ class Outline:
         return names
 
     def _find_script(self) -> list[Statement]:
-        definitions = [item for item in self._statements if item.is_definition]
-        roots = {name for item in definitions for name in _uses_without_tests(item)}
+        roots = {name for item in self._statements if item.is_definition for name in _uses_without_tests(item)}
         # In a script, `inputs`, `target` and `weights` are as likely to be tensors.
         if any("cases" in item.binds for item in self._statements):
             roots |= SPEC_NAMES
@@ -131,7 +124,8 @@ class Outline:
         makers = {name for item in self._statements if _is_maker(item.node) for name in item.binds}
         script: list[Statement] = []
         for item in self._statements:
-            if item.is_definition or item.is_import or self._registers(item):
+            registers = not item.is_main_block and is_registration(item.node, self._operators)
+            if item.is_definition or item.is_import or registers:
                 continue
             called = [call.func for call in _calls(item.node) if ast.unparse(call.func) not in makers]
             runs = any(root_name(function) in self._launching | tests for function in called)
@@ -149,21 +143,16 @@ class Outline:
             for name in (_uses_without_tests(item) if _is_surely_test(item) and not item.binds & needed else item.uses)
         }
         only_in_tests = {name for item in self._statements for name in item.uses} - in_library - SPEC_NAMES
-        extras = [s for s in self._statements if _is_foreign_import(s.node) and s.binds and s.binds <= only_in_tests]
+        extras = [s for s in self._statements if _is_foreign_import(s) and s.binds and s.binds <= only_in_tests]
         extras = [item for item in extras if not getattr(item.node, "level", 0)]  # a package may pass those on
         return [item for item in self._statements if item in script or item in extras]
 
-    def _registers(self, item: Statement) -> bool:
-        return not item.is_main_block and is_registration(item.node, self._operators)
-
-    def _without(self, statements: list[Statement]) -> str:
-        return self._keeping({item.node for item in self._statements if item not in statements}, self._lines.copy())
-
     def _only(self, statements: list[Statement]) -> str:
-        return self._keeping({item.node for item in statements}, [""] * len(self._lines))
+        return self._keeping(statements, [""] * len(self._lines))
 
-    def _keeping(self, kept: set[ast.stmt], lines: list[str]) -> str:
+    def _keeping(self, statements: list[Statement], lines: list[str]) -> str:
         """`lines` holds what stands between the statements."""
+        kept = {item.node for item in statements}
         for group in by_line(item.node for item in self._statements):
             start, end = first_line(group[0]) - 1, group[-1].end_lineno or group[-1].lineno
             if kept.issuperset(group):
@@ -230,16 +219,14 @@ def _may_change(item: Statement, names: set[str]) -> bool:
 
 def _parts_of(item: Statement, operators: set[str]) -> list[Statement]:
     node = item.node
-    defines = isinstance(node, ast.If | ast.Try) and any(isinstance(inner, AnyDefinition) for inner in ast.walk(node))
+    defines = any(isinstance(inner, AnyDefinition) for inner in item.walk())
     if not isinstance(node, ast.If | ast.Try) or not defines or item.is_main_block:
         return [item]
     return [part for inner in [*node.body, *node.orelse] for part in _parts_of(_analyse(inner, operators), operators)]
 
 
-def _is_foreign_import(node: ast.stmt) -> bool:
-    modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-    modules += ["." * node.level + (node.module or "")] if isinstance(node, ast.ImportFrom) else []
-    return any(module.partition(".")[0] not in _WELL_KNOWN for module in modules)
+def _is_foreign_import(item: Statement) -> bool:
+    return any((each.module or each.name).partition(".")[0] not in _WELL_KNOWN for each in item.imports)
 
 
 def _defines_forward(node: ast.ClassDef) -> bool:
@@ -257,5 +244,5 @@ def _calls(node: ast.AST) -> list[ast.Call]:
     return [item for item in ast.walk(node) if isinstance(item, ast.Call)]
 
 
-def _methods_called(node: ast.AST) -> set[str]:
-    return {call.func.attr for call in _calls(node) if isinstance(call.func, ast.Attribute)}
+def _methods_called(nodes: Iterable[ast.AST]) -> set[str]:
+    return {call.func.attr for node in nodes for call in _calls(node) if isinstance(call.func, ast.Attribute)}

@@ -13,6 +13,8 @@ from teco.source.parsing import parse
 from teco.source.registrations import operator_literals, with_calls_renamed
 from teco.source.splicing import Edit, span_of, spliced
 
+_AnyImport = cst.Import | cst.ImportFrom
+
 
 class Namespace:
     """Hands out names that occur nowhere in the given sources, so that no scope can capture them."""
@@ -87,15 +89,12 @@ class _Renamer(cst.CSTTransformer):
         names = [item.with_changes(name=self._renamed(item.name)) for item in original_node.names]
         return updated_node.with_changes(names=names)
 
-    def leave_Import(self, original_node: cst.Import, updated_node: cst.Import) -> cst.Import:
-        if original_node not in self._nodes:
-            return updated_node
-        return original_node.with_changes(names=[self._aliased(alias) for alias in original_node.names])
-
-    def leave_ImportFrom(self, original_node: cst.ImportFrom, updated_node: cst.ImportFrom) -> cst.ImportFrom:
+    def leave_Import(self, original_node: _AnyImport, updated_node: _AnyImport) -> _AnyImport:
         if original_node not in self._nodes or isinstance(original_node.names, cst.ImportStar):
             return updated_node
         return original_node.with_changes(names=[self._aliased(alias) for alias in original_node.names])
+
+    leave_ImportFrom = leave_Import
 
     def leave_Attribute(self, original_node: cst.Attribute, updated_node: cst.Attribute) -> cst.Attribute:
         # libcst counts `a.b` as one use of the name `a.b` after `import a.b`.

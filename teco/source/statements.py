@@ -75,6 +75,9 @@ class Statement:
     def is_main_block(self) -> bool:
         return is_main_block(self.node)
 
+    def walk(self) -> Iterator[ast.AST]:
+        return (inner for node in self.nodes for inner in ast.walk(node))
+
 
 def read_statements(source: str) -> list[Statement]:
     lines, operators = with_newlines(source).split("\n"), operators_called(source)

@@ -12,7 +12,7 @@ from teco.records.errors import InputError
 from teco.source.parsing import parse
 
 _SIZE_KEYS = {"multiple_of", "min", "max"}
-_LAYOUT_KEYS = ("contiguous", "aligned")
+_LAYOUT_KEYS = {"contiguous", "aligned"}
 # Keys end up in generated guards, so they may only be paths, never arbitrary expressions.
 _PATH = re.compile(r"[^\W\d]\w*(\[(\d+|'\w+')\])*(\.shape\[\d+\])?")
 
@@ -49,7 +49,7 @@ def _declaration(source: str) -> ast.expr | None:
 def _validate(path: Any, rule: Any) -> None:
     if not isinstance(path, str) or not _PATH.fullmatch(path):
         raise InputError(f"{DOMAIN_NAME} key {path!r} must name an argument or a size, as 'x' or 'x.shape[1]'")
-    if not isinstance(rule, dict) or not (rule.keys() <= _SIZE_KEYS or rule.keys() <= set(_LAYOUT_KEYS)):
+    if not isinstance(rule, dict) or not (rule.keys() <= _SIZE_KEYS or rule.keys() <= _LAYOUT_KEYS):
         raise InputError(
             f"{DOMAIN_NAME}[{path!r}] must be a dict of multiple_of, min and max, or of contiguous and aligned"
         )

@@ -17,10 +17,11 @@ def with_launchers(text: str) -> str:
     outline, body = Outline(text), parse(text).body
     if outline.entries():
         return text
+    kernels = outline.kernels()
     first_launches: dict[str, tuple[ast.stmt, list[ast.stmt], ast.Call]] = {}
     for top in body:
         for earlier, launch in _launches([top], body[: body.index(top)]):
-            if (kernel := _kernel_of(launch)) in outline.kernels():
+            if isinstance(launch.func, ast.Subscript) and (kernel := ast.unparse(launch.func.value)) in kernels:
                 first_launches.setdefault(kernel, (top, earlier, launch))
     definitions = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
     shared = Outline("\n".join(ast.unparse(node) for node in body if isinstance(node, definitions)))
@@ -54,10 +55,6 @@ def _launches(block: list[ast.stmt], before: list[ast.stmt]) -> Iterator[tuple[l
             yield earlier, node.value
         elif not isinstance(node, ast.ClassDef):
             yield from _launches([*getattr(node, "body", ()), *getattr(node, "orelse", ())], earlier)
-
-
-def _kernel_of(launch: ast.Call) -> str:
-    return ast.unparse(launch.func.value) if isinstance(launch.func, ast.Subscript) else ""
 
 
 def _setup_statements(launch: ast.Call, earlier: list[ast.stmt]) -> list[ast.stmt]:

@@ -79,7 +79,7 @@ def _replacing(
     """The layout for a plain function, whose name the dispatcher takes over."""
     target = workload.target
     root, dot, attribute = target.name.partition(".")
-    if dot and not any(isinstance(s.nodes[0], ast.ClassDef) for s in original.defining([root])):
+    if dot and not any(isinstance(s.node, ast.ClassDef) for s in original.defining([root])):
         raise InputError(f"{root} is not a class: give {target.name} a name of its own, and target that")
     aliases = [alias for alias in target.aliases if alias in original.names and alias != root]
     used = original.closure({root}.union(*(module.closure([root]) for module in modules)))

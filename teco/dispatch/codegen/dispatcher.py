@@ -10,7 +10,7 @@ from teco.dispatch.codegen.entry_point import declared, public_definition
 from teco.dispatch.codegen.formatting import banner, bracketed, comment, conjunction, indent
 from teco.dispatch.codegen.merging import Addition
 from teco.dispatch.condition_code import BUILTINS, ConditionWriter
-from teco.dispatch.conditions import Condition, IsA, OneOf
+from teco.dispatch.conditions import Condition, Structure
 from teco.dispatch.plan import ORIGINAL, CallStructure, DispatchPlan, Leaf, Split, Variant, leaves, splits
 from teco.records.text import one_line
 from teco.records.timing import Timing
@@ -60,8 +60,7 @@ class DispatcherWriter:
     def __init__(self, assembly: ModuleLayout, plan: DispatchPlan, capability: tuple[int, int], timing: Timing) -> None:
         self._assembly, self._plan, self._capability, self._timing = assembly, plan, capability, timing
         self._names = assembly.names
-        self._parameters = assembly.target.parameters
-        self._parameter_names = [parameter.name for parameter in self._parameters]
+        self._parameter_names = [parameter.name for parameter in assembly.target.parameters]
         imported = (name for addition in assembly.additions for name in addition.names.values())
         self._visible = assembly.original.names.union(self._parameter_names, imported)
 
@@ -98,14 +97,10 @@ class DispatcherWriter:
         header = bracketed(f"def {self._names.guards[variant.name]}(", self._parameter_names, "):")
         return f"{header}\n" + indent("\n".join([*body, "return False"]))
 
-    def _structure(self, conditions: Sequence[Condition]) -> list[str]:
+    def _structure(self, conditions: Structure) -> list[str]:
         """One line for each argument: its kind, then its rank or length."""
-
-        def path(condition: Condition) -> str:
-            assert isinstance(condition, IsA | OneOf)
-            return condition.path if isinstance(condition, IsA) else condition.terms[0].path
-
-        return [" and ".join(map(self._condition_writer(), group)) for _, group in itertools.groupby(conditions, path)]
+        by_argument = itertools.groupby(conditions, lambda condition: condition.path)
+        return [" and ".join(map(self._condition_writer(), group)) for _, group in by_argument]
 
     def _hoisting_shapes(self, conditions: Sequence[Condition]) -> tuple[ConditionWriter, list[str]]:
         """Puts a `.shape` that is read twice into a local: each read builds an object, and costs more than its test."""
@@ -137,7 +132,7 @@ class DispatcherWriter:
             body = f"{bracketed(f'if {guards.pop()}(', self._parameter_names, '):', 1)}\n{indent(body)}"
         elif plan.gate:
             body = f"{conjunction('if', self._structure(plan.gate), ':')}\n{indent(body)}"
-        header = bracketed(f"def {self._names.choose}(", list(declared(self._parameters)), "):")
+        header = bracketed(f"def {self._names.choose}(", list(declared(self._assembly.target.parameters)), "):")
         return f"{header}\n" + indent(f"{body}\nreturn {self._assembly.entries[ORIGINAL]}")
 
     def _branch(self, node: Leaf | Split, writer: ConditionWriter, depth: int, *, guarded: bool) -> str:
@@ -157,7 +152,8 @@ class DispatcherWriter:
             return head
         if guarded and all(leaf.name != ORIGINAL for leaf, _ in leaves(node.yes)):
             return f"{head}\n{no}"  # every path through the first branch returns
-        return f"{head}\nel{no}" if _is_one_if(no) else f"{head}\nelse:\n{indent(no)}"
+        is_one_if = [type(statement) for statement in parse(no).body] == [ast.If]
+        return f"{head}\nel{no}" if is_one_if else f"{head}\nelse:\n{indent(no)}"
 
 
 def describe(
@@ -180,7 +176,3 @@ def describe(
         f"that its guard lists. Every other call runs {fallback}, which is unchanged."
     )
     return "\n".join([*lines, "#", comment(closing)])
-
-
-def _is_one_if(code: str) -> bool:
-    return [type(node) for node in parse(code).body] == [ast.If]

@@ -18,7 +18,7 @@ from teco.source.registrations import calls_on_import
 from teco.source.renaming import rename_globals
 from teco.source.splicing import edited, split_lines
 
-_CODING = re.compile(r"[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
+_CODING = re.compile(r"^([ \t\f]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
 def emit_module(
@@ -26,10 +26,7 @@ def emit_module(
 ) -> str:
     """A drop-in replacement for the kernel file, to be saved as UTF-8."""
     lines = split_lines(with_newlines(workload.host_source))
-    for number, line in enumerate(lines[:2]):
-        if coding := _CODING.match(line):
-            lines[number] = f"{line[: coding.start(1)]}utf-8{line[coding.end(1) :]}"
-    text = "".join(lines)
+    text = "".join([_CODING.sub(r"\1utf-8", line) for line in lines[:2]] + lines[2:])
     return _without_gaps(with_dispatcher(text, workload, plan, gpu, capability, timing), workload.file)
 
 
@@ -91,8 +88,8 @@ def _insert_imports(lines: list[str], file: Definitions, imports: list[str], aft
         return code.split()[1].partition(".")[0] in sys.stdlib_module_names
 
     first = file.statements[0]
-    has_docstring = isinstance(first.nodes[0], ast.Expr) and isinstance(first.nodes[0].value, ast.Constant)
-    opening = list(itertools.takewhile(lambda s: s.imports, file.statements[has_docstring:]))
+    has_docstring = isinstance(first.node, ast.Expr) and isinstance(first.node.value, ast.Constant)
+    opening = list(itertools.takewhile(lambda s: s.is_import, file.statements[has_docstring:]))
     start = first.last if has_docstring else first.first - 1
     last = max((s.last for s in file.statements if s.imports and s.last <= after_line), default=start)
     lines.insert(last, _lines(code for code in imports if not is_standard(code)))

@@ -47,8 +47,8 @@ def render_test(workload: Workload, plan: DispatchPlan, module_name: str, import
     """
     folder = resources.files(__package__)
     target = workload.target.name
-    operator = workload.target.operator.replace("::", ".")
-    called = f"torch.ops.{operator}" if workload.target.kind == "operator" else f"kernel.{target}"
+    operator = workload.target.operator if workload.target.kind == "operator" else None
+    called = f"kernel.{target}" if operator is None else f"torch.ops.{operator.replace('::', '.')}"
     host = Definitions(with_newlines(workload.host_source), workload.file)
     load = _loading_code(workload, host, module_name)
     loading = {
@@ -70,7 +70,7 @@ def render_test(workload: Workload, plan: DispatchPlan, module_name: str, import
         target=target,
         load=load,
         called=called,
-        operator=repr(workload.target.operator if workload.target.kind == "operator" else None),
+        operator=repr(operator),
         choose=assembly.names.choose,
         capability=assembly.names.capability,
         original=repr(ORIGINAL),
@@ -123,15 +123,13 @@ class _RowWriter:
             for number, call in enumerate(variant.examples, start=1):
                 label = f"{slug(variant.name)} verified {number}"
                 yield self._from_call(label, variant.name, call, with_values=True)
-        if has_spec:
-            for case in self._workload.checks:
-                if case.group in self._defined:
-                    yield _row(f"check {case.label}", None, _from_spec(case), 0)
+        for case in self._workload.checks:
+            if has_spec and case.group in self._defined:
+                yield _row(f"check {case.label}", None, _from_spec(case), 0)
 
     def _from_call(self, label: str, name: str, call: Call, *, with_values: bool) -> str:
-        facts = CallProperties(call)
         try:
-            build = f"lambda: {self._arguments(facts, with_values)}"
+            build = f"lambda: {self._arguments(CallProperties(call), with_values)}"
         except _CannotRebuild as reason:
             return bracketed("skipped(", [repr(one_line(label)), repr(one_line(str(reason)))], ")", 1)
         return _row(label, name, build, _elements(call) if with_values else 0)

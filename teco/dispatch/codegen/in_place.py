@@ -8,7 +8,7 @@ import ast
 import copy
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from teco.dispatch.codegen.formatting import bracketed, indent
@@ -17,8 +17,8 @@ from teco.records.workload import Workload
 from teco.source.definitions import Definitions
 from teco.source.parsing import first_line, is_main_block, parse, with_newlines
 from teco.source.registrations import operator_literals
-from teco.source.splicing import Edit, edited, span_of, split_lines
-from teco.source.statements import Function
+from teco.source.splicing import Edit, edited, span_of, spliced, split_lines
+from teco.source.statements import AnyDefinition, Function
 
 _CALL_ON_COPY = """
 
@@ -90,7 +90,7 @@ def detach_original(workload: Workload, entry: str) -> Detached:
     if workload.target.kind != "module":
         return _detach_operator(source, workload, entry, f"unused_{entry}")
     owners = _classes(parse(source), workload.target.root)
-    return Detached("".join(edited(split_lines(source), [_replacement(owner, "pass") for owner in owners])), "")
+    return Detached(spliced(source, [_replacement(owner, "pass") for owner in owners]), "")
 
 
 def opening_edits(
@@ -151,7 +151,7 @@ def _detach_operator(source: str, workload: Workload, entry: str, name: str) -> 
         gradients = f"gradients_of_{entry}" if call else gradients
         edits.append(Edit(*span_of(node), f"{gradients} = {_gradient_pair(call)}" if call else "pass"))
     alias = "" if definitions else f"\n{name} = {workload.target.name}\n"
-    return Detached("".join(edited(lines, edits)) + alias, gradients)
+    return Detached(spliced(source, edits) + alias, gradients)
 
 
 def _registrations(tree: ast.Module, workload: Workload) -> tuple[list[ast.stmt], list[ast.expr]]:
@@ -167,7 +167,7 @@ def _registrations(tree: ast.Module, workload: Workload) -> tuple[list[ast.stmt]
         return bool(handles & _names(node, ast.Load) or re.search(rf"\bops\.\w+\.{name}\b", ast.unparse(node)))
 
     for node in _on_import(tree.body):
-        if isinstance(node, Function | ast.ClassDef):
+        if isinstance(node, AnyDefinition):
             decorators += [item for item in node.decorator_list if names_it(item) or uses_handle(item)]
         elif names_it(node) or (uses_handle(node) and not _names(node, ast.Store)):
             statements.append(node)
@@ -194,7 +194,7 @@ def _detach_method(source: str, workload: Workload, entry: str) -> Detached:
     before, after = _rest_of_classes(workload.source, workload), _rest_of_classes(source, workload)
     changed = [name for name in after if after[name] != before.get(name)]
     if not changed and len(methods) == len(owners) == 1 and not _needs_its_class(methods[0], owners[0]):
-        return Detached("".join(edited(lines, [_as_function(lines, methods[0], owners[0], entry)])), "")
+        return Detached(spliced(source, [_as_function(lines, methods[0], owners[0], entry)]), "")
     instances = instance_classes(workload)
     classes = _classes(tree, root, *instances, *changed)
     edits = [_deletion(item) for node in methods for item in node.decorator_list]
@@ -205,7 +205,7 @@ def _detach_method(source: str, workload: Workload, entry: str) -> Detached:
     cls = f"{table}[self.__class__.__name__]" if instances[1:] else instances[0]
     template = _CALL_ON_COPIES if submodules else _CALL_ON_COPY
     function = template.format(entry=entry, cls=cls, classes=table, method=workload.target.name)
-    return Detached("".join(edited(lines, edits)) + function, "", needs_twin=True)
+    return Detached(spliced(source, edits) + function, "", needs_twin=True)
 
 
 def _as_function(lines: list[str], method: Function, owner: ast.ClassDef, name: str) -> Edit:
@@ -250,15 +250,15 @@ def _methods(owner: ast.ClassDef, name: str) -> list[Function]:
     return [node for node in owner.body if isinstance(node, Function) and node.name == name]
 
 
-def _on_import(nodes: Sequence[ast.AST]) -> Iterator[ast.stmt]:
+def _on_import(nodes: Iterable[ast.AST]) -> Iterator[ast.stmt]:
     """Definitions and simple statements, also those under an `if` or a `try`."""
     for node in nodes:
         if isinstance(node, ast.stmt) and is_main_block(node):
             continue
-        if isinstance(node, Function | ast.ClassDef) or (isinstance(node, ast.stmt) and not hasattr(node, "body")):
+        if isinstance(node, AnyDefinition) or (isinstance(node, ast.stmt) and not hasattr(node, "body")):
             yield node
         elif isinstance(node, ast.stmt | ast.ExceptHandler):
-            yield from _on_import(list(ast.iter_child_nodes(node)))
+            yield from _on_import(ast.iter_child_nodes(node))
 
 
 def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
@@ -270,13 +270,11 @@ def _indentation(lines: list[str], node: ast.stmt) -> str:
     return line[: len(line) - len(line.lstrip())]
 
 
-def _deletion(node: ast.expr | ast.stmt) -> Edit:
-    """Deletes a node's whole lines, so it must share them with nothing, as is true of a decorator or a method."""
-    first = first_line(node) if isinstance(node, ast.stmt) else node.lineno
-    return Edit((first, 0), ((node.end_lineno or node.lineno) + 1, 0), "")
+def _deletion(decorator: ast.expr) -> Edit:
+    return Edit((decorator.lineno, 0), ((decorator.end_lineno or decorator.lineno) + 1, 0), "")
 
 
-def _replacement(node: Function | ast.ClassDef, text: str) -> Edit:
+def _replacement(node: AnyDefinition, text: str) -> Edit:
     return Edit((first_line(node), node.col_offset), span_of(node)[1], text)
 
 

@@ -1,6 +1,5 @@
 """Merges variants into one module, taking from each only what the original and earlier variants do not define."""
 
-import ast
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from teco.source.definitions import Definitions
 from teco.source.parsing import with_newlines
 from teco.source.renaming import Namespace, rename_globals, slug
 from teco.source.splicing import split_lines
-from teco.source.statements import Function, Import, Statement
+from teco.source.statements import Import, Statement
 
 
 @dataclass(frozen=True)
@@ -113,9 +112,8 @@ def _excerpt(lines: list[str], statements: list[Statement], module: Definitions)
         start = statement.first - 1
         while start > limit and lines[start - 1].startswith("#"):
             start -= 1
-        is_block = isinstance(statement.nodes[0], Function | ast.ClassDef)
-        if text and (is_block or after_block):
+        if text and (statement.is_definition or after_block):
             text += "\n\n"
         text += "".join(lines[start : statement.last]).rstrip("\n") + "\n"
-        after_block = is_block
+        after_block = statement.is_definition
     return text

@@ -36,7 +36,7 @@ class ProjectFile:
     @functools.cached_property
     def rebound(self) -> frozenset[str]:
         """Globals that its functions assign, so that a copy or an import of them would go stale."""
-        nodes = (node for statement in self.definitions.statements for top in statement.nodes for node in ast.walk(top))
+        nodes = (node for statement in self.definitions.statements for node in statement.walk())
         return frozenset(name for node in nodes if isinstance(node, ast.Global) for name in node.names)
 
 

@@ -62,16 +62,18 @@ class _Gatherer:
 
     def _transplant(self, file: ProjectFile, statement: Statement) -> str:
         """The statement as it stands in the working copy. Whatever it needs is gathered first."""
-        edits: list[tuple[ast.expr | ast.stmt, str]] = []
+        edits: list[Edit] = []
         for node in _dotted_names(statement):
             found = self._project.definition(file, ast.unparse(node))
             if found and self._is_wanted(found, statement, ast.unparse(node)):
-                edits.append((node, self._take(found, self._namespace.fresh(f"{found.file.path.stem}_{found.name}"))))
+                name = self._namespace.fresh(f"{found.file.path.stem}_{found.name}")
+                edits.append(Edit(*span_of(node), self._take(found, name)))
         if file is not self._entry:
             edits += _portable(self._project, file, statement)
         used = sorted(statement.uses | statement.binds)
         renames = {name: new for name in used if (new := self._name_for(file, name, statement)) != name}
-        return _renamed(_spliced(file, statement, edits), renames)
+        lines = edited(split_lines(file.definitions.source), edits)
+        return _renamed("".join(lines[statement.first - 1 : statement.last]), renames)
 
     def _name_for(self, file: ProjectFile, name: str, user: Statement) -> str:
         found = self._project.definition(file, name)
@@ -114,11 +116,11 @@ class _Gatherer:
         needs = {found.name}.union(*(statement.uses for statement in statements))
         if found.file is self._entry or needs & (found.file.rebound | {"__file__", "__name__"}):
             return False
-        node = statements[0].nodes[0]
+        node = statements[0].node
         # A variant of a function that registers itself would take its place for every caller, with no guard.
         if self._project.imports_entry(found.file) or registering_decorators(node):
             return False
-        decorators = [item for inner in _nodes(user) for item in getattr(inner, "decorator_list", ())]
+        decorators = [item for inner in user.walk() for item in getattr(inner, "decorator_list", ())]
         if any(ast.unparse(item.func if isinstance(item, ast.Call) else item) == spelling for item in decorators):
             return False
         if statements[0].is_definition and (is_kernel(node) or self._is_traced(found)):
@@ -139,12 +141,8 @@ class _Gatherer:
         return any(statement.first <= line <= statement.last for statement in found.statements for line in lines)
 
 
-def _nodes(statement: Statement) -> Iterator[ast.AST]:
-    return (node for top in statement.nodes for node in ast.walk(top))
-
-
 def _dotted_names(statement: Statement) -> Iterator[ast.Attribute]:
-    for node in _nodes(statement):
+    for node in statement.walk():
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
             dotted = re.fullmatch(r"(\w+)[\w.]+", ast.unparse(node))
             if dotted and dotted[1] in statement.uses:
@@ -155,21 +153,16 @@ def _is_for_types(file: ProjectFile, name: str) -> bool:
     return any(re.match(r"if (\w+\.)?TYPE_CHECKING:", item.code) for item in file.definitions.defining([name]))
 
 
-def _portable(project: Project, file: ProjectFile, statement: Statement) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
+def _portable(project: Project, file: ProjectFile, statement: Statement) -> Iterator[Edit]:
     """Edits for what would mean something else in another file."""
-    for node in _nodes(statement):
+    for node in statement.walk():
         if isinstance(node, ast.ImportFrom) and node.level:
             module = project.spelling(file.absolute("." * node.level + (node.module or "")))
-            yield node, ast.unparse(ast.ImportFrom(module, node.names, 0))
+            yield Edit(*span_of(node), ast.unparse(ast.ImportFrom(module, node.names, 0)))
         annotation = getattr(node, "annotation", None) or getattr(node, "returns", None)
         names = [item.id for item in ast.walk(annotation) if isinstance(item, ast.Name)] if annotation else []
         if annotation and any(_is_for_types(file, name) for name in names):
-            yield annotation, repr(ast.unparse(annotation))
-
-
-def _spliced(file: ProjectFile, statement: Statement, edits: Sequence[tuple[ast.expr | ast.stmt, str]]) -> str:
-    lines = edited(split_lines(file.definitions.source), [Edit(*span_of(node), text) for node, text in edits])
-    return "".join(lines[statement.first - 1 : statement.last])
+            yield Edit(*span_of(annotation), repr(ast.unparse(annotation)))
 
 
 def _renamed(text: str, names: Mapping[str, str]) -> str:

@@ -26,15 +26,14 @@ class KernelBody:
 
     def __init__(self, function: ast.FunctionDef) -> None:
         self._nodes = list(ast.walk(function))
+        self.accesses = [access for node in self._nodes if (access := _access(node))]
         self._values: dict[str, list[ast.expr]] = {}
+        self._limits: dict[str, ast.expr] = {}  # of the indices that were loaded, from Inductor's own assertions
         for node in self._nodes:
             if isinstance(node, ast.Assign):
                 for name in names_in(*node.targets):
                     self._values.setdefault(name, []).append(node.value)
-        self.accesses = [access for node in self._nodes if (access := _access(node))]
-        self._limits: dict[str, ast.expr] = {}  # of the indices that were loaded, from Inductor's own assertions
-        for node in self._nodes:
-            if isinstance(node, ast.Constant) and (asserted := _ASSERTED.fullmatch(str(node.value))):
+            elif isinstance(node, ast.Constant) and (asserted := _ASSERTED.fullmatch(str(node.value))):
                 with contextlib.suppress(SyntaxError):
                     match parse(f"({asserted[1]}), ({asserted[2]})").body:
                         case [ast.Expr(ast.Tuple([index, limit]))]:
