@@ -65,13 +65,10 @@ def calibrated_on(gpu: Gpu) -> str:
     return "h100-sxm5-80gb" if gpu.capability[0] in (9, 10) else "a100-sxm4-80gb"
 
 
-def constants_for(gpu: Gpu) -> Constants:
-    return _fitted()[calibrated_on(gpu)]
-
-
 @functools.cache
-def _fitted() -> dict[str, Constants]:
-    return {name: codec.decode(Constants, data) for name, data in json.loads(CONSTANTS_FILE.read_bytes()).items()}
+def constants_for(gpu: Gpu) -> Constants:
+    fitted: Constants = codec.decode(Constants, json.loads(CONSTANTS_FILE.read_bytes())[calibrated_on(gpu)])
+    return fitted
 
 
 @functools.cache

@@ -61,10 +61,10 @@ def estimate_launch(gpu: Gpu, resources: Resources, work: KernelWork, constants:
     constants = constants or constants_for(gpu)
     fit = occupancy(gpu, resources)
     spill_bytes = max(0, resources.spill_bytes - work.local_array_bytes)
-    launch_ms = constants.launch_us / 1e3
     if not work.programs:
         return Estimate(0.0, {"launch": 0.0}, fit, 0.0, 0.0, spill_bytes)
-    resident = max(1, min(fit.programs_per_sm, math.ceil(work.programs / gpu.sm_count)))
+    per_sm = math.ceil(work.programs / gpu.sm_count)
+    resident = max(1, min(fit.programs_per_sm, per_sm))
     slots = resident * gpu.sm_count
     cycles_per_ms = gpu.clock_mhz * 1e3
     running, capacity = min(slots, work.programs), gpu.l2_bytes * constants.l2_usable
@@ -85,7 +85,6 @@ def estimate_launch(gpu: Gpu, resources: Resources, work: KernelWork, constants:
 
     full_waves, tail = divmod(work.programs, slots)
     cycles = full_waves * wave(slots) + (wave(tail) if tail else 0.0)
-    per_sm = math.ceil(work.programs / gpu.sm_count)
     limits: dict[Limit, float] = {unit: per_sm * busy for unit, busy in zip(_SM_UNITS, program.busy, strict=True)}
     limits["dram"] = dram_cycles
     limits["latency"] = math.ceil(work.programs / slots) * program.waiting
@@ -95,9 +94,9 @@ def estimate_launch(gpu: Gpu, resources: Resources, work: KernelWork, constants:
     cycles = max(cycles, program.alone * work.imbalance)
     cycles = _smooth_max((cycles, limits["dispatch"], limits["atomics"]), constants.memory_overlap)
     limits_ms = {name: value / cycles_per_ms for name, value in limits.items()}
-    limits_ms["launch"] = launch_ms
+    limits_ms["launch"] = constants.launch_us / 1e3
     waves = work.programs / (max(1, fit.programs_per_sm) * gpu.sm_count)
-    return Estimate(launch_ms + cycles / cycles_per_ms, limits_ms, fit, waves, dram_bytes, spill_bytes)
+    return Estimate(limits_ms["launch"] + cycles / cycles_per_ms, limits_ms, fit, waves, dram_bytes, spill_bytes)
 
 
 class _ProgramCycles:

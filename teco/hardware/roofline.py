@@ -27,7 +27,7 @@ def roofline(gpu: Gpu, profile: CaseProfile) -> Roofline:
     Other arithmetic is left out, since a rewrite may not need it.
     """
     works = [launch.work for launch in profile.launches]
-    touched = sum(work.unique_bytes for work in works) + _torch_bytes(profile)
+    touched = sum(work.unique_bytes for work in works) + profile.torch_bytes
     # A gather or a mask can leave most of an input unread.
     moved = min((size for size in (profile.io_bytes, touched) if size), default=0)
     dots = [(work.tensor_flops + work.fma_dot_flops, work.dot_bits) for work in works]
@@ -48,9 +48,5 @@ def floor_ms(gpu: Gpu, profile: CaseProfile) -> float:
     Only bytes count, and only those that the call is known to touch and that L2 cannot have held.
     """
     known = sum(launch.work.unique_bytes for launch in profile.launches if not launch.work.guesses)
-    moved = min(profile.io_bytes, known + _torch_bytes(profile)) - gpu.l2_bytes
+    moved = min(profile.io_bytes, known + profile.torch_bytes) - gpu.l2_bytes
     return max(0.0, moved) / (gpu.bandwidth_gbps * 1e6 * _FLOOR_SAFETY)
-
-
-def _torch_bytes(profile: CaseProfile) -> int:
-    return sum(op.bytes_read + op.bytes_written for op in profile.torch_ops)

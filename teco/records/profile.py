@@ -37,6 +37,14 @@ class Launch:
     cache: str = field(default="", compare=False)  # the folder of Triton's cache that holds its IR, on the worker
     config: ChosenConfig | None = None
 
+    @property
+    def non_pointers(self) -> dict[str, Scalar]:
+        return self.scalars | self.constants
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.resources.num_warps, "num_stages": self.resources.num_stages}
+
 
 @dataclass(frozen=True)
 class CaseProfile:
@@ -48,6 +56,10 @@ class CaseProfile:
     launches: tuple[Launch, ...] = ()
     torch_ops: tuple[TorchOp, ...] = ()
     io_bytes: int = 0  # the arguments that are read and the results that are written, once each
+
+    @property
+    def torch_bytes(self) -> int:
+        return sum(op.bytes_read + op.bytes_written for op in self.torch_ops)
 
 
 @dataclass(frozen=True)

@@ -26,17 +26,16 @@ def builtin_moves(source: str, workload: Workload, profiles: Sequence[CaseProfil
     strategies = []
     if "tile_sizes" in families:
         # The best number of warps depends on the tile, so the two are tuned together.
-        strategies.append(BuiltinStrategy(_tuning("tile_sizes", 0.7 * discount), source, families))
+        strategies.append(_tuning(source, "tile_sizes", 0.7 * discount, families))
     if "warps_and_stages" in families:
         confidence = 0.3 if strategies else 0.5
-        strategies.append(
-            BuiltinStrategy(_tuning("warps_and_stages", confidence * discount), source, frozenset({"warps_and_stages"}))
-        )
+        strategies.append(_tuning(source, "warps_and_stages", confidence * discount, frozenset({"warps_and_stages"})))
     for strategy, result in rewrites(source, profiles).items():
         if knobs.module.may_become(result, workload.edit, workload.target.name):
             strategies.append(BuiltinStrategy(strategy, result, None))
     return sorted(strategies, key=lambda each: -each.strategy.confidence)
 
 
-def _tuning(family: str, confidence: float) -> Strategy:
-    return Strategy(family.replace("_", " "), family, FAMILIES[family], confidence, origin="built_in")
+def _tuning(source: str, family: str, confidence: float, tuned: frozenset[str]) -> BuiltinStrategy:
+    strategy = Strategy(family.replace("_", " "), family, FAMILIES[family], confidence, origin="built_in")
+    return BuiltinStrategy(strategy, source, tuned)

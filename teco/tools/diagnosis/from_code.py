@@ -53,11 +53,8 @@ def call_facts(gpu: Gpu, profile: CaseProfile) -> CallFacts:
 
 def _roofline(gpu: Gpu, profile: CaseProfile) -> Fact | None:
     limit = roofline(gpu, profile)
-    if (
-        profile.time is None
-        or limit.bound == "launch"
-        or any(_is_data_dependent(each.work) for each in profile.launches)
-    ):
+    depends_on_data = any(_is_data_dependent(launch.work) for launch in profile.launches)
+    if profile.time is None or limit.bound == "launch" or depends_on_data:
         return None
     work, peak = amount(limit.necessary_bytes), "DRAM"
     if limit.bound == "compute":
@@ -128,12 +125,12 @@ def _scatter(work: KernelWork) -> Fact | None:
     plain = [access for access in work.accesses if access.coalescing and access.kind != "atomic"]
     if not plain:
         return None
-    worst = max(plain, key=lambda access: access.bytes / access.coalescing - access.bytes)
-    waste = sum(access.bytes / access.coalescing - access.bytes for access in plain)
+    wasted = [access.bytes / access.coalescing - access.bytes for access in plain]
+    worst = plain[wasted.index(max(wasted))]
     text = f"uses {worst.coalescing:.0%} of each 32-byte sector that a warp touches in {_named(worst)}"
     if GUESSED_ACCESS.format(worst.line) in work.guesses:
         text = f"lets data decide {_named(worst)}, so each lane may touch a 32-byte sector of its own"
-    return Fact(excess(work.bytes_moved + waste, work.bytes_moved), text, _CODE, worst.line)
+    return Fact(excess(work.bytes_moved + sum(wasted), work.bytes_moved), text, _CODE, worst.line)
 
 
 def _is_data_dependent(work: KernelWork) -> bool:
@@ -158,11 +155,8 @@ def _narrow(work: KernelWork) -> Fact | None:
 
 
 def _could_be_wider(work: KernelWork, access: Access) -> bool:
-    if (
-        access.kind == "atomic"
-        or access.width_bytes > _NARROW_BYTES
-        or GUESSED_ACCESS.format(access.line) in work.guesses
-    ):
+    is_guessed = GUESSED_ACCESS.format(access.line) in work.guesses
+    if access.kind == "atomic" or access.width_bytes > _NARROW_BYTES or is_guessed:
         return False
     # Under an awkward mask, a thread still holds 16 neighbouring bytes, and takes them one element at a time.
     # Unlike a stride, that leaves no gaps in memory.
@@ -190,10 +184,8 @@ def _atomics(work: KernelWork) -> Fact | None:
     if not atomics or not work.bytes_moved:
         return None
     worst = max(atomics, key=lambda access: access.bytes)
-    text = (
-        f"makes {work.atomic_sectors:,.0f} atomic updates of 32-byte sectors, {work.atomic_depth:,.0f} to each"
-        + f", through {worst.argument}" * bool(worst.argument)
-    )
+    text = f"makes {work.atomic_sectors:,.0f} atomic updates of 32-byte sectors, {work.atomic_depth:,.0f} to each"
+    text += f", through {worst.argument}" * bool(worst.argument)
     return Fact(sum(access.bytes for access in atomics) / work.bytes_moved, text, _source_of_counts(work), worst.line)
 
 
@@ -202,11 +194,8 @@ def _serial_loop(work: KernelWork) -> Fact | None:
     if not work.phases:
         return None
     waits = sum(phase.instructions.round_trips for phase in work.phases)
-    loops = [
-        phase
-        for phase in work.phases[1:]
-        if phase.instructions.round_trips and phase.trips >= _FEWEST_TRIPS * phase.entries > 0
-    ]
+    waiting = [phase for phase in work.phases[1:] if phase.instructions.round_trips]
+    loops = [phase for phase in waiting if phase.trips >= _FEWEST_TRIPS * phase.entries > 0]
     if not loops:
         return Fact(0.0, "has no loop that waits for its loads", _CODE)
     worst = max(loops, key=lambda phase: phase.instructions.round_trips)

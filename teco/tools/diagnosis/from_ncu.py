@@ -61,12 +61,10 @@ def with_counters(call: CallFacts, counters: CaseCounters) -> CallFacts:
 
 def _is_same(kernel: KernelFacts, seen: KernelFacts) -> bool:
     ours, theirs = kernel.grid, seen.grid
-    if ours is None or theirs is None:
+    if not (ours and theirs) or (ours.programs, ours.registers) != (theirs.programs, theirs.registers):
         return False
-    return (ours.programs, ours.registers) == (theirs.programs, theirs.registers) and (
-        # Warp specialisation adds warps, so an equal name is enough.
-        ours.warps == theirs.warps or kernel.name == seen.name
-    )
+    # Warp specialisation adds warps, so an equal name is enough.
+    return ours.warps == theirs.warps or kernel.name == seen.name
 
 
 def _overlaid(kernel: KernelFacts, seen: KernelFacts) -> KernelFacts:

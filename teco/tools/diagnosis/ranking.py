@@ -43,9 +43,8 @@ def _of_case(call: CallFacts, headroom: float) -> list[Symptom]:
         for symptom in rules.of_kernel(kernel):
             line = symptom.line or kernel.line
             place = f"{kernel.name} (line {line})" if line else kernel.name
-            symptoms.append(
-                replace(symptom, severity=symptom.severity * weight, evidence=f"{place} {symptom.evidence}")
-            )
+            evidence = f"{place} {symptom.evidence}"
+            symptoms.append(replace(symptom, severity=symptom.severity * weight, evidence=evidence))
     merged = []
     for name, alike in _by_name(symptoms).items():
         severity = WORTH_SAYING if name == AT_ROOFLINE else min(headroom, sum(each.severity for each in alike))

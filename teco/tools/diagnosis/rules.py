@@ -62,9 +62,8 @@ def of_call(call: CallFacts) -> Iterator[Symptom]:
             yield Symptom("launch_bound", _ALWAYS_WORTH_A_TRY, evidence, ("remove_host_work", "fixed_config"))
         else:
             evidence = f"{len(durations)} launches take on average {each}, and {fixed}"
-            yield Symptom(
-                "launch_bound", starting * excess(len(durations), 1), evidence, ("fusion", "remove_host_work")
-            )
+            severity = starting * excess(len(durations), 1)
+            yield Symptom("launch_bound", severity, evidence, ("fusion", "remove_host_work"))
     if call.roofline and call.roofline.share >= _NEAR_THE_ROOFLINE:
         yield Symptom(AT_ROOFLINE, WORTH_SAYING, f"{call.roofline}: only less work can gain much", ("skip_work",))
 
@@ -136,10 +135,8 @@ def _small_programs(kernel: KernelFacts) -> Iterator[Symptom]:
     fact, grid, activity = kernel.small_programs, kernel.grid, kernel.activity
     if fact and grid and fact.share > 0.5 and grid.programs > 2 * grid.slots:
         severity = fact.share * activity.slack("dram", "l2", "fp64", "tensor", "atomics")
-        consequence = _busy(activity, "dram")
-        yield _waste(
-            "small_programs", fact, severity, consequence, "rows_per_program", "tile_sizes", "warps_and_stages"
-        )
+        families = ("rows_per_program", "tile_sizes", "warps_and_stages")
+        yield _waste("small_programs", fact, severity, _busy(activity, "dram"), *families)
 
 
 def _spills(kernel: KernelFacts) -> Iterator[Symptom]:

@@ -10,6 +10,7 @@ from teco.evaluation.runner.pool import WorkerPool
 from teco.records.errors import TecoError
 from teco.records.jobs.protocol import ApiJob, TritonApi
 from teco.records.results.learning import MissingApi
+from teco.source.statements import root_name
 from teco.tools.docs.documents import Passage, parsed
 
 _NAME = re.compile(r"(?<![\w./@-])@?((?:tl|triton|libdevice)(?:\.[A-Za-z_]\w{0,80}){1,6})(?![\w/*-])")
@@ -103,10 +104,4 @@ def _calls(text: str) -> Iterator[ast.Call]:
     """The calls in the text if it is code, or else those that its prose quotes."""
     trees = [tree] if (tree := parsed(text)) else filter(None, map(parsed, _CALL_WITH_KEYWORDS.findall(text)))
     for each in trees:
-        yield from (node for node in ast.walk(each) if isinstance(node, ast.Call) and _is_dotted(node.func))
-
-
-def _is_dotted(node: ast.expr) -> bool:
-    while isinstance(node, ast.Attribute):
-        node = node.value
-    return isinstance(node, ast.Name)
+        yield from (node for node in ast.walk(each) if isinstance(node, ast.Call) and root_name(node.func))

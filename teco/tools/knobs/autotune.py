@@ -9,7 +9,7 @@ from teco.records.profile import ChosenConfig, Launch
 from teco.tools.knobs.dicts import dict_items
 from teco.tools.knobs.edits import LINE_LENGTH, SourceEditor
 from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs, decorator, heuristics
-from teco.tools.knobs.syntax import argument, calls, constant, names, parameters, stored
+from teco.tools.knobs.syntax import argument, calls, constant, find_all, names, parameters, stored
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages")
 
@@ -66,7 +66,7 @@ def _as_launched(
         configs=configs,
         constructor=ast.unparse(found[0].func) if found else spelt,
         keys=tuple(config.kwargs),
-        chosen=config.kwargs | _options(launch),
+        chosen=config.kwargs | launch.options,
         pre_hook=hook,
         options=config.options,
         other_keys=f"{listed}.kwargs" if config.has_objects else None,
@@ -92,8 +92,8 @@ def _as_written(
         keys += [name for name in constexprs(site.kernel) if name not in given and site.spelt_out]
     chosen: dict[str, Scalar]
     if launches:
-        values = {**launches[-1].scalars, **launches[-1].constants}
-        chosen = {key: values[key] for key in keys if key in values} | _options(launches[-1])
+        values = launches[-1].non_pointers
+        chosen = {key: values[key] for key in keys if key in values} | launches[-1].options
     else:
         options = {option: argument(found[0], place, option) for place, option in enumerate(LAUNCH_OPTIONS, 1)}
         numbers = {key: constant(value) for key, value in {**tables[0], **options}.items()}
@@ -110,10 +110,6 @@ def _movable_hook(module: KernelModule, config: ast.Call) -> ast.expr | None:
     local: set[str] = set()
     for outer in module.ancestors(hook):
         if isinstance(outer, ast.FunctionDef | ast.ListComp | ast.GeneratorExp):
-            local |= {*stored(outer), *(node.name for node in ast.walk(outer) if isinstance(node, ast.FunctionDef))}
+            local |= {*stored(outer), *(node.name for node in find_all(outer, ast.FunctionDef))}
             local |= set(parameters(outer)) if isinstance(outer, ast.FunctionDef) else set()
     return None if names(hook) & local else hook
-
-
-def _options(launch: Launch) -> dict[str, Scalar]:
-    return {option: getattr(launch.resources, option) for option in LAUNCH_OPTIONS}

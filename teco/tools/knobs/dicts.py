@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from teco.tools.knobs.syntax import assignments, called, stored
+from teco.tools.knobs.syntax import assignments, called, find_all, is_variable, stored
 
 # An entry with its key, or with None for a whole dict that is merged in.
 Part = tuple[str | None, ast.expr]
@@ -59,7 +59,7 @@ def update(statement: ast.AST, variable: str) -> list[Part]:
     return [
         (key, value) if (key := _text(target.slice)) else (None, target)
         for target, value in assignments(statement)
-        if isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name) and target.value.id == variable
+        if isinstance(target, ast.Subscript) and is_variable(target.value, variable)
     ]
 
 
@@ -83,26 +83,21 @@ def always_rebinds(statement: ast.stmt, variable: str) -> bool:
         case ast.With(body=body):
             return any(always_rebinds(inner, variable) for inner in body)
     value = rebinding(statement, variable)
-    return value is not None and not any(isinstance(node, ast.Name) and node.id == variable for node in ast.walk(value))
+    return value is not None and not any(is_variable(node, variable) for node in ast.walk(value))
 
 
 def consults(statement: ast.stmt, variable: str, key: str) -> bool:
     """Whether it may read the entry: by its key, or by handing the dict on."""
-    handed = [
-        value
-        for call in ast.walk(statement)
-        if isinstance(call, ast.Call) and parts(call) is None
-        for _, value in _arguments(call)
-    ]
+    handed = [value for call in find_all(statement, ast.Call) if parts(call) is None for _, value in _arguments(call)]
     handed += [found[0] for node in ast.walk(statement) if (found := lookup(node)) and found[1] == key]
-    return any(isinstance(value, ast.Name) and value.id == variable for value in handed)
+    return any(is_variable(value, variable) for value in handed)
 
 
 def _values(given: list[Part], variable: str, key: str) -> Iterator[ast.expr | None]:
     for name, value in given:
         if name == key:
             yield value
-        elif name is not None or (isinstance(value, ast.Name) and value.id == variable):
+        elif name is not None or is_variable(value, variable):
             continue
         elif isinstance(value, ast.IfExp):
             yield from _values([(None, value.body), (None, value.orelse)], variable, key)

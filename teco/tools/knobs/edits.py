@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from teco.source.parsing import parse
-from teco.tools.knobs.syntax import reads, stored
+from teco.tools.knobs.syntax import find_all, reads, stored
 
 LINE_LENGTH = 100
 _BOM = "\ufeff"
@@ -129,11 +129,10 @@ def _with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
             separator = separator.with_changes(first_line=tail.first_line)
             tail = tail.with_changes(first_line=cst.TrailingWhitespace())
     last = last.with_changes(comma=cst.Comma(whitespace_after=separator), whitespace_after_arg=tight)
-    new = (
-        new.with_changes(comma=cst.Comma(whitespace_after=tail))
-        if comma
-        else new.with_changes(whitespace_after_arg=tail)
-    )
+    if comma:
+        new = new.with_changes(comma=cst.Comma(whitespace_after=tail))
+    else:
+        new = new.with_changes(whitespace_after_arg=tail)
     return call.with_changes(args=[*others, last, new])
 
 
@@ -149,9 +148,7 @@ def only_assigns(statement: ast.stmt, variables: set[str]) -> bool:
 def drop_unused(before: ast.Module, source: str) -> str:
     """Removes the assignments to local variables whose last reader an edit took away."""
     editor = SourceEditor(source)
-    old, new = (
-        [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)] for tree in (before, parse(source))
-    )
+    old, new = find_all(before, ast.FunctionDef), find_all(parse(source), ast.FunctionDef)
     if [function.name for function in old] != [function.name for function in new]:
         return source
     for was, function in zip(old, new, strict=True):

@@ -51,12 +51,12 @@ def find_knobs(
     named = _named(knobs, qualify=len({site.kernel for site in module.sites}) > 1)
     every = Knobs(module, named, footprints, autotuned)
     if editable:
-        ends = {knob.name: (knob.values[0], knob.values[-1]) for knob in named}
-        named = tuple(
-            knob
-            for knob in named
-            if all(module.may_become(every.apply({knob.name: end}), editable, target) for end in ends[knob.name])
-        )
+
+        def is_editable(knob: Knob) -> bool:
+            ends = (knob.values[0], knob.values[-1])
+            return all(module.may_become(every.apply({knob.name: end}), editable, target) for end in ends)
+
+        named = tuple(filter(is_editable, named))
         if excluded := [knob.name for knob in every.knobs if knob not in named]:
             left_alone.append(f"the spec's `edit` list excludes the code that sets {', '.join(excluded)}")
     divisible = tuple(dict.fromkeys(_divisible(named)))
@@ -107,9 +107,8 @@ class _SiteReader:
             return Knob(parameter, "tile", values, (use,), settings, tuner, origin.capped)
         if is_block:
             self.fixed.update(settings)
-            self._leave(
-                parameter, "is relied on by the host" if made_up_for else "shortens neither the grid nor a loop"
-            )
+            why = "is relied on by the host" if made_up_for else "shortens neither the grid nor a loop"
+            self._leave(parameter, why)
         elif self._orders_programs(parameter):
             return Knob(parameter, "group", _GROUPS, (use,), settings, tuner)
         return None
@@ -163,10 +162,8 @@ class _SiteReader:
     def _host_relies_on(self, origin: ValueOrigin) -> bool:
         """Whether the host relies on the value: it refuses longer rows, or shapes its result by it."""
         host, aliases = self.site.host, origin.aliases
-        raising = [
-            node.test for node in ast.walk(host) if isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
-        ]
-        if origin.capped and any(aliases & names(test) for test in raising):
+        raising = [node for node in ast.walk(host) if isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)]
+        if origin.capped and any(aliases & names(check.test) for check in raising):
             return True
         if not isinstance(host, ast.FunctionDef) or self.module.name_of(host) != self.target:
             return False
@@ -175,11 +172,8 @@ class _SiteReader:
             item for result in results for item in (result.elts if isinstance(result, ast.Tuple) else [result])
         ]
         values = [self.module.sole_value(host, item.id) for item in variables if isinstance(item, ast.Name)]
-        return any(
-            aliases & self.module.divisors(host, value)
-            for value in values
-            if value and called(value) in ("empty", "zeros")
-        )
+        allocations = [value for value in values if value and called(value) in ("empty", "zeros")]
+        return any(aliases & self.module.divisors(host, allocation) for allocation in allocations)
 
     def _orders_programs(self, parameter: str) -> bool:
         users = calls(self.site.kernel, "min", "minimum", "swizzle2d", *self.module.kernels)
@@ -259,7 +253,5 @@ def _divisible(knobs: tuple[Knob, ...]) -> Iterator[tuple[str, str]]:
         for scope, known in ((site.kernel, in_kernel), (site.host, in_host)):
             for node in ast.walk(scope):
                 match node:
-                    case ast.BinOp(ast.Name(id=a), ast.FloorDiv() | ast.Mod(), ast.Name(id=b)) if (
-                        a in known and b in known
-                    ):
+                    case ast.BinOp(ast.Name(id=a), ast.FloorDiv() | ast.Mod(), ast.Name(id=b)) if {a, b} <= set(known):
                         yield known[a], known[b]

@@ -27,9 +27,7 @@ class KnobUse:
     trip_counts: tuple[str, ...] = ()  # the other arguments that the host computes by dividing by it
 
     def seen_in(self, launch: Launch) -> int | None:
-        if self.parameter in LAUNCH_OPTIONS:
-            return int(getattr(launch.resources, self.parameter))
-        value = launch.constants.get(self.parameter)
+        value = (launch.constants | launch.options).get(self.parameter)
         return value if type(value) is int else None
 
 

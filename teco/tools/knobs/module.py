@@ -14,6 +14,8 @@ from teco.tools.knobs.syntax import (
     bind,
     called,
     division,
+    find_all,
+    is_variable,
     last_word,
     mentioned,
     names,
@@ -53,7 +55,7 @@ class KernelModule:
         self.source = source
         self.tree = parse(source)
         self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
-        functions = [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)]
+        functions = find_all(self.tree, ast.FunctionDef)
         self.functions = {function.name: function for function in functions}
         self.kernels = {function.name: function for function in functions if decorator(function, "jit")}
         self.sites = sorted(self._sites(), key=lambda site: site.call.lineno)
@@ -61,16 +63,12 @@ class KernelModule:
     @functools.cached_property
     def global_names(self) -> set[str]:
         """The functions and imports of the top level."""
-        imports = [node for node in self.parents if isinstance(node, ast.alias)]
+        imports = [node for node in find_all(self.tree, ast.alias) if self.scope(node) is self.tree]
         defined = {node.name for node in self.tree.body if isinstance(node, ast.FunctionDef)}
-        return defined | {
-            node.asname or node.name.partition(".")[0] for node in imports if self.scope(node) is self.tree
-        }
+        return defined | {node.asname or node.name.partition(".")[0] for node in imports}
 
     def _sites(self) -> Iterator[LaunchSite]:
-        for call in ast.walk(self.tree):
-            if not isinstance(call, ast.Call):
-                continue
+        for call in find_all(self.tree, ast.Call):
             # Either `kernel[grid](...)`, or `launch = kernel[grid]` and then `launch(...)`.
             launcher = call.func
             if isinstance(launcher, ast.Name) and launcher.id not in self.functions:
@@ -125,11 +123,7 @@ class KernelModule:
 
     def callers(self, function: ast.FunctionDef, launches: Sequence[Launch] = ()) -> list[ast.Call]:
         """If some of them led to the launches, only those."""
-        every = [
-            call
-            for call in self.parents
-            if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id == function.name
-        ]
+        every = [call for call in find_all(self.tree, ast.Call) if is_variable(call.func, function.name)]
         return [call for call in every if any(leads_to(call, launch) for launch in launches)] or every
 
     def earlier(self, statement: ast.stmt) -> Iterator[list[ast.stmt] | ast.FunctionDef]:
@@ -145,12 +139,10 @@ class KernelModule:
 
     def sole_value(self, scope: ast.AST, variable: str) -> ast.expr | None:
         """What the variable holds, if it is assigned just once."""
-        values = _definitions(scope).get(variable, [])
-        return (
-            values[0]
-            if len(values) == 1 and isinstance(values[0], ast.expr) and _is_assigned_once(scope, variable)
-            else None
-        )
+        match _definitions(scope).get(variable):
+            case [ast.expr() as value] if _is_assigned_once(scope, variable):
+                return value
+        return None
 
     def sources_of(self, scope: ast.AST, roots: Iterable[ast.AST]) -> list[ast.AST]:
         """The given expressions, and all that the scope's assignments feed into them."""
@@ -237,8 +229,7 @@ def decorator(function: ast.FunctionDef, word: str) -> ast.expr | None:
 
 
 def constexprs(kernel: ast.FunctionDef) -> list[str]:
-    typed = [(item.arg, item.annotation) for item in kernel.args.args if item.annotation]
-    return [name for name, annotation in typed if "constexpr" in ast.unparse(annotation)]
+    return [item.arg for item in kernel.args.args if item.annotation and "constexpr" in ast.unparse(item.annotation)]
 
 
 def heuristics(kernel: ast.FunctionDef) -> dict[str, ast.expr]:
@@ -268,5 +259,4 @@ def _is_assigned_once(scope: ast.AST, variable: str) -> bool:
     if isinstance(scope, ast.FunctionDef) and variable in [item.arg for item in scope.args.args]:
         return False
     targets = (target for node in ast.walk(scope) for target, _ in assignments(node))
-    whole = any(isinstance(target, ast.Name) and target.id == variable for target in targets)
-    return whole and stored(scope).count(variable) == 1
+    return any(is_variable(target, variable) for target in targets) and stored(scope).count(variable) == 1

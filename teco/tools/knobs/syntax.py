@@ -3,10 +3,11 @@
 import ast
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+_Node = TypeVar("_Node", bound=ast.AST)
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -25,6 +26,14 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+def find_all(node: ast.AST, kind: type[_Node]) -> list[_Node]:
+    return [inner for inner in ast.walk(node) if isinstance(inner, kind)]
+
+
+def is_variable(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
+
+
 def called(node: ast.AST | None) -> str:
     """The last word of what a call calls: "load" for `tl.load(...)`. Empty for anything else."""
     return last_word(node.func) if isinstance(node, ast.Call) else ""
@@ -36,7 +45,7 @@ def last_word(node: ast.AST) -> str:
 
 def calls(node: ast.AST, *words: str) -> list[ast.Call]:
     """In the order of the source."""
-    found = [call for call in ast.walk(node) if isinstance(call, ast.Call) and called(call) in words]
+    found = [call for call in find_all(node, ast.Call) if called(call) in words]
     return sorted(found, key=lambda call: (call.lineno, call.col_offset))
 
 
@@ -67,7 +76,7 @@ def bind(function: ast.FunctionDef, call: ast.Call) -> dict[str, ast.expr]:
 
 
 def reads(node: ast.AST) -> list[ast.Name]:
-    return [name for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Load)]
+    return [name for name in find_all(node, ast.Name) if isinstance(name.ctx, ast.Load)]
 
 
 def mentioned(node: ast.AST) -> str:
@@ -88,7 +97,7 @@ def names(node: ast.AST) -> set[str]:
 
 def stored(node: ast.AST) -> list[str]:
     """The variables that it assigns, once for each assignment."""
-    return [name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)]
+    return [name.id for name in find_all(node, ast.Name) if isinstance(name.ctx, ast.Store)]
 
 
 def assignments(statement: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:

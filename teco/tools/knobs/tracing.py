@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from teco.records.profile import Launch
+from teco.source.statements import root_name
 from teco.tools.knobs import dicts
 from teco.tools.knobs.edits import only_assigns
 from teco.tools.knobs.module import KernelModule
@@ -85,8 +86,7 @@ class ArgumentTracer:
 
     def _limit(self, call: ast.Call) -> bool:
         self.origin.capped = True
-        literals = [item for item in call.args if constant(item)]
-        if literals:
+        if literals := [item for item in call.args if constant(item)]:
             return self._set(Setting(literals[0], "replace"))
         variables = [item for item in call.args if isinstance(item, ast.Name)]
         assigned = stored(self.module.statement(call))
@@ -102,7 +102,7 @@ class ArgumentTracer:
             if isinstance(earlier, ast.FunctionDef):
                 if variable in parameters(earlier):
                     return self._parameter(earlier, variable)
-            elif setters := [item for item in earlier if _assigns(item, variable)]:
+            elif setters := [item for item in earlier if not _defines(item) and variable in stored(item)]:
                 return self._assignment(variable, setters, earlier)
         return False
 
@@ -216,12 +216,9 @@ class ArgumentTracer:
 
     def _opaque_dict(self, table: ast.expr, key: str, scope: ast.AST) -> KeyLookup:
         """A dict that no variable of this file holds. The scope may look the entry up in the same expression."""
-        root = table
-        while isinstance(root, ast.Subscript | ast.Attribute):
-            root = root.value
         host = self.module.scope(table)
         arguments = parameters(host) if isinstance(host, ast.FunctionDef) and self._is_target(host) else {}
-        if last_word(root) in arguments.keys() - {"self"}:
+        if root_name(table) in arguments.keys() - {"self"}:
             return KeyLookup.FOREIGN
         lookups = [(node, found) for node in ast.walk(scope) if (found := dicts.lookup(node)) and found[1] == key]
         for node, (other, _) in lookups:
@@ -247,23 +244,19 @@ class ArgumentTracer:
         table: ast.expr = entry
         while isinstance(table, ast.Subscript):
             table = table.value
-        scope = self.module.scope(entry)
-        defined = self.module.sole_value(scope, last_word(table)) or self.module.sole_value(
-            self.module.tree, last_word(table)
-        )
-        lookups = [
-            node for node in ast.walk(scope) if isinstance(node, ast.Subscript) and ast.dump(node) == ast.dump(entry)
-        ]
-        return isinstance(defined, ast.Dict) and len(lookups) == 1
+        scope, name = self.module.scope(entry), last_word(table)
+        defined = self.module.sole_value(scope, name) or self.module.sole_value(self.module.tree, name)
+        lookups = [node for node in ast.walk(scope) if isinstance(node, ast.Subscript)]
+        return isinstance(defined, ast.Dict) and list(map(ast.dump, lookups)).count(ast.dump(entry)) == 1
 
     def _is_choice(self, value: ast.expr) -> bool:
         """A number, a choice among numbers, or the answer of one of the file's own helpers."""
-        if isinstance(value, ast.IfExp):
-            return self._is_choice(value.body) and self._is_choice(value.orelse)
-        helper = (
-            isinstance(value, ast.Call) and isinstance(value.func, ast.Name) and called(value) in self.module.functions
-        )
-        return helper or bool(constant(value))
+        match value:
+            case ast.IfExp(body=body, orelse=orelse):
+                return self._is_choice(body) and self._is_choice(orelse)
+            case ast.Call(func=ast.Name(id=helper)) if helper in self.module.functions:
+                return True
+        return bool(constant(value))
 
     def _is_target(self, function: ast.FunctionDef) -> bool:
         return self.module.name_of(function) == self.target
@@ -280,10 +273,6 @@ def _first(function: ast.FunctionDef) -> ast.stmt:
 
 def _defines(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.FunctionDef | ast.ClassDef)
-
-
-def _assigns(statement: ast.stmt, variable: str) -> bool:
-    return not _defines(statement) and variable in stored(statement)
 
 
 def _shows_its_parts(statement: ast.stmt, variable: str) -> bool:

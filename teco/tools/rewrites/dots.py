@@ -4,7 +4,7 @@ import ast
 
 from teco.records.profile import Launch
 from teco.tools.knobs.footprint import footprint
-from teco.tools.knobs.syntax import assignments, called, calls, last_word, names, parameters, reads
+from teco.tools.knobs.syntax import assignments, called, calls, find_all, last_word, names, parameters, reads
 from teco.tools.rewrites.draft import RewriteDraft, address, program_axis, program_ids
 
 _GROUP = "GROUP_SIZE_M"
@@ -39,9 +39,7 @@ def _upcast_load(draft: RewriteDraft, kernel: ast.FunctionDef, operand: ast.expr
     value: ast.AST | None = operand
     if isinstance(operand, ast.Name):
         # Each other reader gets its own upcast, so it must be clear what each of them reads.
-        updated = any(
-            isinstance(node, ast.AugAssign) and last_word(node.target) == operand.id for node in ast.walk(kernel)
-        )
+        updated = any(last_word(node.target) == operand.id for node in find_all(kernel, ast.AugAssign))
         clear = all(draft.module.definition(name) for name in reads(kernel) if name.id == operand.id)
         value = draft.module.definition(operand) if clear and not updated else None
     match value:
@@ -71,8 +69,8 @@ def group_programs(draft: RewriteDraft) -> None:
         dots = [dot for dot in footprint(kernel, draft.module.kernels, {}).dots if dot.loops]
         if ordered or not dots or not draft.can_extend(kernel, _GROUP, "tile_0", "tile_1"):
             continue
-        sides = {last_word(dots[0].m), last_word(dots[0].n)}
-        if _regroup_two_axes(draft, kernel, sides) or _regroup_one_axis(draft, kernel, sides):
+        indices = _tile_indices(draft, kernel, {last_word(dots[0].m), last_word(dots[0].n)})
+        if _regroup_two_axes(draft, kernel, indices) or _regroup_one_axis(draft, kernel, indices):
             draft.add_parameters(kernel, [f"{_GROUP}: tl.constexpr"])
             for site in draft.sites(kernel):
                 draft.editor.add_keywords(site.call, {_GROUP: _GROUP_SIZE})
@@ -80,13 +78,13 @@ def group_programs(draft: RewriteDraft) -> None:
 
 def _tile_indices(draft: RewriteDraft, kernel: ast.FunctionDef, sides: set[str]) -> list[ast.expr]:
     """Whatever is multiplied by a side of the result's tile."""
-    products = [node for node in ast.walk(kernel) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)]
+    products = [node for node in find_all(kernel, ast.BinOp) if isinstance(node.op, ast.Mult)]
     pairs = [pair for node in products for pair in ((node.left, node.right), (node.right, node.left))]
     return [draft.module.resolved(index) for index, side in pairs if last_word(side) in sides]
 
 
-def _regroup_two_axes(draft: RewriteDraft, kernel: ast.FunctionDef, sides: set[str]) -> bool:
-    if not {0, 1} <= set(map(program_axis, _tile_indices(draft, kernel, sides))):
+def _regroup_two_axes(draft: RewriteDraft, kernel: ast.FunctionDef, indices: list[ast.expr]) -> bool:
+    if not {0, 1} <= set(map(program_axis, indices)):
         return False
     if any(calls(draft.module.kernels[called(call)], "program_id") for call in calls(kernel, *draft.module.kernels)):
         return False
@@ -103,23 +101,17 @@ def _regroup_two_axes(draft: RewriteDraft, kernel: ast.FunctionDef, sides: set[s
     return True
 
 
-def _regroup_one_axis(draft: RewriteDraft, kernel: ast.FunctionDef, sides: set[str]) -> bool:
+def _regroup_one_axis(draft: RewriteDraft, kernel: ast.FunctionDef, indices: list[ast.expr]) -> bool:
     """After `row = pid // columns` and `column = pid % columns`."""
-    indices = _tile_indices(draft, kernel, sides)
     found: dict[type, tuple[ast.stmt, str, str]] = {}
     for statement in kernel.body:
         for target, value in assignments(statement):
-            if (
-                value in indices
-                and isinstance(value, ast.BinOp)
-                and program_axis(draft.module.resolved(value.left)) == 0
-            ):
-                divisor = draft.editor.text(value.right)
-                found[type(value.op)] = (
-                    statement,
-                    last_word(target),
-                    divisor if isinstance(value.right, ast.Name | ast.Call) else f"({divisor})",
-                )
+            if value not in indices or not isinstance(value, ast.BinOp):
+                continue
+            if program_axis(draft.module.resolved(value.left)) == 0:
+                text = draft.editor.text(value.right)
+                divisor = text if isinstance(value.right, ast.Name | ast.Call) else f"({text})"
+                found[type(value.op)] = (statement, last_word(target), divisor)
     if not found.keys() >= {ast.FloorDiv, ast.Mod}:
         return False
     (first, row, columns), (second, column, same) = found[ast.FloorDiv], found[ast.Mod]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from teco.records.profile import Launch
 from teco.tools.knobs.edits import SourceEditor
 from teco.tools.knobs.module import KernelModule, LaunchSite
-from teco.tools.knobs.syntax import argument, called, calls, constant, names, parameters, stored
+from teco.tools.knobs.syntax import argument, called, calls, constant, is_variable, names, parameters, stored
 
 
 class RewriteDraft:
@@ -29,7 +29,7 @@ class RewriteDraft:
     def can_extend(self, kernel: ast.FunctionDef, *new_names: str) -> bool:
         """Whether the kernel can take these as new variables, in code that says `tl` and `triton`."""
         taken = {*names(kernel), *stored(kernel), *parameters(kernel)}
-        mentions = sum(isinstance(node, ast.Name) and node.id == kernel.name for node in self.module.parents)
+        mentions = sum(is_variable(node, kernel.name) for node in self.module.parents)
         return (
             taken.isdisjoint(new_names)
             and {"tl", "triton"} <= names(kernel)

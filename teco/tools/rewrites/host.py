@@ -15,18 +15,16 @@ def fix_config(draft: RewriteDraft) -> None:
     """Passes the config that the autotuner chose for the last case, and removes the autotuner."""
     for kernel, launches in draft.kernels.items():
         sites = draft.sites(kernel)
-        tuner = autotuner(draft.module, sites[0], launches)
-        if not tuner:
+        if not (tuner := autotuner(draft.module, sites[0], launches)):
             continue
-        values = tuner.chosen
         hooked = tuner.pre_hook or any(argument(tuner.decorator, None, hook) for hook in ("pre_hook", "post_hook"))
         if not (hooked or tuner.other_keys) and draft.can_extend(kernel):
             draft.editor.remove_lines(tuner.decorator)
             for site in sites:
-                keywords = {key: repr(value) for key, value in {**values, **tuner.options}.items()}
+                keywords = {key: repr(value) for key, value in {**tuner.chosen, **tuner.options}.items()}
                 draft.editor.add_keywords(site.call, keywords)
         elif not (isinstance(tuner.configs, ast.List) and len(tuner.configs.elts) == 1):
-            tuner.pin(draft.editor, values)
+            tuner.pin(draft.editor, tuner.chosen)
 
 
 def drop_fills(draft: RewriteDraft) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from teco.records.profile import Launch
 from teco.tools.knobs.autotune import autotuner
 from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs, decorator, heuristics
-from teco.tools.knobs.syntax import called, constant, division, last_word, mentioned
+from teco.tools.knobs.syntax import called, constant, division, find_all, last_word, mentioned
 from teco.tools.rewrites.draft import RewriteDraft, program_axis
 
 # A sum of products: {("BLOCK", "pid"): 1, ("n",): -1} is BLOCK * pid - n.
@@ -35,8 +35,7 @@ class _Flag:
         return f"{length} % {block} == 0" if self.tiled else f"{length} >= {block}"
 
     def holds(self, launch: Launch) -> bool:
-        values = {**launch.scalars, **launch.constants}
-        length, block = values.get(self.length), values.get(self.block)
+        length, block = launch.non_pointers.get(self.length), launch.non_pointers.get(self.block)
         if type(length) is not int or type(block) is not int or block < 1:
             return False
         return length % block == 0 if self.tiled else length >= block
@@ -46,10 +45,8 @@ def elide_masks(draft: RewriteDraft) -> None:
     for kernel, launches in draft.kernels.items():
         checks = {
             node: flag
-            for node in ast.walk(kernel)
-            if isinstance(node, ast.Compare)
-            and (flag := _Prover(draft, kernel).flag(node))
-            and (not launches or any(map(flag.holds, launches)))
+            for node in find_all(kernel, ast.Compare)
+            if (flag := _Prover(draft, kernel).flag(node)) and (not launches or any(map(flag.holds, launches)))
         }
         flags = list(dict.fromkeys(checks.values()))
         jit = decorator(kernel, "jit")
@@ -81,9 +78,7 @@ class _Prover:
             return None
         block, length = lanes[0][0].removeprefix("arange "), lengths[0][0]
         sites = self.draft.sites(self.kernel)
-        if block not in constexprs(self.kernel) or not all(
-            self._is_passed(site, name) for site in sites for name in (block, length)
-        ):
+        if block not in constexprs(self.kernel) or not all({block, length} <= self._passed(site) for site in sites):
             return None
         start = {term: factor for term, factor in terms.items() if term not in lanes + lengths}
         if not start:
@@ -92,19 +87,18 @@ class _Prover:
             scaled = start == {tuple(sorted((atom, block))): 1}
             if isinstance(node, ast.For):
                 proven = (scaled or start == _alone(atom)) and self._loop_tiles(node, length, block, scaled)
+            elif (axis := program_axis(node)) is not None:
+                proven = scaled and all(self._grid_tiles(site, axis, length, block) for site in sites)
             else:
-                axis = program_axis(node)
-                proven = (
-                    scaled and axis is not None and all(self._grid_tiles(site, axis, length, block) for site in sites)
-                )
+                continue
             if proven:
                 return _Flag(length, block, tiled=True)
         return None
 
-    def _is_passed(self, site: LaunchSite, name: str) -> bool:
+    def _passed(self, site: LaunchSite) -> set[str]:
         """A heuristic does not see defaults."""
         tuner = autotuner(self.draft.module, site, self.draft.kernels.get(site.kernel, ()))
-        return name in {*site.arguments, *heuristics(self.kernel), *(tuner.keys if tuner else ())}
+        return {*site.arguments, *heuristics(self.kernel), *(tuner.keys if tuner else ())}
 
     def _loop_tiles(self, loop: ast.For, length: str, block: str, counts_blocks: bool) -> bool:
         if not isinstance(loop.iter, ast.Call) or "range" not in called(loop.iter):
@@ -120,9 +114,7 @@ class _Prover:
     def _grid_tiles(self, site: LaunchSite, axis: int, length: str, block: str) -> bool:
         grid = self.draft.module.resolved(site.grid)
         if isinstance(grid, ast.Name):
-            helpers = [
-                node for node in ast.walk(site.host) if isinstance(node, ast.FunctionDef) and node.name == grid.id
-            ]
+            helpers = [node for node in find_all(site.host, ast.FunctionDef) if node.name == grid.id]
             if len(helpers) == 1 and isinstance(last := helpers[0].body[-1], ast.Return) and last.value:
                 grid = last.value
         grid = grid.body if isinstance(grid, ast.Lambda) else grid

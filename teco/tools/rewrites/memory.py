@@ -3,7 +3,7 @@
 import ast
 
 from teco.tools.knobs.module import decorator
-from teco.tools.knobs.syntax import argument, called, calls, parameters
+from teco.tools.knobs.syntax import argument, called, calls, find_all, parameters
 from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address
 
 _STAGES = "3"
@@ -15,13 +15,8 @@ def pipeline_loops(draft: RewriteDraft) -> None:
         if calls(kernel, "dot", *ATOMICS, *draft.module.kernels) or not draft.can_extend(kernel, "num_stages"):
             continue
         pointers = {name for launch in launches for name in launch.pointers} or _used_as_pointers(kernel)
-        loops = [
-            node.iter
-            for node in ast.walk(kernel)
-            if isinstance(node, ast.For)
-            and isinstance(node.iter, ast.Call)
-            and _may_load_early(draft, kernel, node, pointers)
-        ]
+        early = [loop for loop in find_all(kernel, ast.For) if _may_load_early(draft, kernel, loop, pointers)]
+        loops = [loop.iter for loop in early if isinstance(loop.iter, ast.Call)]
         sites = draft.sites(kernel)
         if not loops or not all(item.arg for site in sites for item in site.call.keywords):
             continue
@@ -36,7 +31,7 @@ def pipeline_loops(draft: RewriteDraft) -> None:
 
 def _used_as_pointers(kernel: ast.FunctionDef) -> set[str]:
     """A guess from the source alone: the parameters that a sum starts with."""
-    sums = [node.left for node in ast.walk(kernel) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)]
+    sums = [node.left for node in find_all(kernel, ast.BinOp) if isinstance(node.op, ast.Add)]
     return {node.id for node in sums if isinstance(node, ast.Name)} & set(parameters(kernel))
 
 

@@ -73,8 +73,7 @@ def forecast(
 
 
 def numbers(launch: Launch) -> dict[str, float]:
-    values = {**launch.scalars, **launch.constants}
-    return {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
+    return {name: float(value) for name, value in launch.non_pointers.items() if isinstance(value, int | float)}
 
 
 def _dram_bytes_per_cycle(gpu: Gpu) -> float:
@@ -99,8 +98,7 @@ class _ProgramModel:
     ) -> None:
         self.gpu, self.launch, self.body = gpu, launch, body
         self.zero = np.zeros(rows)
-        options = {"num_warps": launch.resources.num_warps, "num_stages": launch.resources.num_stages}
-        self.given: Mapping[str, float] = numbers(launch) | options
+        self.given: Mapping[str, float] = numbers(launch) | launch.options
         self.values: dict[str, Any] = dict(self.given)
         self.group: Any = 1.0
         scale = self.zero + 1
@@ -253,8 +251,7 @@ class _ProgramModel:
             side = np.sqrt(self.count * m / n)  # tiles across, were the result square
             rows = np.minimum(wave, np.maximum(self.group, wave / side))
             sharing = np.minimum(1, (rows * m + wave / rows * n) / (wave * (m + n)))
-        traffic = (
-            self.bytes(access) * self.trips(access.loops) * (1 if access.writes else sharing)
-            for access in self.body.accesses
-        )
-        return np.asarray(self.count * sum(traffic, self.zero))
+        traffic = self.zero
+        for access in self.body.accesses:
+            traffic = traffic + self.bytes(access) * self.trips(access.loops) * (1 if access.writes else sharing)
+        return np.asarray(self.count * traffic)

@@ -1,5 +1,6 @@
 """The tuning loop: propose configs, time them, verify the fastest, and rule out what fails."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -125,12 +126,10 @@ class ConfigSearch:
         # The config that an autotuner picks repeats its launches, but saves the picking.
         if same_code == row or (same_code == self.space.origin and any(knob.autotuner for knob in self.knobs.knobs)):
             self.contenders[row] = variant
-        elif (
-            len(differing) == 1
-            and not self.knobs.knobs[differing[0]].capped
-            and min(row[differing[0]], same_code[differing[0]]) > 2
-        ):
-            self.space.freeze(differing[0], same_code[differing[0]])
+        elif len(differing) == 1:
+            column = differing[0]
+            if not self.knobs.knobs[column].capped and min(row[column], same_code[column]) > 2:
+                self.space.freeze(column, same_code[column])
 
     def _note_error(self, row: Row) -> None:
         """For a config that raises, or does not compile, on every case."""
@@ -186,10 +185,7 @@ class ConfigSearch:
         """The best overall, then whichever gains most on the cases that it wins by more than noise."""
         variants = [self.given, *self.contenders.values()]
         weights = list(self.weights.values())
-        times = [
-            [time.ms if (time := profile.time) else float("inf") for profile in variant.profiles]
-            for variant in variants
-        ]
+        times = [[each.time.ms if each.time else math.inf for each in variant.profiles] for variant in variants]
         overall = [geometric_mean([ms[case] for case in self.weights], weights) for ms in times]
         first = overall.index(min(overall))
         chosen = [first if overall[first] * (1 + NOISE) < overall[0] else 0]

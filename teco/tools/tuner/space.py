@@ -77,9 +77,8 @@ class ConfigSpace:
         rows = np.array(near, dtype=float)[random.integers(len(near), size=_SAMPLED)]
         share = random.uniform(0.1, 0.9, size=_SAMPLED)
         for column, choices in enumerate(self.choices):
-            rows[:, column] = np.where(
-                random.random(_SAMPLED) < share, random.choice(choices, _SAMPLED), rows[:, column]
-            )
+            changed = random.random(_SAMPLED) < share
+            rows[changed, column] = random.choice(choices, _SAMPLED)[changed]
         steps = [
             (*row[:column], value, *row[column + 1 :])
             for row in near
@@ -128,8 +127,7 @@ class ConfigSpace:
         # The last row is the source as given, which sets the scale: what it needs must be possible.
         table = np.vstack([values, self.values_at_start(case)])
         profile = self.start[case]
-        moved = sum(op.bytes_read + op.bytes_written for op in profile.torch_ops)
-        cycles = np.full(len(table), 1 + moved * self.gpu.clock_mhz / (self.gpu.bandwidth_gbps * 1e3))
+        cycles = np.full(len(table), 1 + profile.torch_bytes * self.gpu.clock_mhz / (self.gpu.bandwidth_gbps * 1e3))
         fits, traits = np.ones(len(table), dtype=bool), []
         for site, body in self.knobs.footprints.items():
             launches = [launch for launch in profile.launches if site.made(launch)]
