@@ -23,7 +23,7 @@ MOVES = dict(_read_table())
 
 
 def find_old_path(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    """An old path gives the new module itself, so that patching it works too."""
+    """An old path gives the new module itself, not a copy of its names."""
     if name not in MOVES:
         return None
     spec, own = PathFinder.find_spec(name, path), name.replace(".", "/")
@@ -45,6 +45,8 @@ class _OldPathLoader(SourceFileLoader):
         earlier = vars(module).get("__getattr__")
 
         def old_name(name: str) -> object:
+            if name == "__all__":
+                return [*(each for each in vars(importlib.import_module(successor)) if each[0] != "_"), *names]
             home, _, new_name = names.get(name, name).rpartition(":")
             # A module that became a package leaves its submodules, and its special names, to the import system.
             is_own = name.startswith("__") or PathFinder.find_spec(name, vars(module).get("__path__", []))

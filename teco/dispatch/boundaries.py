@@ -1,5 +1,3 @@
-"""Refines the size thresholds of a dispatch tree by timing calls between two cases."""
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,5 +1,3 @@
-"""Decides what is correct and what is faster, for one workload on one GPU."""
-
 import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence

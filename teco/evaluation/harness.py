@@ -1,5 +1,3 @@
-"""The link between the evaluator and the workers: turns sources and probes into jobs."""
-
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor

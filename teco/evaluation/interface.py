@@ -1,5 +1,3 @@
-"""What the tuner, the rewrites and the agents may ask of the evaluator."""
-
 from collections.abc import Sequence
 from typing import Protocol
 

@@ -1,5 +1,3 @@
-"""The machine that evaluates: a worker pool, and the choice between its real GPUs and a virtual one."""
-
 from pathlib import Path
 
 from teco.evaluation.describing import refusal

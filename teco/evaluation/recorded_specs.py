@@ -127,7 +127,7 @@ def record_command(
     plan = RecordingPlan(
         "", file=str(file.path), entries=entries, virtual_gpu=gpu_name or DEFAULT_GPU.name, skips_timing=True
     )
-    on_status(f"recording the calls of `{one_line(' '.join(command), 60)}`; Ctrl-C goes on with those so far")
+    on_status(f"recording the calls of `{one_line(' '.join(command), 60)}`; Ctrl-C stops and uses the calls so far")
     recording = record(plan, command, folder, max_calls=None, quiet=True)
     if not recording.calls:
         raise nothing_recorded(plan, recording)

@@ -1,5 +1,3 @@
-"""The knowledge store's interface. The store is plain files, which any number of runs may read and write at once."""
-
 import contextlib
 import difflib
 import functools

@@ -1,5 +1,3 @@
-"""Runs that an outside agent drives: it writes the candidates, and TECO verifies, tunes and stores them."""
-
 import contextlib
 import dataclasses
 import threading

@@ -16,22 +16,18 @@ from teco.records.run.state import RunState
 class Observer(Protocol):
     """Shows a run's progress. It is called from several threads."""
 
-    def status(self, text: str) -> None: ...
-
-    def event(self, event: Event, state: RunState) -> None: ...
-
-    def agent_step(self, text: str) -> None: ...
-
-
-class SilentObserver:
     def status(self, text: str) -> None:
-        pass
+        return None
 
     def event(self, event: Event, state: RunState) -> None:
-        pass
+        return None
 
     def agent_step(self, text: str) -> None:
-        pass
+        return None
+
+
+class SilentObserver(Observer):
+    """Shows nothing."""
 
 
 class OptimizationContext(RunState):

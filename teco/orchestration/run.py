@@ -50,6 +50,7 @@ from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
 from teco.tools.ncu import Ncu
 from teco.workload.recorded.recording import Recording
+from teco.workload.recorded.spec import SIDE_SUFFIX
 from teco.workload.saving import shown
 
 DEFAULT_OUT = Path("teco-out")
@@ -257,7 +258,8 @@ def with_recorded_spec(settings: RunSettings, started: Started, journal: Path) -
 
 
 def saved_note(spec: Path) -> str:
-    return f"the recorded calls are saved as a spec, which you can edit and give with --spec: {shown(spec)}"
+    values = f" (with its values in {side.name})" if (side := spec.with_suffix(SIDE_SUFFIX)).is_file() else ""
+    return f"the recorded calls are saved as a spec{values}, which you can edit and give with --spec: {shown(spec)}"
 
 
 def _is_same_code(then: str, now: str) -> bool:

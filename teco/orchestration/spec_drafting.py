@@ -61,10 +61,9 @@ def provide_spec(
     if not settings.model:
         save(home, template)
         raise NoWorkloadError(
-            f"{file.name} has no spec, and makes no calls of its own on this GPU. A template is in {shown(home)}: "
-            f"replace {FILL_IN} on lines {', '.join(map(str, unfilled_lines(template)))} with the sizes to time and "
-            "the arguments, and run this again. Or add `-- COMMAND` with a test or benchmark that calls it, or let "
-            "--model draft the spec"
+            f"{file.name} has no spec, and makes no calls of its own on this GPU. Add `-- COMMAND` with a test or "
+            f"benchmark that calls it, or let --model draft a spec. Or fill in the template {shown(home)}: replace "
+            f"{FILL_IN} on lines {', '.join(map(str, unfilled_lines(template)))} with the sizes and the arguments"
         )
     with contextlib.closing(link), contextlib.nullcontext(pool) if pool else WorkerPool(settings.python) as workers:
         spec = _drafted(file, settings, link, workers, home, on_status)

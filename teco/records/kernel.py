@@ -1,7 +1,11 @@
 """Records about a kernel's code: source locations, losses of precision and undefined behaviour."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 from typing import Literal
+
+_LINE_INFORMATION = re.compile(r"^\s*(\.loc|\.file|\$L__tmp|//).*\n|\.section\s+\.debug[\s\S]*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,3 +31,13 @@ class Hazard:
     kind: Literal["out_of_bounds", "int32_overflow", "race"]
     message: str  # names the kernel, the argument and the program
     line: int = 0
+
+
+def bare_ptx(ptx: str) -> str:
+    """The PTX without comments and source line information."""
+    return _LINE_INFORMATION.sub("", ptx)
+
+
+def binary_of(ptx: str) -> str:
+    """The value of `Launch.binary`."""
+    return hashlib.sha256(bare_ptx(ptx).encode()).hexdigest()[:16]

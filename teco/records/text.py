@@ -19,3 +19,7 @@ def gist(text: str, limit: int = 200) -> str:
     """The first line and the last, since a compiler quotes the source and only then complains."""
     lines = text.strip().splitlines()
     return one_line(f"{lines[0]} ... {lines[-1]}" if len(lines) > 2 else text, limit)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

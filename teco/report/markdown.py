@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from teco.records.results.bench import BenchResult
-from teco.records.text import one_line
+from teco.records.text import counted, one_line
 from teco.report.escaping import visible
 from teco.report.report_data import ReportData
 from teco.report.summary import (
     Summary,
     abridged,
     case_results,
-    counted,
     notes_of,
     ranked,
     speedup_in_words,

@@ -97,7 +97,8 @@ def _lines_for(event: journal.Event, state: RunState, *, verbose: bool) -> list[
             config = ", ".join(f"{name}={value}" for name, value in event.config.items())
             return [f"{event.node} tries {config}: {_ratios(state.best_of([event.times]))} {timing}"]
         case journal.Tuned():
-            return [f"{_title(state.nodes[event.node])}: {_outcome(state, state.nodes[event.node])} {timing}, by case"]
+            node = state.nodes[event.node]
+            return [f"{_title(node)}: {_outcome(state, node)} ({timing}, one for each case)"]
         case journal.Written() if not state.nodes[event.node].passed:
             return [f"{_title(state.nodes[event.node])}: {_outcome(state, state.nodes[event.node])}"]
         case journal.Rejected():

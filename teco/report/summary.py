@@ -12,6 +12,7 @@ from teco.records.results import OptimizedCase
 from teco.records.results.bench import BenchEntry, BenchResult
 from teco.records.run.journal import UNSOUND_NOTE, Chosen
 from teco.records.run.state import RunState
+from teco.records.text import counted
 from teco.records.timing import Timing, geometric_mean
 from teco.report.bench import in_words
 from teco.report.rendering import cost_in_words
@@ -132,10 +133,6 @@ def diff(before: str, after: str) -> str:
 def abridged(text: str) -> str:
     """The text without the long argument list by which a check identifies a call."""
     return _LONG_INPUT.sub("", text)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _run_verdict(state: RunState) -> str:

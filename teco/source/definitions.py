@@ -1,5 +1,3 @@
-"""A module's top-level definitions, looked up by name, with all that each of them needs."""
-
 import ast
 import hashlib
 from collections.abc import Iterable

@@ -62,16 +62,18 @@ def replace_definitions(source: str, code: str) -> str:
     imports = ""
     # Backwards, so that what is added lands ahead of every later statement of `code` that may need it.
     anchor = len(module)
-    for new in reversed(statements(textwrap.dedent(with_newlines(code)))):
-        places = _counterparts(module, new)
+    edit = statements(textwrap.dedent(with_newlines(code)))
+    for new in reversed(edit):
+        places = _counterparts(module, new, edit)
         if new.is_import:
             imports = imports if ast.dump(new.node) in known else new.text + imports
         elif places and not new.is_main_block:
             anchor = min(anchor, places[0])
-            if all(module[at].binds <= new.binds and _is_update(module[at]) == _is_update(new) for at in places):
+            needed = [at for at, old in enumerate(module) if old.binds & new.uses_on_import and not old.is_main_block]
+            if _can_replace(new, [module[at] for at in places], has_its_inputs=max(needed, default=-1) < places[0]):
                 replacements = dict.fromkeys(places, "") | {places[0]: new.text} | replacements
             elif ast.dump(new.node) not in known:
-                shared.insert(0, (places[-1], new))
+                shared.insert(0, (max(places + needed), new))
         elif not (ast.dump(new.node) in known or new.is_main_block or _is_preamble(new)):
             _refuse_method(module, new)
             before[anchor] = f"\n\n{new.lead.lstrip()}{new.text}{before[anchor]}"
@@ -130,15 +132,29 @@ def _split(source: str) -> tuple[list[Statement], str]:
     return found, "".join(f"{line}\n" for line in lines[found[-1].last if found else 0 :])
 
 
-def _counterparts(module: Sequence[Statement], new: Statement) -> list[int]:
-    """The statements that give its names their values. `N *= 2` can only take the place of another update."""
+def _counterparts(module: Sequence[Statement], new: Statement, edit: Sequence[Statement]) -> list[int]:
+    """For each of its names, the statement in force. `f = wrap(f)` stays, unless a new decorator does its work."""
     is_plain = new.is_definition or isinstance(new.node, _Assignment)
     eligible = [at for at, old in enumerate(module) if old.binds == new.binds or (is_plain and not old.is_import)]
+    eligible = [at for at in eligible if not (module[at].is_main_block or isinstance(module[at].node, ast.Delete))]
     found = set()
     for name in new.binds:
-        binders = [at for at in eligible if name in module[at].binds and not module[at].is_main_block]
-        found.update(([at for at in binders if _is_update(module[at]) == _is_update(new)] or binders)[-1:])
+        binders = [at for at in eligible if name in module[at].binds]
+        alike = [at for at in binders if _is_update(module[at]) == _is_update(new)]
+        keeps_wrapper = new.is_definition and alike and _decorators(new) <= _decorators(module[alike[-1]])
+        is_updated = any(name in each.binds and _is_update(each) for each in edit)
+        found.update((alike if alike and (keeps_wrapper or is_updated) else binders)[-1:])
     return sorted(found)
+
+
+def _can_replace(new: Statement, olds: Sequence[Statement], *, has_its_inputs: bool) -> bool:
+    if [old.binds for old in olds] == [new.binds]:
+        return _is_update(olds[0]) or not _is_update(new)
+    return has_its_inputs and all(old.binds <= new.binds and isinstance(old.node, _Assignment) for old in olds)
+
+
+def _decorators(statement: Statement) -> int:
+    return len(getattr(statement.node, "decorator_list", ()))
 
 
 def _is_update(statement: Statement) -> bool:

@@ -5,7 +5,7 @@ import pytest
 
 from teco.knowledge.characterize import characterize, fingerprint
 from teco.knowledge.claims import Evidence, Lesson
-from teco.knowledge.retrieval.similarity import SIMILAR, similarity
+from teco.knowledge.retrieval.ranking import SIMILAR, similarity
 from teco.knowledge.schema import Mistake
 from teco.records.kernel import Location
 from teco.records.profile import CaseProfile, Finding, Launch

@@ -34,6 +34,9 @@ assert teco.evaluation.cards is teco.evaluation.runner.gpus
 assert teco.evaluation.cards.Cards is teco.evaluation.runner.gpus.GpuScheduler
 assert teco.worker.ir.nodes.Module is teco.worker.interpreter.parsing.nodes.IrModule
 assert Surroundings is Services
+from teco.orchestration.search import *
+from teco.records.run import *
+assert (Search.__name__, RunState.__name__) == ("BeamSearch", "RunState")
 assert not hasattr(teco.evaluation.cards, "Nothing")
 """)
 

@@ -69,7 +69,12 @@ def test_of_two_namesakes_the_one_in_force_is_replaced():
         ("BM = 64\nBN = 64", "BM, BN = 128, 32", "BM, BN = 128, 32"),
         ("BM = 64\nBN = 64", "BM *= 2", "BM = 64\nBM *= 2\nBN = 64"),
         ("BM = BN = 64\nBM *= 2", "BM *= 4", "BM = BN = 64\nBM *= 4"),
-        ("BN = 1\nBM = 64\nBM *= 2", "BM = 32", "BN = 1\nBM = 32\nBM *= 2"),
+        ("BM = 64\nBM *= 2", "BM = 32", "BM = 64\nBM = 32"),
+        ("BM = 64\nBM *= 2", "BM = 32\nBM *= 4", "BM = 32\nBM *= 4"),
+        ("BM, BN = 64, 64\nWARPS = 4", "BM = 32 * WARPS", "BM, BN = 64, 64\nWARPS = 4\nBM = 32 * WARPS"),
+        ("BM = 64\nK = 2\nBN = 64", "BM, BN = 8, K", "BM = 64\nK = 2\nBN = 64\nBM, BN = 8, K"),
+        ("N = 4\nBM = N\ndel N", "N = 8", "N = 8\nBM = N\ndel N"),
+        ("for BM in (1, 2): log(BM)", "BM, BN = 1, 2", "for BM in (1, 2): log(BM)\nBM, BN = 1, 2"),
         ("if True:\n    BM, BN = 64, 64", "BM = 128", "if True:\n    BM, BN = 64, 64\nBM = 128"),
     ],
 )
@@ -79,6 +84,10 @@ def test_a_constant_gets_its_new_value_before_anything_reads_it(before, edit, af
 
 def test_a_function_that_is_wrapped_later_stays_wrapped():
     assert replace_definitions("def f(): 1\nf = cache(f)\n", "def f(): 2") == "def f(): 2\nf = cache(f)\n"
+
+
+def test_a_new_decorator_takes_the_place_of_a_later_wrapping():
+    assert "jit(f)" not in replace_definitions("def f(): 1\nf = jit(f)\n", "@jit\ndef f(): 2")
 
 
 def test_sending_the_module_as_it_is_changes_nothing():

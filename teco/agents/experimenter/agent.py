@@ -1,5 +1,3 @@
-"""Tests one hypothesis on one kernel: two versions that differ in one factor, verified and timed alike."""
-
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field

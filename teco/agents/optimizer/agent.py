@@ -1,5 +1,3 @@
-"""The optimizer: a Strategist that asks a model."""
-
 from collections.abc import Callable, Sequence
 
 from teco.agents.optimizer.planning import ProposeTask, ReviewTask

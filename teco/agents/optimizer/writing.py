@@ -1,5 +1,3 @@
-"""The optimizer's writing task: turning one strategy into a module that passes its checks."""
-
 from collections.abc import Callable, Sequence
 from typing import Annotated
 

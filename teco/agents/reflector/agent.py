@@ -1,5 +1,3 @@
-"""The reflector: turns runs into lessons, and updates the lessons as later runs support or contradict them."""
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,5 +1,3 @@
-"""Chooses the hypothesis and the kernel for an experiment."""
-
 import contextlib
 import difflib
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,3 @@
-"""Writes the guards, the tree and the function that takes the target's place."""
-
 import ast
 import itertools
 import re

@@ -1,5 +1,3 @@
-"""Merges variants into one module, taking from each only what the original and earlier variants do not define."""
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,5 +1,3 @@
-"""What the original does on each check, and whether that check can tell a wrong result from a right one."""
-
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence

@@ -1,5 +1,3 @@
-"""Which calls a candidate is put through, and what a failure of each one means."""
-
 import dataclasses
 import random
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,3 @@
-"""Puts the original and its candidates through the checks, and gives the verdict."""
-
 import dataclasses
 import functools
 import secrets

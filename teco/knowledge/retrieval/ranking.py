@@ -8,14 +8,15 @@ from typing import Literal
 
 from teco.knowledge.claims import Conditions, Evidence, Hypothesis, Lesson
 from teco.knowledge.names import OTHER_CAPABILITY, gpu_trust, normal_gpu, normal_tag, release, triton_trust
-from teco.knowledge.retrieval.similarity import SIMILAR, similarity
-from teco.knowledge.schema import KernelCharacteristics
+from teco.knowledge.schema import KernelCharacteristics, Weights
 from teco.knowledge.storage.index import StoreIndex
 from teco.knowledge.storage.run_index import EVERY_RUN, GAIN_UNIT, RunDigest, RunIndex, log_gain
 
 Basis = Literal["measured", "estimated", "observed", "untested"]  # observed: a fault, which needs no timing
 
 _UNRELATED = 0.05  # the weight of a run that has none of the query's tags
+SIMILAR = 0.5  # from this similarity up, one kernel's results are recalled for the other
+_SHARES = {"operation": 0.55, "bottleneck": 0.2, "access": 0.15, "dtype": 0.1}
 
 
 @dataclass(frozen=True)
@@ -259,3 +260,22 @@ def _origin_notes(question: Question, gpus: set[str], releases: set[str]) -> Ite
     if others := sorted(each for each in releases if triton_trust(question.triton, each) < 1):
         partly = "partly " if len(others) < len(releases) else ""
         yield f"{partly}from another Triton ({', '.join(others)})"
+
+
+def similarity(one: KernelCharacteristics, other: KernelCharacteristics) -> float:
+    """0 to 1. An aspect that is unknown for both kernels is left out.
+
+    Kernels with no operation in common stay below SIMILAR, however alike they are in all else.
+    """
+    total = known = 0.0
+    for aspect, share in _SHARES.items():
+        first, second = getattr(one, aspect), getattr(other, aspect)
+        if first or second:
+            total += share * _cosine(first, second)
+            known += share
+    return total / known if known else 0.0
+
+
+def _cosine(first: Weights, second: Weights) -> float:
+    shared = sum(weight * second[name] for name, weight in first.items() if name in second)
+    return shared / (math.hypot(*first.values()) * math.hypot(*second.values())) if shared > 0 else 0.0

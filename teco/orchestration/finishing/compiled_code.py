@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from teco.evaluation.evaluator import profile_key
+from teco.records.kernel import bare_ptx, binary_of
 from teco.records.profile import CaseProfile, Launch
-from teco.records.ptx import bare_ptx, binary_of
 from teco.records.run.journal import Chosen
 from teco.records.run.state import RunState
 

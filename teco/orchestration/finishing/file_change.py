@@ -1,5 +1,3 @@
-"""The change to a kernel file: as a module, as a patch, under the project's tests, and applied."""
-
 import dataclasses
 import functools
 import os

@@ -1,5 +1,3 @@
-"""From the tree's leaders to one module that has passed every check, and been timed as emitted."""
-
 import dataclasses
 import itertools
 from collections.abc import Sequence

@@ -1,5 +1,3 @@
-"""The state of a run, rebuilt from the events of its journal."""
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal

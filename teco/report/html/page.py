@@ -14,6 +14,7 @@ import jinja2
 from markupsafe import Markup
 
 from teco.records.results.bench import BenchEntry, BenchResult
+from teco.records.text import counted
 from teco.report import summary
 from teco.report.escaping import visible
 from teco.report.html import charts, tree
@@ -118,7 +119,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters |= {
         "abridged": summary.abridged,
-        "counted": summary.counted,
+        "counted": counted,
         "file_name": lambda path: PurePath(path).name,
         "grouped": "{:,}".format,
         "speedup": summary.speedup_in_words,

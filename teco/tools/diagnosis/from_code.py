@@ -8,6 +8,7 @@ from teco.hardware.gpus import Gpu
 from teco.hardware.occupancy import WARP_SIZE
 from teco.hardware.roofline import roofline
 from teco.records.profile import CaseProfile, Launch
+from teco.records.text import counted
 from teco.records.work import GUESSED_ACCESS, GUESSED_LOOP, Access, KernelWork
 from teco.tools.diagnosis.facts import (
     Activity,
@@ -18,7 +19,6 @@ from teco.tools.diagnosis.facts import (
     Source,
     Unit,
     amount,
-    counted,
     excess,
     small_programs,
 )

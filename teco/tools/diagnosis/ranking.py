@@ -7,8 +7,9 @@ from itertools import zip_longest
 
 from teco.hardware.gpus import Gpu
 from teco.records.profile import CaseProfile, Finding
+from teco.records.text import counted
 from teco.tools.diagnosis import rules
-from teco.tools.diagnosis.facts import SHORTEST_KERNEL_MS, CallFacts, counted
+from teco.tools.diagnosis.facts import SHORTEST_KERNEL_MS, CallFacts
 from teco.tools.diagnosis.from_code import call_facts
 from teco.tools.diagnosis.from_ncu import report_facts, with_counters
 from teco.tools.diagnosis.rules import AT_ROOFLINE, WORTH_SAYING, Symptom

@@ -4,16 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from teco.tools.diagnosis.facts import (
-    SHORTEST_KERNEL_MS,
-    Activity,
-    CallFacts,
-    Fact,
-    KernelFacts,
-    Unit,
-    counted,
-    excess,
-)
+from teco.records.text import counted
+from teco.tools.diagnosis.facts import SHORTEST_KERNEL_MS, Activity, CallFacts, Fact, KernelFacts, Unit, excess
 
 AT_ROOFLINE = "at_roofline"
 WORTH_SAYING = 0.06

@@ -1,5 +1,3 @@
-"""The installed Triton's API, and the names and keywords that a text uses but the API lacks."""
-
 import ast
 import difflib
 import re

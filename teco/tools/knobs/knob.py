@@ -1,5 +1,3 @@
-"""The numbers of one source that may be tuned, and the source that a config of them gives."""
-
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass

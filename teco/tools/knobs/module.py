@@ -1,5 +1,3 @@
-"""A kernel file as the knobs and the rewrites see it: its kernels, and the places that launch them."""
-
 import ast
 import functools
 import itertools

@@ -1,5 +1,3 @@
-"""Follows a kernel's argument back to the places where the file decides its value."""
-
 import ast
 import enum
 from collections.abc import Iterable, Sequence

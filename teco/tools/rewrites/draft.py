@@ -1,5 +1,3 @@
-"""What a built-in rewrite works on, and the questions that several of them ask of a kernel."""
-
 import ast
 from collections.abc import Iterable, Mapping
 

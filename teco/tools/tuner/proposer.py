@@ -1,5 +1,3 @@
-"""Chooses the next configs to try."""
-
 import math
 from collections.abc import Mapping, Sequence
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from teco.evaluation.interface import SourceEvaluator
 from teco.hardware.gpus import Gpu
@@ -12,7 +13,6 @@ from teco.records.timing import geometric_mean
 from teco.records.verdict import Fault
 from teco.tools.knobs import Knobs, find_knobs
 from teco.tools.tuner.proposer import Proposer
-from teco.tools.tuner.results import Trial, TunedSource, Tuning
 from teco.tools.tuner.space import ConfigSpace, Row
 from teco.tools.tuner.surrogate import NOISE
 
@@ -20,6 +20,27 @@ _BATCH = 3  # compiled side by side; a larger batch learns later
 _MAX_LEADERS = 4
 _MOST_ERRORS = 2  # with a value that has never worked, before it is not tried again
 _TOO_LARGE = Fault("out_of_resources", "its blocks cannot fit an SM at this size, so it was not compiled")
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    profiles: tuple[CaseProfile, ...]  # one for each timed case, in the workload's order
+
+
+@dataclass(frozen=True)
+class TunedSource:
+    source: str
+    config: Config  # empty for the source as it was given
+    profiles: tuple[CaseProfile, ...]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    start: tuple[CaseProfile, ...]  # of the source as it was given
+    trials: tuple[Trial, ...] = ()
+    leaders: tuple[TunedSource, ...] = ()  # verified, best overall first; the given source may be one
+    faults: tuple[Fault, ...] = ()  # of the configs that led, and failed the checks
 
 
 def tune(

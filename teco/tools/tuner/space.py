@@ -1,5 +1,3 @@
-"""The configs that may still be tried, as rows of numbers with one column for each knob."""
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,5 +1,3 @@
-"""The static structure of a kernel's TTIR: its loops and branches, and what they and its addresses depend on."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,5 +1,3 @@
-"""Data-flow analysis of the IR: where values come from and go to, across loops, branches and calls."""
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar

@@ -1,5 +1,3 @@
-"""Describes the hazards of a launch: out-of-bounds accesses, int32 overflows and data races."""
-
 from teco.records.kernel import Hazard
 from teco.worker.interpreter.dataflow import LOADS, STORES
 from teco.worker.interpreter.parsing.nodes import Op

@@ -1,5 +1,3 @@
-"""The state of one launch, and its checked access to memory."""
-
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

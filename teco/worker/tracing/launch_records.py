@@ -5,8 +5,8 @@ from typing import Any
 from triton.runtime.cache import get_cache_manager
 
 from teco.records.calls import Scalar
+from teco.records.kernel import binary_of
 from teco.records.profile import Launch
-from teco.records.ptx import binary_of
 from teco.records.work import KernelWork, Resources
 from teco.worker.analysis import analyse_launch
 from teco.worker.inputs.arguments import dtype_name

@@ -1,5 +1,3 @@
-"""The virtual GPU as a Device: a launch runs in the interpreter or, on meta tensors, advances the clock."""
-
 import contextlib
 import time
 from collections.abc import Callable, Iterator

@@ -1,5 +1,3 @@
-"""Reads one kernel from Inductor's output code."""
-
 import ast
 import re
 from collections.abc import Mapping

@@ -1,5 +1,3 @@
-"""Writes the `inputs` function of a recorded spec."""
-
 import keyword
 import math
 import re
@@ -148,7 +146,7 @@ class InputsWriter:
             return f"torch.zeros({as_tuple(shape)}, dtype=torch.{seen[0].dtype})"
         contents = [self._read(item.contents) for item in seen]
         if not all(item.computed for item in seen):
-            self.notes.append(f"{name} was too costly to compute on the virtual GPU, so its integers are made up")
+            self.notes.append(f"{name} is too large to record without a GPU, so its integers are made up")
         elif any(len(values) < math.prod(item.shape) for values, item in zip(contents, seen, strict=True)):
             self.notes.append(f"{name} is too large to keep whole, so the spec repeats its first values")
         self.contents |= {f"{name}_{item.number}": values for item, values in zip(self._group, contents, strict=True)}

@@ -1,5 +1,3 @@
-"""Names the sizes of similar calls, so that a spec can build them at other sizes too."""
-
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
