@@ -21,9 +21,8 @@ def project_defaults(known: Collection[str]) -> dict[str, str]:
         for key, value in table.items():
             name = key.lower().replace("-", "_")
             if name not in known:
-                near = "".join(
-                    f"; did you mean {m.replace('_', '-')}?" for m in difflib.get_close_matches(name, known, 1)
-                )
+                close = difflib.get_close_matches(name, known, 1)
+                near = f"; did you mean {close[0].replace('_', '-')}?" if close else ""
                 raise InputError(f"{file}: [tool.teco] has no setting {key!r}{near}")
             if not isinstance(value, str | int | float):
                 raise InputError(f"{file}: {key} in [tool.teco] must be text, a number, true or false")

@@ -71,9 +71,8 @@ def check(
                 on_status(f"checking the candidate's {name}")
                 verdict = _joined(verdict, _verdict_on_entry(name, setup, evaluator, text), name)
                 notes.append(f"the verdict also covers {name}")
-        unchecked = [
-            text for text in verdict.not_checked if verdict.status == "unchecked" and text not in VIRTUAL_GPU_LIMITS
-        ]
+        gaps = verdict.not_checked if verdict.status == "unchecked" else ()
+        unchecked = [gap for gap in gaps if gap not in VIRTUAL_GPU_LIMITS]
         return CheckResult(
             verdict=verdict.status,
             reasons=(*map(str, verdict.faults), *unchecked[-3:]),
@@ -103,10 +102,9 @@ def verdict_on(evaluator: Evaluator, text: str, name: str = "the candidate") -> 
 
 def _verdict_on_entry(name: str, setup: EvaluatorSetup, first: Evaluator, text: str) -> Verdict:
     recording = first.recorded.recording if first.recorded else None
+    setup = dataclasses.replace(setup, target=name, recording=recording)
     try:
-        with open_evaluator(
-            dataclasses.replace(setup, target=name, recording=recording), pool=first.harness.pool
-        ) as other:
+        with open_evaluator(setup, pool=first.harness.pool) as other:
             return verdict_on(other, text)
     except (InputError, UncheckableError) as error:
         return Verdict("unchecked", not_checked=(str(error),))

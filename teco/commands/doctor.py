@@ -44,9 +44,8 @@ def _machine(python: str | None, on_status: Callable[[str], None]) -> Iterator[D
             pool = stack.enter_context(WorkerPool(python))
             environment = read_environment(pool)
         except TecoError as error:
-            yield DoctorCheck(
-                "torch and Triton", "problem", str(error), "Install them there, or name another --python."
-            )
+            fix = "Install them there, or name another --python."
+            yield DoctorCheck("torch and Triton", "problem", str(error), fix)
             return
         versions = f"torch {environment.torch} and Triton {environment.triton}, in Python {environment.python}"
         yield DoctorCheck("torch and Triton", "ok", f"{versions} at {pool.python}")
@@ -60,9 +59,8 @@ def _machine(python: str | None, on_status: Callable[[str], None]) -> Iterator[D
             verdict = evaluator.verifier.soundness("quick")
             if verdict.status != "pass":
                 raise TecoError("; ".join(map(str, verdict.faults)) or "its values could not be compared")
-            yield DoctorCheck(
-                "kernels", "ok", f"a test kernel compiles and passes its checks; times are {evaluator.timing}"
-            )
+            detail = f"a test kernel compiles and passes its checks; times are {evaluator.timing}"
+            yield DoctorCheck("kernels", "ok", detail)
         except TecoError as error:
             fix = "Install gcc and Python's headers, which Triton needs, and the Triton that came with this torch."
             yield DoctorCheck("kernels", "problem", f"a test kernel fails: {one_line(str(error), 400)}", fix)
@@ -123,9 +121,8 @@ def _endpoint(model: str | None, base_url: str | None) -> DoctorCheck:
     if not connection.early_usage.tokens:
         return DoctorCheck("endpoint", "warning", f"{model} did not answer, but may later", "Look at your rate limits.")
     if connection.early_usage.dollars is None:
-        return DoctorCheck(
-            "endpoint", "warning", f"{model} answers; its price is unknown", "Give --price for --max-cost."
-        )
+        fix = "Give --price for --max-cost."
+        return DoctorCheck("endpoint", "warning", f"{model} answers; its price is unknown", fix)
     return DoctorCheck("endpoint", "ok", f"{model} answers")
 
 
@@ -142,9 +139,8 @@ def _store(knowledge: Path | None) -> DoctorCheck:
     if problems:
         detail = f"{store.path} skips {len(problems)} of its files, such as {problems[0]}"
         return DoctorCheck("store", "warning", detail, "Fix or delete them; `teco rebuild-index` lists them all.")
-    return DoctorCheck(
-        "store", "ok", str(store.path) + ("" if store.path.exists() else ", which the first run creates")
-    )
+    detail = str(store.path) if store.path.exists() else f"{store.path}, which the first run creates"
+    return DoctorCheck("store", "ok", detail)
 
 
 def _output_of(*command: str) -> str:

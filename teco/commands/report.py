@@ -28,9 +28,8 @@ def write_report(run: str, store: KnowledgeStore, out: Path | None = None, *, ma
     """Without `out`, a page goes beside its journal, and Markdown into the result's `text`."""
     form = _format(out, markdown=markdown)
     source = _source(run, store)
-    result = (
-        _bench_report(source, store, form) if source.suffix.lower() == ".json" else _run_report(source, store, form)
-    )
+    report = _bench_report if source.suffix.lower() == ".json" else _run_report
+    result = report(source, store, form)
     if out is None and markdown:
         return result
     return replace(result, path=_save(result.text or "", out or source.with_name("report.html")), text=None)

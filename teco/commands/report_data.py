@@ -17,18 +17,7 @@ from teco.orchestration.experience import run_record
 from teco.orchestration.finishing.compiled_code import distinct_launches, kept_ir, winner_profiles
 from teco.records import codec
 from teco.records.errors import InputError
-from teco.records.run.journal import (
-    Event,
-    Finished,
-    Leader,
-    Planned,
-    Resumed,
-    Started,
-    Step,
-    Times,
-    Tried,
-    read_journal,
-)
+from teco.records.run.journal import Event, Finished, Planned, Resumed, Started, Step, Times, read_journal
 from teco.records.run.model_calls import Exchange
 from teco.records.run.state import RunState
 from teco.records.text import one_line
@@ -80,9 +69,9 @@ def _entry_runs(journal: Path, started: Started) -> Iterator[EntryRun]:
 def _require_consistent(state: RunState) -> None:
     started, nodes, count = state.started, state.nodes.values(), len(state.started.workload.cases)
     chosen = state.finished.chosen if state.finished else ()
-    timed: list[Tried | Leader] = [each for node in nodes for each in node.trials]
-    timed += [*(leader for node in nodes for leader in node.leaders), *(each.leader for each in chosen)]
-    rows: list[Times] = [tuple(state.baseline), *(each.times for each in timed)]
+    rows: list[Times] = [tuple(state.baseline), *(each.leader.times for each in chosen)]
+    rows += [trial.times for node in nodes for trial in node.trials]
+    rows += [leader.times for node in nodes for leader in node.leaders]
     if state.finished:
         rows.append(tuple(Duration(case.ms, state.finished.result.timing) for case in state.finished.result.cases))
     times = [time for row in rows for time in row if time]

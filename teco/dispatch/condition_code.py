@@ -5,23 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from teco.dispatch.conditions import (
-    Aligned,
-    AnyOf,
-    Condition,
-    Equal,
-    IsA,
-    MultipleOf,
-    NoGradient,
-    OneOf,
-    PowerOfTwo,
-    Question,
-    Same,
-    Sign,
-    Size,
-    Term,
-    Within,
-)
+from teco.dispatch import conditions as cond
+from teco.dispatch.conditions import Condition, Question, Size, Term
 
 _SCALAR_TYPES = ("bool", "int", "float", "str")
 BUILTINS = {"isinstance", "hasattr", "len", "repr", "sorted", "type", "tuple", "list", "dict", *_SCALAR_TYPES}
@@ -53,15 +38,15 @@ class ConditionWriter:
     def __call__(self, condition: Condition) -> str:
         """An expression that can be joined to others with `and`. A long table takes several lines."""
         match condition:
-            case IsA():
+            case cond.IsA():
                 return self._is_a(condition)
-            case OneOf():
+            case cond.OneOf():
                 return self._one_of(condition)
-            case Same(term, other):
+            case cond.Same(term, other):
                 return f"{self._term(term)} == {self._term(other)}"
-            case Sign(path, signs):
+            case cond.Sign(path, signs):
                 return _SIGNS.get(signs, "({0} < 0 or {0} > 0)").format(path)
-            case NoGradient(paths):
+            case cond.NoGradient(paths):
                 flags = [f"{path}.requires_grad" for path in paths]
                 if len(flags) == 1:
                     return f"not ({flags[0]} and torch.is_grad_enabled())"
@@ -69,18 +54,18 @@ class ConditionWriter:
                 if len(wanted) > _LONG_TABLE:
                     wanted = "".join(["\n        ", "\n        or ".join(flags), "\n    "])
                 return f"not (\n    ({wanted})\n    and torch.is_grad_enabled()\n)"
-            case Aligned(paths, declared):
+            case cond.Aligned(paths, declared):
                 tracing, test = "torch.compiler.is_dynamo_compiling()", f"{self.aligned}({', '.join(paths)})"
                 return f"not {tracing} and {test}" if declared else f"({tracing} or {test})"
-            case Within(size, low, high):
+            case cond.Within(size, low, high):
                 return _range(self._size(size), low, high)
-            case MultipleOf(key, divisor):
+            case cond.MultipleOf(key, divisor):
                 return f"{self._size((key,))} % {divisor} == 0"
-            case PowerOfTwo(key):
+            case cond.PowerOfTwo(key):
                 return f"{self._size((key,))} & ({self._size((key,))} - 1) == 0"
-            case Equal(key, other_key, factor):
+            case cond.Equal(key, other_key, factor):
                 return f"{self._size((key,))} == {f'{factor} * ' * (factor != 1)}{self._size((other_key,))}"
-            case AnyOf(options):
+            case cond.AnyOf(options):
                 return f"({' or '.join(map(self, options))})" if len(options) > 1 else self(options[0])
 
     def all(self, conditions: Sequence[Condition]) -> list[str]:
@@ -88,7 +73,7 @@ class ConditionWriter:
         tests: list[str] = []
         for dtype, group in itertools.groupby(conditions, _required_dtype):
             if dtype:
-                terms = [self._term(term) for item in group if isinstance(item, OneOf) for term in item.terms]
+                terms = [self._term(term) for item in group if isinstance(item, cond.OneOf) for term in item.terms]
                 chains = (terms[start : start + _CHAIN] for start in range(0, len(terms), _CHAIN))
                 tests += [" == ".join([*chain, dtype]) for chain in chains]
             else:
@@ -97,18 +82,18 @@ class ConditionWriter:
 
     def negation(self, question: Question) -> str:
         match question:
-            case Within(size, _, high):
+            case cond.Within(size, _, high):
                 return f"{self._size(size)} > {high}"
-            case MultipleOf(key, divisor):
+            case cond.MultipleOf(key, divisor):
                 return f"{self._size((key,))} % {divisor} != 0"
-            case OneOf((term,), ((value,),)):
+            case cond.OneOf((term,), ((value,),)):
                 return self._equals(term, value, negated=True)
         return f"not {self(question)}"
 
     def _builtin(self, name: str) -> str:
         return f"builtins.{name}" if name in self.shadowed else name
 
-    def _is_a(self, condition: IsA) -> str:
+    def _is_a(self, condition: cond.IsA) -> str:
         path, kind = condition.path, condition.kind
         owner, _, attribute = path.rpartition(".")
         is_attribute = owner and attribute.isidentifier()
@@ -123,7 +108,7 @@ class ConditionWriter:
             return f"{exists}not {test}"
         return f"{exists}{test} and not {path}" if kind == "empty" else exists + test
 
-    def _one_of(self, condition: OneOf) -> str:
+    def _one_of(self, condition: cond.OneOf) -> str:
         terms, rows = condition.terms, condition.rows
         if len(terms) == len(rows) == 1:
             return self._equals(terms[0], rows[0][0])
@@ -176,10 +161,10 @@ def in_words(answers: Sequence[tuple[Question, bool]]) -> str:
     ranges: dict[Size, tuple[int | None, int | None]] = {}
     phrases = []
     for question, yes in answers:
-        if isinstance(question, Within):
+        if isinstance(question, cond.Within):
             low, high = ranges.get(question.size, (None, None))
             ranges[question.size] = (low, question.max) if yes else (question.max, high)
-        elif isinstance(question, MultipleOf):
+        elif isinstance(question, cond.MultipleOf):
             phrases.append(f"{question.size} is {'' if yes else 'not '}a multiple of {question.divisor}")
         else:
             term, value = question.terms[0], question.rows[0][0].removeprefix("torch.").strip('"')
@@ -195,7 +180,7 @@ def in_words(answers: Sequence[tuple[Question, bool]]) -> str:
 
 def _required_dtype(condition: Condition) -> str | None:
     match condition:
-        case OneOf(terms=(Term(aspect="dtype"),), rows=((dtype,),)):
+        case cond.OneOf(terms=(Term(aspect="dtype"),), rows=((dtype,),)):
             return dtype
     return None
 

@@ -5,26 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from teco.dispatch.conditions import (
-    Aligned,
-    AnyOf,
-    Aspect,
-    CallProperties,
-    Condition,
-    Equal,
-    IsA,
-    MultipleOf,
-    NoGradient,
-    OneOf,
-    PowerOfTwo,
-    Same,
-    Sign,
-    Structure,
-    Term,
-    Within,
-    argument_of,
-    is_path,
-)
+from teco.dispatch import conditions as cond
+from teco.dispatch.conditions import Aspect, CallProperties, Condition, Structure, Term, argument_of, is_path
 from teco.dispatch.plan import CallStructure, Finalist, Variant
 from teco.records.calls import Call
 from teco.records.domain import Domain
@@ -93,20 +75,20 @@ def guard_finalist(
 def structure_of(target: Target, facts: CallProperties) -> Structure:
     """The conditions on a call's argument kinds, classes, ranks and lengths, each container before its items."""
     packed = {p.name: p.kind for p in target.parameters if p.kind in ("var_positional", "var_keyword")}
-    structure: list[IsA | OneOf] = [
+    structure: list[cond.IsA | cond.OneOf] = [
         equals(Term(name, "keys" if kind == "var_keyword" else "length"), facts) for name, kind in packed.items()
     ]
     for path, kind in facts.kinds.items():
         if path in packed:
             continue
-        structure.append(IsA(path, kind))
+        structure.append(cond.IsA(path, kind))
         if kind in _STRUCTURE_ASPECTS:
             structure.append(equals(Term(path, _STRUCTURE_ASPECTS[kind]), facts))
     return tuple(structure)
 
 
-def equals(term: Term, facts: CallProperties) -> OneOf:
-    return OneOf((term,), ((str(term.read(facts)),),))
+def equals(term: Term, facts: CallProperties) -> cond.OneOf:
+    return cond.OneOf((term,), ((str(term.read(facts)),),))
 
 
 def option_terms(facts: CallProperties) -> list[Term]:
@@ -165,7 +147,7 @@ def _combinations(terms: Sequence[Term], calls: Sequence[CallProperties]) -> Ite
     for term in terms:
         duplicate = next((t for t in table if t.aspect == term.aspect and columns[t] == columns[term]), None)
         if duplicate and len(set(columns[term])) > 1:
-            repeats.append(Same(term, duplicate))
+            repeats.append(cond.Same(term, duplicate))
         else:
             table.append(term)
     for term in list(table):
@@ -173,16 +155,16 @@ def _combinations(terms: Sequence[Term], calls: Sequence[CallProperties]) -> Ite
         if len(rows(table)) == len(rows([term])) * len(rows(others)):
             table = others
             if rows([term]) != (("False",), ("True",)):
-                yield OneOf((term,), rows([term]))
+                yield cond.OneOf((term,), rows([term]))
     if table:
-        yield OneOf(tuple(table), rows(table))
+        yield cond.OneOf(tuple(table), rows(table))
     yield from repeats
 
 
 def _alignment(verified: Sequence[CallProperties], domain: Domain) -> Iterator[Condition]:
     always = tuple(path for path in verified[0].tensors if all(f.tensors[path].aligned for f in verified))
     if always:
-        yield Aligned(always, declared=bool(domain.aligned))
+        yield cond.Aligned(always, declared=bool(domain.aligned))
 
 
 def _gradients(verified: Sequence[CallProperties]) -> Iterator[Condition]:
@@ -193,7 +175,7 @@ def _gradients(verified: Sequence[CallProperties]) -> Iterator[Condition]:
         and not any(facts.tensors[path].requires_grad for facts in verified)
     )
     if never:
-        yield NoGradient(never)
+        yield cond.NoGradient(never)
 
 
 def _floats(evidence: _Evidence) -> Iterator[Condition]:
@@ -203,9 +185,9 @@ def _floats(evidence: _Evidence) -> Iterator[Condition]:
         if all(f.values[path] == first.values[path] for f in (*evidence.verified, *evidence.timed)):
             yield equals(Term(path, "value"), first)
             continue
-        signs = tuple(s for s in (-1, 0, 1) if any(Sign(path, (s,)).holds(f) for f in evidence.verified))
+        signs = tuple(s for s in (-1, 0, 1) if any(cond.Sign(path, (s,)).holds(f) for f in evidence.verified))
         if 0 < len(signs) < 3:
-            yield Sign(path, signs)
+            yield cond.Sign(path, signs)
 
 
 def _sizes(evidence: _Evidence, domain: Domain) -> Iterator[Condition]:
@@ -230,40 +212,42 @@ def _sizes(evidence: _Evidence, domain: Domain) -> Iterator[Condition]:
         if relation:
             yield relation
         elif size in integers and max(map(abs, values)) <= _LARGEST_OPTION:
-            yield OneOf((Term(size, "value"),), tuple((repr(value),) for value in sorted(set(values))))
+            yield cond.OneOf((Term(size, "value"),), tuple((repr(value),) for value in sorted(set(values))))
         else:
-            yield Within((size,), *evidence.extent(size))
+            yield cond.Within((size,), *evidence.extent(size))
             if varies:
                 yield from _divisibility(size, values)
                 free.append(size)
         for rule in (rule for rule in domain.sizes if rule.size == size):
             # A size's own range and divisor come from calls inside the domain. A derived size has neither.
             if relation:
-                yield Within((size,), rule.min, rule.max)
+                yield cond.Within((size,), rule.min, rule.max)
             if (1 if relation else _power_of_two_in(values)) % rule.multiple_of:
-                yield MultipleOf(size, rule.multiple_of)
+                yield cond.MultipleOf(size, rule.multiple_of)
     yield from _element_counts(evidence)
 
 
-def _same_shapes(evidence: _Evidence) -> list[Same]:
+def _same_shapes(evidence: _Evidence) -> list[cond.Same]:
     """Each tensor that always had the shape of an earlier one."""
     shapes = [Term(path, "shape") for path, tensor in evidence.timed[0].tensors.items() if len(tensor.shape) > 1]
     same_shapes = []
     for index, shape in enumerate(shapes):
-        pairs = (Same(shape, earlier) for earlier in shapes[:index])
+        pairs = (cond.Same(shape, earlier) for earlier in shapes[:index])
         same_shapes += [pair for pair in pairs if all(map(pair.holds, evidence.verified))][:1]
     return same_shapes
 
 
-def _relation(size: str, earlier: Sequence[str], evidence: _Evidence) -> Equal | None:
+def _relation(size: str, earlier: Sequence[str], evidence: _Evidence) -> cond.Equal | None:
     """An equality that every verified call kept, or a whole ratio that the timed calls kept too."""
     for other in earlier:
-        if all(Equal(size, other).holds(facts) for facts in evidence.verified):
-            return Equal(size, other)
+        if all(cond.Equal(size, other).holds(facts) for facts in evidence.verified):
+            return cond.Equal(size, other)
     for other in earlier:
         mine, theirs = evidence.timed[0].sizes[size], evidence.timed[0].sizes[other]
         if min(mine, theirs) > 0:
-            ratio = Equal(size, other, mine // theirs) if mine > theirs else Equal(other, size, theirs // mine)
+            ratio = (
+                cond.Equal(size, other, mine // theirs) if mine > theirs else cond.Equal(other, size, theirs // mine)
+            )
             if all(ratio.holds(facts) for facts in (*evidence.verified, *evidence.timed)):
                 return ratio
     return None
@@ -272,9 +256,9 @@ def _relation(size: str, earlier: Sequence[str], evidence: _Evidence) -> Equal |
 def _divisibility(size: str, values: Sequence[int]) -> Iterator[Condition]:
     """A variant that only ran on multiples of a power of two has not shown that it masks a partial last block."""
     if all(value > 0 and value.bit_count() == 1 for value in values):
-        yield PowerOfTwo(size)
+        yield cond.PowerOfTwo(size)
     elif (divisor := _power_of_two_in(values)) > 1:
-        yield MultipleOf(size, divisor)
+        yield cond.MultipleOf(size, divisor)
 
 
 def _power_of_two_in(values: Sequence[int]) -> int:
@@ -291,14 +275,14 @@ def _element_counts(evidence: _Evidence) -> Iterator[Condition]:
         largest_admitted = math.prod(evidence.extent(f"{path}.shape[{axis}]")[1] for axis in range(len(tensor.shape)))
         if largest_admitted > limit and evidence.values(size) not in bounded:
             bounded.append(evidence.values(size))
-            yield Within((size,), max=limit)
+            yield cond.Within((size,), max=limit)
 
 
 def _excluding(fault: CallProperties, ran: Sequence[CallProperties]) -> list[Condition]:
     """A condition that admits each call that ran, but neither the faulting call nor the sizes in between."""
     at_most: dict[str, int] = {}
     at_least: dict[str, int] = {}
-    options: list[Within | OneOf] = []
+    options: list[cond.Within | cond.OneOf] = []
     terms = [*option_terms(fault), *(Term(path, "layout") for path in fault.tensors)]
     for facts in ran:
         growth = {
@@ -316,6 +300,6 @@ def _excluding(fault: CallProperties, ran: Sequence[CallProperties]) -> list[Con
                 at_most[size] = max(value, at_most.get(size, value))
             else:
                 at_least[size] = min(value, at_least.get(size, value))
-    options += [Within((size,), max=value) for size, value in at_most.items()]
-    options += [Within((size,), min=value) for size, value in at_least.items()]
-    return [AnyOf(tuple(dict.fromkeys(options)))] if options else []
+    options += [cond.Within((size,), max=value) for size, value in at_most.items()]
+    options += [cond.Within((size,), min=value) for size, value in at_least.items()]
+    return [cond.AnyOf(tuple(dict.fromkeys(options)))] if options else []

@@ -1,7 +1,7 @@
 """Turns what the worker found in a spec into a workload, by building each case's inputs without their values."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from teco.evaluation.harness import Harness
@@ -98,9 +98,7 @@ def _labelled(cases: Sequence[TimedCase]) -> list[TimedCase]:
         own = [each for each in item.call.arguments if any(each not in arguments for arguments in alike)]
         label = ", ".join([shown, *[f"{each.path}={each.value!r}" for each in own if each.kind == "scalar"][:3]])
         labels.append(f"{label} ({len(labels) + 1})" if label in labels else label)
-    return [
-        dataclasses.replace(i, case=dataclasses.replace(i.case, label=n)) for i, n in zip(cases, labels, strict=True)
-    ]
+    return [replace(item, case=replace(item.case, label=label)) for item, label in zip(cases, labels, strict=True)]
 
 
 def _shapes(call: Call) -> str:

@@ -87,11 +87,10 @@ def open_evaluator(
         else:
             on_status("turning the recorded calls into a spec" if recording else "recording the file's own calls")
             specs = machine.recorded_specs(file, recording, "command" if has_command else None)
-            opened, known = (
-                (specs.with_calls(setup.timed_calls), None)
-                if setup.timed_calls
-                else specs.choose(machine.gpu, verifier_for)
-            )
+            if setup.timed_calls:
+                opened = specs.with_calls(setup.timed_calls)
+            else:
+                opened, known = specs.choose(machine.gpu, verifier_for)
             harness, workload, recorded = opened.harness, opened.workload, RecordedWorkload(specs.whole, opened.written)
         on_status("compiling and timing the original")
 

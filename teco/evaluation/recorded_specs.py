@@ -158,12 +158,11 @@ def _faults_of(opened: OpenedSpec, gpu: Gpu) -> Iterator[tuple[str, Fault]]:
     cases = opened.workload.cases
     observations = opened.harness.observe(None, [Probe(Inputs(item.case), dry=True) for item in cases])
     for key, item, seen in zip(opened.written.keys, cases, observations, strict=True):
-        case = item.case
         results = [each.tensor for each in seen.effects if each.tensor and each.role == "result" and not each.aliases]
         size = sum(tensor.bytes for tensor in [*item.call.tensors().values(), *results])
         if seen.fault and not (seen.fault.kind == "unsupported" and opened.harness.device.real):
-            yield key, dataclasses.replace(seen.fault, input=case.label)
+            yield key, dataclasses.replace(seen.fault, input=item.case.label)
         elif fault := memory_fault(size, gpu):
-            yield key, dataclasses.replace(fault, input=case.label)
+            yield key, dataclasses.replace(fault, input=item.case.label)
         elif not seen.fault and not seen.conduct.launches:
-            yield key, Fault("invalid_source", "it launches no Triton kernel", case.label)
+            yield key, Fault("invalid_source", "it launches no Triton kernel", item.case.label)

@@ -84,11 +84,9 @@ class Tools:
 
     async def profile(self, call: Call, file: File, spec: Spec = None, gpu: Gpu = None, target: Target = None) -> str:
         """Time each case of a kernel file, with each launch's resources and a diagnosis. It starts no run."""
-
-        def work(session: "McpSession", progress: ProgressReporter) -> Any:
-            return session.profile(self._setup(file, spec, gpu, target), progress)
-
-        return await self._run(call, work)
+        return await self._run(
+            call, lambda session, progress: session.profile(self._setup(file, spec, gpu, target), progress)
+        )
 
     async def check(
         self,
@@ -100,12 +98,10 @@ class Tools:
         target: Target = None,
     ) -> str:
         """Say whether a kernel file is sound, or whether another file may replace it. It starts no run."""
-
-        def work(session: "McpSession", progress: ProgressReporter) -> Any:
-            candidate = Path(candidate_file) if candidate_file else None
-            return session.check(self._setup(file, spec, gpu, target), candidate, progress)
-
-        return await self._run(call, work)
+        candidate = Path(candidate_file) if candidate_file else None
+        return await self._run(
+            call, lambda session, progress: session.check(self._setup(file, spec, gpu, target), candidate, progress)
+        )
 
     async def query_knowledge(self, call: Call, gpu: str, tags: list[str] | None = None) -> str:
         """Rank the stored patterns and lessons for a GPU. Tags say what the kernel is like: attention, softmax."""

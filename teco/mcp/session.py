@@ -77,7 +77,10 @@ class McpSession:
                 raise InputError(f"there is no case {unknown[0]}; they count from 0")
             before = excerpt_for(run.evaluator.workload, _source(run.context, parent))
             source = before.restore(replace_definitions(before.text, normalised(code)))
-            [node] = run.search.take(Proposal((Step("", _known_family(strategy), parent, None, source, None, trials),)))
+            if strategy.family not in FAMILIES:
+                family = one_line(strategy.family, 60)
+                raise InputError(f"there is no family {family!r}; choose from {', '.join(FAMILIES)}")
+            [node] = run.search.take(Proposal((Step("", strategy, parent, None, source, None, trials),)))
             return _candidate(run.context, node)
 
     def tune(self, run_id: str, candidate: str | None, trials: int | None, observer: Observer) -> list[Candidate]:
@@ -154,12 +157,6 @@ class McpSession:
 
 def _without_a_model(settings: RunSettings) -> RunSettings:
     return dataclasses.replace(settings, model=None, base_url=None, max_minutes=None)
-
-
-def _known_family(strategy: Strategy) -> Strategy:
-    if strategy.family not in FAMILIES:
-        raise InputError(f"there is no family {one_line(strategy.family, 60)!r}; choose from {', '.join(FAMILIES)}")
-    return strategy
 
 
 def _source(state: RunState, candidate: str | None) -> str:

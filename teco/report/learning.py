@@ -35,9 +35,8 @@ def show_study(console: Console, result: LearnResult) -> None:
 
 def show_experiment(console: Console, result: ExperimentResult) -> None:
     section(console, one_line(result.hypothesis), [one_line(result.text, 700)])
-    section(
-        console, one_line(f"The factor changed in {result.file}: {result.factor}", 4096), result.diff.splitlines()[2:]
-    )
+    title = one_line(f"The factor changed in {result.file}: {result.factor}", 4096)
+    section(console, title, result.diff.splitlines()[2:])
     if result.cases:
         table = new_table(
             "case", "control ms", "treatment ms", f"speedup\n{result.timing}", "effect", numeric=(1, 2, 3)

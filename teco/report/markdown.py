@@ -6,19 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from teco.records.results.bench import BenchResult
 from teco.records.text import counted, one_line
+from teco.report import summary
 from teco.report.escaping import visible
 from teco.report.report_data import ReportData
-from teco.report.summary import (
-    Summary,
-    abridged,
-    case_results,
-    notes_of,
-    ranked,
-    speedup_in_words,
-    summarise_bench,
-    summarise_run,
-    winners,
-)
 
 MOST_CHARACTERS = 60_000  # GitHub takes 65,536
 _MOST_ITEMS, _MOST_ROWS, _LONGEST_ITEM, _LONGEST_CELL = 15, 200, 600, 120
@@ -27,34 +17,34 @@ _PLAIN_WORD = re.compile(r"""[("']*(\$?\d+([.,]\d+)*x?|[^\W_]+([-'][^\W_]+)*|`[\
 
 
 def run_markdown(dossier: ReportData) -> str:
-    state, summary = dossier.state, summarise_run(dossier)
+    state, head = dossier.state, summary.summarise_run(dossier)
     after = "new" if state.finished else "best so far"
     rows = [
         (
             _cell(case.case),
             f"{case.baseline_ms:.4g}",
             f"{case.ms:.4g}",
-            speedup_in_words(case),
+            summary.speedup_in_words(case),
             _cell(case.strategy) + (f": {_cell(case.regime)}" if case.regime else ""),
         )
-        for case in case_results(state)
+        for case in summary.case_results(state)
     ]
-    headers = ("case", *(f"{name}, {summary.timing}" for name in ("original ms", f"{after} ms", "speedup")), "strategy")
+    headers = ("case", *(f"{name}, {head.timing}" for name in ("original ms", f"{after} ms", "speedup")), "strategy")
     changes = []
-    for chosen, diff in winners(state):
+    for chosen, diff in summary.winners(state):
         strategy = state.nodes[chosen.node].step.strategy
         fence = "`" * max(3, _longest_backticks(diff) + 1)
         changes += [
             f"**Change:** {_code(strategy.name)} ({strategy.origin.replace('_', '-')}). {_prose(strategy.idea)}",
             f"<details><summary>Diff</summary>\n\n{fence}diff\n{visible(diff)}\n{fence}\n\n</details>",
         ]
-    notes = [note for note in notes_of(state) if abridged(note) not in summary.limits]
+    notes = [note for note in summary.notes_of(state) if summary.abridged(note) not in head.limits]
     blocks = [_table(headers, (1, 2, 3), rows), *_list("Notes", notes), *changes]
-    return _document(summary, blocks, f"TECO run {_code(state.started.run_id)}")
+    return _document(head, blocks, f"TECO run {_code(state.started.run_id)}")
 
 
 def bench_markdown(bench: BenchResult, not_checked: Sequence[Sequence[str]]) -> str:
-    entries = ranked(bench)
+    entries = summary.ranked(bench)
     rows = [
         (_cell(entry.name), f"{entry.speedup:.2f}x", _cell(", ".join(entry.strategies)))
         for entry in entries
@@ -63,15 +53,15 @@ def bench_markdown(bench: BenchResult, not_checked: Sequence[Sequence[str]]) -> 
     blocks = [_table(("improved file", f"speedup, {bench.timing}", "strategy"), (1,), rows)] if rows else []
     blocks += _list("Failed", [f"{entry.name}: {entry.reason}" for entry in entries if entry.status == "failed"])
     blocks += _list("No improvement", [f"{each.name}: {each.why_unchanged}" for each in entries if each.why_unchanged])
-    return _document(summarise_bench(bench, not_checked), blocks, "TECO bench")
+    return _document(summary.summarise_bench(bench, not_checked), blocks, "TECO bench")
 
 
-def _document(summary: Summary, blocks: Iterable[str], source: str) -> str:
+def _document(head: summary.Summary, blocks: Iterable[str], source: str) -> str:
     """The verdict and the limits always fit. Any other block is left out whole if it does not."""
-    heading = f"### {_prose(summary.title)}: {summary.gain}, {summary.timing} on {_code(summary.gpu)}"
-    verdict = f"{summary.verdict} {_prose(summary.reason, _LONGEST_REASON)}" if summary.reason else summary.verdict
-    kept = [heading, verdict, *_list("Limits", summary.limits), *_list("Not checked", summary.not_checked)]
-    footer = f"{source}: {_prose(summary.cost)}."
+    heading = f"### {_prose(head.title)}: {head.gain}, {head.timing} on {_code(head.gpu)}"
+    verdict = f"{head.verdict} {_prose(head.reason, _LONGEST_REASON)}" if head.reason else head.verdict
+    kept = [heading, verdict, *_list("Limits", head.limits), *_list("Not checked", head.not_checked)]
+    footer = f"{source}: {_prose(head.cost)}."
     for block in blocks:
         fits = sum(map(len, kept)) + len(block) < MOST_CHARACTERS
         kept.append(block if fits else "*Something too long for a pull request is left out here.*")
@@ -79,7 +69,7 @@ def _document(summary: Summary, blocks: Iterable[str], source: str) -> str:
 
 
 def _list(title: str, items: Sequence[str]) -> Iterator[str]:
-    lines = [f"- {_prose(abridged(item))}" for item in items[:_MOST_ITEMS]]
+    lines = [f"- {_prose(summary.abridged(item))}" for item in items[:_MOST_ITEMS]]
     if len(items) > _MOST_ITEMS:
         lines.append(f"- and {len(items) - _MOST_ITEMS:,} more, in the full report")
     if lines:

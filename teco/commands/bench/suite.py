@@ -181,16 +181,10 @@ class Bench:
             )
 
     def _save(self) -> BenchResult:
-        result = self._result()
-        write_atomically(self._folder / BENCH_FILE, (json.dumps(codec.encode(result), indent=2) + "\n").encode())
-        write_atomically(self._folder / BENCH_TABLE, bench_csv(result).encode(errors="replace"))
-        return result
-
-    def _result(self) -> BenchResult:
         entries = tuple(self._entries.values())
         done = [entry for entry in entries if entry.status != "pending"]
         improved = sum(entry.status == "improved" for entry in done)
-        return BenchResult(
+        result = BenchResult(
             timing=self._timing,
             gpu=self._gpu.name,
             speedup=geometric_mean([entry.speedup for entry in done]),
@@ -208,3 +202,6 @@ class Bench:
             skipped=tuple(self._skipped),
             estimate_error=str(model_error(self._gpu)) if self._timing == "estimated" else None,
         )
+        write_atomically(self._folder / BENCH_FILE, (json.dumps(codec.encode(result), indent=2) + "\n").encode())
+        write_atomically(self._folder / BENCH_TABLE, bench_csv(result).encode(errors="replace"))
+        return result

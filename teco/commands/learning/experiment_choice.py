@@ -83,9 +83,8 @@ class OpenHypotheses:
         uncertainty = 0.1 + 4 * hypothesis.confidence * (1 - hypothesis.confidence)
         need = max((each.severity for each in findings if hypothesis.family in each.families), default=0.0)
         cost = 2 if needs_model(hypothesis) else 1
-        return (
-            uncertainty * (1 + need) / cost / (1 if hypothesis.verdict == "open" else 2 + len(self._experiments(path)))
-        )
+        repetition = 1 if hypothesis.verdict == "open" else 2 + len(self._experiments(path))
+        return uncertainty * (1 + need) / cost / repetition
 
     def _experiments(self, path: str) -> list[RunRecord]:
         runs = (run for run in self.runs if run.kind == "experiment")

@@ -40,8 +40,7 @@ class _TextBudget:
 
 
 def run_page(dossier: ReportData) -> str:
-    head = summary.summarise_run(dossier)
-    return _page("run_page.html.j2", head=head, body=_run_body(dossier, "", MOST_CHARACTERS))
+    return _page("layout.html.j2", head=summary.summarise_run(dossier), body=_run_body(dossier, "", MOST_CHARACTERS))
 
 
 def bench_page(bench: BenchResult, runs: Iterable[tuple[BenchEntry, ReportData | str]], count: int) -> str:

@@ -86,12 +86,12 @@ def with_shared_labels(points: Iterable[Point]) -> tuple[Point, ...]:
     """Where labels would overlap, the first point takes them all."""
     placed: list[Point] = []
     for point in points:
-        near = (
-            i for i, old in enumerate(placed) if old.label and abs(old.x - point.x) < 3 and abs(old.y - point.y) < 5
-        )
-        if (index := next(near, None)) is not None:
-            placed[index] = replace(placed[index], label=f"{placed[index].label},{point.label}")
-        placed.append(point if index is None else replace(point, label=""))
+        for index, old in enumerate(placed):
+            if old.label and abs(old.x - point.x) < 3 and abs(old.y - point.y) < 5:
+                placed[index] = replace(old, label=f"{old.label},{point.label}")
+                point = replace(point, label="")
+                break
+        placed.append(point)
     return tuple(placed)
 
 

@@ -6,20 +6,8 @@ from dataclasses import dataclass
 
 from teco.records.profile import CaseProfile, Launch
 from teco.source.parsing import parse
+from teco.tools.knobs import syntax
 from teco.tools.knobs.dicts import dict_items
-from teco.tools.knobs.syntax import (
-    assignments,
-    bind,
-    called,
-    division,
-    find_all,
-    is_variable,
-    last_word,
-    mentioned,
-    names,
-    parameters,
-    stored,
-)
 
 
 @dataclass(frozen=True)
@@ -34,7 +22,7 @@ class LaunchSite:
 
     @property
     def arguments(self) -> dict[str, ast.expr]:
-        return bind(self.kernel, self.call)
+        return syntax.bind(self.kernel, self.call)
 
     @property
     def spelt_out(self) -> bool:
@@ -53,7 +41,7 @@ class KernelModule:
         self.source = source
         self.tree = parse(source)
         self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
-        functions = find_all(self.tree, ast.FunctionDef)
+        functions = syntax.find_all(self.tree, ast.FunctionDef)
         self.functions = {function.name: function for function in functions}
         self.kernels = {function.name: function for function in functions if decorator(function, "jit")}
         self.sites = sorted(self._sites(), key=lambda site: site.call.lineno)
@@ -61,12 +49,12 @@ class KernelModule:
     @functools.cached_property
     def global_names(self) -> set[str]:
         """The functions and imports of the top level."""
-        imports = [node for node in find_all(self.tree, ast.alias) if self.scope(node) is self.tree]
+        imports = [node for node in syntax.find_all(self.tree, ast.alias) if self.scope(node) is self.tree]
         defined = {node.name for node in self.tree.body if isinstance(node, ast.FunctionDef)}
         return defined | {node.asname or node.name.partition(".")[0] for node in imports}
 
     def _sites(self) -> Iterator[LaunchSite]:
-        for call in find_all(self.tree, ast.Call):
+        for call in syntax.find_all(self.tree, ast.Call):
             # Either `kernel[grid](...)`, or `launch = kernel[grid]` and then `launch(...)`.
             launcher = call.func
             if isinstance(launcher, ast.Name) and launcher.id not in self.functions:
@@ -75,7 +63,7 @@ class KernelModule:
                 named = launcher.value
                 if isinstance(named, ast.Call) and named.args:  # wrap_triton(kernel)[grid]
                     named = named.args[0]
-                if kernel := self.kernels.get(last_word(named)):
+                if kernel := self.kernels.get(syntax.last_word(named)):
                     yield LaunchSite(kernel, call, launcher.slice, self.scope(call))
                     continue
                 match self.sole_value(self.scope(call), named.id) if isinstance(named, ast.Name) else None:
@@ -121,7 +109,7 @@ class KernelModule:
 
     def callers(self, function: ast.FunctionDef, launches: Sequence[Launch] = ()) -> list[ast.Call]:
         """If some of them led to the launches, only those."""
-        every = [call for call in find_all(self.tree, ast.Call) if is_variable(call.func, function.name)]
+        every = [call for call in syntax.find_all(self.tree, ast.Call) if syntax.is_variable(call.func, function.name)]
         return [call for call in every if any(leads_to(call, launch) for launch in launches)] or every
 
     def earlier(self, statement: ast.stmt) -> Iterator[list[ast.stmt] | ast.FunctionDef]:
@@ -146,7 +134,7 @@ class KernelModule:
         """The given expressions, and all that the scope's assignments feed into them."""
         found = list(roots)
         for node in found:
-            for variable in sorted(names(node)):
+            for variable in sorted(syntax.names(node)):
                 found += [value for value in _definitions(scope).get(variable, []) if value not in found]
         return found
 
@@ -159,11 +147,11 @@ class KernelModule:
             if item in seen:
                 continue
             seen.add(item)
-            if parts := division(node):
+            if parts := syntax.division(node):
                 pending += [(parts[0], below), (parts[1], not below)]
                 continue
             pending += [(child, below) for child in ast.iter_child_nodes(node)]
-            if name := mentioned(node):
+            if name := syntax.mentioned(node):
                 found |= {name} if below else set()
                 values = _definitions(scope).get(name, [])
                 pending += [(value, below) for value in values if self._may_reach(value, node, scope)]
@@ -173,9 +161,9 @@ class KernelModule:
         """Also of a grid that the host's callers work out and pass in."""
         found = self.divisors(site.host, site.grid)
         if isinstance(site.host, ast.FunctionDef):
-            feeding = {name for node in self.sources_of(site.host, [site.grid]) for name in names(node)} - found
+            feeding = {name for node in self.sources_of(site.host, [site.grid]) for name in syntax.names(node)} - found
             for call in self.callers(site.host):
-                for passed in (value for name, value in bind(site.host, call).items() if name in feeding):
+                for passed in (value for name, value in syntax.bind(site.host, call).items() if name in feeding):
                     found |= self.divisors(self.scope(call), passed)
         return found
 
@@ -193,18 +181,19 @@ class KernelModule:
         statement = self.statement(name)
         for outer in (statement, *self.ancestors(statement)):
             if isinstance(outer, ast.FunctionDef):
-                return outer if name.id in parameters(outer) else None
+                return outer if name.id in syntax.parameters(outer) else None
             if not isinstance(outer, ast.stmt):
                 return None
             in_body = outer is not statement or isinstance(outer, ast.While)
-            if in_body and isinstance(outer, ast.For | ast.While) and name.id in stored(outer):
-                counts = isinstance(outer, ast.For) and last_word(outer.target) == name.id
-                return outer if isinstance(outer, ast.For) and counts and stored(outer).count(name.id) == 1 else None
+            if in_body and isinstance(outer, ast.For | ast.While) and name.id in syntax.stored(outer):
+                counts = isinstance(outer, ast.For) and syntax.last_word(outer.target) == name.id
+                stored_once = syntax.stored(outer).count(name.id) == 1
+                return outer if isinstance(outer, ast.For) and counts and stored_once else None
             block = self.block(outer)
             for earlier in reversed(block[: block.index(outer)]):
-                if name.id in stored(earlier):
-                    pairs = assignments(earlier)
-                    return next((value for target, value in pairs if last_word(target) == name.id), None)
+                if name.id in syntax.stored(earlier):
+                    pairs = syntax.assignments(earlier)
+                    return next((value for target, value in pairs if syntax.last_word(target) == name.id), None)
         return None
 
     def resolved(self, node: ast.expr) -> ast.expr:
@@ -222,7 +211,7 @@ def leads_to(call: ast.Call, launch: Launch) -> bool:
 
 def decorator(function: ast.FunctionDef, word: str) -> ast.expr | None:
     """Packages wrap Triton's decorators under names such as `cached_autotune`."""
-    spelt = {item: called(item) or last_word(item) for item in function.decorator_list}
+    spelt = {item: syntax.called(item) or syntax.last_word(item) for item in function.decorator_list}
     return next((item for item, name in spelt.items() if name == word or name.endswith(f"_{word}")), None)
 
 
@@ -234,7 +223,7 @@ def heuristics(kernel: ast.FunctionDef) -> dict[str, ast.expr]:
     """The functions that `@triton.heuristics` computes arguments with."""
     found: dict[str, ast.expr] = {}
     for item in kernel.decorator_list:
-        if isinstance(item, ast.Call) and called(item) == "heuristics":
+        if isinstance(item, ast.Call) and syntax.called(item) == "heuristics":
             for table in [*item.args, *(keyword.value for keyword in item.keywords)]:
                 found |= dict_items(table)
     return found
@@ -244,8 +233,8 @@ def heuristics(kernel: ast.FunctionDef) -> dict[str, ast.expr]:
 def _definitions(scope: ast.AST) -> dict[str, list[ast.AST]]:
     found: dict[str, list[ast.AST]] = {}
     for node in scope.body if isinstance(scope, ast.Module) else ast.walk(scope):
-        for target, value in assignments(node):
-            for variable in stored(target):
+        for target, value in syntax.assignments(node):
+            for variable in syntax.stored(target):
                 found.setdefault(variable, []).append(value)
         if isinstance(node, ast.FunctionDef) and node is not scope:
             found.setdefault(node.name, []).append(node)
@@ -256,5 +245,5 @@ def _is_assigned_once(scope: ast.AST, variable: str) -> bool:
     """Whether one whole assignment is all that ever sets it: no loop, `+=`, unpacking or parameter."""
     if isinstance(scope, ast.FunctionDef) and variable in [item.arg for item in scope.args.args]:
         return False
-    targets = (target for node in ast.walk(scope) for target, _ in assignments(node))
-    return any(is_variable(target, variable) for target in targets) and stored(scope).count(variable) == 1
+    targets = (target for node in ast.walk(scope) for target, _ in syntax.assignments(node))
+    return any(syntax.is_variable(target, variable) for target in targets) and syntax.stored(scope).count(variable) == 1

@@ -5,24 +5,9 @@ import re
 
 import numpy as np
 
+from teco.worker.interpreter import number_formats as formats
 from teco.worker.interpreter.errors import UnsupportedKernel
-from teco.worker.interpreter.number_formats import (
-    FLOATS,
-    SIGNED,
-    Array,
-    Operation,
-    decoder,
-    dtype_of,
-    encoder,
-    identity,
-    is_narrow,
-    rounder,
-    scalar,
-    storage_of,
-    to_float,
-    to_integer,
-    unsigned,
-)
+from teco.worker.interpreter.number_formats import FLOATS, SIGNED, Array, Operation, identity, unsigned
 from teco.worker.interpreter.ops import libdevice
 from teco.worker.interpreter.parsing.nodes import Op
 
@@ -116,16 +101,16 @@ def build_select(op: Op) -> Operation:
 def constant_value(op: Op) -> Array:
     type_, text = op.result.type, op.attributes["value"]
     if text.startswith('dense<"0x'):
-        bits = np.frombuffer(bytes.fromhex(text[9:-2]), storage_of(type_.element))
-        return decoder(type_.element)(bits).reshape((1, *type_.shape))
+        bits = np.frombuffer(bytes.fromhex(text[9:-2]), formats.storage_of(type_.element))
+        return formats.decoder(type_.element)(bits).reshape((1, *type_.shape))
     values = []
     for literal in re.findall(r"[-+\w.]+", text.removeprefix("dense")):
         if literal in ("true", "false"):
             values.append(np.bool_(literal == "true"))
         elif type_.is_float and literal.startswith("0x"):
-            values.append(decoder(type_.element)(scalar(int(literal, 16), f"i{type_.bits}")))
+            values.append(formats.decoder(type_.element)(formats.scalar(int(literal, 16), f"i{type_.bits}")))
         else:
-            values.append(scalar(float(literal) if type_.is_float else int(literal, 0), type_.element))
+            values.append(formats.scalar(float(literal) if type_.is_float else int(literal, 0), type_.element))
     return values[0] if len(values) == 1 else np.array(values).reshape((1, *type_.shape))
 
 
@@ -143,11 +128,11 @@ def _integer_arithmetic(op: Op) -> Operation:
 
 def _float_arithmetic(op: Op) -> Operation:
     operation, element = ROUNDED_FLOAT_OPS[op.name], op.result.type.element
-    if not is_narrow(element):
+    if not formats.is_narrow(element):
         return operation
     if op.name == "math.fma":
-        return lambda a, b, c: to_float(a.astype(np.float64) * b.astype(np.float64) + c, element)
-    narrow = rounder(element)  # float32 has enough spare bits that rounding twice changes nothing
+        return lambda a, b, c: formats.to_float(a.astype(np.float64) * b.astype(np.float64) + c, element)
+    narrow = formats.rounder(element)  # float32 has enough spare bits that rounding twice changes nothing
     return lambda *operands: narrow(operation(*operands))
 
 
@@ -176,7 +161,7 @@ def _clamp(op: Op) -> Operation:
 
 
 def _resize_integer(op: Op) -> Operation:
-    dtype = dtype_of(op.result.type.element)
+    dtype = formats.dtype_of(op.result.type.element)
     if dtype is np.bool_:
         return lambda value: (value & value.dtype.type(1)).astype(dtype)
     read = unsigned if op.name == "arith.extui" else _signed
@@ -185,32 +170,32 @@ def _resize_integer(op: Op) -> Operation:
 
 def _integer_to_float(op: Op) -> Operation:
     read, element = unsigned if op.name == "arith.uitofp" else _signed, op.result.type.element
-    return lambda value: to_float(read(value), element)
+    return lambda value: formats.to_float(read(value), element)
 
 
 def _float_to_integer(op: Op) -> Operation:
     bits, is_signed = op.result.type.bits, op.name == "arith.fptosi"
-    return lambda value: to_integer(value, bits, is_signed)
+    return lambda value: formats.to_integer(value, bits, is_signed)
 
 
 def _resize_float(op: Op) -> Operation:
     source, target = op.operands[0].type.element, op.result.type.element
-    if dtype_of(source) is dtype_of(target) and FLOATS[target].holds(FLOATS[source]):
+    if formats.dtype_of(source) is formats.dtype_of(target) and FLOATS[target].holds(FLOATS[source]):
         return identity
     mode = "rz" if op.attributes.get("rounding") == "rtz" or "toward_zero" in op.keywords else "rn"
-    return lambda value: to_float(value, target, mode)
+    return lambda value: formats.to_float(value, target, mode)
 
 
 def _bitcast(op: Op) -> Operation:
     source, target = op.operands[0].type, op.result.type
     if source.bits != target.bits or source.bits not in SIGNED:
         raise UnsupportedKernel(f"a bitcast from {source.element} to {target.element} is not supported")
-    encode, decode = encoder(source.element), decoder(target.element)
+    encode, decode = formats.encoder(source.element), formats.decoder(target.element)
     return lambda value: decode(encode(value))
 
 
 def _poison(op: Op) -> Operation:
-    value = scalar(0, op.result.type.element)
+    value = formats.scalar(0, op.result.type.element)
     return lambda: value
 
 

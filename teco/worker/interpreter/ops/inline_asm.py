@@ -5,24 +5,9 @@ import re
 import numpy as np
 
 from teco.records.text import one_line
+from teco.worker.interpreter import number_formats as formats
 from teco.worker.interpreter.errors import UnsupportedKernel
-from teco.worker.interpreter.number_formats import (
-    FLOATS,
-    TF32,
-    TO_INTEGER,
-    Array,
-    Operation,
-    decoder,
-    dtype_of,
-    encoder,
-    identity,
-    round_to,
-    scalar,
-    storage_of,
-    to_float,
-    to_integer,
-    unsigned,
-)
+from teco.worker.interpreter.number_formats import FLOATS, TF32, TO_INTEGER, Array, Operation, identity, unsigned
 from teco.worker.interpreter.ops.elementwise import INTEGER_OPS
 from teco.worker.interpreter.ops.libdevice import BASIC_ARITHMETIC, BIT_FUNCTIONS, REAL_FUNCTIONS, permute_bytes
 from teco.worker.interpreter.parsing.nodes import Op, bit_width
@@ -89,15 +74,15 @@ def _conversion(modifiers: list[str], target: str, source: str) -> Operation | N
     if target == "tf32" and mode == "rna":  # ties go away from zero
         return lambda x: np.where(x != x, x, ((x.view(np.int32) + np.int32(0x1000)) & np.int32(-0x2000)).view("f4"))
     if target == "tf32" and mode in TO_INTEGER:
-        return lambda x: round_to(x, TF32, mode)
+        return lambda x: formats.round_to(x, TF32, mode)
     if from_float and mode[:-1] in TO_INTEGER and (result in FLOATS or bit_width(result) > 8):
         whole = TO_INTEGER[mode[:-1]]
         if result in FLOATS:
             return whole
-        return lambda x: to_integer(whole(x), bit_width(result), target.startswith("s"))
+        return lambda x: formats.to_integer(whole(x), bit_width(result), target.startswith("s"))
     if result in FLOATS and mode in TO_INTEGER:
         read = unsigned if source.startswith("u") else identity
-        return lambda x: to_float(read(x), result, mode)
+        return lambda x: formats.to_float(read(x), result, mode)
     return None
 
 
@@ -115,13 +100,13 @@ def _instruction(name: str, modifiers: list[str], types: list[str]) -> Operation
     smallest = 2.0 ** FLOATS[element].min_exponent
     flush = (lambda x: np.where(np.abs(x) < smallest, x * 0, x)) if "ftz" in modifiers else identity
     saturate = REAL_FUNCTIONS["saturate"] if "sat" in modifiers else identity
-    return lambda *values: to_float(
+    return lambda *values: formats.to_float(
         saturate(flush(function(*(flush(value.astype(np.float64)) for value in values)))), element, mode
     )
 
 
 def _reinterpret(source: str, target: str) -> Operation:
-    encode, decode, storage = encoder(source), decoder(target), storage_of(target)
+    encode, decode, storage = formats.encoder(source), formats.decoder(target), formats.storage_of(target)
     return identity if source == target else lambda value: decode(encode(value).astype(storage))
 
 
@@ -132,9 +117,9 @@ def _operand(text: str, element: str, op: Op) -> Operation:
         convert = _reinterpret(op.operands[index].type.element, element)
         return lambda operands: convert(operands[index])
     if text[:2].lower() in ("0f", "0d"):
-        value = decoder(element)(scalar(int(text[2:], 16), f"i{bit_width(element)}"))
+        value = formats.decoder(element)(formats.scalar(int(text[2:], 16), f"i{bit_width(element)}"))
     else:
-        value = scalar(float(text) if element in FLOATS else int(text.rstrip("U"), 0), element)
+        value = formats.scalar(float(text) if element in FLOATS else int(text.rstrip("U"), 0), element)
     return lambda operands: value
 
 
@@ -154,7 +139,7 @@ def build(op: Op) -> Operation:
         raise unsupported
     result = op.result.type.element
     if not statements:
-        return lambda *operands: scalar(0, result)
+        return lambda *operands: formats.scalar(0, result)
     opcode, *registers = re.split(r"[\s,]+", statements[0])
     name, *suffixes = opcode.split(".")
     types = [suffix for suffix in suffixes if _TYPE.fullmatch(suffix)]
@@ -166,8 +151,8 @@ def build(op: Op) -> Operation:
         raise unsupported
     try:
         readers = [_operand(text, _element(types[-1]), op) for text in registers[1:]]
-        function(*(read([scalar(0, value.type.element) for value in op.operands]) for read in readers))
+        function(*(read([formats.scalar(0, value.type.element) for value in op.operands]) for read in readers))
     except (ValueError, IndexError, TypeError):  # a special register, or the wrong number of operands
         raise unsupported from None
-    dtype, write = dtype_of(_element(types[0])), _reinterpret(_element(types[0]), result)
+    dtype, write = formats.dtype_of(_element(types[0])), _reinterpret(_element(types[0]), result)
     return lambda *operands: write(function(*(read(operands) for read in readers)).astype(dtype))
