@@ -10,20 +10,7 @@ from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from teco.api import (
-        Answer,
-        CheckResult,
-        InputError,
-        OptimizeResult,
-        ProfileResult,
-        TecoError,
-        UncheckableError,
-        check,
-        optimize,
-        profile,
-        query,
-        to_json,
-    )
+    from teco.api import *
 
 __all__ = [
     "Answer",

@@ -57,7 +57,7 @@ class CostModelError:
 
     def __str__(self) -> str:
         note = "; this GPU has no data of its own" if self.borrowed else ""
-        return f"median error {self.median - 1:.0%}, and {self.within_2x:.0%} within 2x, on {self.basis}{note}"
+        return f"median error of {self.median - 1:.0%} ({self.within_2x:.0%} are within 2x) on {self.basis}{note}"
 
 
 def calibrated_on(gpu: Gpu) -> str:

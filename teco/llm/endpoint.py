@@ -1,5 +1,3 @@
-"""HTTP to an OpenAI-compatible server: a deadline on every call, and failures without secrets."""
-
 import contextlib
 import json
 import os
@@ -35,7 +33,7 @@ class EndpointError(ModelError):
 
 
 class Endpoint:
-    """The connection to one server. Safe to share between threads."""
+    """HTTP to one server, with a deadline on every call and no secrets in errors. Safe to share between threads."""
 
     def __init__(self, settings: ModelSettings) -> None:
         url = (settings.base_url or os.environ.get("OPENAI_BASE_URL") or DEFAULT_BASE_URL).strip()

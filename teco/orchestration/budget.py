@@ -1,5 +1,3 @@
-"""When a search has to stop. Checking and emitting the result come on top."""
-
 import threading
 import time
 
@@ -12,7 +10,7 @@ INTERRUPTED = "interrupted"  # the one reason to stop that is no limit
 
 
 class Budget:
-    """A run's limits of time, money and tokens, and its Ctrl-C."""
+    """A search's limits of time, money and tokens, and its Ctrl-C. Checking and emitting the result come on top."""
 
     def __init__(self, state: RunState, began: float) -> None:
         self.interrupted = threading.Event()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from teco.dispatch import ORIGINAL
+from teco.dispatch.plan import ORIGINAL
 from teco.orchestration.entry_folders import entry_folder, journals_with
 from teco.orchestration.finishing.file_change import FileChange, pass_own_tests
 from teco.orchestration.run import CompletedRun, Services, reopened_run

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from teco.agents.reflector.agent import reflect_after_run
-from teco.dispatch import DispatchPlan
+from teco.dispatch.plan import DispatchPlan
 from teco.evaluation.evaluator import EvaluationCache, Evaluator
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
@@ -276,7 +276,7 @@ def _require_checkable(verifier: Verifier) -> list[str]:
     if not soundness.verified:
         reasons = [*verifier.skipped_own_calls(), *map(str, soundness.faults)]
         raise UncheckableError(f"no values of the original can be compared here: {'; '.join(reasons)}")
-    return [f"{UNSOUND_NOTE}: {fault}" for fault in soundness.faults]
+    return [f"{UNSOUND_NOTE}, and only its defined values are compared: {fault}" for fault in soundness.faults]
 
 
 def _require_same_work(started: Started, evaluator: Evaluator) -> None:

@@ -1,5 +1,3 @@
-"""A bench's progress: a line for each finished file, and on a terminal what the others are doing."""
-
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -36,7 +34,7 @@ class _FileObserver:
 
 
 class BenchProgress(LiveDisplay):
-    """The BenchObserver that prints to the terminal."""
+    """A bench's progress: a line for each finished file, and on a terminal what the others are doing."""
 
     def __init__(
         self, console: Console, *, verbose: bool = False, on_stop: Callable[[], object] = lambda: None

@@ -3,7 +3,9 @@
 import ast
 import math
 
-from teco.dispatch import Finalist, emit_module, plan_dispatch
+from teco.dispatch.codegen.emit import emit_module
+from teco.dispatch.plan import Finalist
+from teco.dispatch.regimes import plan_dispatch
 from teco.records.calls import Argument, Call, TensorMeta
 from teco.records.domain import Domain
 from teco.records.timing import Duration

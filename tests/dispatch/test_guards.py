@@ -1,6 +1,6 @@
 import pytest
 
-from teco.dispatch import ORIGINAL
+from teco.dispatch.plan import ORIGINAL
 from teco.records.calls import Argument
 from teco.records.domain import Domain, SizeRule
 from tests.dispatch.builders import SMALL, call, finalist, matrix, plan_for, tensor, workload

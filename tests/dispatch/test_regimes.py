@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from teco.dispatch import ORIGINAL, BoundarySample, DispatchPlan, plan_dispatch
+from teco.dispatch.plan import ORIGINAL, BoundarySample, DispatchPlan
+from teco.dispatch.regimes import plan_dispatch
 from teco.records import codec
 from teco.records.domain import Domain, SizeRule
 from teco.records.timing import Duration, MixedTimingError

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from teco.dispatch import Finalist, plan_dispatch
+from teco.dispatch.plan import Finalist
+from teco.dispatch.regimes import plan_dispatch
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.timing.confirmation import confirm_gains
 from teco.evaluation.verification.sizing import total_elements

@@ -1,5 +1,3 @@
-"""The learner's task for the model. Each hypothesis must quote its passage, and use API that exists."""
-
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -39,7 +37,7 @@ class _Guesses(BaseModel):
 
 
 class StudyTask(ListTask):
-    """Asks the model for hypotheses from a few passages."""
+    """Asks the model for hypotheses from a few passages. Each must quote its passage, and use API that exists."""
 
     prose_form = 'JSON: [{"text": "", "passage": 1, "quote": "", "factor": "", "family": "", "tags": []}]'
 

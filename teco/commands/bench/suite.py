@@ -1,5 +1,3 @@
-"""The bench runner. It can be stopped at any moment, and resumed."""
-
 import contextlib
 import json
 import os
@@ -50,7 +48,7 @@ class BenchObserver(Protocol):
 
 
 class Bench:
-    """Optimises many kernel files in parallel, with one knowledge store and one worker pool."""
+    """Optimises many kernel files in parallel, with one store and one pool. It can be stopped and resumed."""
 
     def __init__(
         self,

@@ -1,5 +1,3 @@
-"""A local cache inside the store's folder. Git ignores it, and deleting it loses no lesson or hypothesis."""
-
 import contextlib
 import hashlib
 from collections.abc import Iterable
@@ -10,7 +8,7 @@ from teco.records.files import write_atomically
 
 
 class LocalCache:
-    """One folder of texts by key."""
+    """A folder of texts by key, inside the store. Git ignores it, and deleting it loses no lesson or hypothesis."""
 
     def __init__(self, store: Path, name: str) -> None:
         self._folder = store / "cache" / name

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from teco.dispatch import DispatchPlan, emit_module, render_test
+from teco.dispatch.codegen.emit import emit_module
+from teco.dispatch.codegen.emitted_tests import render_test
 from teco.dispatch.codegen.patch import applied, patched_text, unified_diff
+from teco.dispatch.plan import DispatchPlan
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.project_tests import run_own_tests
 from teco.records.errors import InputError

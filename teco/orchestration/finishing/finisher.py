@@ -3,7 +3,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from teco.dispatch import ORIGINAL, BoundarySample, DispatchPlan, Finalist, emit_module, plan_dispatch
+from teco.dispatch.codegen.emit import emit_module
+from teco.dispatch.plan import ORIGINAL, BoundarySample, DispatchPlan, Finalist
+from teco.dispatch.regimes import plan_dispatch
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.timing.between_cases import call_between, cases_around
 from teco.evaluation.timing.confirmation import Confirmation, confirm_gains

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from teco.dispatch import ORIGINAL
+from teco.dispatch.plan import ORIGINAL
 from teco.evaluation.evaluator import Evaluator
 from teco.hardware.cost import model_error
 from teco.orchestration.budget import Budget

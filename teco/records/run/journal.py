@@ -18,7 +18,7 @@ from teco.records.workload import Workload
 
 JOURNAL_VERSION = 1
 JOURNAL_SUFFIX = ".journal.jsonl"
-UNSOUND_NOTE = "the original is unsound, and only its defined values are compared"  # reports look for it
+UNSOUND_NOTE = "the original is unsound"  # reports look for it
 
 Times = tuple[Duration | None, ...]  # by case; None where it faulted, or outside its domain
 

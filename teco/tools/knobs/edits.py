@@ -1,5 +1,3 @@
-"""Changes to a source that leave every other byte of it alone, comments and line ends included."""
-
 import ast
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +21,7 @@ class _Splice:
 
 
 class SourceEditor:
-    """Collects edits, addressed by nodes of `parse(source)`, and makes them all at once."""
+    """Collects edits, addressed by nodes of `parse(source)`, and makes them at once. All other bytes stay."""
 
     def __init__(self, source: str) -> None:
         self._prefix = _BOM if source.startswith(_BOM) else ""

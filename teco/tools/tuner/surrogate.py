@@ -1,5 +1,3 @@
-"""A Gaussian process over the logarithm of a config's time: the prior, corrected by the trials so far."""
-
 import math
 from dataclasses import dataclass
 
@@ -24,7 +22,7 @@ class Points:
 
 
 class Surrogate:
-    """The predicted time of each of a fixed set of configs, with its uncertainty."""
+    """A Gaussian process over the logarithms of some configs' times: the prior, corrected by the trials so far."""
 
     def __init__(self, seen: Points, log_times: Array, candidates: Points) -> None:
         self._candidates, self.best = candidates, float(log_times.min())

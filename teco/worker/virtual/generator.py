@@ -1,12 +1,10 @@
-"""The default CUDA generator, from which kernels that draw random numbers take their Philox seed and offset."""
-
 import torch
 
 from teco.worker.tracing.operators import unwatched
 
 
 class PhiloxGenerator(torch.Generator):  # type: ignore[misc]
-    """A CPU generator with the seed and offset methods of a CUDA one."""
+    """The default CUDA generator, where kernels take their Philox seed and offset. To torch it is a CPU generator."""
 
     _offset = 0
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from teco.dispatch import ORIGINAL, DispatchPlan, emit_module
+from teco.dispatch.codegen.emit import emit_module
+from teco.dispatch.plan import ORIGINAL, DispatchPlan
 from teco.records.calls import Argument
 from teco.records.errors import InputError
 from tests.dispatch.builders import (

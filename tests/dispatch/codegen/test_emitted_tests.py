@@ -1,6 +1,8 @@
 from dataclasses import replace
 
-from teco.dispatch import DispatchPlan, emit_module, render_test
+from teco.dispatch.codegen.emit import emit_module
+from teco.dispatch.codegen.emitted_tests import render_test
+from teco.dispatch.plan import DispatchPlan
 from teco.records.workload import Case
 from tests.dispatch.builders import (
     A100,

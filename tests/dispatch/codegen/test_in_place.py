@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from teco.dispatch import emit_module
+from teco.dispatch.codegen.emit import emit_module
 from teco.records.calls import Argument
 from tests.dispatch.builders import A100, call, emit_winner, finalist, plan_for, tensor, workload
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from teco.dispatch import emit_module
+from teco.dispatch.codegen.emit import emit_module
 from tests.dispatch.builders import (
     A100,
     BASE_TWO,

@@ -2,7 +2,8 @@ import subprocess
 
 import pytest
 
-from teco.dispatch import DispatchPlan, render_patch
+from teco.dispatch.codegen.patch import render_patch
+from teco.dispatch.plan import DispatchPlan
 from teco.records.errors import InputError
 from tests.dispatch.builders import A100, finalist, matrix, plan_for, workload
 
