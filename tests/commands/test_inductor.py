@@ -130,7 +130,7 @@ def test_the_command_lists_and_refuses_without_harm(tmp_path):
     (mine := tmp_path / "triton_poi_fused_scatter_0_spec.py").write_text("mine")
     listed = teco_json("inductor", ".", cwd=tmp_path)
     assert [(item["sizes"], item["launches"]) for item in listed["kernels"]] == [("x=8192", 1)]
-    assert "cut.py is cut short" in listed["notes"][0]
+    assert "cut.py is truncated" in listed["notes"][0]
     assert "pointwise" in teco("inductor", ".", cwd=tmp_path).stdout
     for arguments, words in [((".", "1"), "exists"), ((".", "2"), "none of the 1"), ((mine,), "no Triton kernel")]:
         assert words in teco_json("inductor", *arguments, cwd=tmp_path, exit_code=2)["error"]
