@@ -7,6 +7,7 @@ import typer
 
 from teco.cli.options import GpuOption, JsonOption, PythonOption
 from teco.cli.output import VERDICT_EXIT_CODES, console, print_result
+from teco.records.text import printable
 
 if TYPE_CHECKING:
     from teco.records.results.capture import GeneratedWorkload
@@ -73,7 +74,7 @@ def inductor(
 
 def _status(text: str) -> None:
     """Plain lines: a live display would take the terminal from the user's command."""
-    console(stderr=True).print(f"teco: {text}", soft_wrap=True)
+    console(stderr=True).print(f"teco: {printable(text)}", soft_wrap=True)
 
 
 def _show(result: "GeneratedWorkload", as_json: bool) -> NoReturn:

@@ -8,7 +8,7 @@ import typer
 from teco.cli.options import JsonOption, KnowledgeOption, open_store
 from teco.cli.output import console, print_json, print_skipped
 from teco.records.errors import InputError
-from teco.records.text import one_line
+from teco.records.text import one_line, printable
 
 if TYPE_CHECKING:
     from teco.knowledge.retrieval.query import Answer
@@ -45,7 +45,7 @@ def query(
     if as_json:
         print_json(answer)
         for note in answer.notes:
-            print(note, file=sys.stderr)
+            print(printable(note), file=sys.stderr)
     else:
         _show(answer, str(store.path))
 
@@ -92,4 +92,4 @@ def _show(answer: "Answer", store: str) -> None:
     for idea in answer.starter:
         out.print(f"  {idea.family}: {idea.text.partition('. ')[0]}.", soft_wrap=True)
     if answer.notes:
-        out.print("\n" + "\n".join(answer.notes), soft_wrap=True)
+        out.print(printable("\n" + "\n".join(answer.notes)), soft_wrap=True)

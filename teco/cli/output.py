@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from teco.records.text import printable
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -34,4 +36,4 @@ def print_result(result: _Result, show: Callable[["Console", _Result], None], *,
 
 def print_skipped(store_files: Iterable[object]) -> None:
     for file in store_files:
-        print(f"Skipped {file}", file=sys.stderr)
+        print(printable(f"Skipped {file}"), file=sys.stderr)

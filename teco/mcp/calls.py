@@ -20,12 +20,27 @@ from teco.records.errors import TecoError
 from teco.records.results import strict_json
 from teco.records.run import journal
 from teco.records.run.state import RunState
-from teco.records.text import one_line
+from teco.records.text import one_line, visible
 
 if TYPE_CHECKING:
     from teco.mcp.session import McpSession
 
 _HEARTBEAT_SECONDS = 10  # clients give up on a call that stays silent
+
+
+def reply_text(result: Any) -> str:
+    """A client shows it in a terminal, and may copy it into a file."""
+    if isinstance(result, str):
+        return visible(result)
+    return json.dumps(_all_visible(strict_json(result)), ensure_ascii=False)
+
+
+def _all_visible(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {visible(key): _all_visible(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [*map(_all_visible, data)]
+    return visible(data) if isinstance(data, str) else data
 
 
 class ProgressReporter:
@@ -71,7 +86,7 @@ class SessionHolder:
             try:
                 return work(self._session.result(), reporter)
             except (TecoError, OSError) as error:
-                return ToolError(str(error))  # raised here, it would be wrapped in an ExceptionGroup
+                return ToolError(visible(str(error)))  # raised here, it would be wrapped in an ExceptionGroup
 
         async def keep_alive() -> None:
             while True:
@@ -87,7 +102,7 @@ class SessionHolder:
             reporter.is_heard = False
         if isinstance(result, ToolError):
             raise result
-        return result if isinstance(result, str) else json.dumps(strict_json(result), ensure_ascii=False)
+        return reply_text(result)
 
     def close(self) -> None:
         if self._session.done() and not self._session.exception():

@@ -1,13 +1,22 @@
-"""Makes untrusted text safe to print in a terminal."""
+"""Makes untrusted text safe for a terminal, a report or a source file."""
 
 import re
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_HIDDEN = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff"  # control characters, and halves of surrogate pairs
+    r"\u061c\u200e\u200f\u2028-\u202e\u2066-\u206f"  # marks that break or reorder a line
+    r"\u200b\u2060-\u2064\ufeff\U000e0000-\U000e007f]"  # characters of no width
+)
 
 
 def printable(text: str) -> str:
-    """The text without escape codes or other control characters, but for tabs and newlines."""
-    return _CONTROL.sub("", text)
+    """The text without control, bidirectional or invisible characters, but for tabs and newlines."""
+    return _HIDDEN.sub("", text)
+
+
+def visible(text: str) -> str:
+    """The text with those characters written as escape sequences, for a reviewer."""
+    return _HIDDEN.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, limit: int = 200) -> str:

@@ -5,15 +5,19 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from teco.records.results.bench import BenchResult
-from teco.records.text import counted, one_line
+from teco.records.text import counted, one_line, visible
 from teco.report import summary
-from teco.report.escaping import visible
 from teco.report.report_data import ReportData
 
 MOST_CHARACTERS = 60_000  # GitHub takes 65,536
 _MOST_ITEMS, _MOST_ROWS, _LONGEST_ITEM, _LONGEST_CELL = 15, 200, 600, 120
 _LONGEST_REASON = 2_000
 _PLAIN_WORD = re.compile(r"""[("']*(\$?\d+([.,]\d+)*x?|[^\W_]+([-'][^\W_]+)*|`[\w.]+`)[)"',.;:%]*""")
+
+
+def is_summary(text: str) -> bool:
+    """Whether TECO wrote it, judging by its heading and its footer."""
+    return text.startswith("### ") and text.rstrip().rpartition("\n")[2].startswith(("TECO run `", "TECO bench: "))
 
 
 def run_markdown(dossier: ReportData) -> str:

@@ -29,4 +29,4 @@ def _cells(run: ListedRun) -> tuple[str, ...]:
     }
     speedup = "unfinished" if run.speedup is None else f"{run.speedup:.2f}x {run.timing}"
     words = ", ".join(mark for mark, holds in marks.items() if holds)
-    return run.run_id, speedup, one_line(run.gpu, 40), one_line(run.target, 40), words
+    return one_line(run.run_id), speedup, one_line(run.gpu, 40), one_line(run.target, 40), words

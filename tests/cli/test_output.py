@@ -19,7 +19,7 @@ def test_an_infinite_argument_is_still_json(capsys):
 
 
 def test_a_models_words_stay_text_and_an_unknown_price_is_said():
-    cases = (OptimizedCase("n=1", 2.0, 1.0, "[/b]\x1b[2Jx"),)
+    cases = (OptimizedCase("n=1", 2.0, 1.0, "[/b]\x1b[2J\u202ex"),)
     usage = Usage(10, 0, 5, dollars=None)
     result = OptimizeResult("r", "estimated", 2.0, "m.py", cases, "a100", "j", "t", model="m", usage=usage)
     shown = io.StringIO()

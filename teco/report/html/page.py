@@ -14,9 +14,8 @@ import jinja2
 from markupsafe import Markup
 
 from teco.records.results.bench import BenchEntry, BenchResult
-from teco.records.text import counted
+from teco.records.text import counted, visible
 from teco.report import summary
-from teco.report.escaping import visible
 from teco.report.html import charts, tree
 from teco.report.html.plot import Plot
 from teco.report.report_data import ReportData
