@@ -1,10 +1,13 @@
 """The typer application: registers the commands, and turns errors into one message and an exit code."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import itertools
 import json
+import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
@@ -14,8 +17,9 @@ import typer
 from teco.cli import bench, capture, check_and_profile, knowledge, learning, mcp_and_doctor, notebook, optimize, report
 from teco.cli.config import project_defaults
 from teco.cli.options import TakesCommand
-from teco.records.errors import TecoError
+from teco.records.errors import Interrupted, TecoError
 from teco.records.text import printable
+from teco.workload.recorded import processes
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "optimize": optimize.optimize,
@@ -55,7 +59,12 @@ def _with_flags_expanded(command: Callable[..., None]) -> Callable[..., None]:
     def expanded(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-        command(**values)
+        try:
+            command(**values)
+        except KeyboardInterrupt:  # typer would exit without a word, or any JSON
+            raise Interrupted("interrupted") from None
+        finally:
+            sys.stdout.flush()  # so that a full disk is an error of the command
 
     vars(expanded)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
     return expanded
@@ -101,12 +110,41 @@ def main() -> None:
     match sys.argv[1:]:
         case [name, flag] if name in _COMMANDS and flag in _HELP:
             _show_help(name)
+    _on_ctrl_c(_interrupt)
     try:
         app()
+    except SystemExit as leaving:
+        # typer has printed a usage error. Its versions keep that class in different places, but all have this method.
+        if describe := getattr(leaving.__context__, "format_message", None):
+            _write(1, _error_json(describe(), 2))
+        raise
     except TecoError as error:
         _fail(str(error), error.exit_code)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    finally:
+        _on_ctrl_c(lambda *_: processes.leave())  # Python may yet wait for threads
+
+
+def _on_ctrl_c(handler: Callable[..., None]) -> None:
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as in a shell's background job
+        signal.signal(signal.SIGINT, handler)
+
+
+def _interrupt(*_: object) -> NoReturn:
+    """The first Ctrl-C is the command's to handle."""
+    _on_ctrl_c(_leave_at_once)
+    raise KeyboardInterrupt
+
+
+def _leave_at_once(*_: object) -> NoReturn:
+    """Unwinding would wait for threads and jobs. Nothing is lost that is in a journal."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    message = "interrupted. A search that had begun can go on with --resume"
+    show_cursor = "\x1b[?25h\n" * os.isatty(2)  # a live display hides it
+    _write(2, f"{show_cursor}teco: {message}\n")
+    _write(1, _error_json(message, Interrupted.exit_code))
+    processes.leave()
 
 
 def _show_help(name: str) -> NoReturn:
@@ -119,6 +157,18 @@ def _show_help(name: str) -> NoReturn:
 
 def _fail(message: str, exit_code: int) -> NoReturn:
     print(f"teco: {printable(message)}", file=sys.stderr)
-    if "--json" in itertools.takewhile(lambda word: word != "--", sys.argv):
-        print(json.dumps({"error": message, "exit_code": exit_code}))
+    _write(1, _error_json(message, exit_code))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # on a full disk, Python would fail to flush it again
     sys.exit(exit_code)
+
+
+def _error_json(message: str, exit_code: int) -> str:
+    """Empty without --json."""
+    wanted = "--json" in itertools.takewhile(lambda word: word != "--", sys.argv)
+    return json.dumps({"error": printable(message), "exit_code": exit_code}) + "\n" if wanted else ""
+
+
+def _write(descriptor: int, text: str) -> None:
+    """Unbuffered, since a signal may arrive in the middle of a print."""
+    with contextlib.suppress(OSError):
+        os.write(descriptor, text.encode())

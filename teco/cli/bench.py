@@ -1,7 +1,6 @@
 """The `teco bench` command."""
 
 import shlex
-import signal
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -67,7 +66,7 @@ def bench(
     store = options.open_store(knowledge)
     with (
         open_pool(settings.python, cluster) as pool,
-        BenchProgress(console(stderr=True), verbose=verbose, on_stop=_exit_on_next_interrupt) as progress,
+        BenchProgress(console(stderr=True), verbose=verbose) as progress,
     ):
         result = Bench(paths, settings, folder, store, pool, progress).run(jobs=jobs, retry_failed=retry_failed)
     print_result(result, show_bench, as_json=as_json)
@@ -76,8 +75,3 @@ def bench(
         console(stderr=True).print(printable(advice), soft_wrap=True)
         raise typer.Exit(Interrupted.exit_code)
     raise typer.Exit(int(result.failed == len(result.entries)))
-
-
-def _exit_on_next_interrupt() -> None:
-    """Python would wait for its threads. Being killed loses nothing that is in a journal."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)

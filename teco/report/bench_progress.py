@@ -36,10 +36,8 @@ class _FileObserver:
 class BenchProgress(LiveDisplay):
     """A bench's progress: a line for each finished file, and on a terminal what the others are doing."""
 
-    def __init__(
-        self, console: Console, *, verbose: bool = False, on_stop: Callable[[], object] = lambda: None
-    ) -> None:
-        self._verbose, self._on_stop = verbose, on_stop
+    def __init__(self, console: Console, *, verbose: bool = False) -> None:
+        self._verbose = verbose
         self._running: dict[str, _FileObserver] = {}
         self._summary = "starting the worker"
         super().__init__(console)
@@ -72,7 +70,6 @@ class BenchProgress(LiveDisplay):
 
     def stopping(self) -> None:
         self._live.stop()
-        self._on_stop()
         if self._running:
             self.note("stopping: waiting for model calls in progress (Ctrl-C again exits now)")
 

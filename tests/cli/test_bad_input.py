@@ -57,8 +57,18 @@ def test_a_wrong_key_is_found_before_the_search(tmp_path):
     assert "sk-wrong" not in done.stderr
 
 
-def test_an_error_under_json_is_a_json_document(tmp_path):
-    assert "missing.py" in teco_json("check", "missing.py", cwd=tmp_path, exit_code=2)["error"]
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["check", "missing.py"], "missing.py"),
+        (["check", "--no-such-flag"], "--no-such-flag"),
+        (["confirm"], "Missing argument"),
+        (["runs", "--limit", "many"], "--limit"),
+    ],
+)
+def test_an_error_under_json_is_a_json_document(arguments, words, tmp_path):
+    document = teco_json(*arguments, cwd=tmp_path, exit_code=2)
+    assert words in document["error"] and document["exit_code"] == 2
 
 
 def test_a_flag_beats_a_variable_which_beats_the_project_file(tmp_path):

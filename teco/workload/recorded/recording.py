@@ -19,6 +19,7 @@ from teco.records.errors import InputError, TecoError
 from teco.records.files import read_tail
 from teco.records.jobs.recording import LOG_FILE, PLAN_FILE, LogEntry, RecordedCall, RecordingPlan
 from teco.records.text import gist, one_line
+from teco.workload.recorded.processes import process_tree
 
 _WORKER = Path(__file__).resolve().parents[2] / "worker"
 _OUTPUT_FILE = "output.log"
@@ -147,7 +148,7 @@ def record(
             recording.stopped = True
             with contextlib.suppress(KeyboardInterrupt):
                 if not _ends_within(process, 1.0):
-                    print("teco: waiting for the command to end; Ctrl-C again stops it", file=sys.stderr)
+                    print("teco: waiting for the command to end; Ctrl-C again stops it, and leaves", file=sys.stderr)
                     process.wait()
         finally:
             _stop(process)
@@ -196,18 +197,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     """Signals each descendant too: a shell passes no signal on, and their process group is ours, for the terminal."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         if process.poll() is None:
-            for pid in _process_tree(process.pid):
+            for pid in process_tree(process.pid):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, number)
             _ends_within(process, _GRACE_SECONDS)
-
-
-def _process_tree(root: int) -> list[int]:
-    parents = {}
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            parents[int(entry.name)] = int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])
-    tree = [root]
-    for member in tree:
-        tree += [pid for pid, parent in parents.items() if parent == member]
-    return tree
