@@ -16,11 +16,12 @@ from teco.records.results.bench import BENCH_FILE, BenchEntry, read_bench
 from teco.records.results.report import ListedRun, ReportFormat, ReportResult, RunList
 from teco.records.run.journal import JOURNAL_SUFFIX
 from teco.report.html import bench_page, run_page
-from teco.report.markdown import bench_markdown, run_markdown
+from teco.report.markdown import bench_markdown, is_summary, run_markdown
 from teco.report.report_data import ReportData
 from teco.report.summary import ranked, summarise_run
 
 MOST_BENCH_RUNS = 300  # whose journals are read
+_ENOUGH_TO_TELL = 200_000  # characters: more than any summary has
 _FORMATS: dict[str, ReportFormat] = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
 
 
@@ -124,8 +125,18 @@ def _lessons(store: KnowledgeStore) -> dict[str, Lesson]:
 def _save(text: str, path: Path) -> str:
     path = path.expanduser().absolute()
     try:
+        if path.exists() and not _may_replace(path):
+            raise InputError(f"{path} exists and is no report of TECO's; name another file with --out, or delete it")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, text.encode(), durable=False)
     except OSError as error:
         raise InputError(f"cannot write {path}: {(error.strerror or '').lower()}; name a file with --out") from None
     return str(path)
+
+
+def _may_replace(path: Path) -> bool:
+    if not path.is_file():
+        return path.is_dir()  # the write then fails, and says why
+    with path.open(encoding="utf-8", errors="replace") as file:
+        start = file.read(_ENOUGH_TO_TELL)
+    return not start or is_summary(start) or (start.startswith("<!doctype html>") and " - TECO</title>" in start)

@@ -55,6 +55,18 @@ def test_a_page_goes_beside_its_source_even_after_a_move(store, tmp_path):
     assert write_report(str(moved / "won"), store).path == str(moved / "won" / "report.html")
 
 
+@pytest.mark.parametrize("name", ["README.md", "index.html"])
+def test_out_replaces_a_report_and_nothing_else(store, tmp_path, name):
+    out = tmp_path / name
+    for run in ("killed", "done", str(save_bench(tmp_path / "bench")), "done"):
+        write_report(run, store, out)
+    assert "2.00x" in out.read_text()
+    out.write_text("### My notes on TECO\n")
+    with pytest.raises(InputError, match="is no report"):
+        write_report("done", store, out)
+    assert out.read_text() == "### My notes on TECO\n"
+
+
 def test_an_empty_store_has_no_runs_and_stays_empty(tmp_path):
     assert "No runs" in teco("runs", *STORE, cwd=tmp_path).stdout
     assert "no run 'latest'" in teco_json("report", *STORE, cwd=tmp_path, exit_code=2)["error"]

@@ -118,7 +118,7 @@ def test_what_qualifies_the_gain_is_among_the_limits(summary):
     started, *rest = with_result(events(), stopped="the time is up")
     started = replace(started, workload=replace(started.workload, entries=("softmax", "logsumexp")))
     resumed = journal.Resumed(replace(started.settings, allow_lower_precision=True))
-    text = summary([started, journal.Noted("the original is unsound, and more"), *rest, resumed])
+    text = summary([started, journal.Noted(f"{journal.UNSOUND_NOTE}: a race"), *rest, resumed])
     limits = text.partition("**Limits**")[2].partition("**Not checked**")[0]
     for expected in ("the time is up", "logsumexp", "Lower precision", "unsound", "did not finish again"):
         assert expected in limits

@@ -63,7 +63,8 @@ class RecordedWorkload:
         """Saves the spec in a folder of its own, named by its contents. An earlier one is never replaced."""
         digest = hashlib.sha256(self.spec.source.encode()).hexdigest()[:8]
         path = under / f"recorded-{digest}" / spec_beside(file).name
-        if path.is_file() and path.read_bytes() != self.spec.source.encode():
+        own = {path: self.spec.source.encode(), path.with_suffix(SIDE_SUFFIX): self.spec.side_file}
+        if any(each.is_file() and each.read_bytes() != contents for each, contents in own.items()):
             path = free_name(path.parent) / path.name
         return save_spec(self.spec, path)
 
