@@ -17,7 +17,6 @@ from teco.knowledge.store import KnowledgeStore
 from teco.orchestration import optimize as runs
 from teco.orchestration.context import SilentObserver
 from teco.orchestration.entry_points import with_every_entry
-from teco.orchestration.finishing.file_change import apply_result
 from teco.records.errors import InputError, TecoError, UncheckableError
 from teco.records.results import CheckResult, OptimizeResult, ProfileResult
 from teco.records.results import strict_json as to_json
@@ -90,9 +89,8 @@ def optimize(
     command, python = _words(command, spec), os.fspath(python) if python else None
     settings = settings_from_flags(locals())
     with open_pool(settings.python, cluster) if cluster else contextlib.nullcontext() as pool:
-        around = with_every_entry(runs.Services(_store(knowledge), _StatusOnly(on_status), pool))
-        result = runs.optimize(Path(file), settings, around, out=_path(out))
-    return apply_result(result) if apply else result
+        around = with_every_entry(runs.Services(_store(knowledge), _StatusOnly(on_status), pool, applies=apply))
+        return runs.optimize(Path(file), settings, around, out=_path(out))
 
 
 def check(

@@ -50,19 +50,17 @@ def optimize(
     from teco.commands.settings import settings_from_flags
     from teco.orchestration import optimize as runs
     from teco.orchestration.entry_points import with_every_entry
-    from teco.orchestration.finishing.file_change import apply_result
 
     given = {**vars(flags), "spec": spec, "target": target, "command": command}
 
     def run(around: "Services") -> "OptimizeResult":
         whole = around if replay else dataclasses.replace(with_every_entry(around), may_write_spec=True)
+        whole = dataclasses.replace(whole, applies=apply)
         if resume:
-            result = runs.resume(resume, lambda earlier: settings_from_flags(given, earlier), whole, file=file)
-        elif file:
-            result = runs.optimize(file, settings_from_flags(given), whole, out=out, replay=replay)
-        else:
-            raise InputError("name a kernel file, or a run with --resume")
-        return apply_result(result) if apply else result
+            return runs.resume(resume, lambda earlier: settings_from_flags(given, earlier), whole, file=file)
+        if file:
+            return runs.optimize(file, settings_from_flags(given), whole, out=out, replay=replay)
+        raise InputError("name a kernel file, or a run with --resume")
 
     _run_and_show(run, knowledge, flags.python, cluster, verbose=verbose, as_json=as_json)
 

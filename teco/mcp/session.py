@@ -18,8 +18,8 @@ from teco.orchestration.context import Observer
 from teco.orchestration.experience import find_journal
 from teco.orchestration.model_connection import ModelConnection
 from teco.orchestration.planners import Proposal, built_in_proposal
-from teco.orchestration.run import Run, Services, new_run, reopened_run
-from teco.records.errors import InputError
+from teco.orchestration.run import Run, Services, guarding_journal, new_run, reopened_run
+from teco.records.errors import DiskFullError, InputError
 from teco.records.results import CheckResult, OptimizeResult, ProfileResult
 from teco.records.results.mcp import BaselineCase, Candidate, Inspection
 from teco.records.run.journal import RunSettings, Step, read_journal
@@ -63,7 +63,8 @@ class McpSession:
                 lambda services: new_run(file, settings, services, None, connection, under=under), observer
             )
             run.context.note("the candidates that are marked as a model's came from an agent outside TECO")
-            run.search.run(run.known)
+            with self._guarding(run):
+                run.search.run(run.known)
             return _inspection(run)
 
     def submit(
@@ -139,11 +140,24 @@ class McpSession:
     def _using_run(self, run_id: str, observer: Observer) -> Iterator[Run]:
         with self._lock:
             run_id = run_id if run_id in self._open else self.store.find_run(run_id).run_id
+            basis = self._open[run_id].run.context.basis if run_id in self._open else None
+            if basis and basis.edited_files():  # its evaluator remembers the original as it was
+                self._open.pop(run_id).resources.close()
             if run_id not in self._open:
                 self._keep_open(lambda services: reopened_run(run_id, _without_a_model, services), observer)
             self._open[run_id] = latest = self._open.pop(run_id)
             latest.run.context.observer = observer
-            yield latest.run
+            with self._guarding(latest.run):
+                yield latest.run
+
+    @contextlib.contextmanager
+    def _guarding(self, run: Run) -> Iterator[None]:
+        try:
+            with guarding_journal(run.context.path):
+                yield
+        except DiskFullError:  # its evaluator may remember the failed writes as faults
+            self._open.pop(run.context.started.run_id).resources.close()
+            raise
 
     def _keep_open(self, opening: Callable[[Services], AbstractContextManager[Run]], observer: Observer) -> Run:
         with contextlib.ExitStack() as resources:

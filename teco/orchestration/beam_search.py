@@ -15,12 +15,13 @@ from teco.evaluation.evaluator import Evaluator
 from teco.orchestration import policy
 from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
-from teco.orchestration.planners import Proposal, built_in_proposal, model_proposal
+from teco.orchestration.planners import Proposal, built_in_proposal, model_proposal, repair_steps
 from teco.records.errors import ModelError
 from teco.records.profile import CaseProfile, Finding
-from teco.records.run.journal import Leader, Planned, Step, Times, Tried, Tuned, Written
+from teco.records.run.journal import Leader, Planned, Rejected, Step, Times, Tried, Tuned, Written
 from teco.records.run.state import Node
-from teco.records.verdict import Verdict
+from teco.records.text import one_line
+from teco.records.verdict import Tier, Verdict
 from teco.tools.diagnosis import diagnose
 from teco.tools.ncu import CaseCounters, Ncu
 from teco.tools.tuner import tune
@@ -45,29 +46,60 @@ class BeamSearch:
         context, beam = self.context, policy.Beam()
         try:
             for iteration in range(context.settings.iterations + 1):
-                if iteration not in context.iterations:
+                if iteration not in context.iterations or (self.agent and iteration in context.missed_iterations):
                     if reason := self.budget.stop_reason() or self._at_roofline():
                         return reason
-                    steps = self._propose(iteration, beam, known)
-                    if iteration and not steps:
+                    self._propose(iteration, beam, known)
+                    if iteration not in context.iterations:  # nothing new
                         break
-                self._in_parallel(self._write_verify_tune, [node for node in context.nodes.values() if node.unfinished])
+                nodes = [node for node in context.nodes.values() if node.unfinished]
+                self._in_parallel(self._write_verify_tune, nodes)
+                while repairs := self._verify_fastest_in_full():
+                    self._in_parallel(self._write_verify_tune, repairs)
                 beam = policy.prune(context)
         except KeyboardInterrupt:
             self.interrupt()
         return self.budget.stop_reason() or (self.budget.spent_reason() if self.agent else None)
 
     def _write_verify_tune(self, node: Node) -> None:
-        if node.written is None and not self.budget.stop_reason() and (draft := self._write(node)):
+        if node.unwritten and not self.budget.stop_reason() and (draft := self._write(node)):
             verdict = draft.verdict or (None if draft.source is None else self._verify(draft.source))
-            self.context.record(Written(node.id, draft.source, verdict, draft.setbacks))
+            self.context.record(Written(node.id, draft.source, verdict, draft.setbacks, draft.cut_short is not None))
         if node.passed:
             self._tune(node)
 
+    def _verify_fastest_in_full(self) -> list[Node]:
+        """Returns new nodes that repair the model's failures. Finishing would check the same code, so few cost more."""
+        context, passed = self.context, set[str]()
+        while self.agent and not (self.budget.stop_reason() or self.budget.spent_reason()):
+            if repairs := repair_steps(context):
+                return [node for when, steps in repairs.items() for node in self._record_plan(when, [Proposal(steps)])]
+            fastest = [each for each in policy.fastest_leaders(context) if each[0].step.strategy.origin == "model"]
+            if not (unchecked := [(node, leader) for node, leader in fastest if leader.source not in passed]):
+                break
+            node, leader = unchecked[0]
+            context.observer.status(f"checking {node.id} in full")
+            if (verdict := self.evaluator.verify(leader.source, "full")).status == "pass":
+                passed.add(leader.source)
+            else:
+                context.record(Rejected(node.id, leader.config, verdict.faults))
+        return []
+
+    def verify_again(self) -> None:
+        """Rejects the leaders of a reopened run that no longer pass. It is free while their verdicts stand."""
+        context = self.context
+        winners = {each.leader.source for each in context.finished.chosen} if context.finished else set()
+        for node, leader in context.leaders():
+            tier: Tier = "full" if leader.source in winners else "quick"
+            if (verdict := self.evaluator.verify(leader.source, tier)).status != "pass":
+                fault = one_line(str(next(iter(verdict.faults), "no values could be compared")), 300)
+                name = one_line(node.step.strategy.name, 40)
+                context.note(f"{node.id} ({name}) no longer passes the checks, and is rejected: {fault}")
+                context.record(Rejected(node.id, leader.config, verdict.faults, passed_before=True))
+
     def take(self, proposal: Proposal) -> list[Node]:
         """One more iteration, with steps that an agent proposed over MCP."""
-        steps = self._record_plan(max(self.context.iterations, default=0) + 1, [proposal])
-        nodes = [self.context.nodes[step.id] for step in steps]
+        nodes = self._record_plan(max(self.context.iterations, default=0) + 1, [proposal])
         self._in_parallel(self._write_verify_tune, nodes)
         return nodes
 
@@ -79,29 +111,38 @@ class BeamSearch:
         self.context.observer.status("interrupted: keeping the best so far (Ctrl-C again leaves at once)")
         self.on_interrupt()
 
-    def _propose(self, iteration: int, beam: policy.Beam, known: Sequence[Step]) -> tuple[Step, ...]:
+    def _propose(self, iteration: int, beam: policy.Beam, known: Sequence[Step]) -> None:
+        """In an iteration that the model missed, only its part is left."""
         context = self.context
         if iteration or known:
             context.observer.status(
                 f"iteration {iteration} of {context.settings.iterations}" if iteration else "checking earlier winners"
             )
-        proposals = [
-            built_in_proposal(context, self.evaluator, iteration, beam) if iteration else Proposal(tuple(known))
-        ]
+        proposals = [] if iteration else [Proposal(tuple(known))]
+        if iteration and iteration not in context.iterations:
+            proposals.append(built_in_proposal(context, self.evaluator, iteration, beam))
+        model_planned = False if iteration and self.agent else None
         if iteration and self.agent and not self.budget.spent_reason():
             try:
                 proposals.append(model_proposal(context, self.agent, self._brief(), iteration, beam))
+                model_planned = True
             except ModelError as error:
-                context.note(f"the model did not plan iteration {iteration}: {error}")
-        return self._record_plan(iteration, proposals)
+                self._note_outage(f"plan iteration {iteration}", str(error))
+        self._record_plan(iteration, proposals, model_planned)
 
-    def _record_plan(self, iteration: int, proposals: Sequence[Proposal]) -> tuple[Step, ...]:
+    def _record_plan(
+        self, iteration: int, proposals: Sequence[Proposal], model_planned: bool | None = None
+    ) -> list[Node]:
         context = self.context
         numbers = itertools.count(len(context.nodes) + 1)
         steps = tuple(dataclasses.replace(step, id=f"n{next(numbers)}") for each in proposals for step in each.steps)
-        if steps or not iteration:
-            context.record(Planned(iteration, steps, tuple(name for each in proposals for name in each.pruned)))
-        return steps
+        pruned = tuple(name for each in proposals for name in each.pruned) if steps else ()
+        if steps or not iteration or (model_planned is False) != (iteration in context.missed_iterations):
+            context.record(Planned(iteration, steps, pruned, model_planned))
+        return [context.nodes[step.id] for step in steps]
+
+    def _note_outage(self, task: str, error: str) -> None:
+        self.context.note(f"the model did not {task}: {error.rstrip('.')}. --resume tries again", until_resumed=True)
 
     def _in_parallel(self, work: Callable[[Node], None], nodes: Sequence[Node]) -> None:
         """So that one node is evaluated while the model writes another."""
@@ -122,20 +163,33 @@ class BeamSearch:
             return CandidateDraft(step.source)
         if self.agent is None:
             return None
-        if any(name and not context.nodes[name].leaders for name in (step.parent, step.donor)):  # rejected since
-            return CandidateDraft()
-        parent, donor = (context.nodes[name].leaders[0].source if name else None for name in (step.parent, step.donor))
+        parent, donor = (self._best_source(name) for name in (step.parent, step.donor))
         start = parent or self.evaluator.workload.source
         try:
-            draft = self.agent.write(self._brief(), step.strategy, start, self._verify, donor)
+            if step.repairs:
+                source, verdict = _rejected_code(context.nodes[step.repairs])
+                draft = self.agent.repair(self._brief(), step.strategy, start, self._verify_repair, source, verdict)
+            elif (step.parent and not parent) or (step.donor and not donor):  # rejected since
+                return CandidateDraft()
+            else:
+                draft = self.agent.write(self._brief(), step.strategy, start, self._verify, donor)
         except ModelError as error:
-            context.note(f"the model did not write {step.strategy.name}: {error}")
+            self._note_outage(f"write {step.strategy.name}", str(error))
             return None
-        was_cut_short = self.budget.stop_reason() or self.budget.spent_reason()
-        return draft if not was_cut_short or (draft.verdict and draft.verdict.status == "pass") else None
+        if draft.cut_short:
+            self._note_outage(f"repair {step.strategy.name}", draft.cut_short)
+        return draft
+
+    def _best_source(self, name: str | None) -> str | None:
+        return next((leader.source for leader in self.context.nodes[name].leaders), None) if name else None
 
     def _verify(self, source: str) -> Verdict:
         return self.evaluator.verify(source, "quick")
+
+    def _verify_repair(self, source: str) -> Verdict:
+        """The quick checks cannot see the fault that is being repaired."""
+        quick = self._verify(source)
+        return self.evaluator.verify(source, "full") if quick.status == "pass" else quick
 
     def _tune(self, node: Node) -> None:
         context, step = self.context, node.step
@@ -178,6 +232,13 @@ class BeamSearch:
     def _brief(self) -> Brief:
         started, lower = self.context.started, self.context.settings.allow_lower_precision
         return brief_for(self.evaluator, started.findings, started.advice, allow_lower_precision=lower)
+
+
+def _rejected_code(node: Node) -> tuple[str, Verdict]:
+    assert node.tuned is not None
+    rejection = node.rejections[0]
+    source = next(leader.source for leader in node.tuned.leaders if leader.config == rejection.config)
+    return source, Verdict("fail", rejection.faults)
 
 
 def _times(profiles: Sequence[CaseProfile]) -> Times:

@@ -9,6 +9,7 @@ import filelock
 
 from teco.records import codec
 from teco.records.errors import InputError
+from teco.records.files import write_atomically
 from teco.records.run.journal import Event, Noted, Started, read_journal
 from teco.records.run.state import RunState
 
@@ -43,9 +44,13 @@ class OptimizationContext(RunState):
             self._owner.acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(f"the run in {path} is still going on") from None
-        if started:
-            self._append(started)
-        super().__init__(read_journal(path))
+        try:
+            if started:
+                write_atomically(path, _line(started), durable=False)
+            super().__init__(read_journal(path))
+        except BaseException:
+            self.close()
+            raise
         os.truncate(path, path.read_bytes().rfind(b"\n") + 1)  # a kill may have left half a line
         observer.event(self.started, self)
 
@@ -55,14 +60,23 @@ class OptimizationContext(RunState):
             self.apply(event)
             self.observer.event(event, self)
 
-    def note(self, text: str) -> None:
+    def note(self, text: str, *, until_resumed: bool = False) -> None:
         if text not in self.notes:
-            self.record(Noted(text))
+            self.record(Noted(text, until_resumed))
 
     def close(self) -> None:
         Path(self._owner.lock_file).unlink(missing_ok=True)
         self._owner.release()
 
     def _append(self, event: Event) -> None:
-        with self.path.open("a", encoding="ascii") as journal:
-            journal.write(codec.dumps(event, Event) + "\n")
+        size = self.path.stat().st_size
+        try:
+            with self.path.open("ab") as journal:
+                journal.write(_line(event))
+        except OSError as error:
+            os.truncate(self.path, size)  # half a line would spoil the next event too
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+
+
+def _line(event: Event) -> bytes:
+    return codec.dumps(event, Event).encode("ascii") + b"\n"

@@ -32,11 +32,19 @@ def model_settings(settings: RunSettings) -> ModelSettings | None:
 class ModelConnection:
     """Gives a run its model, journals every exchange, and answers from the journal on resume and replay."""
 
-    def __init__(self, settings: RunSettings, earlier: RunState | None = None, *, offline: bool = True) -> None:
+    def __init__(
+        self,
+        settings: RunSettings,
+        earlier: RunState | None = None,
+        *,
+        offline: bool = True,
+        needs_endpoint: bool = True,
+    ) -> None:
         """Requests that `earlier` made are answered from it. If `offline`, no others are answered."""
         self._settings = settings
         self._recorded = dict(earlier.exchanges) if earlier else {}
         self._offline = offline and earlier is not None
+        self._needs_endpoint = needs_endpoint and not self._offline
         self._early: list[Exchange] = []  # made before there was a journal
         self._on_exchange: Callable[[Exchange], None] = self._early.append
         self._budget: Budget | None = None
@@ -54,7 +62,7 @@ class ModelConnection:
             on_exchange=lambda exchange: self._on_exchange(exchange),
             before_call=self._before_call,
         )
-        if not self._offline and not self._early:  # a link that is opened again has been tried already
+        if self._needs_endpoint and not self._early:  # a link that is opened again has been tried already
             self._model.preflight()
         if settings.max_cost is not None and any(exchange.usage.dollars is None for exchange in self._early):
             raise InputError(f"--max-cost needs the price of {settings.model}, which is unknown; give it with --price")

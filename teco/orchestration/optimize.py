@@ -6,9 +6,11 @@ from pathlib import Path
 
 from teco.orchestration import experience
 from teco.orchestration.entry_points import optimize_other_entries
+from teco.orchestration.finishing.file_change import apply_result
 from teco.orchestration.model_connection import ModelConnection
 from teco.orchestration.run import CompletedRun, Services, new_run, reopened_run, with_recorded_spec
 from teco.orchestration.spec_drafting import new_run_with_spec
+from teco.records.errors import StaleRunError, TecoError
 from teco.records.results import OptimizeResult
 from teco.records.run.journal import RunSettings, Step, read_journal
 from teco.records.run.state import RunState
@@ -29,15 +31,16 @@ def optimize(
         settings = dataclasses.replace(recorded.settings, spec=spec, python=settings.python, gpu=gpu, base_url=None)
     file = locate(file, settings.python)
     with new_run_with_spec(file, settings, around, out, recorded) as opened:
-        return _result(opened.search_and_finish(), around)
+        result = _result(opened.search_and_finish(), around)
+    return _concluded(result, opened.settings, around)
 
 
 def resume(
     run: str, changes: Callable[[RunSettings], RunSettings], around: Services, *, file: Path | None = None
 ) -> OptimizeResult:
     """Goes on from the journal, and repeats no paid call. `changes` may raise the limits or move the endpoint."""
-    with reopened_run(run, changes, around, file) as opened:
-        return _result(opened.search_and_finish(), around)
+    result, settings = _resumed(run, changes, around, file)
+    return _concluded(result, settings, around)
 
 
 def confirm(
@@ -70,13 +73,47 @@ def confirm(
         return _result(opened.search_and_finish(), around)
 
 
+def _resumed(
+    run: str, changes: Callable[[RunSettings], RunSettings], around: Services, file: Path | None
+) -> tuple[OptimizeResult, RunSettings]:
+    with reopened_run(run, changes, around, file) as opened:
+        return _result(opened.search_and_finish(), around), opened.settings
+
+
+def _concluded(result: OptimizeResult, settings: RunSettings, around: Services) -> OptimizeResult:
+    """Applies the patch if that is wanted, but only on verdicts about the files as they are now."""
+    edited = _edited_files(result)
+    if edited and around.applies and result.speedup > 1:
+        finishing = dataclasses.replace(around, searches=False)
+        try:
+            result, _ = _resumed(result.journal, lambda _: settings, finishing, Path(result.file))
+        except StaleRunError as error:
+            raise StaleRunError(f"nothing was applied: {error}") from None
+        if edited := _edited_files(result):
+            raise TecoError(f"nothing was applied, as {edited[0]} keeps changing while the module is checked")
+    if edited:
+        note = f"{edited[0]} changed during the run. To check again: teco optimize --resume {result.run_id}"
+        result = dataclasses.replace(result, notes=(*result.notes, note))
+    if around.applies and result.speedup > 1 and not result.patch:
+        raise TecoError(
+            f"nothing was applied, as no patch could be written; `teco report {result.run_id}` says why. "
+            f"The faster module is {result.module}"
+        )
+    return apply_result(result) if around.applies else result
+
+
+def _edited_files(result: OptimizeResult) -> list[str]:
+    """Since the run began. The runs of a file's other entry points began later."""
+    basis = RunState(read_journal(Path(result.journal))).basis
+    return basis.edited_files() if basis else []
+
+
 def _result(completed: CompletedRun, around: Services) -> OptimizeResult:
     return optimize_other_entries(completed, around) if around.every_entry else completed.result
 
 
 def _shortlist(run: RunState) -> list[Step]:
-    entries = [(node, leader) for node in run.nodes.values() for leader in node.leaders]
-    entries = [entry for entry in entries if entry[1].source != run.started.workload.source]
+    entries = [entry for entry in run.leaders() if entry[1].source != run.started.workload.source]
     steps: dict[str, Step] = {}
     for case in range(len(run.baseline)):
         timed = [(time.ms, node, leader) for node, leader in entries if (time := leader.times[case])]

@@ -3,7 +3,7 @@
 The built-in rules see only their own branches, so a model can add to their result but never take from it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from teco.agents.optimizer.strategist import Branch, Brief, Strategist
 from teco.evaluation.evaluator import Evaluator
@@ -58,6 +58,18 @@ def model_proposal(
     doubted = {each.branch for each in decisions if each.action == "prune"} - {node.id for node in leaders}
     pruned = [node.id for node in written if node.status == "open" and (node not in kept or node.id in doubted)]
     return Proposal(tuple(policy.choose_steps(state, steps, width)), tuple(pruned))
+
+
+def repair_steps(state: RunState) -> dict[int, tuple[Step, ...]]:
+    """By iteration: one step for each of the model's rewrites that failed the full checks, unless it is a repair."""
+    repaired = {node.step.repairs for node in state.nodes.values()}
+    steps: dict[int, tuple[Step, ...]] = {}
+    for node in state.nodes.values():
+        failed = node.rejections and node.rejections[0].faults and not node.rejections[0].passed_before
+        if failed and node.step.strategy.origin == "model" and not node.step.repairs and node.id not in repaired:
+            step = replace(node.step, donor=None, source=None, repairs=node.id)
+            steps[node.iteration] = (*steps.get(node.iteration, ()), step)
+    return steps
 
 
 def _branch(state: RunState, node: Node, can_deepen: bool) -> Branch:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import roofline
-from teco.records.run.journal import Step
+from teco.records.run.journal import Leader, Step
 from teco.records.run.state import Node, RunState
 
 _PRIOR_WEIGHT = 2.0  # a confidence counts as much as this many results of its family
@@ -39,6 +39,18 @@ def case_leaders(state: RunState, nodes: Sequence[Node]) -> list[Node]:
         if best and (speedups[best.id][case] or 0.0) > state.started.margin:
             leaders[best.id] = best
     return sorted(leaders.values(), key=lambda node: -state.score([node]))
+
+
+def fastest_leaders(state: RunState) -> list[tuple[Node, Leader]]:
+    """For each case with a gain, the config that gives it."""
+    entries = state.leaders()
+    gains = [state.best_of([leader.times]) for _, leader in entries]
+    best = enumerate(state.speedups(state.nodes.values()))
+    return [
+        next(entry for entry, own in zip(entries, gains, strict=True) if own[case] == gain)
+        for case, gain in best
+        if gain and gain > state.started.margin
+    ]
 
 
 def survivors(state: RunState, nodes: Sequence[Node], beam: int) -> list[Node]:

@@ -3,8 +3,11 @@
 import ast
 import contextlib
 import dataclasses
+import os
 import re
 import secrets
+import shlex
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -28,9 +31,12 @@ from teco.orchestration.finishing.compiled_code import keep_ir
 from teco.orchestration.finishing.finisher import Finisher
 from teco.orchestration.finishing.result import conclude
 from teco.orchestration.model_connection import ModelConnection
+from teco.orchestration.planners import repair_steps
 from teco.records.errors import InputError, Interrupted, StaleRunError, UncheckableError
+from teco.records.files import explaining_full_disk, require_room
 from teco.records.profile import CaseProfile
 from teco.records.results import OptimizeResult
+from teco.records.run.basis import VerdictBasis, file_digests, versions_of
 from teco.records.run.journal import (
     JOURNAL_SUFFIX,
     UNSOUND_NOTE,
@@ -49,6 +55,8 @@ from teco.source.parsing import parse
 from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
 from teco.tools.ncu import Ncu
+from teco.workload.discovery import spec_beside
+from teco.workload.local_files import needed_files
 from teco.workload.recorded.recording import Recording
 from teco.workload.recorded.spec import SIDE_SUFFIX
 from teco.workload.saving import shown
@@ -77,6 +85,8 @@ class Services:
     every_entry: bool = False  # go on to the file's other entry points
     may_write_spec: bool = False  # beside a file that has no workload
     recording: Recording | None = None  # of the file's calls, from the run of another entry point
+    applies: bool = False  # the patch goes into the user's file, so no verdict is taken from a journal
+    searches: bool = True  # or else a reopened run is only verified and finished again
 
 
 @dataclasses.dataclass
@@ -91,6 +101,7 @@ class Run:
     ncu: Ncu
     began: float
     known: Sequence[Step] = ()  # stored winners of the same kernel
+    searches: bool = True
 
     def __post_init__(self) -> None:
         context = self.context
@@ -102,13 +113,19 @@ class Run:
 
     def search_and_finish(self) -> CompletedRun:
         try:
-            return self.finish(self.search.run(self.known))
+            if self.searches or not (earlier := self.context.finished):
+                return self.finish(self.search.run(self.known))
+            if earlier.result.interrupted:
+                self.budget.interrupted.set()
+            return self.finish(earlier.result.stopped)
         except KeyboardInterrupt:
             raise Interrupted(f"interrupted. To resume: teco optimize --resume {self.context.started.run_id}") from None
 
     def finish(self, stopped: str | None = None) -> CompletedRun:
         """Emits the best so far, and stores the run with its lessons."""
         context = self.context
+        for key in list(context.outdated_profiles):
+            self.evaluator.answers.profiles.pop(key, None)
         try:
             emitted = Finisher(context, self.evaluator).finish()
         except KeyboardInterrupt:
@@ -128,6 +145,7 @@ class Run:
         return CompletedRun(result, self.settings, self.evaluator, emitted.plan)
 
     def _journal_answer(self, key: str, answer: CaseProfile | Verdict) -> None:
+        require_room(*_worker_folders())
         self.context.record(Profiled(key, answer) if isinstance(answer, CaseProfile) else Verified(key, answer))
 
 
@@ -150,14 +168,18 @@ def new_run(
     began = time.monotonic()
     run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_]', '', file.stem)[:40]}-{secrets.token_hex(2)}"
     folder = (out or (under or DEFAULT_OUT) / run_id).resolve()
-    with _opened(file, settings, around, link, confirming, needs_gpu=confirming is not None) as evaluator:
+    journal = folder / f"{run_id}{JOURNAL_SUFFIX}"
+    with _opened(file, settings, around, link, confirming, journal, needs_gpu=bool(confirming)) as (evaluator, basis):
         if confirming and not _is_same_code(confirming.started.workload.source, evaluator.workload.source):
             raise InputError(f"{file} has changed since that run; optimise it again")
         around.observer.status("checking the original")
         notes = _require_checkable(evaluator.verifier)
         make_folder(folder)
         spec = evaluator.recorded.keep(Path(evaluator.workload.file), folder) if evaluator.recorded else None
-        notes += [saved_note(spec)] if spec else []
+        if spec:
+            notes.append(saved_note(spec))
+            saved = file_digests(path for path in (spec, spec.with_suffix(SIDE_SUFFIX)) if path.exists())
+            basis = dataclasses.replace(basis, files=basis.files | saved)
         if evaluator.recorded and not settings.python:
             settings = dataclasses.replace(settings, python=evaluator.recorded.recording.other_python())
         ncu = Ncu(evaluator.harness, evaluator.workload.mode, folder / "ncu", lambda text: note(text))
@@ -182,8 +204,9 @@ def new_run(
             hints=replayed.started.hints if replayed else recalled.configs,
             card=evaluator.environment.gpu if evaluator.timing == "measured" else None,
             recorded_spec=str(spec.relative_to(folder)) if spec else None,
+            basis=basis,
+            is_replay=replayed is not None,
         )
-        journal = folder / f"{run_id}{JOURNAL_SUFFIX}"
         with contextlib.closing(OptimizationContext(journal, around.observer, started)) as context:
             note = context.note
             for text in [*notes, *(f"the store's {problem}" for problem in around.store.problems())]:
@@ -205,9 +228,12 @@ def reopened_run(
         if context.settings.allow_lower_precision and not settings.allow_lower_precision:  # its verdicts would stand
             raise InputError("that run allowed lower precision, and its results may use it; start a new one")
         unchanged = settings == context.settings and context.finished and not context.finished.result.stopped
-        link = ModelConnection(settings, context, offline=bool(unchanged))
+        offline = not around.searches or bool(unchanged and not has_work_for_model(context))
+        # A finished run can be reopened while its endpoint is still down.
+        link = ModelConnection(settings, context, offline=offline, needs_endpoint=not unchanged)
         opening = with_recorded_spec(settings, started, journal)
-        with _opened(file or Path(started.workload.file), opening, around, link, context) as evaluator:
+        file = file or Path(started.workload.file)
+        with _opened(file, opening, around, link, context, journal) as (evaluator, basis):
             _require_same_work(started, evaluator)
             then = started.workload
             if then.origin != "spec":
@@ -215,9 +241,13 @@ def reopened_run(
                     evaluator.workload, origin=then.origin, notes=then.notes, entries=then.entries
                 )
             evaluator.baseline = started.baseline
-            context.record(Resumed(without_secrets(settings)))
+            if changed := basis.changes_since(context.basis):
+                around.observer.status(f"checking the candidates again, as {changed[0]} has changed")
+            context.record(Resumed(without_secrets(settings), basis, afresh=around.applies))
             ncu = Ncu(evaluator.harness, evaluator.workload.mode, journal.parent / "ncu", context.note)
-            yield Run(context, evaluator, settings, around.store, link, ncu, began)
+            reopened = Run(context, evaluator, settings, around.store, link, ncu, began, searches=around.searches)
+            reopened.search.verify_again()
+            yield reopened
 
 
 @contextlib.contextmanager
@@ -227,9 +257,10 @@ def _opened(
     around: Services,
     link: ModelConnection,
     earlier: RunState | None,
+    journal: Path,
     *,
     needs_gpu: bool = False,
-) -> Iterator[Evaluator]:
+) -> Iterator[tuple[Evaluator, VerdictBasis]]:
     spec = Path(settings.spec) if settings.spec else None
     setup = EvaluatorSetup(
         file, spec, settings.gpu, settings.python, settings.seed, settings.allow_lower_precision, needs_gpu
@@ -243,11 +274,53 @@ def _opened(
     )
     # A run that had no working copy goes on without one.
     gathering = gather if earlier is None or earlier.started.workload.borrowed else None
-    with (
-        contextlib.closing(link),
-        open_evaluator(setup, around.observer.status, around.pool, link.preflight, gathering) as evaluator,
-    ):
-        yield evaluator
+    files: dict[str, str] = {}
+
+    def while_starting() -> None:
+        files.update(_project_files(file.resolve(), spec))  # before the worker reads them, so no edit is missed
+        link.preflight()
+
+    with guarding_journal(journal), contextlib.closing(link):
+        require_room(*_worker_folders())
+        with open_evaluator(setup, around.observer.status, around.pool, while_starting, gathering) as evaluator:
+            traced = {launch.kernel.file for profile in evaluator.baseline for launch in profile.launches}
+            traced |= {item.file for item in evaluator.workload.borrowed}
+            files = file_digests(path for path in map(Path, traced) if path.is_file()) | files
+            yield evaluator, VerdictBasis(versions_of(evaluator.environment), files)
+
+
+def _project_files(file: Path, spec: Path | None) -> dict[str, str]:
+    named = [file, spec or spec_beside(file)]
+    search_path = [Path(folder).resolve() for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    try:
+        return file_digests(needed_files(named, search_path))
+    except InputError:  # too many to list, so this basis must equal no other
+        return file_digests(named) | {f"an unlisted file ({secrets.token_hex(4)})": ""}
+
+
+def _worker_folders() -> list[Path]:
+    """Its scratch folder's home, and Triton's cache."""
+    cache = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton")
+    return [Path(tempfile.gettempdir()), Path(cache)]
+
+
+def guarding_journal(journal: Path) -> contextlib.AbstractContextManager[None]:
+    """Turns a full disk into an error that says what is saved."""
+
+    def saved() -> str:
+        if not journal.exists():
+            return "The search had not begun"
+        command = f"teco optimize --resume {shlex.quote(str(journal))}"
+        return f"The run so far is saved in its journal. Free some space, and go on with: {command}"
+
+    return explaining_full_disk(saved, journal.parent, *_worker_folders())
+
+
+def has_work_for_model(run: RunState) -> bool:
+    """Whether an outage or a limit left something unplanned, unwritten or unrepaired. A replay has no endpoint."""
+    is_replay = run.started.is_replay if run.started.basis else not run.exchanges  # earlier releases do not say
+    unwritten = any(node.written is None or node.written.cut_short for node in run.nodes.values())
+    return bool(run.settings.model and not is_replay and (unwritten or run.missed_iterations or repair_steps(run)))
 
 
 def with_recorded_spec(settings: RunSettings, started: Started, journal: Path) -> RunSettings:

@@ -17,6 +17,10 @@ class StaleRunError(InputError):
     """A run cannot be resumed, because its code, its workload or its GPU has changed."""
 
 
+class DiskFullError(TecoError):
+    """A file could not be written for lack of space. It says nothing about the kernel."""
+
+
 class UncheckableError(TecoError):
     """The work cannot be checked on this machine."""
 

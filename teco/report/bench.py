@@ -50,6 +50,10 @@ def bench_csv(result: BenchResult) -> str:
     return text.getvalue()
 
 
+def is_bench_csv(start: bytes) -> bool:
+    return start.startswith(b"name,status,speedup,timing,gpu,")
+
+
 def in_words(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"

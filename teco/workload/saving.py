@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from teco.records.errors import InputError
+from teco.records.files import write_atomically
 from teco.records.packages import install_folder
 from teco.workload.discovery import spec_beside
 
@@ -40,7 +41,7 @@ def free_name(path: Path, *companions: str) -> Path:
 def save(path: Path, contents: str | bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        write_atomically(path, contents.encode() if isinstance(contents, str) else contents, durable=False)
     except OSError as error:
         raise InputError(f"cannot write {path}: {(error.strerror or '').lower()}") from None
 

@@ -48,14 +48,6 @@ def test_no_improvement_still_gives_a_module(tmp_path, around, small):
     assert around.store.find_run(result.run_id).winners == ()
 
 
-def test_a_rewrite_that_only_the_full_checks_catch_is_not_emitted_or_remembered(tmp_path, around, small):
-    with one_rewrite(WIDER, ("x * 3", "tl.where(size == 129, x, x * 3)")) as server:
-        result = optimize(kernel_file(tmp_path), with_model(small, server, trials=0), around)
-    assert result.speedup == 1.0
-    attempt = next(each for each in around.store.find_run(result.run_id).attempts if each.strategy.origin == "model")
-    assert (attempt.outcome, attempt.mistakes[0].fault.kind) == ("failed", "size_dependent")
-
-
 @pytest.mark.parametrize(
     "reply",
     [

@@ -10,7 +10,7 @@ from teco.commands.report import list_runs, write_report
 from teco.evaluation.opening import read_environment
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.optimize import Services, resume
-from teco.records.run.journal import Finished, Profiled, Tried, Tuned, read_journal
+from teco.records.run.journal import Finished, Profiled, Tried, Tuned, Verified, read_journal
 from teco.records.run.state import RunState
 
 RELEASED = Path(__file__).with_name("4b3a18d")
@@ -73,6 +73,8 @@ def test_resuming_gives_the_same_result_and_times_no_trial_again(lines, store, p
     assert "BLOCK = 1024" in Path(result.module).read_text()
     assert [trial.config for trial in after.nodes["n1"].trials] == [trial.config for trial in before.nodes["n1"].trials]
     assert timed_trials(events) == timed_trials(released) and len(timed_trials(events)) == 3
+    taken_again = {event.key for event in events[lines:] if isinstance(event, Verified)}
+    assert after.verdicts.keys() == taken_again and released[13].key in taken_again  # the winner's full checks
     if lines == len(released):
         assert not any(isinstance(event, Tried | Tuned) for event in events[lines:])
 

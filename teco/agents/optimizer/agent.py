@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from teco.agents.optimizer.planning import ProposeTask, ReviewTask
@@ -8,6 +9,7 @@ from teco.llm.client import ChatModel
 from teco.records.errors import ModelError
 from teco.records.run.strategy import Advice, Strategy
 from teco.records.text import one_line
+from teco.records.verdict import Verdict
 
 _PLANNING_STEPS = 2
 _WRITING_STEPS = MAX_CHECKS + 2  # room for a search, or for an edit that fails to apply
@@ -36,8 +38,22 @@ class OptimizerAgent:
     def write(
         self, brief: Brief, strategy: Strategy, parent_source: str, check: Check, donor_source: str | None = None
     ) -> CandidateDraft:
+        return self._write(strategy, WriteTask(brief, strategy, parent_source, check, donor_source, self._search_docs))
+
+    def repair(
+        self, brief: Brief, strategy: Strategy, parent_source: str, check: Check, source: str, verdict: Verdict
+    ) -> CandidateDraft:
+        task = WriteTask(brief, strategy, parent_source, check, None, self._search_docs)
+        task.go_on_from(source, verdict)
+        return self._write(strategy, task)
+
+    def review(self, brief: Brief, branches: Sequence[Branch], count: int) -> list[Decision]:
+        task = ReviewTask(brief, branches, max(count, 0))
+        self._plan("review", task)
+        return task.decisions()
+
+    def _write(self, strategy: Strategy, task: WriteTask) -> CandidateDraft:
         """Once a version has been checked, a ModelError only ends the repairs."""
-        task = WriteTask(brief, strategy, parent_source, check, donor_source, self._search_docs)
         label = f"write {one_line(strategy.name, 48)}"
         try:
             converse(self._model, label, task, _WRITING_STEPS, self._on_step)
@@ -45,12 +61,8 @@ class OptimizerAgent:
             if task.draft().source is None:
                 raise
             self._on_step(f"{label}: {error}")
+            return dataclasses.replace(task.draft(), cut_short=str(error))
         return task.draft()
-
-    def review(self, brief: Brief, branches: Sequence[Branch], count: int) -> list[Decision]:
-        task = ReviewTask(brief, branches, max(count, 0))
-        self._plan("review", task)
-        return task.decisions()
 
     def _propose(self, brief: Brief, count: int, advice: Sequence[Advice], taken: Sequence[Strategy]) -> list[Strategy]:
         task = ProposeTask(brief, count, advice, taken)

@@ -59,6 +59,7 @@ class CandidateDraft:
     source: str | None = None  # the last one that was checked
     verdict: Verdict | None = None  # of that source
     setbacks: tuple[Setback, ...] = ()
+    cut_short: str | None = None  # the ModelError that ended its repairs
 
 
 class Strategist(Protocol):
@@ -72,6 +73,12 @@ class Strategist(Protocol):
         self, brief: Brief, strategy: Strategy, parent_source: str, check: Check, donor_source: str | None = None
     ) -> CandidateDraft:
         """Applies the strategy to a whole module. `donor_source` is the source of a Decision's donor."""
+        ...
+
+    def repair(
+        self, brief: Brief, strategy: Strategy, parent_source: str, check: Check, source: str, verdict: Verdict
+    ) -> CandidateDraft:
+        """Goes on from a `source` that was written earlier, and has failed since."""
         ...
 
     def review(self, brief: Brief, branches: Sequence[Branch], count: int) -> list[Decision]:

@@ -71,7 +71,7 @@ class WriteTask:
         search_docs: Callable[[str], str] | None,
     ) -> None:
         self._brief, self._strategy, self._check = brief, strategy, check
-        self._parent = excerpt(brief, parent_source)
+        self._start = self._parent = excerpt(brief, parent_source)
         self._donor = donor_source and excerpt(brief, donor_source).text
         self._module = self._parent.text
         self._checked: dict[str, Verdict] = {}
@@ -88,6 +88,12 @@ class WriteTask:
         self._edited = False
         self._repeated = False
 
+    def go_on_from(self, source: str, verdict: Verdict) -> None:
+        """Takes a module that has failed as the first version."""
+        self._start = excerpt(self._brief, source)
+        self._module = self._start.text
+        self._checked[self._module] = verdict
+
     @property
     def done(self) -> bool:
         passed = any(verdict.status == "pass" for verdict in self._checked.values())
@@ -99,7 +105,7 @@ class WriteTask:
         module, verdict = list(self._checked.items())[-1]
         faults = dict.fromkeys(fault for each in self._checked.values() for fault in each.faults)
         setbacks = tuple(Setback(fault, repaired=verdict.status == "pass") for fault in faults)
-        return CandidateDraft(self._parent.restore(module), verdict, setbacks)
+        return CandidateDraft(self._start.restore(module), verdict, setbacks)
 
     def prompt(self, mistakes: Sequence[str]) -> Prompt:
         return build_prompt(
@@ -142,7 +148,7 @@ class WriteTask:
         if self._module == self._parent.text or self._module in self._checked:
             self._repeated = True
             return "nothing new to check"
-        verdict = self._checked[self._module] = self._check(self._parent.restore(self._module))
+        verdict = self._checked[self._module] = self._check(self._start.restore(self._module))
         return ", ".join([verdict.status, *map(str, verdict.faults[:1])])
 
     def _is_whole_module(self, block: str) -> bool:

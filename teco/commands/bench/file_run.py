@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from teco.orchestration import optimize as runs
+from teco.orchestration.run import has_work_for_model
 from teco.records import codec
-from teco.records.errors import InputError, StaleRunError, TecoError
+from teco.records.errors import DiskFullError, InputError, StaleRunError, TecoError
 from teco.records.files import write_atomically
 from teco.records.results import OptimizeResult
 from teco.records.results.bench import BenchEntry, located
@@ -47,13 +48,16 @@ class BenchRun:
         stem = re.sub(r"[^A-Za-z0-9_]", "_", Path(entry.file).stem)[:60]
         return cls(entry, dataclasses.replace(settings, spec=entry.spec), bench_folder / f"{stem}-{digest}")
 
-    def earlier_outcome(self) -> BenchEntry | None:
-        """None if there is none, or if its search was cut short by limits that have changed since."""
+    def earlier_outcome(self, versions: dict[str, str]) -> BenchEntry | None:
+        """None if there is none, or if its run should be resumed: it had other versions, other limits or an outage."""
         try:
             entry = located(codec.loads(BenchEntry, (self.folder / _OUTCOME_FILE).read_bytes()), self.folder.parent)
-            if entry.stopped and entry.journal:
-                before = RunState(read_journal(Path(entry.journal))).settings
-                if any(getattr(before, name) != getattr(self.settings, name) for name in _LIMITS):
+            if entry.journal and entry.status != "failed":
+                run = RunState(read_journal(Path(entry.journal)))
+                new_limits = any(getattr(run.settings, name) != getattr(self.settings, name) for name in _LIMITS)
+                current = run.basis and run.basis.versions == versions and not run.basis.edited_files()
+                stale = entry.status == "improved" and not current
+                if stale or (new_limits if entry.stopped else has_work_for_model(run)):
                     return None
         except (OSError, codec.DecodeError, InputError):
             return None
@@ -67,6 +71,8 @@ class BenchRun:
         try:
             result = self._optimize(around)
             entry = self._finished(result) if result.timing == timing else self._failed(f"its times are not {timing}")
+        except DiskFullError:  # no failure of this file
+            raise
         except (TecoError, OSError) as error:
             entry = self._failed(str(error))
         except Exception as error:

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shlex
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -23,12 +24,13 @@ from teco.orchestration.model_connection import ModelConnection
 from teco.orchestration.run import Services, without_secrets
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
-from teco.records.files import write_atomically
+from teco.records.files import explaining_full_disk, write_atomically
 from teco.records.results.bench import BENCH_FILE, BENCH_TABLE, BenchEntry, BenchResult, read_bench
+from teco.records.run.basis import versions_of
 from teco.records.run.journal import RunSettings
 from teco.records.run.model_calls import Usage
 from teco.records.timing import Timing, geometric_mean
-from teco.report.bench import bench_csv
+from teco.report.bench import bench_csv, is_bench_csv
 
 _FILES_PER_GPU = 3  # while one uses the GPU, the others compile or wait for the model
 
@@ -67,6 +69,7 @@ class Bench:
         entries, self._skipped = find_kernels(paths)
         self._require_store()
         environment = read_environment(pool)
+        self._versions = versions_of(environment)
         self._gpu, device = choose_device(settings.gpu, environment)
         self._timing: Timing = "measured" if device.real else "estimated"
         gpus = len(cards_named(settings.gpu, environment)) if device.real else 0
@@ -78,9 +81,10 @@ class Bench:
 
     def run(self, *, jobs: int | None = None, retry_failed: bool = False) -> BenchResult:
         """After a Ctrl-C the pool is closed, and the result has pending entries."""
-        with self._locked_folder():
+        with explaining_full_disk(self._saved, self._folder, self._pool.scratch), self._locked_folder():
+            self._require_own_table()
             for run in self._runs:
-                entry = run.earlier_outcome()
+                entry = run.earlier_outcome(self._versions)
                 again = entry is None or (retry_failed and entry.status == "failed")
                 self._entries[run.entry.file] = entry if entry and not again else run.with_journals(run.entry)
             self._compare_with_earlier()
@@ -93,6 +97,18 @@ class Bench:
                 self._entries |= {run.entry.file: run.with_journals(run.entry) for run in self._pending()}
                 result = self._save()
             return result
+
+    def _saved(self) -> str:
+        if not (self._folder / BENCH_FILE).exists():
+            return "The bench had not begun"
+        command = f"teco bench --resume {shlex.quote(str(self._folder))}"
+        return f"Each file's run so far is saved. Free some space, and go on with: {command}"
+
+    def _require_own_table(self) -> None:
+        """A foreign bench.json is refused when it is read."""
+        table = self._folder / BENCH_TABLE
+        if table.exists() and not (table.is_file() and is_bench_csv(table.read_bytes())):
+            raise InputError(f"{table} exists and is no table of TECO's; name another folder with --out")
 
     def _pending(self) -> list[BenchRun]:
         return [run for run in self._runs if self._entries[run.entry.file].status == "pending"]
@@ -173,7 +189,7 @@ class Bench:
         changes += ["the GPU"] * ((earlier.gpu, earlier.timing) != (self._gpu.name, self._timing))
         done = {entry.file for entry in earlier.entries if entry.status in ("improved", "unchanged")}
         if again := [run.entry.name for run in self._pending() if run.entry.file in done]:
-            cause = " and ".join(changes) or "a file, a limit or Triton"
+            cause = " and ".join(changes) or "a file, a limit, a version or the model's availability"
             self._observer.note(
                 f"{cause} changed, so {len(again)} of the finished files will run again, such as {again[0]}"
             )

@@ -9,6 +9,7 @@ from teco.records import codec
 from teco.records.errors import InputError
 from teco.records.profile import CaseProfile, Finding
 from teco.records.results import OptimizeResult
+from teco.records.run.basis import VerdictBasis
 from teco.records.run.model_calls import Exchange
 from teco.records.run.strategy import Advice, Config, Strategy
 from teco.records.timing import Duration, Timing
@@ -68,11 +69,15 @@ class Started:
     format_version: int = JOURNAL_VERSION
     card: DeviceProperties | None = None  # the installed GPU, if the times are measured on it
     recorded_spec: str | None = None  # where the recorded workload is saved, from the journal's folder
+    basis: VerdictBasis | None = None
+    is_replay: bool = False
 
 
 @dataclass(frozen=True)
 class Resumed:
     settings: RunSettings
+    basis: VerdictBasis | None = None
+    afresh: bool = False  # every verdict is taken again, even on the same basis
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ class Step:
     source: str | None = None  # given when no model has to write it
     knobs: tuple[str, ...] | None = None  # the families to tune; None means all
     trials: int | None = None  # None takes the run's
+    repairs: str | None = None  # the node whose code failed the full checks
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,7 @@ class Planned:
     iteration: int
     steps: tuple[Step, ...]
     pruned: tuple[str, ...] = ()
+    model_planned: bool | None = None  # False leaves its part of the iteration for --resume; None: it has no part
 
 
 @dataclass(frozen=True)
@@ -101,6 +108,7 @@ class Written:
     source: str | None
     verdict: Verdict | None
     setbacks: tuple[Setback, ...] = ()
+    cut_short: bool = False  # the model could not be asked for a repair, so --resume writes it again
 
 
 @dataclass(frozen=True)
@@ -135,6 +143,7 @@ class Rejected:
     node: str
     config: Config
     faults: tuple[Fault, ...]
+    passed_before: bool = False  # on another basis
 
 
 @dataclass(frozen=True)
@@ -161,6 +170,7 @@ class Verified:
 @dataclass(frozen=True)
 class Noted:
     text: str
+    until_resumed: bool = False
 
 
 @dataclass(frozen=True)

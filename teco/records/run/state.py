@@ -25,6 +25,7 @@ class Node:
     rejections: list[journal.Rejected] = field(default_factory=list)
     pruned: bool = False
     lost_its_gain: bool = False  # on some case, when it was timed again
+    write_again: bool = False  # its repairs were cut short, and the run has been resumed
 
     @property
     def id(self) -> str:
@@ -51,8 +52,12 @@ class Node:
         return faults[0] if faults else None
 
     @property
+    def unwritten(self) -> bool:
+        return self.written is None or self.write_again
+
+    @property
     def unfinished(self) -> bool:
-        return self.written is None or (self.passed and not (self.tuned and self.tuned.complete))
+        return self.unwritten or (self.passed and not (self.tuned and self.tuned.complete))
 
     @property
     def status(self) -> Status:
@@ -69,13 +74,17 @@ class RunState:
         assert isinstance(started, journal.Started)
         self.started = started
         self.settings = started.settings
+        self.basis = started.basis
         self.nodes: dict[str, Node] = {}
         self.iterations: set[int] = set()
+        self.missed_iterations: set[int] = set()  # which the model has not planned
         self.exchanges: dict[str, Exchange] = {}
         self.usage = Usage()
         self.profiles: dict[str, CaseProfile] = {}
-        self.verdicts: dict[str, Verdict] = {}
+        self.outdated_profiles: set[str] = set()  # from another basis: they may guide the tuner, but no final check
+        self.verdicts: dict[str, Verdict] = {}  # on the present basis
         self.notes: list[str] = []
+        self._notes_until_resumed: set[str] = set()
         self.finished: journal.Finished | None = None
         for event in rest:
             self.apply(event)
@@ -83,15 +92,21 @@ class RunState:
     def apply(self, event: Event) -> None:
         match event:
             case journal.Resumed():
-                self.settings = event.settings
+                self._resume(event)
             case journal.Planned():
-                self.iterations.add(event.iteration)
+                if event.steps or not event.iteration:
+                    self.iterations.add(event.iteration)
+                if event.model_planned:
+                    self.missed_iterations.discard(event.iteration)
+                elif event.model_planned is not None:
+                    self.missed_iterations.add(event.iteration)
                 # A new dict, since other threads may be walking the old one.
                 self.nodes = self.nodes | {step.id: Node(step, event.iteration) for step in event.steps}
                 for name in event.pruned:
                     self.nodes[name].pruned = True
             case journal.Written():
                 self.nodes[event.node].written = event
+                self.nodes[event.node].write_again = False
             case journal.Tried() if all(old.config != event.config for old in self.nodes[event.node].trials):
                 self.nodes[event.node].trials.append(event)
             case journal.Tuned():
@@ -106,6 +121,7 @@ class RunState:
                 node.lost_its_gain |= any((new or 0.0) <= self.started.margin < (old or 0.0) for old, new in pairs)
             case journal.Profiled():
                 self.profiles[event.key] = event.profile
+                self.outdated_profiles.discard(event.key)
             case journal.Verified():
                 self.verdicts[event.key] = event.verdict
             case Exchange():
@@ -113,8 +129,18 @@ class RunState:
                 self.usage += event.usage
             case journal.Noted() if event.text not in self.notes:
                 self.notes.append(event.text)
+                if event.until_resumed:
+                    self._notes_until_resumed.add(event.text)
             case journal.Finished():
                 self.finished = event
+
+    def _resume(self, event: journal.Resumed) -> None:
+        if event.afresh or event.basis != self.basis:
+            self.verdicts, self.outdated_profiles = {}, set(self.profiles)
+        self.settings, self.basis = event.settings, event.basis
+        self.notes = [text for text in self.notes if text not in self._notes_until_resumed]
+        for node in self.nodes.values():
+            node.write_again = bool(node.written and node.written.cut_short)
 
     @property
     def baseline(self) -> list[Duration]:
@@ -123,6 +149,9 @@ class RunState:
     @property
     def weights(self) -> list[float]:
         return [case.weight for case in self.started.workload.cases]
+
+    def leaders(self) -> list[tuple[Node, Leader]]:
+        return [(node, leader) for node in self.nodes.values() for leader in node.leaders]
 
     def lineage(self, node: Node) -> Iterator[Node]:
         """The node, and its ancestors up to the one that started from the original."""

@@ -1,6 +1,7 @@
 import contextlib
 import csv
 import dataclasses
+import errno
 import io
 import json
 import os
@@ -18,7 +19,7 @@ from teco.commands.bench.files import find_kernels
 from teco.commands.bench.suite import Bench
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration import optimize as runs
-from teco.records.errors import InputError, TecoError, UncheckableError
+from teco.records.errors import DiskFullError, InputError, TecoError, UncheckableError
 from teco.records.results import OptimizedCase, OptimizeResult
 from teco.records.results.bench import read_bench
 from teco.records.run.journal import RunSettings
@@ -84,7 +85,7 @@ class Rig:
             case "#bug":
                 raise ZeroDivisionError("oops")
             case "#refused":
-                raise UncheckableError("=cmd|\x1b[2J\nsecond line")
+                raise UncheckableError("=cmd|\x1b[2J\u202e\nsecond line")
             case last:
                 speedup = float(last[1:])
         cases = (OptimizedCase("n=1", speedup, 1.0, "wider"),)
@@ -120,6 +121,25 @@ def test_failures_count_as_no_gain_and_stop_nothing(rig):
     show_bench(Console(file=rig.said, width=120), result)
     assert "2.00x estimated" in rig.said.getvalue() and "\x1b" not in rig.said.getvalue()
     assert len(rig.scratches) == 4 and not any(folder.exists() for folder in rig.scratches)
+
+
+@pytest.mark.parametrize("name", ["bench.csv", "bench.json"])
+def test_a_file_that_no_bench_wrote_is_not_replaced(rig, name):
+    write(rig.folder / "out", {name: "mine"})
+    with pytest.raises(InputError, match=name):
+        rig.run()
+    assert (rig.folder / "out" / name).read_text() == "mine"
+
+
+def test_a_full_disk_stops_the_bench_and_fails_no_file(rig, monkeypatch):
+    def full(*_, **__):
+        raise DiskFullError("cannot write to the store") from OSError(errno.ENOSPC, "No space left", "runs/1.json")
+
+    monkeypatch.setattr(runs, "optimize", full)
+    monkeypatch.setattr(rig.pool, "close", lambda: None)  # it is shared
+    with pytest.raises(DiskFullError, match=r"runs/1\.json: no space left.* teco bench --resume"):
+        rig.run()
+    assert read_bench(rig.folder / "out").pending == 4
 
 
 def test_only_what_has_changed_runs_again(rig):
