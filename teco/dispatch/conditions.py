@@ -231,7 +231,7 @@ class Equal:
 
 @dataclass(frozen=True)
 class AnyOf:
-    options: tuple[Within | OneOf, ...]
+    options: tuple[Within | OneOf | NoGradient | Aligned, ...]
 
     def holds(self, facts: CallProperties) -> bool:
         return any(option.holds(facts) for option in self.options)

@@ -66,6 +66,7 @@ def guard_finalist(
         if verified:
             probed = matching(structure, [call for call, succeeded in probes if succeeded])
             faulted = matching(structure, [call for call, succeeded in (*outcomes, *probes) if not succeeded])
+            faulted += matching(structure, finalist.unlaunchable)
             forms.append(_guard_for_structure(structure, _Evidence(verified, timed, probed, faulted), finalist.domain))
     admitted = [c for c in dict.fromkeys(finalist.verified) if any(form.admits(CallProperties(c)) for form in forms)]
     examples = admitted[:: math.ceil(len(admitted) / _EXAMPLES) or 1]
@@ -280,26 +281,39 @@ def _element_counts(evidence: _Evidence) -> Iterator[Condition]:
 
 def _excluding(fault: CallProperties, ran: Sequence[CallProperties]) -> list[Condition]:
     """A condition that admits each call that ran, but neither the faulting call nor the sizes in between."""
-    at_most: dict[str, int] = {}
-    at_least: dict[str, int] = {}
-    options: list[cond.Within | cond.OneOf] = []
-    terms = [*option_terms(fault), *(Term(path, "layout") for path in fault.tensors)]
-    for facts in ran:
-        growth = {
-            size: (abs(fault.sizes[size]) + 1) / (abs(value) + 1)
-            for size, value in facts.sizes.items()
-            if value != fault.sizes[size] and not size.endswith(".numel()")
-        }
-        if different := [term for term in terms if term.read(facts) not in (term.read(fault), None)]:
-            options.append(equals(different[0], facts))
-        elif growth:
-            # Faults mostly come from something too large, so a size that grew is the first suspect.
-            size = (max if max(growth.values()) > 1 else min)(growth, key=growth.__getitem__)
-            value = facts.sizes[size]
-            if value < fault.sizes[size]:
-                at_most[size] = max(value, at_most.get(size, value))
-            else:
-                at_least[size] = min(value, at_least.get(size, value))
-    options += [cond.Within((size,), max=value) for size, value in at_most.items()]
-    options += [cond.Within((size,), min=value) for size, value in at_least.items()]
+    options = [option for facts in ran if (option := _other_than_in_size(fault, facts))]
+    left = [facts for facts in ran if not _other_than_in_size(fault, facts)]
+    while limits := [limit for size in fault.sizes if (limit := _limit_on(size, fault, left))]:
+        options.append(best := max(limits, key=lambda limit: limit[0])[1])
+        left = [facts for facts in left if not best.holds(facts)]
     return [cond.AnyOf(tuple(dict.fromkeys(options)))] if options else []
+
+
+def _other_than_in_size(
+    fault: CallProperties, ran: CallProperties
+) -> cond.Within | cond.OneOf | cond.NoGradient | cond.Aligned | None:
+    terms = [*option_terms(fault), *(Term(path, "layout") for path in fault.tensors)]
+    if different := [term for term in terms if term.read(ran) not in (term.read(fault), None)]:
+        return equals(different[0], ran)
+    pairs = [(path, meta, ran.tensors[path]) for path, meta in fault.tensors.items()]
+    if paths := tuple(path for path, theirs, ours in pairs if theirs.requires_grad > ours.requires_grad):
+        return cond.NoGradient(paths)
+    paths = tuple(path for path, theirs, ours in pairs if theirs.aligned < ours.aligned)
+    return cond.Aligned(paths, declared=True) if paths else None
+
+
+def _limit_on(
+    size: str, fault: CallProperties, ran: Sequence[CallProperties]
+) -> tuple[tuple[bool, int, float], cond.Within] | None:
+    """A bound on one size that keeps the fault out and some of the calls in, after how likely that size is to blame.
+
+    Faults mostly come from something too large. So a size that grew is the first suspect, above all if it is larger
+    than in many calls that ran.
+    """
+    value = fault.sizes[size]
+    others = [facts.sizes[size] for facts in ran if facts.sizes[size] != value and not size.endswith(".numel()")]
+    if below := [other for other in others if other < value]:
+        return (True, len(below), (abs(value) + 1) / (abs(max(below)) + 1)), cond.Within((size,), max=max(below))
+    if others:
+        return (False, len(others), (abs(min(others)) + 1) / (abs(value) + 1)), cond.Within((size,), min=min(others))
+    return None

@@ -33,7 +33,7 @@ def resized(low: Call, high: Call, size: Size, bound: int, at_least: bool) -> Ca
 
     def at(fraction: float) -> Call:
         moving = {key: n for key, n in start.items() if min(n, stop.get(key, 0)) > 0}
-        return _with_sizes(low, {key: round(n * (stop[key] / n) ** fraction) for key, n in moving.items()})
+        return with_sizes(low, {key: round(n * (stop[key] / n) ** fraction) for key, n in moving.items()})
 
     below, above = 0.0, 1.0
     for _ in range(40):
@@ -65,12 +65,26 @@ def _dense(meta: TensorMeta, shape: tuple[int, ...]) -> TensorMeta:
     return replace(meta, shape=shape, strides=strides)
 
 
-def _with_sizes(call: Call, sizes: Mapping[str, int]) -> Call:
+def _reshaped(meta: TensorMeta, shape: tuple[int, ...]) -> TensorMeta:
+    """Keeps the order of the axes in memory, the gaps between them, and the strides of 0."""
+    if meta.contiguous:
+        return _dense(meta, shape)
+    strides, old_span, new_span = [0] * len(shape), 1, 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (meta.strides[axis], -axis)):
+        if stride := meta.strides[axis]:
+            times, extra = divmod(stride, old_span)
+            strides[axis] = new_span + max(stride - old_span, 0) if extra else new_span * times
+            old_span, new_span = stride * max(meta.shape[axis], 1), strides[axis] * max(shape[axis], 1)
+    return replace(meta, shape=shape, strides=tuple(strides))
+
+
+def with_sizes(call: Call, sizes: Mapping[str, int]) -> Call:
+    """The call in the same layouts, with other values for some keys of `Call.sizes()`."""
     arguments = []
     for argument in call.arguments:
         if meta := argument.tensor:
             shape = tuple(sizes.get(f"{argument.path}.shape[{axis}]", n) for axis, n in enumerate(meta.shape))
-            argument = replace(argument, tensor=_dense(meta, shape))
+            argument = replace(argument, tensor=_reshaped(meta, shape))
         elif argument.path in sizes:
             argument = replace(argument, value=sizes[argument.path])
         arguments.append(argument)

@@ -1,7 +1,7 @@
 """The dispatch plan, and the records that it is built from."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from teco.dispatch.condition_code import in_words
 from teco.dispatch.conditions import CallProperties, Condition, Question, Size, Structure, Within
@@ -22,6 +22,7 @@ class Finalist:
     times: tuple[Duration | None, ...]  # per timed case; None where it faulted
     verified: tuple[Call, ...]  # the calls on which its values matched
     description: str = ""
+    unlaunchable: tuple[Call, ...] = ()  # corners of an earlier guard, which the next one must keep out
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,16 @@ class DispatchPlan:
             return ORIGINAL
         name = leaf_for(self.tree, facts).name
         return name if any(v.name == name and v.admits(facts) for v in self.variants) else ORIGINAL
+
+    def with_only(self, names: Collection[str]) -> "DispatchPlan":
+        """The same tree, in which the original stands in for the other variants."""
+
+        def kept(node: Leaf | Split) -> Leaf | Split:
+            if isinstance(node, Split):
+                return replace(node, yes=kept(node.yes), no=kept(node.no))
+            return node if node.name in names else Leaf(cases=node.cases)
+
+        return replace(self, tree=kept(self.tree), variants=tuple(v for v in self.variants if v.name in names))
 
     def boundaries(self) -> tuple[Boundary, ...]:
         return tuple(
