@@ -1,0 +1,193 @@
+"""Compiles and launches the corners of a variant's guard, on the virtual GPU, where tensors may have any size.
+
+The checks stop at the IR and at small sizes, so they see neither shared memory nor the limits of a grid. With a real
+GPU the virtual one has that card's limits, and fills the same cache.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import resources
+
+from teco.dispatch.conditions import CallProperties
+from teco.dispatch.corners import Corners
+from teco.dispatch.guards import structure_of
+from teco.evaluation.evaluator import Evaluator
+from teco.evaluation.harness import Harness
+from teco.records.calls import Argument, Call
+from teco.records.jobs.protocol import Code, InputSource
+from teco.records.profile import CaseProfile, Launch
+from teco.records.text import gist, one_line
+from teco.records.verdict import Fault
+from teco.records.workload import Case, Workload
+
+MOST_CORNERS = 96  # of each of the three sorts, for one variant
+_CORNERS_PER_JOB = 8  # a failure changes the guard, so the corners after it are better not compiled yet
+# Each further sort of corner costs compiles, so it is launched only where a limit is within reach.
+_NEAR_GRID_LIMIT = 65_535 // 256  # two sizes that are 16 at an aligned corner may be 1
+_ENDS_THE_JOB = ("crash", "timeout")
+_CANNOT_LAUNCH = (*_ENDS_THE_JOB, "out_of_resources", "compile_error", "exception", "out_of_memory", "invalid_source")
+_PLACE = re.compile(r" \([^()]+:\d+: .*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class FailedCorner:
+    """A call that a guard admits, and on which the variant does not launch."""
+
+    call: Call
+    plainest: Call  # as near to a timed case as it can be and still fail, which shows the sizes to blame
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class CornerReport:
+    failed: FailedCorner | None = None
+    not_checked: tuple[str, ...] = ()
+
+
+class CornerLauncher:
+    """Launches each source on each call at most once."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+        self._known: dict[tuple[str | None, Call], CaseProfile] = {}
+
+    def check(self, variants: Sequence[tuple[str, Corners]]) -> list[CornerReport]:
+        """For each source with its corners. They compile side by side."""
+        width = max(1, self._evaluator.harness.pool.width // len(variants))
+        with ThreadPoolExecutor(len(variants)) as threads:
+            return list(threads.map(lambda pair: self._check(pair[0], pair[1], width), variants))
+
+    def _check(self, source: str, corners: Corners, width: int) -> CornerReport:
+        calls = corners.for_the_compiler()
+        first = calls[:MOST_CORNERS]
+        if failed := self._first_failure(source, corners, first, width):
+            return CornerReport(failed)
+        timed = zip(self._evaluator.workload.cases, self._evaluator.profile([source])[0], strict=True)
+        seen = [*zip(first, self._launch(source, first, width), strict=True)]
+        seen += [(item.call, profile) for item, profile in timed if corners.reached_by(item.call)]
+        launches = [(call, launch) for call, profile in seen for launch in profile.launches]
+
+        near_the_limit = any(max(launch.grid[1:]) > _NEAR_GRID_LIMIT for _, launch in launches)
+        launches.sort(key=lambda pair: _most_shared_bytes(pair[1]))
+        limit = self._evaluator.gpu.max_shared_per_block
+        fullest = {launch.kernel: call for call, launch in launches if _most_shared_bytes(launch) > limit}.values()
+        sorts = [
+            calls,
+            corners.for_the_grid() if near_the_limit else [],
+            [other for call in fullest for other in corners.in_other_layouts(call)],
+        ]
+        every = list(dict.fromkeys(call for sort in sorts for call in sort[:MOST_CORNERS]))
+        if failed := self._first_failure(source, corners, every, width):
+            return CornerReport(failed)
+
+        left_out = len({call for sort in sorts for call in sort}) - len(every)
+        notes = [f"whether a variant launches at {left_out} further corners of its guard"] * (left_out > 0)
+        faults = [profile.fault for profile in self._launch(source, every, width) if profile.fault]
+        notes += [
+            f"whether a variant launches at {len(faults)} of the corners of its guard, which the virtual GPU cannot "
+            f"run or the original refuses too: {gist(fault.message)}"
+            for fault in faults[:1]
+        ]
+        return CornerReport(None, tuple(notes))
+
+    def _first_failure(self, source: str, corners: Corners, calls: Sequence[Call], width: int) -> FailedCorner | None:
+        batch = _CORNERS_PER_JOB * width
+        for position, call in enumerate(calls):
+            if position % batch == 0:
+                self._launch(source, calls[position : position + batch], width)
+            if fault := self._own_fault(source, call):
+                tried = [call]
+                while nearer := next(
+                    (c for c in corners.nearer_to_a_case(tried[-1]) if c not in tried and self._own_fault(source, c)),
+                    None,
+                ):
+                    tried.append(nearer)
+                return FailedCorner(call, tried[-1], dataclasses.replace(fault, input=_in_words(call)))
+        return None
+
+    def _own_fault(self, source: str, call: Call) -> Fault | None:
+        """Another fault than the original's counts too: the variant may meet a limit at smaller sizes than it does."""
+        fault = self._launch(source, [call])[0].fault
+        if fault is None or fault.kind not in _CANNOT_LAUNCH:
+            return None
+        theirs = self._launch(None, [call])[0].fault
+        return None if theirs and _PLACE.sub("", theirs.message) == _PLACE.sub("", fault.message) else fault
+
+    def _launch(self, source: str | None, calls: Sequence[Call], width: int = 1) -> list[CaseProfile]:
+        new = [call for call in dict.fromkeys(calls) if (source, call) not in self._known]
+        with ThreadPoolExecutor(width) as threads:
+            list(threads.map(lambda start: self._run(source, new[start::width]), range(width)))
+        return [self._known[source, call] for call in calls]
+
+    def _run(self, source: str | None, calls: Sequence[Call]) -> None:
+        while rest := [call for call in calls if (source, call) not in self._known]:
+            for call, profile in zip(rest, launch_calls(self._evaluator, source, rest), strict=True):
+                self._known[source, call] = profile
+                if profile.fault and profile.fault.kind in _ENDS_THE_JOB:  # the later ones never ran
+                    break
+
+
+def launch_calls(evaluator: Evaluator, source: str | None, calls: Sequence[Call]) -> list[CaseProfile]:
+    """Compiles and launches calls that have the structure of a timed case, with any backward pass."""
+    harness, cases = harness_for(evaluator, calls)
+    return harness.profile(source, cases, "forward_backward", real=False)
+
+
+def harness_for(evaluator: Evaluator, calls: Sequence[Call]) -> tuple[Harness, list[Case]]:
+    """A harness whose cases are these calls. A guard admits sizes and dtypes that the spec's `inputs` cannot make."""
+    harness, workload = evaluator.harness, evaluator.workload
+    parameters = [(parameter.name, parameter.kind) for parameter in workload.target.parameters]
+    corners = [_from_a_case(workload, call) for call in calls]
+    ending = (
+        resources.files(__package__).joinpath("corner_spec.py.txt").read_text(encoding="utf-8")
+        + f"inputs = _with_corners(inputs, cases, {parameters!r}, [{', '.join(corners)}])\n"
+        + f"cases = [dict(corner=corner) for corner in range({len(calls)})]\n"
+    )
+
+    def extended(inputs: InputSource) -> InputSource:
+        assert inputs.spec is not None
+        return dataclasses.replace(inputs, spec=Code(inputs.spec.file, inputs.spec.source + ending))
+
+    inputs, trusted = extended(harness.found.inputs), extended(harness.found.trusted_inputs)
+    found = dataclasses.replace(harness.found, inputs=inputs, trusted_inputs=trusted)
+    cases = [Case(_in_words(call), "cases", index) for index, call in enumerate(calls)]
+    return dataclasses.replace(harness, found=found), cases
+
+
+def _most_shared_bytes(launch: Launch) -> int:
+    """What it might take in another layout. One that allows pipelining multiplies the buffers."""
+    is_pipelined = any(phase.prefetch for phase in launch.work.phases)
+    return launch.resources.shared_bytes * (2 if is_pipelined else 16)
+
+
+def _from_a_case(workload: Workload, call: Call) -> str:
+    """As source: the timed case to build, and the arguments to replace in it."""
+    structure = structure_of(workload.target, CallProperties(call))
+    alike = [item for item in workload.cases if structure_of(workload.target, CallProperties(item.call)) == structure]
+    nearest = max(alike, key=lambda item: len(set(item.call.arguments) & set(call.arguments)))
+    changes = [(each.path, _change(each)) for each in call.arguments if each not in nearest.call.arguments]
+    listed = ", ".join(f"{path!r}: {change}" for path, change in changes if change)
+    return f"({nearest.case.index}, {{{listed}}})"
+
+
+def _change(argument: Argument) -> str | None:
+    """None for an object that cannot be made from its repr, which then stays as the timed case has it."""
+    value = argument.value
+    if meta := argument.tensor:
+        return repr(("tensor", meta.shape, meta.strides, meta.dtype, meta.requires_grad, meta.aligned))
+    if argument.kind == "scalar":
+        return f"('value', float('{value}'))" if isinstance(value, float) else repr(("value", value))
+    constant = re.fullmatch(r"torch\.(\w+)", str(value)) if argument.kind == "object" else None
+    return repr(("constant", constant[1])) if constant else None
+
+
+def _in_words(call: Call) -> str:
+    shapes: dict[str, str] = {}
+    for path, meta in call.tensors().items():
+        strides = f" with strides {list(meta.strides)}" * (not meta.contiguous)
+        extras = " unaligned" * (not meta.aligned) + " with a gradient" * meta.requires_grad
+        shapes.setdefault(f"{meta.dtype} {list(meta.shape)}{strides}{extras}", path)
+    return one_line(", ".join(f"{path} {shape}" for shape, path in shapes.items()))
