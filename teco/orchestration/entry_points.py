@@ -6,7 +6,7 @@ from pathlib import Path
 
 from teco.dispatch.plan import ORIGINAL
 from teco.orchestration.entry_folders import entry_folder, journals_with
-from teco.orchestration.finishing.file_change import FileChange, pass_own_tests
+from teco.orchestration.finishing.file_change import FileChange, check_module
 from teco.orchestration.run import CompletedRun, Services, reopened_run
 from teco.orchestration.spec_drafting import new_run_with_spec
 from teco.records.errors import Interrupted, TecoError
@@ -112,15 +112,7 @@ def _together(runs: Sequence[CompletedRun], around: Services) -> OptimizeResult:
 
 
 def _problem(runs: Sequence[CompletedRun]) -> str | None:
-    try:
-        change = _change(runs)
-    except TecoError as error:
-        return str(error)
-    for run in runs:
-        verdict = run.evaluator.verify(change.module, "full")
-        if (faults := verdict.faults or run.evaluator.timed_faults(change.module)) or verdict.status != "pass":
-            return str(next(iter(faults), "unchecked"))
-    return pass_own_tests(change, runs[0].evaluator)[0]
+    return check_module([(run.evaluator, run.plan) for run in runs]).problem
 
 
 def _change(runs: Sequence[CompletedRun]) -> FileChange:

@@ -11,7 +11,10 @@ from teco.evaluation.harness import replies_of
 from teco.evaluation.timing.statistics import BLOCKS, Gain, assess_gain
 from teco.records.errors import TecoError
 from teco.records.jobs.protocol import Code, PairedTimes, PairedTimingJob
+from teco.records.verdict import Fault
 from teco.records.workload import Case
+
+_ATTEMPTS = 2  # a crash may come from another process on the GPU
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,17 @@ class Confirmation:
 
 
 def confirm_gains(evaluator: Evaluator, module: str) -> list[Confirmation]:
-    """One per timed case, each in its own process: an autotuner may keep one case's choice for the next."""
-    return [_confirm(evaluator, module, item.case) for item in evaluator.workload.cases]
+    """One per timed case. Raises if any cannot be timed."""
+    confirmations = []
+    for item in evaluator.workload.cases:
+        if isinstance(found := confirm_gain(evaluator, module, item.case), Fault):
+            raise TecoError(f"timing the emitted module failed: {found}")
+        confirmations.append(found)
+    return confirmations
 
 
-def _confirm(evaluator: Evaluator, module: str, case: Case) -> Confirmation:
+def confirm_gain(evaluator: Evaluator, module: str, case: Case) -> Confirmation | Fault:
+    """Each case has its own process: an autotuner may keep one case's choice for the next."""
     harness, workload = evaluator.harness, evaluator.workload
     real = harness.device.real
     job = PairedTimingJob(
@@ -36,7 +45,10 @@ def _confirm(evaluator: Evaluator, module: str, case: Case) -> Confirmation:
         seed=secrets.randbits(30) + 1,
         blocks=BLOCKS if real else 1,  # estimates do not vary
     )
-    outcome = harness.run(job, real=real, patience=10)
-    if not (times := replies_of(outcome, PairedTimes)):
-        raise TecoError(f"timing the emitted module failed: {outcome.fault or 'no reply'}")
-    return Confirmation(assess_gain(times[0]), times[0].host_us)
+    for _ in range(_ATTEMPTS):
+        outcome = harness.run(job, real=real, patience=10)
+        if times := replies_of(outcome, PairedTimes):
+            return Confirmation(assess_gain(times[0]), times[0].host_us)
+        if outcome.fault and outcome.fault.kind == "timeout":  # it would cost as much again
+            break
+    return outcome.fault or Fault("crash", "the process ended without a reply")

@@ -12,11 +12,12 @@ from teco.dispatch.codegen.patch import applied, patched_text, unified_diff
 from teco.dispatch.plan import DispatchPlan
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.project_tests import run_own_tests
-from teco.records.errors import InputError
+from teco.orchestration.finishing.output_folder import Files, OutputFolder, kept_note
+from teco.records.errors import InputError, Interrupted, TecoError
 from teco.records.files import write_atomically
 from teco.records.packages import install_folder, place_of, project_root
 from teco.records.results import OptimizeResult
-from teco.records.workload import Workload
+from teco.records.workload import Case, Workload
 from teco.source.files import normalised, read_as_saved, repository_root, saved_encoding
 from teco.source.outline import Outline
 from teco.workload.launchers import with_launchers
@@ -58,20 +59,38 @@ class FileChange:
         return text
 
     def write(self, folder: Path, suffix: str, note: Callable[[str], None]) -> EmittedFiles:
-        stem = re.sub(r"\W|^(?=\d)", "_", self._file.stem)
-        name, tests = f"{stem}_{suffix}", []
-        module = folder / f"{name}.py"
-        module.write_text(self.module, encoding="utf-8")
-        for position, (workload, plan) in enumerate(self._hosted):
-            tests.append(folder / f"test_{name}{f'_{position + 1}' if position else ''}.py")
-            tests[-1].write_text(render_test(workload, plan, name, self._import_path(folder)), encoding="utf-8")
-        if len(self._parts) == 1 and (workload := self._parts[0][0]).borrowed:
-            copy = folder / f"{stem}_working_copy.py"
-            copy.write_text(workload.source, encoding="utf-8")
-            modules = ", ".join(dict.fromkeys(item.module for item in workload.borrowed))
-            note(f"code from {modules} was searched in {copy.name}, and the findings give its line numbers")
-        patch = self._write_patch(folder / f"{name}.patch", note)
-        return EmittedFiles(str(module), str(tests[0]), patch, str(self._root()) if patch else None)
+        stem, output = re.sub(r"\W|^(?=\d)", "_", self._file.stem), OutputFolder(folder)
+        patch, patch_notes = self._patch()
+        first = self._parts[0][0]
+        has_copy = len(self._parts) == 1 and bool(first.borrowed)
+
+        @functools.cache
+        def files(tag: str) -> Files:
+            name = f"{stem}{tag}_{suffix}"
+            # Without a patch, an earlier run's goes: it would not match the module beside it.
+            found = {f"{name}.py": self.module.encode(), f"{name}.patch": patch}
+            for position, (workload, plan) in enumerate(self._hosted):
+                test = render_test(workload, plan, name, self._import_path(folder))
+                found[f"test_{name}{f'_{position + 1}' if position else ''}.py"] = test.encode()
+            return found | ({f"{stem}{tag}_working_copy.py": first.source.encode()} if has_copy else {})
+
+        tag = output.free_tag(files)
+        try:
+            output.write(files(tag))
+        except TecoError as error:
+            advice = f"The journal in {folder} holds the results, so `teco optimize --resume {folder}` writes them all"
+            raise TecoError(f"{error}. {advice}") from None
+        module, patch_name, test, *_ = files(tag)
+        if tag:
+            note(f"{kept_note(output.taken(files('')))}. The module is {module}, and its other files are named alike")
+        if has_copy:
+            modules = ", ".join(dict.fromkeys(item.module for item in first.borrowed))
+            copy = f"{stem}{tag}_working_copy.py"
+            note(f"code from {modules} was searched in {copy}, and the findings give its line numbers")
+        for text in patch_notes:
+            note(text)
+        where = (str(folder / patch_name), str(self._root())) if patch else (None, None)
+        return EmittedFiles(str(folder / module), str(folder / test), *where)
 
     def _import_path(self, folder: Path) -> list[str]:
         source = self._parts[0][0].host_source
@@ -85,17 +104,42 @@ class FileChange:
         here = Path.cwd() if self._file.is_relative_to(Path.cwd()) else self._file.parent
         return install_folder(self._file) or repository_root(self._file) or here
 
-    def _write_patch(self, path: Path, note: Callable[[str], None]) -> str | None:
-        path.unlink(missing_ok=True)  # an earlier run's would not match the module beside it
+    def _patch(self) -> tuple[bytes | None, list[str]]:
+        """With a note if there should be one but is not."""
         if not any(plan.variants for _, plan in self._parts):
-            return None
+            return None, []
         try:
             diff = unified_diff(read_as_saved(self._file), self.patched(), os.path.relpath(self._file, self._root()))
-            path.write_bytes(diff.encode(saved_encoding(self._file)))
+            return diff.encode(saved_encoding(self._file)), []
         except (InputError, UnicodeError) as error:
-            note(f"no patch was written: {error}")
-            return None
-        return str(path)
+            return None, [f"no patch was written: {error}"]
+
+
+@dataclass(frozen=True)
+class ModuleCheck:
+    """The outcome of checking the module as it will be emitted."""
+
+    module: str = ""
+    problem: str | None = None
+    not_checked: tuple[str, ...] = ()
+
+
+def check_module(parts: Sequence[tuple[Evaluator, DispatchPlan]], extra: Sequence[Case] = ()) -> ModuleCheck:
+    """Puts the module for these entry points through the full checks of each, and through the spec's tests."""
+    first, not_checked = parts[0][0], list[str]()
+    try:
+        change = FileChange(first, [(evaluator.workload, plan) for evaluator, plan in parts])
+        for evaluator, _ in parts:
+            verdict = evaluator.verify(change.module, "full", extra)
+            if (faults := verdict.faults or evaluator.timed_faults(change.module)) or verdict.status != "pass":
+                return ModuleCheck(problem=str(next(iter(faults), "unchecked")))
+            not_checked += verdict.not_checked
+    except Interrupted:
+        raise
+    except TecoError as error:
+        return ModuleCheck(problem=str(error))
+    problem, untested = pass_own_tests(change, first)
+    return ModuleCheck(change.module, problem, (*not_checked, *untested))
 
 
 def pass_own_tests(change: FileChange, evaluator: Evaluator) -> tuple[str | None, tuple[str, ...]]:

@@ -4,21 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from teco.dispatch.codegen.emit import emit_module
+from teco.dispatch.corners import Corners
 from teco.dispatch.plan import ORIGINAL, BoundarySample, DispatchPlan, Finalist
 from teco.dispatch.regimes import plan_dispatch
+from teco.evaluation.corner_launches import CornerLauncher
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.timing.between_cases import call_between, cases_around
-from teco.evaluation.timing.confirmation import Confirmation, confirm_gains
+from teco.evaluation.timing.confirmation import Confirmation, confirm_gain
 from teco.evaluation.timing.statistics import SMALLEST_GAIN, run_off
 from teco.orchestration.context import OptimizationContext
-from teco.orchestration.finishing.file_change import FileChange, pass_own_tests
+from teco.orchestration.finishing.file_change import ModuleCheck, check_module
 from teco.orchestration.finishing.no_gain import Cause
+from teco.records.calls import Call
 from teco.records.run.journal import Chosen, Leader, Rejected, Retimed, Times
 from teco.records.run.state import Node
-from teco.records.text import one_line
+from teco.records.text import gist, one_line
 from teco.records.timing import Duration
-from teco.records.verdict import Tier
+from teco.records.verdict import Fault, Tier
 from teco.workload.domain import read_domain
+
+_MOST_NARROWINGS = 12  # of one guard. Each needs new compiles
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class EmittedModule:
     module: str
     plan: DispatchPlan
     chosen: tuple[Chosen, ...] = ()
-    confirmations: tuple[Confirmation, ...] = ()  # by case; empty when nothing won
+    confirmations: tuple[Confirmation | None, ...] = ()  # by case, None if its timing failed; empty when nothing won
     not_checked: tuple[str, ...] = ()
     obstacles: tuple[Cause, ...] = ()  # what kept faster candidates out, when nothing won
 
@@ -36,12 +41,14 @@ class _Contender:
     node: Node
     leader: Leader
     tier: Tier = "quick"  # the checks that it has passed
+    unlaunchable: tuple[Call, ...] = ()  # two calls for each narrowing of its guard
 
 
 class Finisher:
     """Chooses the winners of a search, and checks and times the module that holds them.
 
-    Each round that fails takes a candidate or one of its cases away, so the worst outcome is the original.
+    Each round that fails takes away a candidate, one of its cases or a corner of its guard, so the worst outcome is
+    the original.
     """
 
     def __init__(self, context: OptimizationContext, evaluator: Evaluator) -> None:
@@ -49,6 +56,7 @@ class Finisher:
         self._evaluator = evaluator
         self._contenders: dict[str, _Contender] = {}
         self._obstacles: list[Cause] = []
+        self._corners = CornerLauncher(evaluator)
         entries = [(node, leader) for node in context.nodes.values() for leader in node.leaders]
         for node, leader in entries:
             if leader.source not in (evaluator.workload.source, *(c.leader.source for c in self._contenders.values())):
@@ -119,10 +127,9 @@ class Finisher:
         finalists = []
         for name in names:
             contender = self._contenders[name]
-            source, strategy = contender.leader.source, contender.node.step.strategy
-            verified = self._evaluator.verify(source, contender.tier).verified
+            source, times, idea = contender.leader.source, contender.leader.times, contender.node.step.strategy.idea
             finalists.append(
-                Finalist(name, source, read_domain(source), contender.leader.times, verified, strategy.idea)
+                Finalist(name, source, read_domain(source), times, self._verified(name), idea, contender.unlaunchable)
             )
         margin, probe = self._context.started.margin, self._sample if place_boundaries else None
         return plan_dispatch(self._evaluator.workload, self._context.baseline, finalists, margin=margin, probe=probe)
@@ -138,44 +145,75 @@ class Finisher:
             between[1], {name: self._evaluator.profile_calls(sources[name], [between])[0].time for name in names}
         )
 
-    def _confirmed(self, plan: DispatchPlan) -> EmittedModule | None:
-        evaluator, context, workload = self._evaluator, self._context, self._evaluator.workload
-        module = self._emit(plan)
-        served = [plan.choose(item.call) for item in workload.cases]
-        context.observer.status("checking the emitted module")
+    def _launchable(self, plan: DispatchPlan) -> tuple[str, ...] | None:
+        """What the corners of its guards leave unchecked. None if one fails, which the next plan then keeps out."""
+        self._context.observer.status("launching the corners of the guards")
+        timed = [item.call for item in self._evaluator.workload.cases]
+        corners = [(v.source, Corners(plan, v, timed, self._verified(v.name))) for v in plan.variants]
+        reports = self._corners.check(corners)
+        for variant, report in zip(plan.variants, reports, strict=True):
+            if failed := report.failed:
+                contender, fault = self._contenders[variant.name], failed.fault
+                where = f"does not launch on {fault.input}: {gist(fault.message)}"
+                if failed.call in contender.unlaunchable or len(contender.unlaunchable) >= 2 * _MOST_NARROWINGS:
+                    self._leave_out(variant.name, f"no guard was found that admits only calls that launch. It {where}")
+                else:
+                    contender.unlaunchable += (failed.plainest, failed.call)
+                    self._context.note(f"the guard of {variant.name} is narrowed, as it {where}")
+        if any(report.failed for report in reports):
+            return None
+        return tuple(dict.fromkeys(text for report in reports for text in report.not_checked))
+
+    def _checked(self, plan: DispatchPlan) -> ModuleCheck | None:
+        """None if the module fails, and then the variant at fault is left out."""
+        evaluator = self._evaluator
+        self._context.observer.status("checking the emitted module")
         sides = [
             case for edge in plan.boundaries() for case in cases_around(evaluator, edge.low, edge.size, edge.threshold)
         ]
-        verdict = evaluator.verify(module, "full", sides)
-        problem = str(next(iter(verdict.faults or evaluator.timed_faults(module)), "")) or None
-        not_checked = verdict.not_checked
-        if verdict.status == "pass" and not problem and workload.tests:
-            problem, unchecked = pass_own_tests(FileChange(evaluator, [(workload, plan)]), evaluator)
-            not_checked += unchecked
-        if problem or verdict.status != "pass":
-            weakest = min((variant.name for variant in plan.variants), key=served.count)
-            text = f"{weakest} is left out, as the module that held it did not pass: {problem or 'unchecked'}"
-            context.note(text)
-            advice = f"read its diff in `teco report {context.started.run_id}`"
-            self._obstacles.append(Cause(f"the faster candidate {one_line(text, 400)}", advice))
-            del self._contenders[weakest]
+        check = check_module([(evaluator, plan)], sides)
+        if not check.problem:
+            return check
+        # Adding one at a time also finds a variant that fails only beside another, and keeps the more used of the two.
+        served = [plan.choose(item.call) for item in evaluator.workload.cases]
+        names = sorted((variant.name for variant in plan.variants), key=served.count, reverse=True)
+        for count, name in enumerate(names, start=1):
+            part = check if name == names[-1] else check_module([(evaluator, plan.with_only(names[:count]))], sides)
+            if part.problem:
+                self._leave_out(name, f"the module that held it did not pass: {part.problem}")
+                break
+        return None
+
+    def _confirmed(self, plan: DispatchPlan) -> EmittedModule | None:
+        evaluator, context, workload = self._evaluator, self._context, self._evaluator.workload
+        if (at_corners := self._launchable(plan)) is None or (check := self._checked(plan)) is None:
             return None
+        served = [plan.choose(item.call) for item in workload.cases]
         context.observer.status("timing the emitted module beside the original")
-        confirmations = confirm_gains(evaluator, module)
-        claimed = {case for case, each in enumerate(confirmations) if each.gain.clears(context.started.margin)}
+        outcomes = [confirm_gain(evaluator, check.module, item.case) for item in workload.cases]
+        confirmations = [None if isinstance(each, Fault) else each for each in outcomes]
+        faults = {case: each for case, each in enumerate(outcomes) if isinstance(each, Fault)}
+        for case, fault in faults.items():
+            text = f"the emitted module could not be timed on {workload.cases[case].case.label}: {gist(str(fault))}"
+            context.note(f"{text}. The original serves that case")
+            if served[case] != ORIGINAL:
+                self._obstacles.append(Cause(text, "run it again on an idle GPU"))
+                self._take_away(served[case], case)
+        if any(served[case] != ORIGINAL for case in faults):
+            return None
+        gains = {case: each.gain for case, each in enumerate(confirmations) if each}
+        claimed = {case for case, gain in gains.items() if gain.clears(context.started.margin)}
         earning = {served[case] for case in claimed} | {ORIGINAL}
         # A variant may also serve a case on which it is neither faster nor slower.
         doubtful = [
             case
             for case, name in enumerate(served)
-            if name not in earning or (name != ORIGINAL and confirmations[case].gain.interval[1] * SMALLEST_GAIN < 1)
+            if name not in earning or (name != ORIGINAL and gains[case].interval[1] * SMALLEST_GAIN < 1)
         ]
         for case in doubtful:
             name = served[case]
             context.note(f"the gain of {name} on {workload.cases[case].case.label} did not hold when timed again")
-            self._retime(
-                name, tuple(None if i == case else t for i, t in enumerate(self._contenders[name].leader.times))
-            )
+            self._take_away(name, case)
         if doubtful:
             return None
         chosen = [
@@ -186,7 +224,21 @@ class Finisher:
             )
             for name in (variant.name for variant in plan.variants)
         ]
-        return EmittedModule(module, plan, tuple(chosen), tuple(confirmations), not_checked)
+        return EmittedModule(check.module, plan, tuple(chosen), tuple(confirmations), check.not_checked + at_corners)
+
+    def _verified(self, name: str) -> tuple[Call, ...]:
+        contender = self._contenders[name]
+        return self._evaluator.verify(contender.leader.source, contender.tier).verified
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        text = f"{name} is left out, as {reason}"
+        self._context.note(text)
+        advice = f"read its diff in `teco report {self._context.started.run_id}`"
+        self._obstacles.append(Cause(f"the faster candidate {one_line(text, 400)}", advice))
+        del self._contenders[name]
+
+    def _take_away(self, name: str, case: int) -> None:
+        self._retime(name, tuple(None if i == case else t for i, t in enumerate(self._contenders[name].leader.times)))
 
     def _retime(self, name: str, times: Times) -> None:
         contender = self._contenders[name]

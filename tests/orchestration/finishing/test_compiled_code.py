@@ -1,9 +1,11 @@
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 from teco.commands.report import write_report
 from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.context import OptimizationContext, SilentObserver
 from teco.orchestration.finishing import compiled_code
 from teco.records.run import journal
 from teco.records.run.state import RunState
@@ -47,3 +49,14 @@ def test_long_ir_is_cut_and_says_so(launch, tmp_path, monkeypatch):
     ptx = compiled_code.kept_ir(launch, tmp_path)["ptx"]
     assert len(ptx) < 150
     assert ptx.endswith("more characters were not kept\n")
+
+
+def test_ir_goes_beside_a_file_that_teco_did_not_write(launch, tmp_path):
+    compiled_code.keep_ir(RunState(won_with(launch)), tmp_path)
+    [theirs] = tmp_path.glob("ir/*.ptx")
+    theirs.write_text("mine")
+    with closing(OptimizationContext(save(tmp_path, won_with(launch)), SilentObserver())) as context:
+        compiled_code.keep_ir(context, tmp_path)
+    assert theirs.read_text() == "mine"
+    assert ".entry softmax_kernel" in compiled_code.kept_ir(launch, tmp_path)["ptx"]
+    assert theirs.name in context.notes[-1] and "ir_2" in context.notes[-1]

@@ -1,0 +1,64 @@
+"""Finishing never loses a sound result."""
+
+import dataclasses
+
+import pytest
+
+from teco.dispatch.plan import ORIGINAL
+from teco.records.errors import TecoError
+from teco.records.verdict import Fault
+from tests.orchestration.finishing.given_variants import edited, finished
+
+CRASH = Fault("crash", "segmentation fault")
+
+
+@pytest.fixture
+def softmax(evaluator_for, virtual_gpu):
+    return evaluator_for("softmax", virtual_gpu)
+
+
+def with_block(evaluator, block):
+    return edited(evaluator.workload.source, ("BLOCK=1024", f"BLOCK={block}"))
+
+
+def served(evaluator, emitted):
+    return [emitted.plan.choose(item.call) for item in evaluator.workload.cases]
+
+
+def test_a_timing_that_crashes_once_is_taken_again(softmax, tmp_path):
+    crashes = iter([CRASH])
+    variants = {"fast": (with_block(softmax, 512), [2, 2, 2])}
+    emitted, notes = finished(softmax, tmp_path, variants, crash=lambda job: next(crashes, None))
+    assert (served(softmax, emitted), notes) == (["fast"] * 3, [])
+
+
+def test_a_timing_that_always_crashes_costs_only_its_case(softmax, tmp_path):
+    variants = {"fast": (with_block(softmax, 512), [2, 2, 2])}
+    emitted, notes = finished(softmax, tmp_path, variants, crash=lambda job: CRASH if job.cases[0].index == 0 else None)
+    assert served(softmax, emitted) == [ORIGINAL, "fast", "fast"]
+    assert [bool(each) for each in emitted.confirmations] == [False, True, True]
+    assert "could not be timed on rows=8, cols=50000: crash: segmentation fault" in notes[0]
+
+
+@pytest.mark.parametrize("raises", [False, True], ids=["fault", "error"])
+def test_the_faulty_variant_is_left_out_though_it_serves_the_most_cases(softmax, tmp_path, raises):
+    def faults_of(source):
+        is_faulty = "_choose_" in source and "BLOCK=256" in source
+        if is_faulty and raises:
+            raise TecoError("comparing results failed")
+        return (Fault("wrong_values", "off by 3"),) * is_faulty
+
+    variants = {"faulty": (with_block(softmax, 256), [0.5, 3, 3]), "sound": (with_block(softmax, 512), [3, 0.5, 0.5])}
+    emitted, notes = finished(softmax, tmp_path, variants, faults_of=faults_of)
+    assert served(softmax, emitted) == ["sound", ORIGINAL, ORIGINAL]
+    assert [note.partition(",")[0] for note in notes] == ["faulty is left out"]
+
+
+def test_a_corner_that_the_original_refuses_too_narrows_nothing(evaluator_for, virtual_gpu, tmp_path, monkeypatch):
+    evaluator = evaluator_for("decay_scan", virtual_gpu)
+    refusing = ("def decay_scan(x, gate):\n", "def decay_scan(x, gate):\n    assert x.shape != (16, 1), 'no'\n")
+    original = edited(evaluator.workload.source, refusing)
+    monkeypatch.setattr(evaluator.harness, "original", dataclasses.replace(evaluator.harness.original, source=original))
+    emitted, notes = finished(evaluator, tmp_path, {"fast": ("\n" + edited(original, ("=128", "=256")), [2])})
+    assert (served(evaluator, emitted), notes) == (["fast"], [])
+    assert "at 1 of the corners" in emitted.not_checked[-1]

@@ -1,0 +1,114 @@
+"""Whatever an emitted module's guard admits, launches. The calls are drawn by asking the module itself."""
+
+import dataclasses
+import math
+import random
+import re
+
+import pytest
+
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.records.domain import Domain
+from tests.dispatch.child import Child
+from tests.orchestration.finishing.given_variants import edited, finished
+from tests.rewrites import ROOT
+
+LIGHTNING = ROOT / "TritonBench/data/TritonBench_G_v1/lightning_attention.py"
+LIGHTNING_SPEC = """
+import torch
+
+target = lightning_attn2_no_decay
+cases = [dict(b=2, h=8, n=4096, d=64)]
+checks = [dict(b=1, h=1, n=64, d=128)]
+
+
+def inputs(b, h, n, d):
+    return tuple(torch.randn(b, h, n, d, dtype=torch.float16) / 4 for _ in range(3))
+"""
+HEADS_ON_Y = (
+    ("head = tl.program_id(0)", "head = tl.program_id(1)"),
+    ("at = tl.program_id(1)", "at = tl.program_id(0)"),
+    ("(batch * heads, triton.cdiv(width, 256))", "(triton.cdiv(width, 256), batch * heads)"),
+)
+# For each kernel: the edits that make its variant, and sizes at which that variant cannot launch.
+VARIANTS = {
+    "head_gate": (HEADS_ON_Y, dict(batch=2048, heads=32, width=256)),
+    "pooled": ((("num_stages=1", "num_stages=8"), ("BLOCK=16", "BLOCK=64")), dict(rows=2, length=1024, dim=128)),
+    "softmax": ((("BLOCK=1024", "BLOCK=512"),), None),
+    "decay_scan": ((("BLOCK=128", "BLOCK=256"),), None),
+    "cross_entropy": ((("BLOCK=512", "BLOCK=256"),), None),
+    "sgd_step": ((("BLOCK=256", "BLOCK=1024"),), None),
+}
+DRAWS, LARGE_DRAWS, SMALL_DRAWS = 4000, 12, 3
+SMALL = 2**14  # elements
+
+ASK_THE_GUARD = """
+spec = dict(vars(m))
+exec({spec!r}, spec)
+choose = next(value for name, value in vars(m).items() if name.startswith("_choose_"))
+[original] = (value for name, value in vars(m).items() if name.endswith("_original"))
+with torch.device("meta"):
+    result = [choose(*spec["inputs"](**sizes)) != original for sizes in {draws!r}]
+"""
+
+
+@pytest.fixture(scope="module")
+def child(tmp_path_factory):
+    process = Child(tmp_path_factory.mktemp("child"))
+    yield process
+    process.close()
+
+
+def assert_admitted_calls_launch(evaluator, edits, too_much, folder, child, spec=""):
+    workload = evaluator.workload
+    variant = edited(workload.source, *edits)
+    emitted, notes = finished(evaluator, folder, {"fast": (variant, [2] * len(workload.cases))})
+    assert [emitted.plan.choose(item.call) for item in workload.cases] == ["fast"] * len(workload.cases)
+    assert any("guard of fast is narrowed" in note for note in notes) == bool(too_much), notes
+
+    def admitted(draws):
+        answers = child.run(emitted.module, ASK_THE_GUARD.format(spec=spec, draws=draws))
+        return [sizes for sizes, answer in zip(draws, answers, strict=True) if answer]
+
+    def as_cases(draws):
+        return [dataclasses.replace(workload.cases[0].case, label=str(sizes), sizes=sizes) for sizes in draws]
+
+    if too_much:
+        assert evaluator.harness.profile(variant, as_cases([too_much]), "forward", real=False)[0].fault
+        assert not admitted([too_much])
+
+    shuffler = random.Random(0)
+    bounds = sorted({int(number) for number in re.findall(r"<= (\d+)", emitted.module)})
+
+    def draw():
+        anywhere = round(2 ** shuffler.uniform(0, math.log2(bounds[-1])))
+        return shuffler.choice([shuffler.choice(bounds), anywhere, 1 << shuffler.randrange(anywhere.bit_length())])
+
+    drawn = ({name: draw() for name in workload.cases[0].case.sizes} for _ in range(DRAWS))
+    inside = admitted([sizes for sizes in drawn if math.prod(sizes.values()) < 2**33])
+    inside = list({str(sizes): sizes for sizes in inside}.values())
+    largest = sorted(inside, key=lambda sizes: math.prod(sizes.values()))[-LARGE_DRAWS // 2 :]
+    large = as_cases([*largest, *inside[: LARGE_DRAWS // 2]])
+    small = as_cases([sizes for sizes in inside if 16 < math.prod(sizes.values()) <= SMALL][:SMALL_DRAWS])
+    assert (len(large), len(small)) == (LARGE_DRAWS, SMALL_DRAWS)
+
+    for profile in evaluator.harness.profile(emitted.module, large, workload.mode, real=False):
+        assert profile.fault is None, profile.case
+        assert not any(place.function.endswith("_original") for place in profile.launches[0].chain), profile.case
+    verdict = evaluator.verifier.verify(emitted.module, Domain(), "quick", small)
+    assert verdict.status == "pass", verdict.faults
+    compared = {tuple(next(iter(call.tensors().values())).shape) for call in verdict.verified}
+    assert {tuple(case.sizes.values()) for case in small} <= compared
+
+
+@pytest.mark.parametrize("kernel", VARIANTS)
+def test_calls_inside_a_guard_launch_and_match(kernel, evaluator_for, virtual_gpu, tmp_path, child):
+    assert_admitted_calls_launch(evaluator_for(kernel, virtual_gpu), *VARIANTS[kernel], tmp_path, child)
+
+
+@pytest.mark.skipif(not LIGHTNING.exists(), reason="the TritonBench submodule is not checked out")
+def test_calls_inside_lightning_attentions_guard_launch_and_match(pool, tmp_path, child):
+    (spec := tmp_path / "spec.py").write_text(LIGHTNING_SPEC)
+    stages = [("BLOCK_MODEL=BLOCK_MODEL,", "BLOCK_MODEL=BLOCK_MODEL, num_stages=8,")]
+    with open_evaluator(EvaluatorSetup(LIGHTNING, spec, "h100-nvl"), pool=pool) as evaluator:
+        assert_admitted_calls_launch(evaluator, stages, dict(b=2, h=8, n=1024, d=128), tmp_path, child, LIGHTNING_SPEC)
