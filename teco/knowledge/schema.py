@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from teco.records.calls import Call
-from teco.records.run.strategy import Advice, Config, Strategy
+from teco.records.run.strategy import Advice, Config, Provenance, Strategy
 from teco.records.timing import Duration, Timing, geometric_mean
 from teco.records.verdict import Fault
 
@@ -101,6 +101,7 @@ class Winner:
     source: str  # a whole kernel file
     config: Config = field(default_factory=dict)
     cases: tuple[int, ...] = ()  # indices of the cases that it serves
+    provenance: Provenance | None = None  # None in older records, where it is that of the run
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from teco.records.errors import InputError
 from teco.records.profile import Finding
 from teco.records.run.journal import JOURNAL_SUFFIX, Chosen, Step
 from teco.records.run.state import Node, RunState
+from teco.records.run.strategy import Provenance
 from teco.records.timing import Duration
 
 
@@ -82,7 +83,22 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
 def _winner(state: RunState, chosen: Chosen) -> schema.Winner:
     node = state.nodes[chosen.node]
     named_after = state.last_rewrite(node) or node
-    return schema.Winner(named_after.step.strategy, chosen.leader.source, chosen.leader.config, chosen.cases)
+    leader = chosen.leader
+    return schema.Winner(
+        named_after.step.strategy, leader.source, leader.config, chosen.cases, _provenance(state, node)
+    )
+
+
+def _provenance(state: RunState, node: Node) -> Provenance:
+    """Code that is only recalled keeps its own. Built-in steps on top of a model's code leave it the model's."""
+    strategies = [each.step.strategy for each in state.lineage(node)]
+    if strategies[0].provenance:
+        return strategies[0].provenance
+    here = Provenance(state.started.run_id, state.started.time, "built_in")
+    if any(each.origin == "model" for each in strategies):
+        return replace(here, author="model", model=state.settings.model or "")
+    recalled = strategies[-1].provenance
+    return replace(here, author=recalled.author, model=recalled.model) if recalled else here
 
 
 def _attempt(state: RunState, node: Node) -> schema.Attempt:

@@ -39,7 +39,7 @@ def run_markdown(dossier: ReportData) -> str:
         strategy = state.nodes[chosen.node].step.strategy
         fence = "`" * max(3, _longest_backticks(diff) + 1)
         changes += [
-            f"**Change:** {_code(strategy.name)} ({strategy.origin.replace('_', '-')}). {_prose(strategy.idea)}",
+            f"**Change:** {_code(strategy.name)} ({_prose(strategy.origin_in_words)}). {_prose(strategy.idea)}",
             f"<details><summary>Diff</summary>\n\n{fence}diff\n{visible(diff)}\n{fence}\n\n</details>",
         ]
     notes = [note for note in summary.notes_of(state) if summary.abridged(note) not in head.limits]

@@ -57,6 +57,8 @@ def strategy_tree(state: RunState) -> Tree:
     branches: dict[str | None, Tree] = {None: root}
     for node in state.nodes.values():
         label = Text.assemble(f"{_title(node)}  ", (_outcome(state, node), _STYLES[node.status]), overflow="ellipsis")
+        if provenance := node.step.strategy.provenance:  # on its own line, where it cannot crowd out the result
+            label.append(f"\nfrom {provenance}", "dim")
         branches[node.id] = branches[node.step.parent].add(label)
     return root
 

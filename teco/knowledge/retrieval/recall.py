@@ -16,7 +16,7 @@ from teco.knowledge.storage.index import StoreIndex
 from teco.knowledge.storage.patterns import pattern_path
 from teco.knowledge.storage.run_index import RunDigest
 from teco.records.profile import Finding
-from teco.records.run.strategy import Advice, Config
+from teco.records.run.strategy import Advice, Config, Provenance
 from teco.records.text import one_line
 
 MAX_ADVICE = 3
@@ -80,12 +80,20 @@ def choose_winners(own: Sequence[RunDigest], question: Question, load: Loader) -
     for run in filter(None, map(load, runs[: 2 * MAX_WINNERS])):
         for winner in run.winners:
             # The indices of that run's cases and the advice that it followed mean nothing to a new run.
-            strategy = replace(winner.strategy, origin="store", expects=(), advice=())
+            strategy = replace(
+                winner.strategy, origin="store", expects=(), advice=(), provenance=_provenance(run, winner)
+            )
             key = f"{sorted(winner.config.items())}{winner.source}"
             winners.setdefault(key, replace(winner, strategy=strategy, cases=()))
         if len(winners) >= MAX_WINNERS:
             break
     return tuple(winners.values())
+
+
+def _provenance(run: RunRecord, winner: Winner) -> Provenance:
+    origin = winner.strategy.origin
+    model = (run.model or "") if origin == "model" else ""
+    return winner.provenance or Provenance(run.run_id, run.time, "unknown" if origin == "store" else origin, model)
 
 
 def choose_configs(

@@ -102,6 +102,8 @@ class RunState:
                     self.missed_iterations.add(event.iteration)
                 # A new dict, since other threads may be walking the old one.
                 self.nodes = self.nodes | {step.id: Node(step, event.iteration) for step in event.steps}
+                recalled = [step for step in event.steps if step.strategy.provenance]
+                self.notes += [f"{step.id} is a stored winner, from {step.strategy.provenance}" for step in recalled]
                 for name in event.pruned:
                     self.nodes[name].pruned = True
             case journal.Written():

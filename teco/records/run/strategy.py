@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from teco.records.text import one_line
+
 # A strategy's family is how runs are compared with each other, so the names are fixed.
 FAMILIES = {
     "tile_sizes": "choose other block sizes",
@@ -33,6 +35,21 @@ Config = dict[str, int]  # knob name -> value; a knob that is absent stays as th
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """The run that first emitted a stored winner, and who wrote its code."""
+
+    run_id: str = ""
+    time: str = ""  # ISO 8601
+    author: Literal["model", "built_in", "unknown"] = "unknown"  # `model` if one wrote any part
+    model: str = ""  # its name, where the run knew it
+
+    def __str__(self) -> str:
+        model = f"the model {one_line(self.model, 40)}" if self.model else "a model"
+        author = {"model": model, "built_in": "built-in strategies", "unknown": "an unknown author"}[self.author]
+        return f"run {one_line(self.run_id, 80)} of {one_line(self.time[:16].replace('T', ' '))}, by {author}"
+
+
+@dataclass(frozen=True)
 class Strategy:
     name: str
     family: str  # a key of FAMILIES
@@ -41,6 +58,11 @@ class Strategy:
     expects: tuple[int, ...] = ()  # indices of the cases that it should win; empty means all
     origin: Literal["model", "built_in", "store"] = "model"
     advice: tuple[str, ...] = ()  # paths of the recalled items that it drew on
+    provenance: Provenance | None = None  # of one from the store
+
+    @property
+    def origin_in_words(self) -> str:
+        return f"store: {self.provenance}" if self.provenance else self.origin.replace("_", "-")
 
 
 @dataclass(frozen=True)
