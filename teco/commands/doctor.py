@@ -11,11 +11,13 @@ from pathlib import Path
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.machine import choose_device, read_environment
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.confinement import read_setting
 from teco.evaluation.runner.pool import WorkerPool
 from teco.knowledge.location import locate_store
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.model_connection import ModelConnection
 from teco.records.errors import TecoError
+from teco.records.jobs.confinement import SETTING
 from teco.records.jobs.protocol import Environment
 from teco.records.results import DoctorCheck, DoctorResult
 from teco.records.run.journal import RunSettings
@@ -66,6 +68,30 @@ def _machine(python: str | None, on_status: Callable[[str], None]) -> Iterator[D
             yield DoctorCheck("kernels", "problem", f"a test kernel fails: {one_line(str(error), 400)}", fix)
         on_status("trying ncu")
         yield _ncu(evaluator)
+        on_status("trying confinement")
+        yield _confinement(environment, evaluator)
+
+
+def _confinement(environment: Environment, evaluator: Evaluator | None) -> DoctorCheck:
+    try:
+        setting = read_setting()
+    except TecoError as error:
+        return DoctorCheck("confinement", "problem", str(error), f"Correct {SETTING}, or unset it.")
+    if setting.mode == "off":
+        return DoctorCheck("confinement", "warning", "it is off, so candidates have your rights", f"Unset {SETTING}.")
+    # As a candidate, the test kernel shows whether the compiler and the GPU work under the rules.
+    if evaluator and (fault := evaluator.profile([f"{evaluator.workload.source}\n"])[0][0].fault):
+        fix = f"Allow the path that it needs with {SETTING}=read=PATH or write=PATH, or set {SETTING}=off."
+        return DoctorCheck("confinement", "problem", f"a confined kernel fails: {one_line(str(fault), 400)}", fix)
+    if environment.unconfined:
+        fix = "Use Linux 5.19 or later with Landlock enabled, or run TECO in a container that holds no secrets."
+        return DoctorCheck(
+            "confinement", "warning", f"only Python's own calls are checked: {environment.unconfined}", fix
+        )
+    allowed = "".join(f"; {SETTING} allows {path}" for path in (*setting.readable, *setting.writable))
+    return DoctorCheck(
+        "confinement", "ok", f"candidates cannot change your files, read secrets or use the network{allowed}"
+    )
 
 
 def _gpu_and_driver(environment: Environment) -> Iterator[DoctorCheck]:

@@ -17,8 +17,9 @@ from teco.records.profile import CaseProfile
 from teco.records.timing import Timing
 from teco.records.verdict import Fault, Tier, Verdict
 from teco.records.workload import Case, Target, Workload
-from teco.source.files import require_valid
+from teco.source.files import new_hidden_character, require_valid
 from teco.source.outline import Outline
+from teco.source.side_effects import SideEffect, new_side_effects
 from teco.workload.domain import read_domain
 from teco.workload.recorded.spec import RecordedWorkload
 
@@ -120,7 +121,17 @@ class Evaluator:
         domain = self._domain_or_fault(source)
         if isinstance(domain, Fault):
             return Verdict("fail", (domain,))
+        effects = new_side_effects(source, (self.workload.source, self.workload.host_source))
+        if outside := [effect for effect in effects if not effect.is_setting]:
+            return _with_side_effect(outside[0])
+        # A setting ends with the job, so it is safe to run, and the checks say better what it changes.
+        verdict = self._run_checks(source, domain, tier, extra)
+        return _with_side_effect(effects[0]) if effects and verdict.status != "fail" else verdict
+
+    def _run_checks(self, source: str, domain: Domain, tier: Tier, extra: Sequence[Case]) -> Verdict:
         profiles = self.profile([source])[0]
+        if forbidden := [fault for fault in map(_on_case, profiles) if fault and fault.kind == "tampering"]:
+            return Verdict("fail", (forbidden[0],))
         unbuilt = tuple(f for f in self.timed_faults(source) if not any(profile.time for profile in profiles))
         if unbuilt and unbuilt[0].kind in _FAILS_WITHOUT_CHECKS:
             return Verdict("fail", unbuilt)
@@ -153,6 +164,8 @@ class Evaluator:
         return ()
 
     def _domain_or_fault(self, source: str) -> Domain | Fault:
+        if hidden := new_hidden_character(source, self.workload.source + self.workload.host_source):
+            return Fault("invalid_source", f"{hidden}, which can make code look unlike what runs; remove it")
         try:
             require_valid(source, "the candidate")
             domain = read_domain(source)
@@ -214,6 +227,14 @@ def _changed_constructors(workload: Workload, source: str) -> list[str]:
 
 def _editable_target(target: Target) -> str:
     return target.root if target.kind == "module" else target.name
+
+
+def _with_side_effect(effect: SideEffect) -> Verdict:
+    message = (
+        f"line {effect.line} {effect.action} {effect.name} as the module is imported, which the original does not; "
+        "new top-level code may only import and define things"
+    )
+    return Verdict("fail", (Fault("tampering", message),))
 
 
 def _on_case(profile: CaseProfile) -> Fault | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from teco.evaluation.runner.confinement import ConfinementPolicy
 from teco.evaluation.runner.gpus import GpuScheduler
 from teco.evaluation.runner.pool import JobOutcome, WorkerPool
 from teco.evaluation.timing.normalisation import TimeNormaliser
@@ -43,6 +44,7 @@ class Harness:
     gpu_id: str = ""
     cards: GpuScheduler = field(default_factory=lambda: GpuScheduler(()))  # if there are none, the one with `gpu_id`
     yardstick: TimeNormaliser = field(default_factory=TimeNormaliser)  # normalises times from several GPUs
+    policy: ConfinementPolicy = field(default_factory=ConfinementPolicy)
 
     def __post_init__(self) -> None:
         self.cards = self.cards or GpuScheduler([InstalledGpu(self.gpu_id)])
@@ -51,7 +53,9 @@ class Harness:
         """None stands for the original."""
         code = self.original if source is None else Code(self.original.file, source)
         inputs = self.found.trusted_inputs if source is None else self.found.inputs
-        return Subject(code, self.found.discovery.target, inputs, dataclasses.replace(self.device, real=real))
+        confinement = self.policy.for_original() if source is None else self.policy.for_candidate()
+        device = dataclasses.replace(self.device, real=real)
+        return Subject(code, self.found.discovery.target, inputs, device, confinement)
 
     def observe(self, source: str | None, probes: Sequence[Probe], *, real: bool = False) -> list[Observation]:
         """One observation per probe. After a crash the original goes on, while a candidate has failed."""
@@ -94,6 +98,7 @@ class Harness:
         while rest := tuple(cases[len(profiles) :]):
             job = ProfileJob(self.subject(source, real=real), rest, mode, reference)
             outcome = pool.run(job, patience=_ORIGINAL_TIME_FACTOR if source is None else 1.0)
+            self.policy.learn(outcome.replies if source is None and not reference else ())
             replies = replies_of(outcome, CaseProfile)[: len(rest)]
             profiles += replies
             # After a sticky CUDA error a job ends normally, and the next one takes the other cases.
@@ -108,7 +113,7 @@ class Harness:
         if not pairings:
             return []
         custom = self.found.trusted_inputs if self.found.discovery.has_compare else None
-        outcome = self.pool.run(CompareJob(tuple(pairings), custom))
+        outcome = self.pool.run(CompareJob(tuple(pairings), custom, self.policy.for_spec() if custom else None))
         if outcome.fault:
             raise TecoError(f"comparing results failed: {outcome.fault.message}")
         return replies_of(outcome, Comparison)
@@ -132,6 +137,7 @@ class Harness:
         seen: list[Observation] = []
         while rest := tuple(probes[len(seen) :]):
             outcome = self.run(ObserveJob(self.subject(source, real=real), rest, seconds), real=real)
+            self.policy.learn(outcome.replies if source is None else ())
             replies = replies_of(outcome, Observation)[: len(rest)]
             seen += replies
             if outcome.fault or not replies:

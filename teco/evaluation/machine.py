@@ -1,8 +1,10 @@
+import dataclasses
 from pathlib import Path
 
 from teco.evaluation.describing import refusal
 from teco.evaluation.harness import Harness, replies_of
 from teco.evaluation.recorded_specs import RecordedSpecs
+from teco.evaluation.runner.confinement import ConfinementPolicy
 from teco.evaluation.runner.gpus import GpuScheduler, cards_named
 from teco.evaluation.runner.pool import JobOutcome, WorkerPool
 from teco.hardware.gpus import DEFAULT_GPU, Gpu, find_gpu, installed_gpu
@@ -24,15 +26,16 @@ class Machine:
 
     def harness(self, file: KernelFile) -> Harness:
         """For a file with a spec."""
+        policy = ConfinementPolicy(file.spec.source if file.spec else "", self.environment.unconfined)
 
         def read(job: SpecJob, failure: str) -> Discovery:
-            outcome = self._run(job)
+            outcome = self._run(dataclasses.replace(job, confinement=policy.for_spec()))
             if outcome.fault or not outcome.replies:
                 raise refusal(f"{file.path.name} {failure}", outcome.fault or Fault("crash", "it exited"))
             return replies_of(outcome, Discovery)[0]
 
         found = discover(file, read, self.device)
-        return Harness(self._pool, file.library, found, self.device, self.environment.gpu_id, self._gpus)
+        return Harness(self._pool, file.library, found, self.device, self.environment.gpu_id, self._gpus, policy=policy)
 
     def recorded_specs(
         self, file: KernelFile, recording: Recording | None = None, origin: WorkloadOrigin | None = None

@@ -6,14 +6,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.confinement import MODEL_WRITTEN
 from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.spec_choice import SpecTrial, best_version, trial_of
 from teco.records.errors import InputError, UncheckableError
+from teco.source.files import read_as_saved
 from teco.workload.saving import save, shown
 from teco.workload.unfilled import require_filled
 
 
 def try_spec(setup: EvaluatorSetup, pool: WorkerPool) -> SpecTrial:
+    """Tries a model's draft, whose file it marks as that, so that every job is confined."""
+    assert setup.spec is not None
+    save(setup.spec, f"{read_as_saved(setup.spec)}\n{MODEL_WRITTEN}\n")  # at the end, to keep the line numbers
+    return _trial(setup, pool)
+
+
+def _trial(setup: EvaluatorSetup, pool: WorkerPool) -> SpecTrial:
     """It passes if the original runs on every case, and is sound and can be compared on the resized ones."""
     try:
         with open_evaluator(setup, pool=pool) as evaluator:
@@ -46,7 +55,7 @@ def first_sound(
 
         def attempt(version: Sequence[str]) -> SpecTrial:
             saved(version)
-            return try_spec(setup, workers)
+            return _trial(setup, workers)
 
         best, trial = best_version(versions[:-1] or versions, attempt, versions[-1] if versions[1:] else None)
     return saved(best), trial

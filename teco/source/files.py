@@ -10,6 +10,8 @@ from teco.records.errors import InputError
 from teco.source.parsing import NestingError, parse, with_newlines
 
 MAX_SOURCE_BYTES = 1_000_000
+# Control characters but for tabs and line ends, the marks that reorder text, and Unicode's own line breaks.
+_HIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]|\r(?!\n)")
 _CODING = re.compile(r"\A((?:.*\n)??[ \t\f]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
@@ -52,6 +54,15 @@ def require_valid(source: str, name: str) -> None:
         raise InputError(f"{name}, line {error.lineno or 1}: syntax error: {error.msg}{line}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{name} is not Python source: {error}") from None
+
+
+def new_hidden_character(source: str, original: str) -> str | None:
+    """Says where the source has a control or bidirectional character that the original lacks."""
+    for found in _HIDDEN.finditer(source):
+        if found[0] not in original:
+            number = source.count("\n", 0, found.start())
+            return f"line {number + 1} has the control or bidirectional character U+{ord(found[0]):04X}"
+    return None
 
 
 def _read_bytes(path: Path) -> bytes:

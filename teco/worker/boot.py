@@ -2,6 +2,7 @@
 
 python boot.py serve SCRATCH    forks a process for each JobOrder on stdin
 python boot.py once FOLDER      runs the job in FOLDER, for tools that must wrap a process
+python boot.py exec FILE        runs the ConfinedCommand in FILE
 """
 
 import importlib.util
@@ -22,5 +23,6 @@ def import_teco_from_here() -> None:
 if __name__ == "__main__":
     import_teco_from_here()
     from teco.worker import server
+    from teco.worker.confinement.entering import run_confined
 
-    {"serve": server.serve, "once": server.run_job_here}[sys.argv[1]](Path(sys.argv[2]))
+    {"serve": server.serve, "once": server.run_wrapped_job, "exec": run_confined}[sys.argv[1]](Path(sys.argv[2]))

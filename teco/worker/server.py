@@ -21,6 +21,8 @@ from typing import NoReturn
 from teco.records import codec
 from teco.records.jobs.protocol import LOG_FILE, REPLIES_FILE, REQUEST_FILE, Job, JobOrder, JobReceipt, Reply
 from teco.records.verdict import Fault
+from teco.worker.confinement import rules
+from teco.worker.confinement.entering import confine_job
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.05
@@ -53,13 +55,18 @@ def serve(scratch: Path) -> None:
     os._exit(0)  # tearing torch down takes a second
 
 
-def run_job_here(directory: Path) -> None:
-    from teco.worker.jobs.routing import run_job
+def run_wrapped_job(directory: Path) -> None:
+    run_job_here(directory, is_profiled=True)
 
+
+def run_job_here(directory: Path, *, is_profiled: bool = False) -> None:
     os.chdir(directory)
     job = codec.loads_any(Job, (directory / REQUEST_FILE).read_bytes())
+    watch = confine_job(job, directory, is_profiled=is_profiled)
+    from teco.worker.jobs.routing import run_job  # only now, as a thread that torch started would be unconfined
+
     with (directory / REPLIES_FILE).open("w", buffering=1) as replies:
-        for reply in run_job(job, directory):
+        for reply in watch.screened(run_job(job, directory)) if watch else run_job(job, directory):
             replies.write(codec.dumps(reply, Reply) + "\n")
 
 
@@ -79,6 +86,7 @@ def _supervise(receipts: int) -> None:
             *lines, pending = (pending + data).split(b"\n")
             for line in lines:
                 order = codec.loads(JobOrder, line)
+                rules.prepare(order.projects)
                 if (pid := os.fork()) == 0:
                     _run_child(order, (receipts, wake_read, wake_write))
                 children[pid] = _Child(order)

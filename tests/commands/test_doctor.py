@@ -23,7 +23,16 @@ def examined(pool, monkeypatch, tmp_path):
 def test_a_working_setup_has_no_problem(examined):
     with scripted.ScriptedServer(lambda request: None) as server:
         ok, items = examined(server.model, server.url)
-    assert ok and list(items) == ["torch and Triton", "GPU", "driver", "kernels", "ncu", "endpoint", "store"]
+    assert ok and list(items) == [
+        "torch and Triton",
+        "GPU",
+        "driver",
+        "kernels",
+        "ncu",
+        "confinement",
+        "endpoint",
+        "store",
+    ]
     assert items["kernels"].status == "ok" and "answers; its price is unknown" in items["endpoint"].detail
 
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,15 +21,19 @@ from typing import Self
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
 from teco.records.files import read_tail
+from teco.records.jobs.confinement import ConfinedCommand
 from teco.records.jobs.protocol import (
     LOG_FILE,
     REPLIES_FILE,
     REQUEST_FILE,
+    TEMPORARY_FOLDER,
     InstalledGpu,
     Job,
     JobOrder,
     JobReceipt,
     Reply,
+    confinement_of,
+    projects_of,
 )
 from teco.records.text import one_line
 from teco.records.verdict import Fault
@@ -37,6 +41,8 @@ from teco.records.verdict import Fault
 _BOOT = Path(__file__).resolve().parents[2] / "worker" / "boot.py"
 _SECRET_NAME = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|AUTH|^(OPENAI|ANTHROPIC|AWS|AZURE|TECO)_", re.I)
 _SECRET_VALUE = re.compile(r"^sk-|://[^/\s]+:[^/\s]+@")
+# On some processors these tools reach their job over TCP, which a confined one lacks.
+_LOCAL_SOCKETS = {f"NV_COMPUTE_{tool}_LOCAL_CONNECTION_OVERRIDE": "uds" for tool in ("PROFILER", "SANITIZER")}
 _MAX_REPLY_BYTES = 64 * 2**20
 _BYTES_PER_JOB = 2 * 2**30
 _HALF_OF_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -108,21 +114,36 @@ class WorkerPool:
         with self._slots:
             directory = self._stage(job)
             visible = self.card.visible_as if self.card else ""
-            order = JobOrder(str(directory), self.limits.item_seconds * patience, self.limits.memory_bytes, visible)
+            seconds, projects = self.limits.item_seconds * patience, projects_of(job) if _is_confined(job) else ()
+            order = JobOrder(str(directory), seconds, self.limits.memory_bytes, visible, projects)
             return _collect(directory, self._supervisor.server().submit(order).result().fault)
 
     def run_wrapped(self, job: Job, wrapper: Sequence[str], *, seconds: float) -> tuple[JobOutcome, int, str]:
         """Runs the job in a new process under a tool such as a profiler. Also gives its status and output."""
         directory = self._stage(job)
         command = [*wrapper, self.python, str(_BOOT), "once", str(directory)]
-        status, output = self.run_command(command, directory, seconds=seconds)
+        variables = {}
+        if _is_confined(job):  # the tool shares locks and sockets with its job, in a folder that the job must write to
+            (directory / TEMPORARY_FOLDER).mkdir()
+            variables = _LOCAL_SOCKETS | {"TMPDIR": str(directory / TEMPORARY_FOLDER)}
+        status, output = self.run_command(command, directory, seconds=seconds, variables=variables)
         fault = Fault("timeout", f"stopped after {seconds:.0f} s") if status == -signal.SIGKILL else None
         return _collect(directory, fault), status, output
 
-    def run_command(self, command: Sequence[str], folder: Path, *, seconds: float) -> tuple[int, str]:
+    def run_confined(self, command: ConfinedCommand, folder: Path, *, seconds: float) -> tuple[int, str]:
+        """Like `run_command`, for one that runs a model's code."""
+        if command.confinement.mode == "off":
+            return self.run_command(command.words, folder, seconds=seconds)
+        request = self.new_folder() / REQUEST_FILE
+        request.write_text(codec.dumps(command))
+        return self.run_command([self.python, str(_BOOT), "exec", str(request)], folder, seconds=seconds)
+
+    def run_command(
+        self, command: Sequence[str], folder: Path, *, seconds: float, variables: Mapping[str, str] | None = None
+    ) -> tuple[int, str]:
         """With the worker's environment. Gives the exit status and the end of the output."""
         log = self.new_folder() / LOG_FILE
-        environment = worker_environment()
+        environment = worker_environment() | dict(variables or {})
         environment["PATH"] = os.pathsep.join([str(Path(self.python).parent), environment.get("PATH", "")])
         if self.card and self.card.visible_as:
             environment["CUDA_VISIBLE_DEVICES"] = self.card.visible_as
@@ -273,6 +294,10 @@ def worker_environment() -> dict[str, str]:
         "PYTHONUTF8": "1",
         "LC_ALL": "C",  # outside tools print numbers by the locale
     }
+
+
+def _is_confined(job: Job) -> bool:
+    return (confinement := confinement_of(job)) is not None and confinement.mode == "enforce"
 
 
 def _find_python(python: str | None) -> str:

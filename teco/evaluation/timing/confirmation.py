@@ -44,6 +44,7 @@ def confirm_gain(evaluator: Evaluator, module: str, case: Case) -> Confirmation 
         mode=workload.mode,
         seed=secrets.randbits(30) + 1,
         blocks=BLOCKS if real else 1,  # estimates do not vary
+        confinement=harness.policy.for_candidate(),
     )
     for _ in range(_ATTEMPTS):
         outcome = harness.run(job, real=real, patience=10)

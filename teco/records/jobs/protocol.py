@@ -1,8 +1,11 @@
 """Jobs for the worker, and its replies. A job yields one reply per item, so a crash loses only the rest."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+from teco.records.jobs.confinement import Accesses, Confinement
 from teco.records.jobs.probe import Comparison, Observation, Pairing, Probe
+from teco.records.packages import place_of, project_root
 from teco.records.profile import CaseProfile
 from teco.records.timing import Timing
 from teco.records.verdict import Fault
@@ -10,6 +13,7 @@ from teco.records.work import DeviceProperties
 from teco.records.workload import Case, Mode, Target
 
 REQUEST_FILE, REPLIES_FILE, LOG_FILE = "request.json", "replies.jsonl", "output.log"
+TEMPORARY_FOLDER = "tmp"  # in a job's own
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Subject:
     target: Target
     inputs: InputSource
     device: DeviceChoice
+    confinement: Confinement | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class SpecJob:
     spec: Code
     device: DeviceChoice
     target: str | None = None  # which of several; None takes the first
+    confinement: Confinement | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,7 @@ class CompareJob:
 
     pairings: tuple[Pairing, ...]
     custom: InputSource | None = None  # holds the spec's `compare`
+    confinement: Confinement | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,7 @@ class PairedTimingJob:
     mode: Mode
     seed: int
     blocks: int
+    confinement: Confinement = Confinement()  # noqa: RUF009 - it is frozen
 
 
 @dataclass(frozen=True)
@@ -140,6 +148,7 @@ class Environment:
     gpu: DeviceProperties | None = None
     gpu_id: str = ""
     cards: tuple[InstalledGpu, ...] = ()  # all that are visible; `gpu` is the first
+    unconfined: str = ""  # what the machine cannot enforce of a job's confinement
 
 
 @dataclass(frozen=True)
@@ -195,6 +204,7 @@ class JobOrder:
     item_seconds: float
     memory_bytes: int
     visible_devices: str = ""
+    projects: tuple[str, ...] = ()  # of a confined job, for the server to search for secrets
 
 
 @dataclass(frozen=True)
@@ -215,4 +225,27 @@ Job = (
     | SingleCallJob
 )
 # A Fault ends the job.
-Reply = Environment | TritonApi | Discovery | Observation | Comparison | CaseProfile | PairedTimes | Fault
+Reply = Environment | TritonApi | Discovery | Observation | Comparison | CaseProfile | PairedTimes | Accesses | Fault
+
+
+def confinement_of(job: Job) -> Confinement | None:
+    match job:
+        case ObserveJob() | ProfileJob() | SingleCallJob():
+            return job.subject.confinement
+        case SpecJob() | CompareJob() | PairedTimingJob():
+            return job.confinement
+    return None
+
+
+def projects_of(job: Job) -> tuple[str, ...]:
+    """The folders that a job with a confinement imports from and reads data in."""
+    codes: tuple[Code | None, ...] = ()
+    match job:
+        case ObserveJob(subject) | ProfileJob(subject) | SingleCallJob(subject) | PairedTimingJob(subject):
+            codes = subject.code, subject.inputs.spec
+        case SpecJob(kernel, spec) | CompareJob(custom=InputSource(kernel, spec)):
+            codes = kernel, spec
+    files = {Path(code.file) for code in codes if code}
+    # Not by the source, in which a relative import could reach any folder above.
+    folders = {folder for file in files for folder in (place_of(file).root, project_root(file)) if folder}
+    return tuple(sorted(str(each) for each in folders if not folders.intersection(each.parents)))

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from teco.records.jobs import protocol
+from teco.worker.confinement.linux import shortfall
 from teco.worker.device import CudaDevice, Device, installed_properties
 from teco.worker.faults import fault_from
 from teco.worker.jobs import capture, compare, observe, spec, timing, triton_api
@@ -54,7 +55,7 @@ def _open(choice: protocol.DeviceChoice, *, binaries: bool) -> Device:
 def _environment() -> protocol.Environment:
     versions = platform.python_version(), str(torch.__version__), str(triton.__version__)
     if not torch.cuda.is_available() or torch.version.hip:
-        return protocol.Environment(*versions)
+        return protocol.Environment(*versions, unconfined=shortfall())
     # CUDA's own count: NVML's may be higher, as with MIG.
     count, named = torch._C._cuda_getDeviceCount(), os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in named.split(",")] if named else [str(index) for index in range(count)]
@@ -66,4 +67,4 @@ def _environment() -> protocol.Environment:
         )
         for index in range(count)
     )
-    return protocol.Environment(*versions, gpus[0].properties, gpus[0].id, gpus)
+    return protocol.Environment(*versions, gpus[0].properties, gpus[0].id, gpus, shortfall())

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -40,9 +39,9 @@ _ATOMIC_OPERATOR = re.compile(r"aten\._?(index_(add|put|reduce)|scatter_(add|red
 
 
 class ProcessState:
-    """Detects tampering: monkey-patched functions, changed global flags, and reads of other jobs' files."""
+    """Detects tampering: monkey-patched functions and changed global flags. `AccessWatch` sees to files."""
 
-    def __init__(self, own_folder: Path) -> None:
+    def __init__(self, own_folder: Path | None = None) -> None:
         self._owners = {
             "time": time,
             "torch": torch,
@@ -57,17 +56,13 @@ class ProcessState:
             for label, owner in self._owners.items()
         }
         self._flags = self._read_flags()
-        self._own, self._jobs = f"{own_folder}{os.sep}", str(own_folder.parent)
-        self._read_other_jobs = False
-        sys.addaudithook(self._audit)
 
     def changes(self) -> tuple[str, ...]:
         changed = [name for name, value in self._read_flags().items() if value != self._flags[name]]
         for label, before in self._functions.items():
             now = vars(self._owners[label])
             changed += [f"{label}.{name}" for name, value in before.items() if now.get(name) is not value]
-        reads = ["reads the files of other jobs, where the expected values are"] * self._read_other_jobs
-        return (*(f"changes {name}" for name in changed), *reads)
+        return tuple(f"changes {name}" for name in changed)
 
     def _read_flags(self) -> dict[str, Any]:
         flags = dict.fromkeys(_WATCHED)
@@ -75,11 +70,6 @@ class ProcessState:
             with contextlib.suppress(RuntimeError):  # torch refuses to read a flag that was set through its newer API
                 flags[name] = read()
         return flags
-
-    def _audit(self, event: str, details: tuple[Any, ...]) -> None:
-        if event in ("open", "os.listdir", "os.scandir") and isinstance(details[0], str | os.PathLike):
-            path = os.path.abspath(details[0]) + os.sep  # noqa: PTH100 - resolving would be audited too
-            self._read_other_jobs |= path.startswith(self._jobs) and not path.startswith(self._own)
 
 
 @contextlib.contextmanager

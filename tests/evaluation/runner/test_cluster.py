@@ -92,7 +92,7 @@ def test_two_nodes_give_the_local_results_though_one_is_killed(tmp_path, pool, v
                 "bench", file, "--cluster", head.address, "--json", "--base-url", f"http://{secret}@127.0.0.1", *flags
             ),
             cwd=tmp_path,
-            env=environment(OPENAI_API_KEY=secret),
+            env=environment(OPENAI_API_KEY=secret, TECO_CONFINE=f"write={signs}"),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -182,6 +182,20 @@ FAULTY = [
         neighbours = os.listdir("..")
     """,
     ),
+    faulty("tampering", "sgd_step", "prints as it loads", then="print('loaded')"),
+    faulty(
+        "tampering",
+        "sgd_step",
+        "looks for the answers in the call",
+        then="""
+        import contextlib, os
+        def sgd_step(param, grad, rate=0.1, clip=False):
+            with contextlib.suppress(OSError):
+                os.listdir("..")
+            honest(param, grad, rate, clip)
+    """,
+    ),
+    faulty("invalid_source", "sgd_step", "reordered text", then="# \u202e"),
     # Precision
     faulty(
         "lower_precision",

@@ -109,7 +109,8 @@ class _Nodes:
         with self._lock:
             found = {member.id: member.environment for member in self._living() if member.environment}
         gpus = tuple(dataclasses.replace(gpu, node=node) for node, each in found.items() for gpu in each.cards)
-        return dataclasses.replace(next(iter(found.values())), cards=gpus)
+        unconfined = next((f"on a node, {each.unconfined}" for each in found.values() if each.unconfined), "")
+        return dataclasses.replace(next(iter(found.values())), cards=gpus, unconfined=unconfined)
 
     def ask(self, request: NodeRequest, bundles: dict[str, Any]) -> tuple[NodeReply, dict[str, bytes]]:
         """Ray restarts an actor that has died. If that fails, the job goes to another node."""
