@@ -4,6 +4,7 @@ The candidates are copies of a small kernel whose binary is cached and whose cal
 running them takes next to nothing. All the time that is left counts as overhead, loading and running included.
 """
 
+import dataclasses
 import statistics
 import tempfile
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
 from teco.records.jobs.probe import Inputs, Pairing, Probe
-from teco.records.jobs.protocol import ProfileJob
+from teco.records.jobs.protocol import ProfileJob, Subject
 from tests.small_kernel import kernel_file
 
 
@@ -43,6 +44,12 @@ def main() -> None:
                 job = ProfileJob(harness.subject(candidate, real=False), (case,), "forward")
                 assert pool.run_wrapped(job, [], seconds=120)[0].replies[0].time
 
+            def job_seconds(subject: Subject) -> float:
+                return median_seconds(lambda _: pool.run(ProfileJob(subject, (case,), "forward")), "", 1)
+
+            confined = harness.subject(source, real=False)
+            free = dataclasses.replace(confined, confinement=None)
+            added = statistics.median(job_seconds(confined) - job_seconds(free) for _ in range(100))
             rows = {
                 "a tuning trial: one fork": median_seconds(lambda text: evaluator.profile([text]), source, 30),
                 "timed, run once and compared: three forks": median_seconds(forked, source + "#\n", 30),
@@ -51,6 +58,7 @@ def main() -> None:
             }
     for label, seconds in rows.items():
         print(f"{seconds:6.2f} s  {label}")
+    print(f"{added * 1e3:5.0f} ms  of each job is confinement")
 
 
 if __name__ == "__main__":

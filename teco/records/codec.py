@@ -75,6 +75,14 @@ def decode(hint: Any, data: Any) -> Any:
     raise DecodeError(f"expected {getattr(hint, '__name__', hint)}, got {str(data)[:80]}")
 
 
+def prepare(hint: Any) -> None:
+    """Reads the fields of every record that `hint` can hold, which each fork would otherwise do again."""
+    waiting = [hint]
+    for each in waiting:
+        inner = _fields(each).values() if dataclasses.is_dataclass(each) else typing.get_args(each)
+        waiting += [kind for kind in inner if kind not in waiting]
+
+
 def _decode_union(options: tuple[Any, ...], data: Any) -> Any:
     if type(data) in options:
         return data

@@ -45,6 +45,7 @@ def serve(scratch: Path) -> None:
         from teco.worker.jobs.routing import warm_up
 
         warm_up()
+        codec.prepare(Job | Reply)
         gc.freeze()  # collections would otherwise copy every page into every child
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         with contextlib.suppress(BrokenPipeError):

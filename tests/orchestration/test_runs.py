@@ -98,6 +98,8 @@ def test_a_second_run_tunes_on_from_the_stored_winner(tmp_path, around, small):
     assert (stored.step.strategy.origin, tuned.step.parent, len(tuned.trials)) == ("store", stored.id, 1)
     assert second.tuning_speedup == pytest.approx(second.speedup)
     assert second.speedup > 0.999 * first.speedup > 1.5
+    assert f"{stored.id} is a stored winner, from run {first.run_id} of 20" in "".join(second.notes)
+    assert str(stored.step.strategy.provenance).endswith("by built-in strategies")
 
 
 def test_ctrl_c_during_the_last_checks_still_gives_the_result(tmp_path, around, small):

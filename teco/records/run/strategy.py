@@ -46,7 +46,8 @@ class Provenance:
     def __str__(self) -> str:
         model = f"the model {one_line(self.model, 40)}" if self.model else "a model"
         author = {"model": model, "built_in": "built-in strategies", "unknown": "an unknown author"}[self.author]
-        return f"run {one_line(self.run_id, 80)} of {one_line(self.time[:16].replace('T', ' '))}, by {author}"
+        time = one_line(self.time[:16].replace("T", " ")) + " UTC" * self.time.endswith("+00:00")
+        return f"run {one_line(self.run_id, 80)} of {time}, by {author}"
 
 
 @dataclass(frozen=True)

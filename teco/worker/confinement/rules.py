@@ -25,9 +25,10 @@ _SYSTEM = (
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/etc", "/proc", "/sys", "/nix", "/gnu", "/snap",
     "/cvmfs", "/run/nvidia", "/run/opengl-driver", "/dev/random", "/dev/urandom",
 )  # fmt: skip
+# Only root can read these. To split /etc for them would double the cost of the rules, so just the hook refuses them.
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
 # dxg is WSL's GPU, and the last three are Tegra's.
-_DEVICE = re.compile(r"null|zero|full|shm|nvidia.*|dri|dxg|nvmap|nvgpu|nvhost.*")
+_DEVICE = re.compile(r"null|zero|full|nvidia.*|dri|dxg|nvmap|nvgpu|nvhost.*")
 # Where the compiler, CUDA, and the libraries that ncu and compute-sanitizer inject may be.
 _TOOL_VARIABLE = re.compile(r"(C|C_INCLUDE_|LIBRARY_)?PATH|CONDA_PREFIX|(LD|NV|NVIDIA|CUDA|TRITON)_.*")
 _NAMED_OUTPUTS = ("TRITON_DUMP_DIR", "CUDA_MPS_PIPE_DIRECTORY")
@@ -87,7 +88,7 @@ class FileRules:
 
     def readable(self) -> Iterator[str]:
         """Files and whole folders, which between them hold no secret."""
-        hidden = [self._scratch, f"{self._home}/.ssh", *(p for p in _SYSTEM_SECRETS if os.access(p, os.R_OK))]
+        hidden = [self._scratch, f"{self._home}/.ssh"]
         hidden += [path for project in self._projects for path in self._secrets_in(project)]
         split = {folder for path in hidden for folder in _upwards(_parent(path))}
         split -= self._named.difference(_upwards(self._scratch))  # the user has allowed their secrets too
@@ -180,7 +181,7 @@ def _outputs() -> set[str]:
     extensions = os.environ.get("TORCH_EXTENSIONS_DIR") or f"{_user_cache()}/torch_extensions"
     # From driver 570, CUDA fails to start unless it can name its threads in /proc/self/task.
     cuda = ["/proc/self/task", "/tmp/nvidia-mps", *_gpu_caches()]
-    return set(map(_real, [*devices, *named, extensions, *cuda, *_compile_caches()]))
+    return {*devices, *map(_real, ["/dev/shm", *named, extensions, *cuda, *_compile_caches()])}
 
 
 def _compile_caches() -> list[str]:

@@ -3,6 +3,7 @@
 # Paths are text here, since the hook runs on every `open`.
 # ruff: noqa: PTH112, PTH113, PTH120
 
+import itertools
 import os
 import re
 import socket
@@ -41,7 +42,7 @@ class AccessWatch:
         self._fault: Fault | None = None
         self._rules, self._mode, self._precedents = rules, confinement.mode, set(confinement.precedents)
         self._seen: dict[Access, None] = {}
-        self._path, self._modules = set(sys.path), set(sys.modules)
+        self._path, self._modules = set(sys.path), len(sys.modules)  # in a fork, a copy of those would cost 5 ms
         sys.addaudithook(self._audit)
 
     def screened(self, replies: Iterable[Reply]) -> Iterator[Reply]:
@@ -59,7 +60,8 @@ class AccessWatch:
 
     def _learned(self) -> tuple[Access, ...]:
         """What the user's own code needed that a confined job would not get, and that is not known yet."""
-        packages = [sys.modules[name] for name in sys.modules.keys() - self._modules if "." not in name]
+        latest = itertools.islice(reversed(sys.modules.items()), max(0, len(sys.modules) - self._modules))
+        packages = [module for name, module in list(latest) if "." not in name]
         folders = [str(each) for each in sys.path if each not in self._path]
         folders += [os.path.dirname(file) for file in map(_file_of, packages) if file.endswith("/__init__.py")]
         imported = {path for path in map(os.path.realpath, folders) if not self._rules.may_read(path)}
@@ -90,8 +92,9 @@ class AccessWatch:
             yield from (Access("write", path) for path in _paths(details[:1]) if not rules.may_write(path))
         elif event == "open" or event in _LISTINGS:
             for path in _paths(details[:1]):
-                is_telling = event == "open" and (os.path.isfile(path) or rules.holds_secret(path))
-                if rules.is_another_jobs(path) or (is_telling and not rules.may_read(path)):
+                is_refused = event == "open" and not rules.may_read(path)
+                # Libraries look for settings that few users have.
+                if rules.is_another_jobs(path) or (is_refused and (os.path.isfile(path) or rules.holds_secret(path))):
                     yield Access("read", path)
         elif event in _CHANGES or event == "os.symlink":
             for path in _paths(details[1:2] if event == "os.symlink" else details[: _CHANGES[event]]):

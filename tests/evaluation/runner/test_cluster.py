@@ -39,7 +39,7 @@ import os, pathlib, time
 SIZE = 1 << 20
 node, signs = os.environ.get("NODE_NAME"), pathlib.Path({signs!r})
 if node:
-    assert __file__.startswith(os.environ["TMPDIR"]), "a node has read the driver's copy"
+    assert "/mirror/" in __file__, "a node has read the driver's copy"
     (signs / node).touch()
 if node == "second" and (signs / "hold").exists():
     (signs / "held").touch()

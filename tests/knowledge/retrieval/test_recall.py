@@ -9,7 +9,7 @@ from teco.knowledge.starter import starter_entries
 from teco.knowledge.vocabulary import TAGS
 from teco.records.calls import Argument, Call, TensorMeta
 from teco.records.profile import Finding
-from teco.records.run.strategy import FAMILIES, Advice
+from teco.records.run.strategy import FAMILIES, Advice, Provenance
 from tests.knowledge.samples import (
     A100,
     A100_40,
@@ -214,3 +214,14 @@ def test_odd_calls_still_get_configs(store, odd):
     store.record_run(tuned("a", 1.0, 2.0))
     store.record_run(replace(tuned("b", 1.0, 2.0), cases=(), attempts=()))
     assert recall(store, calls=[odd]).configs == (SMALL, LARGE)
+
+
+def test_a_winner_names_the_run_that_first_emitted_it(store):
+    first = Provenance("first", "2026-01-02T03:04:05+00:00", "model", "gpt-5")
+    by_model = replace(winner("older format"), strategy=replace(winner().strategy, origin="model"))
+    winners = (replace(winner("recalled"), provenance=first), by_model)
+    store.record_run(run("later", winners=winners, model="other", time="2026-02-03T04:05:06+00:00"))
+    assert [each.strategy.origin_in_words for each in recall(store).winners] == [
+        "store: run first of 2026-01-02 03:04 UTC, by the model gpt-5",
+        "store: run later of 2026-02-03 04:05 UTC, by the model other",
+    ]
