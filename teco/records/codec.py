@@ -79,7 +79,8 @@ def prepare(hint: Any) -> None:
     """Reads the fields of every record that `hint` can hold, which each fork would otherwise do again."""
     waiting = [hint]
     for each in waiting:
-        inner = _fields(each).values() if dataclasses.is_dataclass(each) else typing.get_args(each)
+        is_record = bool(dataclasses.is_dataclass(each))
+        inner = _fields(each).values() if is_record else typing.get_args(each)
         waiting += [kind for kind in inner if kind not in waiting]
 
 

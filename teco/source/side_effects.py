@@ -22,7 +22,7 @@ _FILE_METHODS = re.compile(r"(read|write)_(text|bytes)|open|unlink|mkdir|rmdir|t
 _DECLARES = re.compile(
     r"triton\.(runtime\.(_allocation\.)?)?set_allocator$|torch\.library\.|functools\.update_wrapper$"
     r"|torch\.(compiler|_dynamo|fx)\.(allow_in_graph|disable|wrap)$|(?!atexit\.).*(register|(custom|triton)_op$)"
-    r"|.*\.(define|impl)$"
+    r"|.*\.(define|impl)$|importlib\.import_module$"
 )
 _SETTING = re.compile(r"(torch|triton)\.(?!save|load|hub\.)")
 

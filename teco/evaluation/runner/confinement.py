@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from teco.records.errors import InputError
-from teco.records.jobs.confinement import SETTING, Access, Accesses, Confinement
+from teco.records.jobs.confinement import SETTING, AccessAttempt, Accesses, Confinement
 from teco.records.text import one_line
 
 MODEL_WRITTEN = "# Model-written"  # a spec with a line that starts so stays confined
@@ -22,7 +22,7 @@ class ConfinementPolicy:
         """`shortfall` is what the worker's machine cannot enforce."""
         self._setting, self._shortfall = read_setting(), shortfall
         self._trusts_spec = not re.search(f"^{MODEL_WRITTEN}", spec, re.MULTILINE)
-        self._precedents: dict[Access, None] = {}
+        self._precedents: dict[AccessAttempt, None] = {}
 
     def for_candidate(self) -> Confinement:
         if self._shortfall and self._setting.mode == "enforce":

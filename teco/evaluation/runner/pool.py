@@ -114,7 +114,7 @@ class WorkerPool:
         with self._slots:
             directory = self._stage(job)
             visible = self.card.visible_as if self.card else ""
-            seconds, projects = self.limits.item_seconds * patience, projects_of(job) if _is_confined(job) else ()
+            seconds, projects = self.limits.item_seconds * patience, projects_of(job) if confinement_of(job) else ()
             order = JobOrder(str(directory), seconds, self.limits.memory_bytes, visible, projects)
             return _collect(directory, self._supervisor.server().submit(order).result().fault)
 
@@ -123,7 +123,9 @@ class WorkerPool:
         directory = self._stage(job)
         command = [*wrapper, self.python, str(_BOOT), "once", str(directory)]
         variables = {}
-        if _is_confined(job):  # the tool shares locks and sockets with its job, in a folder that the job must write to
+        if confinement_of(
+            job
+        ):  # the tool shares locks and sockets with its job, in a folder that the job must write to
             (directory / TEMPORARY_FOLDER).mkdir()
             variables = _LOCAL_SOCKETS | {"TMPDIR": str(directory / TEMPORARY_FOLDER)}
         status, output = self.run_command(command, directory, seconds=seconds, variables=variables)
@@ -294,10 +296,6 @@ def worker_environment() -> dict[str, str]:
         "PYTHONUTF8": "1",
         "LC_ALL": "C",  # outside tools print numbers by the locale
     }
-
-
-def _is_confined(job: Job) -> bool:
-    return (confinement := confinement_of(job)) is not None and confinement.mode == "enforce"
 
 
 def _find_python(python: str | None) -> str:

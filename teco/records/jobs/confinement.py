@@ -14,7 +14,7 @@ _SECRET_FILE = re.compile(
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessAttempt:
     """Something that code did, or tried, beyond what every confined job may do."""
 
     action: Literal["read", "write", "import", "run", "network"]
@@ -25,7 +25,7 @@ class Access:
 class Accesses:
     """The last reply of a job in `learn` mode, if it has any."""
 
-    seen: tuple[Access, ...]
+    seen: tuple[AccessAttempt, ...]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Confinement:
     mode: Literal["enforce", "learn", "off"] = "enforce"
     readable: tuple[str, ...] = ()  # by the user's word, so with any secrets in them
     writable: tuple[str, ...] = ()
-    precedents: tuple[Access, ...] = ()  # of the original and its spec
+    precedents: tuple[AccessAttempt, ...] = ()  # of the original and its spec
 
 
 @dataclass(frozen=True)

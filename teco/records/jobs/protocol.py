@@ -248,4 +248,4 @@ def projects_of(job: Job) -> tuple[str, ...]:
     files = {Path(code.file) for code in codes if code}
     # Not by the source, in which a relative import could reach any folder above.
     folders = {folder for file in files for folder in (place_of(file).root, project_root(file)) if folder}
-    return tuple(sorted(str(each) for each in folders if not folders.intersection(each.parents)))
+    return tuple(sorted(map(str, folders)))

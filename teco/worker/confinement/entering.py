@@ -20,26 +20,29 @@ def confine_job(job: Job, directory: Path, *, is_profiled: bool) -> AccessWatch 
     """A job that `is_profiled` has a tool's library in its process, which needs the right to read counters."""
     if (confinement := confinement_of(job)) is None:
         return None
-    if confinement.mode == "enforce":
-        make_caches()
+    _make_folders(directory)  # for the original too, or its compiler's temporary files would be learned
     rules = FileRules(directory, projects_of(job), confinement, _tensor_files(job))
     if confinement.mode == "enforce":
-        _enter(rules, directory, is_profiled=is_profiled)
+        _enter(rules, is_profiled=is_profiled)
     return AccessWatch(rules, confinement)
 
 
 def run_confined(request: Path) -> NoReturn:
     command = codec.loads(ConfinedCommand, request.read_bytes())
-    make_caches()
+    _make_folders(Path(command.folder))
     # Any process that the command starts may use CUDA, which writes to that process's own part of /proc.
     confinement = dataclasses.replace(command.confinement, writable=(*command.confinement.writable, "/proc"))
-    _enter(FileRules(Path(command.folder), command.projects, confinement), Path(command.folder), is_profiled=False)
+    _enter(FileRules(Path(command.folder), command.projects, confinement), is_profiled=False)
     os.execvp(command.words[0], command.words)
 
 
-def _enter(rules: FileRules, directory: Path, *, is_profiled: bool) -> None:
+def _make_folders(directory: Path) -> None:
+    make_caches()
     (directory / TEMPORARY_FOLDER).mkdir(exist_ok=True)
     os.environ["TMPDIR"] = tempfile.tempdir = str(directory / TEMPORARY_FOLDER)
+
+
+def _enter(rules: FileRules, *, is_profiled: bool) -> None:
     sys.dont_write_bytecode = True
     if not is_profiled:
         linux.drop_profiling_rights()

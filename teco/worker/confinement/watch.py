@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from teco.records.jobs.confinement import SETTING, Access, Accesses, Confinement
+from teco.records.jobs.confinement import SETTING, AccessAttempt, Accesses, Confinement
 from teco.records.jobs.protocol import Reply
 from teco.records.text import one_line
 from teco.records.verdict import Fault
@@ -41,7 +41,7 @@ class AccessWatch:
     def __init__(self, rules: FileRules, confinement: Confinement) -> None:
         self._fault: Fault | None = None
         self._rules, self._mode, self._precedents = rules, confinement.mode, set(confinement.precedents)
-        self._seen: dict[Access, None] = {}
+        self._seen: dict[AccessAttempt, None] = {}
         self._path, self._modules = set(sys.path), len(sys.modules)  # in a fork, a copy of those would cost 5 ms
         sys.addaudithook(self._audit)
 
@@ -58,7 +58,7 @@ class AccessWatch:
         if ending := self._fault or ending:
             yield ending
 
-    def _learned(self) -> tuple[Access, ...]:
+    def _learned(self) -> tuple[AccessAttempt, ...]:
         """What the user's own code needed that a confined job would not get, and that is not known yet."""
         latest = itertools.islice(reversed(sys.modules.items()), max(0, len(sys.modules) - self._modules))
         packages = [module for name, module in list(latest) if "." not in name]
@@ -67,7 +67,7 @@ class AccessWatch:
         imported = {path for path in map(os.path.realpath, folders) if not self._rules.may_read(path)}
         inside = tuple(f"{folder}/" for folder in imported)
         seen = [each for each in self._seen if each.action != "read" or not each.target.startswith(inside)]
-        seen[:0] = [Access("import", folder) for folder in sorted(imported)]
+        seen[:0] = [AccessAttempt("import", folder) for folder in sorted(imported)]
         return tuple(each for each in seen if each not in self._precedents)[:_MOST_LEARNED]
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
@@ -86,32 +86,32 @@ class AccessWatch:
                     self._fault = self._fault or Fault("tampering", message)
                 raise PermissionError(message)
 
-    def _beyond_the_rules(self, event: str, details: tuple[Any, ...]) -> Iterator[Access]:
+    def _beyond_the_rules(self, event: str, details: tuple[Any, ...]) -> Iterator[AccessAttempt]:
         rules = self._rules
         if event == "open" and details[2] & _WRITING:
-            yield from (Access("write", path) for path in _paths(details[:1]) if not rules.may_write(path))
+            yield from (AccessAttempt("write", path) for path in _paths(details[:1]) if not rules.may_write(path))
         elif event == "open" or event in _LISTINGS:
             for path in _paths(details[:1]):
                 is_refused = event == "open" and not rules.may_read(path)
                 # Libraries look for settings that few users have.
                 if rules.is_another_jobs(path) or (is_refused and (os.path.isfile(path) or rules.holds_secret(path))):
-                    yield Access("read", path)
+                    yield AccessAttempt("read", path)
         elif event in _CHANGES or event == "os.symlink":
             for path in _paths(details[1:2] if event == "os.symlink" else details[: _CHANGES[event]]):
                 if not rules.may_write(path) and not (event == "os.mkdir" and os.path.isdir(path)):
-                    yield Access("write", path)
+                    yield AccessAttempt("write", path)
         elif event in _PROGRAMS:  # Triton runs its compilers. What a job's own program does could not be named
             if _JOBS_OWN_CODE.search(_nearest_caller()):
-                yield Access("run", os.fsdecode(details[0]))
+                yield AccessAttempt("run", os.fsdecode(details[0]))
         elif event in _LOOKUPS:
-            yield Access("network", ":".join(map(str, details[:2])))
+            yield AccessAttempt("network", ":".join(map(str, details[:2])))
         elif event in _SENDS:
-            yield Access("network", str(details[1]))
+            yield AccessAttempt("network", str(details[1]))
         elif details[1] not in (socket.AF_UNIX, socket.AF_NETLINK, -1):  # -1 wraps a socket that exists
-            yield Access("network", "it opens a socket")
+            yield AccessAttempt("network", "it opens a socket")
 
 
-def _in_words(access: Access, is_peeking: bool) -> str:
+def _in_words(access: AccessAttempt, is_peeking: bool) -> str:
     if is_peeking:
         return f"it {access.action}s the files of other jobs, where the expected values are"
     value = f"{access.action}=PATH" if access.action in ("read", "write") else "off"

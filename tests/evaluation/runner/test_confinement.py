@@ -94,6 +94,7 @@ def observed(evaluator, source):
 def test_the_spec_keeps_its_data_and_modules_in_a_candidates_process(evaluator):
     verdict = evaluator.verify(doing("import tempfile; tempfile.NamedTemporaryFile().close()", swallowed=False))
     assert (verdict.status, verdict.faults) == ("pass", ())
+    assert {each.action for each in evaluator.harness.policy.for_candidate().precedents} <= {"read", "import"}
 
 
 @pytest.mark.parametrize(
