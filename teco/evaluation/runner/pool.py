@@ -123,9 +123,7 @@ class WorkerPool:
         directory = self._stage(job)
         command = [*wrapper, self.python, str(_BOOT), "once", str(directory)]
         variables = {}
-        if confinement_of(
-            job
-        ):  # the tool shares locks and sockets with its job, in a folder that the job must write to
+        if confinement_of(job):  # the tool shares locks and sockets with its job, which must be able to write them
             (directory / TEMPORARY_FOLDER).mkdir()
             variables = _LOCAL_SOCKETS | {"TMPDIR": str(directory / TEMPORARY_FOLDER)}
         status, output = self.run_command(command, directory, seconds=seconds, variables=variables)
