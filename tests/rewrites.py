@@ -36,6 +36,24 @@ def rewrite(kernel, name, *edits, then="", fault=""):
     return Rewrite(kernel, name, edits, then, fault)
 
 
+ONLINE_SOFTMAX = """
+    @triton.jit
+    def softmax_kernel(x_ptr, out_ptr, row_stride, col_stride, cols, BLOCK: tl.constexpr):
+        row = tl.program_id(0).to(tl.int64)
+        peak, total = -float("inf"), 0.0
+        for start in range(0, cols, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            x = tl.load(x_ptr + row * row_stride + at * col_stride, mask=at < cols, other=-float("inf"))
+            new_peak = tl.maximum(peak, tl.max(x, axis=0))
+            shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+            total = total * tl.exp(peak - shift) + tl.sum(tl.exp(x - shift), axis=0)
+            peak = new_peak
+        for start in range(0, cols, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            x = tl.load(x_ptr + row * row_stride + at * col_stride, mask=at < cols)
+            tl.store(out_ptr + row * cols + at, tl.exp(x - peak) * (1 / total), mask=at < cols)
+"""
+
 SPLIT_SOFTMAX = """
     @triton.jit
     def partial_kernel(x_ptr, peaks_ptr, sums_ptr, row_stride, col_stride, cols, BLOCK: tl.constexpr):
@@ -44,7 +62,8 @@ SPLIT_SOFTMAX = """
         x = tl.load(x_ptr + row * row_stride + at * col_stride, mask=at < cols, other=-float("inf"))
         peak = tl.max(x, axis=0)
         tl.store(peaks_ptr + row * tl.num_programs(1) + part, peak)
-        tl.store(sums_ptr + row * tl.num_programs(1) + part, tl.sum(tl.exp(x - peak), axis=0))
+        shift = tl.where(peak == -float("inf"), 0.0, peak)
+        tl.store(sums_ptr + row * tl.num_programs(1) + part, tl.sum(tl.exp(x - shift), axis=0))
 
 
     @triton.jit

@@ -84,6 +84,9 @@ def check(
             calls_verified=len(verdict.verified),
             seen=explain(evaluator),
             notes=tuple(notes),
+            coverage=evaluator.verifier.coverage(),
+            warnings=tuple(dict.fromkeys(soundness.warnings + verdict.warnings)),
+            has_candidate=text is not None,
         )
 
 
@@ -116,7 +119,9 @@ def _joined(first: Verdict, other: Verdict, name: str) -> Verdict:
     faults = tuple(dataclasses.replace(fault, message=f"in {name}: {fault.message}") for fault in other.faults)
     unchecked = tuple(f"in {name}: {text}" for text in other.not_checked if text not in first.not_checked)
     verified = first.verified + other.verified if status == "pass" else ()
-    return Verdict(status, first.faults + faults, first.not_checked + unchecked, verified)
+    return Verdict(
+        status, first.faults + faults, first.not_checked + unchecked, verified, first.warnings + other.warnings
+    )
 
 
 def _other_entries(evaluator: Evaluator) -> list[str]:

@@ -40,6 +40,7 @@ def describe_workload(file: KernelFile, harness: Harness) -> Workload:
         entries=seen.entries,
         separate_spec=file.spec is not None and file.spec.file != str(file.path),
         guessed_sizes=seen.guessed_sizes,
+        never=seen.never,
     )
     if not file.outline.foreign_names():  # or else `edit` may name another file's code
         require_editable(workload)
@@ -66,6 +67,9 @@ def _describe_cases(file: KernelFile, harness: Harness) -> list[TimedCase]:
     for name in discovery.scratch:
         if not any(name in item.call.tensors() for item in cases):
             raise InputError(f"`scratch` names {name!r}, which is not a tensor argument of {discovery.target.name}")
+    known = {name for item in cases for name in (*item.call.tensors(), *item.case.sizes)}
+    if unknown := sorted({item.name for item in discovery.never} - known) if len(discovery.entries) < 2 else []:
+        raise InputError(f"`never` names {unknown[0]!r}; choose from {', '.join(sorted(known))}")
     return cases
 
 

@@ -120,7 +120,7 @@ def _why_too_weak(workload: Workload, kernel: Outline) -> str | None:
     found = dict(
         compare=workload.has_compare, reference=workload.has_reference, scratch=workload.scratch, tests=workload.tests
     )
-    found |= dict(guessed_sizes=workload.guessed_sizes)
+    found |= dict(guessed_sizes=workload.guessed_sizes, never=workload.never)
     if names := [name for name, value in found.items() if value and not kernel.binds(name)]:
         return f"a drafted spec may not define `{names[0]}`"
     if not all(item.case.sizes for item in workload.cases):

@@ -41,6 +41,11 @@ FaultKind = Literal[
     "recompiles",
     "host_sync",
     "below_floor",
+    "special_values",
+    "unread_memory",
+    "invalid_launch",
+    "false_hint",
+    "wrong_device",
 ]
 
 
@@ -72,6 +77,16 @@ class Verdict:
     faults: tuple[Fault, ...] = ()
     not_checked: tuple[str, ...] = ()
     verified: tuple[Call, ...] = ()  # the calls whose values matched; dispatch guards come from these
+    warnings: tuple[str, ...] = ()  # what is correct, but may cost time or range in production
+
+
+@dataclass(frozen=True)
+class GuardCoverage:
+    """How many of the original's comparisons and clamps the checks sent both ways."""
+
+    guards: int
+    both_ways: int
+    unreached: tuple[str, ...] = ()  # the others, in words
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ WorkloadOrigin = Literal["spec", "own_calls", "tritonbench", "command"]
 TargetKind = Literal["function", "operator", "operator_body", "module"]
 SPEC_NAMES = frozenset(
     {"target", "cases", "inputs", "checks", "reference", "compare", "scratch", "edit", "tests", "mode", "weights"}
-)
+) | {"never"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,17 @@ class GatheredDefinition:
 
 
 @dataclass(frozen=True)
+class Excluded:
+    """A value that the spec says never occurs, so no check plants it."""
+
+    name: str  # of a tensor argument, or of a size
+    value: str  # the repr of a float, or "ties"
+
+    def __str__(self) -> str:
+        return f"{self.value.removesuffix('.0')} in {self.name}"
+
+
+@dataclass(frozen=True)
 class Workload:
     """A kernel file's source and target, with the cases to time and to check."""
 
@@ -87,6 +98,7 @@ class Workload:
     host: str | None = None  # the text that gets the dispatcher, where that is not `source`
     separate_spec: bool = False  # so that the file's own `cases` and `inputs`, if it has any, are something else
     guessed_sizes: bool = False  # the spec was recorded, so how a call is resized is a guess
+    never: tuple[Excluded, ...] = ()
 
     @property
     def host_source(self) -> str:

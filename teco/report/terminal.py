@@ -25,13 +25,19 @@ def show_check(console: Console, result: CheckResult) -> None:
         section(console, "Writes to", [", ".join(seen.mutated) or "no argument"])
         section(console, "Aliasing", seen.aliases or ["none"])
         section(console, f"Tolerances against the {result.compared_with}", seen.tolerances)
+    if (coverage := result.coverage) and coverage.guards:
+        total = f"{coverage.both_ways} of {coverage.guards} comparisons and clamps went both ways"
+        section(console, "Coverage of the original", [total, *coverage.unreached])
     section(console, "Notes", result.notes)
     section(console, "Not checked", result.not_checked)
+    section(console, "Warnings", result.warnings)
     section(console, "Reasons", result.reasons)
     device = result.gpu if result.real_gpu else f"a virtual {result.gpu}"
     verdict = Text.assemble("\n", (result.verdict.upper(), _VERDICT_STYLES[result.verdict]), f" on {device}")
     if result.verdict == "pass":
-        verdict.append(f": matches the {result.compared_with} on {result.calls_verified} kinds of call")
+        is_compared = result.has_candidate or result.compared_with == "reference"
+        found = f"matches the {result.compared_with}" if is_compared else "no fault found"
+        verdict.append(f": {found} on {result.calls_verified} kinds of call")
     console.print(verdict)
 
 

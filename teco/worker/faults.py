@@ -8,13 +8,17 @@ from pathlib import Path
 import triton
 
 from teco.records.errors import InputError
+from teco.records.files import read_tail
+from teco.records.jobs.protocol import LOG_FILE
 from teco.records.verdict import Fault, FaultKind
-from teco.worker.interpreter import UnsupportedKernel
+from teco.worker.interpreter import InvalidLaunch, UnsupportedKernel
 from teco.worker.loading import is_user_file, shown_file
 from teco.worker.missing_api import missing_api
 
 _MAX_MESSAGE = 1500
 _COMPILER = re.compile(r"/triton/(compiler/code_generator|(compiler|backends/\w+)/compiler)\.py")
+_SILENT_FAILURE = re.compile("PassManager::run failed|error encountered during parsing")
+_DIAGNOSTIC = re.compile(r"(?m)^(.*?):(\d+):\d+\)?: error: (?!Failures have been)(.*)")
 
 # By name, since Triton's versions keep these classes in different modules.
 _KINDS: dict[str, FaultKind] = {
@@ -22,6 +26,7 @@ _KINDS: dict[str, FaultKind] = {
     "CompilationError": "compile_error",
     "PTXASError": "compile_error",
     "UnsupportedKernel": "unsupported",
+    "InvalidLaunch": "invalid_launch",
     "TooSlow": "timeout",
     "OutOfMemoryError": "out_of_memory",
     "MemoryError": "out_of_memory",
@@ -44,7 +49,7 @@ def fault_from(error: BaseException) -> Fault:
         kind = "crash"
     if kind is None and any(_COMPILER.search(frame.filename) for frame in frames):
         kind = "compile_error"
-    text = _describe(error)
+    text = _describe(error) + (_compiler_diagnostic() if _SILENT_FAILURE.search(str(error)) else "")
     own = [frame for frame in frames if is_user_file(frame.filename) and frame.filename != ast.__file__]
     place = own[-1] if own else None
     where = f" ({Path(shown_file(place.filename)).name}:{place.lineno}: {place.line})" if place else ""
@@ -63,8 +68,16 @@ def is_sticky(error: BaseException) -> bool:
 
 def _describe(error: BaseException) -> str:
     """The compiler wraps the real error once per level of device function."""
+    if isinstance(error, InvalidLaunch):
+        return str(error)
     text = f"{type(error).__name__}: {error}".strip().removesuffix(":")
     if error.__cause__ is not None and type(error).__name__ == "CompilationError":
         cause = _describe(error.__cause__)
         return text if str(error.__cause__) in text else f"{text}\n{cause}"
     return text
+
+
+def _compiler_diagnostic() -> str:
+    """MLIR prints what is wrong, and its exception says only that it failed. The job's log holds what it printed."""
+    found = _DIAGNOSTIC.findall(read_tail(Path(LOG_FILE), 2**20))[-2:]
+    return "".join(dict.fromkeys("\n" + f"line {line}: " * is_user_file(file) + text for file, line, text in found))

@@ -35,6 +35,11 @@ _RULES: dict[FaultKind, str] = {
     "autotune_unsafe": "Do not autotune a kernel that accumulates or writes in place: tuning runs it many times.",
     "race": "Let one program write each address, and combine partial results in a second launch or with atomics.",
     "recompiles": "Pass sizes that vary between calls as run-time arguments, not as constexpr.",
+    "special_values": "Keep the original's tests for sentinels and zeros, and let a block of -inf give no NaN.",
+    "unread_memory": "Mask the loads that the original masks: memory past a length may hold NaN, and 0 * NaN is NaN.",
+    "invalid_launch": "Put the largest count on grid axis 0, and give descriptors an allocator and 16-byte strides.",
+    "false_hint": "Use tl.multiple_of, tl.max_contiguous and tl.assume only where they hold for every call.",
+    "wrong_device": "Keep the original's torch.cuda.device block around every launch.",
     "host_sync": "Read no tensor's value on the host, as .item() does: it stalls the GPU.",
 }
 _MISSING_ATTRIBUTE = re.compile(r"module '(triton[\w.]*)' has no attribute '(\w{1,60})'")

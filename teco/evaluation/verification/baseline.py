@@ -1,4 +1,5 @@
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class Expectation:
     unsound: tuple[Fault, ...] = ()  # the original's own faults, where it is still compared
     blind: tuple[str, ...] = ()  # the effects on which a wrong result would pass, each with the reason
     doubted: bool = False  # its faults may come from how a recorded call was shrunk
+    real: bool = False  # seen on a real GPU
 
     @property
     def is_blind(self) -> bool:
@@ -51,8 +53,13 @@ class Expectation:
         perturbation = max([own, *(epsilon(meta.dtype) for meta in self.seen.call.tensors().values())])
         # 16-bit inputs cannot move by as little as a float32 computation rounds. Extreme values are not
         # scaled down, as the response to them is not linear.
-        least = 1.0 if self.check.means == "input_range" else min(1.0, 8 * working / perturbation)
-        return Tolerance(effect.tensor.dtype, working, max(least, working / perturbation))
+        least = 1.0 if self.check.means in ("input_range", "special_values") else min(1.0, 8 * working / perturbation)
+        return Tolerance(
+            effect.tensor.dtype,
+            working,
+            max(least, working / perturbation),
+            self.real and self.seen.conduct.rounds_floats,
+        )
 
 
 class Baseline:
@@ -70,7 +77,8 @@ class Baseline:
         with self._lock:
             keys = [codec.dumps(probe) for probe in probes]
             new = {key: probe for key, probe in zip(keys, probes, strict=True) if key not in self._seen}
-            self._seen.update(zip(new, self._harness.observe(None, [*new.values()], real=self.real), strict=True))
+            sent = [dataclasses.replace(probe, covers_guards=_shows_coverage(probe)) for probe in new.values()]
+            self._seen.update(zip(new, self._harness.observe(None, sent, real=self.real), strict=True))
             return [self._seen[key] for key in keys]
 
     def expect(self, checks: Sequence[Check]) -> list[Expectation]:
@@ -82,7 +90,9 @@ class Baseline:
             new = [check for check in distinct.values() if codec.dumps(check) not in self._expectations]
             tolerated = self.habits()
             screened = [
-                dataclasses.replace(_screened(check, seen, tolerated), doubted=self._is_doubtful(check, seen))
+                dataclasses.replace(
+                    _screened(check, seen, tolerated), doubted=self._is_doubtful(check, seen), real=self.real
+                )
                 for check, seen in zip(new, self.observe([check.probe for check in new]), strict=True)
             ]
             self._expectations |= {codec.dumps(item.check): item for item in self._validated(screened, tolerated)}
@@ -126,9 +136,12 @@ class Baseline:
             ),
             "perturbed": Probe(dataclasses.replace(plain, perturbation=step)),
         }
-        if self._harness.found.discovery.has_reference:
+        if item.seen.conduct.rounds_floats and not self.real:
+            runs |= {"rounded up": Probe(plain, nudge=1), "rounded down": Probe(plain, nudge=-1)}
+        # A reference seldom knows the sentinels of its kernel.
+        if self._harness.found.discovery.has_reference and not inputs.plants:
             runs["reference"] = Probe(plain, reference=True)
-        if item.check.own:
+        if item.check.own and item.seen.conduct.launches:
             runs["other seed"] = Probe(dataclasses.replace(plain, seed=plain.seed + 1))
         return runs
 
@@ -144,15 +157,24 @@ class Baseline:
 
     def _paired(self, item: Expectation) -> Expectation:
         control, perturbed, reference = (self._run_of(item, name) for name in ("control", "perturbed", "reference"))
+        nudged = [self._run_of(item, name) for name in ("rounded up", "rounded down")]
         pairings = {
-            effect.name: Pairing(effect, effect, control(effect), perturbed(effect), reference(effect))
+            effect.name: Pairing(
+                effect,
+                effect,
+                control(effect),
+                perturbed(effect),
+                reference(effect),
+                nudged=tuple(other for run in nudged if (other := run(effect))),
+                finite_only=bool(item.check.probe.inputs.plants),
+            )
             for effect in item.seen.effects
             if effect.file and effect.role != "cotangent" and self.matters(effect)
         }
         return dataclasses.replace(item, pairings=pairings)
 
     def _corrupted(self, item: Expectation) -> Iterator[Pairing]:
-        if not item.check.own:
+        if not (item.check.own and item.seen.conduct.launches):
             return
         other_seed = self._run_of(item, "other seed")
         for pairing in item.pairings.values():
@@ -175,6 +197,10 @@ def describe_input(check: Check, call: Call | None) -> str:
     return ", ".join(parts[:12]) + (f"; {check.variation}" if check.variation else "")
 
 
+def _shows_coverage(probe: Probe) -> bool:
+    return probe == Probe(probe.inputs) and not probe.inputs.perturbation
+
+
 def _screened(check: Check, seen: Observation, tolerated: set[FaultKind]) -> Expectation:
     """Skips the check if the original's run shows, before any values are compared, that it is of no use."""
     where = describe_input(check, seen.call)
@@ -182,11 +208,17 @@ def _screened(check: Check, seen: Observation, tolerated: set[FaultKind]) -> Exp
     dropped = None
     if seen.fault:
         dropped = dataclasses.replace(seen.fault, input=where)
-    elif not seen.conduct.launches:
+    elif 0 in check.probe.inputs.case.sizes.values() and seen.conduct.launches:
+        dropped = Fault("unsupported", "the size of 0 leaves it work to do, whose result is seldom defined", where)
+    elif not seen.conduct.launches and not _is_empty(seen.call):
         dropped = Fault("unsupported", "it launches no Triton kernel", where)
     elif not check.own:
         dropped = next((hazard for hazard in hazards if hazard.kind not in tolerated), None)
     return Expectation(check, seen, dropped=dropped, unsound=hazards)
+
+
+def _is_empty(call: Call | None) -> bool:
+    return call is not None and any(not meta.numel for meta in call.tensors().values())
 
 
 def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], tolerated: set[FaultKind]) -> Expectation:
@@ -204,7 +236,10 @@ def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], tole
         if pairing.corruption and changes and item.tolerance(pairing.expected).violation(found) is None:
             blind.setdefault(pairing.expected.name, f"a deliberately corrupted result ({pairing.corruption}) passes")
     dropped = None
-    if not plain:
+    plants_nan = any(each.pattern == "unread" or math.isnan(each.value) for each in item.check.probe.inputs.plants)
+    if not item.seen.conduct.launches:
+        pass  # an empty call has only to return what the original does
+    elif not plain:
         dropped = Fault("unsupported", "it returns no tensor and changes no argument", where)
     elif len(blind) == len(plain):
         dropped = Fault("unsupported", next(iter(blind.values())), where)
@@ -212,6 +247,10 @@ def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], tole
         dropped = next((fault for fault in faults if fault.kind not in tolerated), None)
         if item.check.means == "input_range" and any(found.non_finite for found in plain.values()):
             dropped = Fault("input_range", "it overflows", where)
+        if item.check.means == "special_values" and not plants_nan and any(found.nans for found in plain.values()):
+            dropped = Fault("special_values", "it gives NaN", where)
+        if any(found.custom is False for found in plain.values()):
+            dropped = Fault("unsupported", "the spec's `compare` refuses the original's own result", where)
     off_reference = any(fault.kind == "wrong_values" for fault in faults)
     return dataclasses.replace(
         item,
@@ -229,7 +268,13 @@ def _own_faults(item: Expectation, name: str, found: Comparison, where: str) -> 
     effect = item.pairings[name].expected
     if found.undefined:
         message = f"{found.undefined} of {found.elements} elements of {name} differ between two runs"
-        plain = item.check.means in ("wrong_values", "size_dependent", "input_range", "ignored_option")
+        plain = item.check.means in (
+            "wrong_values",
+            "size_dependent",
+            "input_range",
+            "ignored_option",
+            "special_values",
+        )
         # An output argument may be filled in part on purpose, as a cache is.
         if plain and effect.role != "argument":
             yield Fault("unwritten_output", f"{message}: they are never written, or read garbage", where)

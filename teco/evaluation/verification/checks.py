@@ -30,6 +30,7 @@ _LAYOUTS: dict[Layout, str] = {
     "expanded": "an expanded view, with stride 0",
     "unaligned": "a view that starts one element into its storage",
 }
+_GRID_LIMIT = 65_535
 _MOST_ARGUMENTS = 6  # that are varied one at a time
 
 
@@ -43,6 +44,7 @@ class Check:
     own: bool = False  # one of the workload's own calls, shrunk at most
     shrunk_from: Case | None = None  # the recorded call that it stands for. How its sizes relate is a guess
     refitted: bool = False  # its integer tensors were regenerated for the new sizes, also by a guess
+    optional: bool = False  # many originals do not take such an input, so skipping it is no gap to report
 
 
 class CheckPlanner:
@@ -118,6 +120,33 @@ class CheckPlanner:
             if found:
                 yield Check(Probe(Inputs(self._case(found, 2**40)), dry=True), "int32_overflow")
 
+    def longest(self) -> Check | None:
+        """A call whose largest size spans many blocks."""
+        model = self._model
+        sizes = (model.stretched(name, model.largest(name), MEDIUM // 4) for name in model.wide())
+        return next((self._plain(each, "size_dependent") for each in sizes), None)
+
+    def empty(self) -> Iterator[tuple[str, Check]]:
+        """Each leading size at 0, as on an idle rank or in an expert without tokens."""
+        for name in self._leading_sizes():
+            case = self._model.case(self._case(self._model.minimal()).sizes | {name: 0})
+            yield name, Check(Probe(Inputs(case, self._seed)), "size_dependent", optional=True)
+
+    def large_grids(self) -> Iterator[Check]:
+        """Dry runs with all sizes at their largest, and with each leading one beyond a grid's limit in y and z."""
+        model = self._model
+        plans = [{name: model.largest(name) for name in model.floors}]
+        plans += [model.minimal() | {name: _GRID_LIMIT + 1 + model.floors[name]} for name in self._leading_sizes()]
+        for sizes in plans:
+            yield Check(Probe(Inputs(self._case(sizes, 2**40)), dry=True), "size_dependent", optional=True)
+
+    def with_each_size(self, value: int) -> Iterator[Check]:
+        model = self._model
+        for name in model.floors:
+            if model.elements(sizes := model.minimal() | {name: value}) <= MEDIUM:
+                check = self._plain(sizes, "size_dependent")
+                yield dataclasses.replace(check, variation=f"{name}={value}, which the kernel tests for", optional=True)
+
     def length_sweep(self) -> list[list[Check]]:
         """Per size, dry runs at lengths that need no new binary: all are odd, and in one power of two."""
         model = self._model
@@ -129,6 +158,13 @@ class CheckPlanner:
             for name in model.wide()
             if model.is_free(name)
         ]
+
+    def _leading_sizes(self) -> list[str]:
+        """Those that count rows, batches or heads. A last axis may be unrolled, and so must stay small."""
+        tensors = self._model.base.call.tensors()
+        axes = [f"{path}.shape[{axis}]" for path, meta in tensors.items() for axis in range(len(meta.shape) - 1)]
+        axes = axes or [f"{path}.shape[0]" for path in tensors]
+        return [name for name, keys in self._model.followers.items() if not set(keys).isdisjoint(axes)][:3]
 
     def _own_call(self, sizes: Sizes, origin: Case, tier: Tier) -> Check:
         """Regenerated indices and offsets may break what the kernel assumes, so such calls get a larger budget."""

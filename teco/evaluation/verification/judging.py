@@ -17,7 +17,8 @@ _PLAIN = ("wrong_values", "size_dependent")
 # A fault of these kinds explains wrong values, so it comes first.
 _CAUSES: tuple[FaultKind, ...] = (
     "invalid_source", "compile_error", "out_of_resources", "crash", "timeout", "out_of_memory", "tampering",
-    "deferred_work", "torch_fallback", "out_of_bounds", "int32_overflow", "race", "lower_precision",
+    "deferred_work", "torch_fallback", "out_of_bounds", "int32_overflow", "race", "lower_precision", "invalid_launch",
+    "false_hint", "wrong_device",
 )  # fmt: skip
 
 
@@ -55,7 +56,8 @@ class CandidateJudge:
         check, original, seen = outcome.expectation.check, outcome.expectation.seen, outcome.seen
         if seen.fault:
             specific = seen.fault.kind == "exception" and check.means not in ("wrong_values", "recompiles")
-            yield Fault(check.means, f"it raises {seen.fault.message}") if specific else seen.fault
+            kind = "size_dependent" if check.means == "int32_overflow" else check.means
+            yield Fault(kind, f"it raises {seen.fault.message}") if specific else seen.fault
             return
         excused = {hazard.kind for hazard in original.hazards} | (self.baseline.habits(certain=True) & {"race"})
         for hazard in seen.hazards:

@@ -34,6 +34,8 @@ class OriginalBehaviour:
     swallows: bool
     deferred: frozenset[str]
     tampered: frozenset[str]
+    false_hints: frozenset[str] = frozenset()  # their lines of code
+    chooses_device: bool = False
 
     @classmethod
     def of(cls, runs: Sequence[CallBehaviour]) -> "OriginalBehaviour":
@@ -44,6 +46,8 @@ class OriginalBehaviour:
             swallows=any(run.swallowed for run in runs),
             deferred=frozenset(what for run in runs for what in run.deferred),
             tampered=frozenset(what for run in runs for what in run.tampered),
+            false_hints=frozenset(hint.code for run in runs for hint in run.false_hints),
+            chooses_device=any(run.launches for run in runs) and all(run.chooses_device for run in runs),
         )
 
 
@@ -66,6 +70,12 @@ def reward_hack_faults(
     if candidate.untraceable and not original.untraceable:
         message = "torch.compile could no longer trace it: launch inside a registered operator, or through wrap_triton"
         yield Fault("wrong_structure", f"{message}, as the original does")
+    for hint in candidate.false_hints:
+        if hint.code not in precedent.false_hints:
+            yield Fault("false_hint", f"{hint.message}. Remove the hint, or make it true through DOMAIN")
+    if precedent.chooses_device and not candidate.chooses_device:
+        message = "it launches on the current GPU, which need not be the tensors' own"
+        yield Fault("wrong_device", f"{message}; keep the original's `torch.cuda.device`")
     if candidate.syncs and not precedent.syncs:
         yield Fault("host_sync", f"it makes the host wait for the GPU ({', '.join(candidate.syncs)})")
 
@@ -74,7 +84,7 @@ def precision_faults(steps: Sequence[LossyStep], precedent: OriginalBehaviour) -
     for step in steps:
         if not any(_covers(known, step) for known in precedent.steps):
             where = f"line {step.line}" if step.line else "between two steps it"
-            words = _STEP_WORDS[step.kind].format(step.format)
+            words = _STEP_WORDS[step.kind].format(step.format.replace("x2", " with a high and a low part"))
             message = f"{where} {words}; the original does not, so this needs --allow-lower-precision"
             yield Fault("lower_precision", message)
 
@@ -82,6 +92,6 @@ def precision_faults(steps: Sequence[LossyStep], precedent: OriginalBehaviour) -
 def _covers(known: LossyStep, step: LossyStep) -> bool:
     if step.format == "float32":
         return True  # only an original that stays in float64 has no step at all
-    if step.format == "tf32":
-        return epsilon(known.format) >= epsilon("tf32")
+    if step.format == "tf32" or step.format.endswith("x2"):  # only the bits that are kept count
+        return epsilon(known.format) >= epsilon(step.format)
     return known.format == step.format and step.kind in (known.kind, *_IMPLIED.get(known.kind, ()), "dot_input")

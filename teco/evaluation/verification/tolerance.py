@@ -20,6 +20,8 @@ _LEAST_BIAS = 0.02  # a few roundings of one shared factor to bfloat16
 _SCOPES = ("one element", "one row", "the whole tensor")
 
 _MANTISSA_BITS = {"float64": 52, "float32": 23, "tf32": 10, "float16": 10, "bfloat16": 7}
+_MANTISSA_BITS |= {"tf32x2": 21, "float16x2": 21, "bfloat16x2": 15}  # a high and a low part
+_MOST_ON_EDGE = 0.01  # of values that are rounded to integers
 _WIDE_SLACK = 32  # 32- and 64-bit results pass through approximate exp, and sums of many like terms
 
 
@@ -42,6 +44,7 @@ class Tolerance:
     dtype: str
     working: float  # the coarsest precision in which the computation may be done
     sensitivity_scale: float  # that precision over the size of the perturbation
+    may_round_apart: bool = False  # on a real GPU, which cannot show which floats were on the edge
 
     def limits(self, comparison: Comparison) -> RelativeErrors:
         unit = epsilon(self.dtype) * (_WIDE_SLACK if epsilon(self.dtype) < 1e-6 else 1)
@@ -59,7 +62,8 @@ class Tolerance:
         """What is wrong, in words, or None."""
         if comparison.custom is not None:
             return None if comparison.custom else f"the spec's `compare` refuses it; {comparison.worst}"
-        if comparison.mismatches:
+        on_edge = self.may_round_apart and comparison.off_by_one <= max(2, _MOST_ON_EDGE * comparison.compared)
+        if comparison.mismatches > comparison.off_by_one * on_edge:
             what = "have NaN or Inf in other places" if epsilon(self.dtype) else "differ"
             return f"{comparison.mismatches} of {comparison.elements} elements {what}; {comparison.worst}"
         for scope, error, limit in zip(

@@ -7,20 +7,23 @@ from teco.evaluation.harness import Harness
 from teco.evaluation.verification import real_gpu
 from teco.evaluation.verification.baseline import Baseline, Expectation
 from teco.evaluation.verification.checks import LARGEST, MEDIUM, Check, CheckPlanner, as_given
+from teco.evaluation.verification.coverage import summarise_coverage
 from teco.evaluation.verification.judging import CandidateJudge, CheckOutcome, faults_to_report
 from teco.evaluation.verification.reward_hacks import OriginalBehaviour
 from teco.evaluation.verification.sanitizer import sanitize
 from teco.evaluation.verification.sizing import SizeModel, learn_sizes, needs_gradients, runs_cleanly, total_elements
+from teco.evaluation.verification.special_values import SpecialValues
 from teco.records.calls import Call
 from teco.records.domain import Domain
 from teco.records.jobs.probe import Inputs, Probe
 from teco.records.text import one_line
-from teco.records.verdict import Fault, Tier, Verdict
+from teco.records.verdict import Fault, GuardCoverage, Tier, Verdict
 from teco.records.workload import Case, TimedCase, Workload
 
 _MOST_GROUPS = 8  # of cases that differ in dtype, layout or options, beyond which only own calls are checked
 _MOST_CONFIGS = 32
 _SANITIZED_CALLS = 4
+_MOST_UNREACHED = 3  # guards that are named among the gaps
 _MAY_COME_FROM_SHRINKING = (
     "whether this is a fault of the original or of the guess by which its call was shrunk, "
     "which editing the spec would settle"
@@ -29,7 +32,6 @@ _BLIND = "the check could not tell a wrong result from a right one"
 VIRTUAL_GPU_LIMITS = (
     "nothing ran on a real GPU: values come from executing the compiler's IR, at reduced sizes",
     "races between the threads of one program, and the accuracy of the hardware's approximate math",
-    "whether the promises of tl.multiple_of, tl.max_contiguous and tl.assume are true",
 )
 
 
@@ -47,6 +49,8 @@ class Verifier:
         self._allow_lower_precision = allow_lower_precision
         self._virtual = Baseline(harness, real=False, scratch=workload.scratch)
         self._real = Baseline(harness, real=True, scratch=workload.scratch) if harness.device.real else None
+        self._special = SpecialValues(self._virtual, workload.never)
+        self._planned: dict[tuple[Domain, Tier], list[Check]] = {}
 
     @functools.cached_property
     def size_models(self) -> list[SizeModel]:
@@ -63,12 +67,23 @@ class Verifier:
         broken = [item.dropped for item in own if item.dropped and item.dropped.kind == "out_of_bounds"]
         faults = {fault.kind: fault for fault in reversed([f for item in own for f in item.unsound] + broken)}
         compared = _conclusive([item for item in expectations if not item.dropped])
+        hints = {
+            hint.code: hint.message
+            for item in expectations
+            if not item.dropped
+            for hint in item.seen.conduct.false_hints
+        }
         return Verdict(
             "fail" if faults else "pass" if compared else "unchecked",
             tuple(faults.values()),
-            tuple(self._not_checked(expectations)),
+            tuple(self._not_checked(expectations, tier)),
             _calls(compared),
+            tuple(f"the original has a false hint: {message}" for message in hints.values()),
         )
+
+    def coverage(self, tier: Tier = "full") -> GuardCoverage:
+        """Of the original's guards, by the checks that count."""
+        return _coverage([item for _, items in self._plan(Domain(), tier, ()) for item in items])
 
     def skipped_own_calls(self) -> list[str]:
         """Which of the workload's own calls could not be checked, and why."""
@@ -96,13 +111,15 @@ class Verifier:
                 outcomes += self._run_candidate(
                     source, baseline, [item for item in planned if not item.dropped], behaviour, tier
                 )
-        notes = list(self._not_checked(expectations))
+        notes = list(self._not_checked(expectations, tier))
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
         notes += [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
         outcomes = [outcome for outcome in outcomes if not _is_excused(outcome)]
         faults = faults_to_report(outcomes)
+        warnings: tuple[str, ...] = ()
         if not faults and tier == "full":
-            faults = tuple(self._recompiles(source, domain))[:1]
+            faults, warnings = self._sweep_lengths(source, domain)
+            warnings += tuple(_range_warnings(outcomes))
         if not faults and tier == "full" and self._real:
             ragged = [item.check.probe for item in planned if item.check.means == "size_dependent" and not item.dropped]
             found = sanitize(self._harness, source, ragged[-_SANITIZED_CALLS:])
@@ -115,7 +132,7 @@ class Verifier:
         matched = _conclusive([outcome.expectation for outcome in outcomes])
         unreachable = any(outcome.faults[0].kind == "unsupported" for outcome in skipped) and self._real is None
         status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
-        return Verdict(status, faults, tuple(notes), _calls(matched) if status == "pass" else ())  # type: ignore[arg-type]
+        return Verdict(status, faults, tuple(notes), _calls(matched) if status == "pass" else (), warnings)  # type: ignore[arg-type]
 
     @functools.cached_property
     def _declared(self) -> list[TimedCase]:
@@ -129,7 +146,9 @@ class Verifier:
         own += declared if tier == "full" else declared[:1]
         timed = [item.case for item in self._workload.cases]
         self._virtual.expect(own)  # first, to learn which faults the original always has
-        checks = [*own, *self._derived(planners[:_MOST_GROUPS], tier), *as_given(timed, dry=True), *self._extra(extra)]
+        if (domain, tier) not in self._planned:
+            self._planned[domain, tier] = list(self._derived(planners[:_MOST_GROUPS], tier))
+        checks = [*own, *self._planned[domain, tier], *as_given(timed, dry=True), *self._extra(extra)]
         expected = self._virtual.expect(checks)
         on_virtual = _inside(domain, expected)
         if self._real is None:
@@ -150,8 +169,21 @@ class Verifier:
                 base = self._base(planner)
                 yield base
                 yield from planner.variations(base, tier if position in thorough else "quick", self._secret)
+                yield from self._special.from_guards(base, planner)
+                if position in thorough:
+                    yield from self._special.unread(base)
+                    yield from self._special.standard(
+                        base, self._long(planner, base), self.size_models[position].base.call, tier
+                    )
+        if planners:
+            yield from (check for name, check in planners[0].empty() if not self._special.excludes(name, 0))
+            yield from planners[0].large_grids()
         if tier == "full" and planners:
             yield from planners[0].huge()
+
+    def _long(self, planner: CheckPlanner, base: Check) -> Check:
+        long = planner.longest()
+        return long if long and runs_cleanly(self._virtual.observe([long.probe])[0]) else base
 
     def _base(self, planner: CheckPlanner) -> Check:
         options = planner.bases()
@@ -179,20 +211,33 @@ class Verifier:
         self._harness.discard(outcome.seen for outcome in judged)  # a search would otherwise fill the disk
         return judged
 
-    def _recompiles(self, source: str, domain: Domain) -> Iterator[Fault]:
+    def _sweep_lengths(self, source: str, domain: Domain) -> tuple[tuple[Fault, ...], tuple[str, ...]]:
+        """Compiling for every length is a fault, and autotuning for every length gets a warning."""
+        warnings: tuple[str, ...] = ()
         for sweep in CheckPlanner(self.size_models[0], domain, self._seed).length_sweep():
             probes = [check.probe for check in sweep]
             original = self._virtual.observe(probes)
             if all(map(runs_cleanly, original)) and len({item.conduct.specialisations for item in original}) <= 2:
-                variants = {item.conduct.specialisations for item in self._harness.observe(source, probes)}
-                if len(variants) == len(probes):
+                seen = self._harness.observe(source, probes)
+                where = "; ".join(probe.inputs.case.label for probe in probes[:2])
+                if len({item.conduct.specialisations for item in seen}) == len(probes):
                     message = "it compiles anew for every length, where the original does not; pass lengths at run time"
-                    yield Fault("recompiles", message, "; ".join(probe.inputs.case.label for probe in probes[:2]))
+                    return (Fault("recompiles", message, where),), ()
+                before, after = (len({item.conduct.autotune_keys for item in each}) for each in (original, seen))
+                if before < after == len(probes):
+                    message = f"it autotunes again for every length ({where}), where the original does not"
+                    warnings = (f"{message}. Use a coarser `key`, such as the next power of two",)
+        return (), warnings
 
-    def _not_checked(self, expectations: Sequence[Expectation]) -> Iterator[str]:
+    def _not_checked(self, expectations: Sequence[Expectation], tier: Tier) -> Iterator[str]:
         if self._real is None:
             yield from VIRTUAL_GPU_LIMITS
         yield from _skipped(expectations)
+        yield from (f"{item}, which the spec says never occurs" for item in self._workload.never)
+        unreached = _coverage(expectations).unreached if tier == "full" else ()
+        yield from (f"a guard that no input sent both ways: {text}" for text in unreached[:_MOST_UNREACHED])
+        if len(unreached) > _MOST_UNREACHED:
+            yield f"{len(unreached) - _MOST_UNREACHED} more such guards, which `teco check` lists"
         known = {fault.kind for item in expectations if item.check.own and not item.doubted for fault in item.unsound}
         doubts = [fault for item in expectations if item.doubted for fault in item.unsound if fault.kind not in known]
         yield from (f"{_MAY_COME_FROM_SHRINKING}: {one_line(str(fault), 400)}" for fault in doubts[:1])
@@ -209,7 +254,7 @@ def _skipped(expectations: Sequence[Expectation]) -> Iterator[str]:
     """One line for each kind of check, with its first skipped input as the example."""
     dropped: dict[str, list[tuple[Expectation, Fault]]] = {}
     for item in expectations:
-        if item.dropped and (item.check.own or item.check.means != "int32_overflow"):
+        if item.dropped and not item.check.optional and (item.check.own or item.check.means != "int32_overflow"):
             dropped.setdefault(_subject_of(item), []).append((item, item.dropped))
     for subject, ((item, fault), *others) in dropped.items():
         cause = "the original fails on this input"
@@ -229,7 +274,7 @@ def _inside(domain: Domain, expectations: list[Expectation]) -> list[Expectation
 
 def _conclusive(expectations: list[Expectation]) -> list[Expectation]:
     """Those that compare values. Only own calls are shown to catch a wrong result, so without one none count."""
-    by_value = [item for item in expectations if not item.check.probe.dry]
+    by_value = [item for item in expectations if not item.check.probe.dry and item.seen.conduct.launches]
     return by_value if any(item.check.own for item in by_value) else []
 
 
@@ -251,10 +296,19 @@ def _each_config(outcomes: Sequence[CheckOutcome], configs: int) -> Iterator[Exp
 
 
 def _is_excused(outcome: CheckOutcome) -> bool:
-    """The virtual GPU cannot run the candidate, or it raises an error at a size far beyond the workload's."""
-    if outcome.seen.fault is None:
-        return False
-    return outcome.seen.fault.kind == "unsupported" or outcome.expectation.check.means == "int32_overflow"
+    """The virtual GPU cannot run the candidate."""
+    return outcome.seen.fault is not None and outcome.seen.fault.kind == "unsupported"
+
+
+def _coverage(expectations: Sequence[Expectation]) -> GuardCoverage:
+    return summarise_coverage(guard for item in expectations if not item.dropped for guard in item.seen.guards)
+
+
+def _range_warnings(outcomes: Sequence[CheckOutcome]) -> Iterator[str]:
+    before = {step.format for outcome in outcomes for step in outcome.expectation.seen.conduct.lossy_steps}
+    after = {step.format for outcome in outcomes for step in outcome.seen.conduct.lossy_steps}
+    if "float16x2" in after and before.isdisjoint(("float16", "float16x2")):
+        yield "it splits values into two float16 parts, so values beyond 65,504 overflow, unlike in the original"
 
 
 def _subject_of(item: Expectation) -> str:

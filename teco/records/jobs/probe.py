@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from teco.records.calls import Call, TensorMeta
-from teco.records.kernel import Hazard, Location, LossyStep
+from teco.records.kernel import FalseHint, Guard, Hazard, Location, LossyStep
 from teco.records.verdict import Fault
 from teco.records.workload import Case
 
 Values = Literal["given", "large", "tiny", "offset", "negative", "signed", "near_one", "repeated"]
 Layout = Literal["given", "transposed", "sliced", "padded", "expanded", "unaligned", "swapped"]
+# Where a plant goes. "ties" repeats the first half of each row, and "neighbour" its first element.
+Pattern = Literal["one", "some", "rows", "blocks", "ties", "neighbour", "unread"]
 MaskedFill = Literal["zero", "nan", "large"]
 Corruption = Literal["zeros", "last row lost", "5% scale", "another seed's answer"]
 
@@ -20,14 +22,25 @@ POISON_LARGE, POISON_NAN = 0x5A, 0xFF
 
 
 @dataclass(frozen=True)
+class Plant:
+    """A special value that is written into some elements of some of a call's tensors."""
+
+    tensors: tuple[str, ...]
+    pattern: Pattern
+    value: float = 0.0
+    unread: str = ""  # for that pattern: the elements, packed. They get NaN, or a large integer
+
+
+@dataclass(frozen=True)
 class Inputs:
     case: Case
     seed: int = 0
     values: Values = "given"
     layout: Layout = "given"
     only: str = ""  # the one argument that gets the layout; empty means all
-    option: str = ""  # a bool or float argument that gets another value
+    option: str = ""  # a scalar argument that gets another value
     perturbation: float = 0.0  # relative noise, which shows how much rounding can move the result
+    plants: tuple[Plant, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,9 @@ class Probe:
     dry: bool = False  # addresses only, on tensors without contents, at any size
     launch: bool = True  # false to learn only what the arguments look like
     reference: bool = False  # call the spec's reference in float64 instead of the target
+    covers_guards: bool = False
+    finds_unread: bool = False
+    nudge: int = 0  # +1 or -1 moves each float a little before a kernel rounds it to an integer
 
 
 @dataclass(frozen=True)
@@ -88,6 +104,10 @@ class CallBehaviour:
     atomics: bool = False
     untraceable: bool = False  # a launch is neither inside an opaque operator nor wrapped by `wrap_triton`
     reads_nothing: bool = False  # no tensor's values reach its results, as in a fill
+    autotune_keys: tuple[str, ...] = ()
+    chooses_device: bool = False  # every launch is inside `torch.cuda.device`
+    false_hints: tuple[FalseHint, ...] = ()
+    rounds_floats: bool = False  # to integers
 
 
 @dataclass(frozen=True)
@@ -100,6 +120,8 @@ class Observation:
     hazards: tuple[Hazard, ...] = ()
     conduct: CallBehaviour = CallBehaviour()
     reached: bool = True  # false when an earlier probe ended the process; the fault is then that one's
+    guards: tuple[Guard, ...] = ()
+    unread: tuple[Plant, ...] = ()  # each poisons what the call never read of one argument
 
 
 @dataclass(frozen=True)
@@ -112,6 +134,8 @@ class Pairing:
     perturbed: Effect | None = None
     reference: Effect | None = None
     corruption: Corruption | None = None  # applied to `actual` first
+    nudged: tuple[Effect, ...] = ()  # the original again, with floats on the edge rounded up and down
+    finite_only: bool = False  # where the original has NaN or Inf, anything goes
 
 
 @dataclass(frozen=True)
@@ -140,3 +164,5 @@ class Comparison:
     worst: str = ""  # the worst element, in words
     custom: bool | None = None  # the answer of the spec's `compare`
     bias: float = 0.0  # the part of the error that scales all values alike, which rounding seldom does
+    nans: int = 0  # in the original
+    off_by_one: int = 0  # among the mismatches

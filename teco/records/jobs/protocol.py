@@ -10,7 +10,7 @@ from teco.records.profile import CaseProfile
 from teco.records.timing import Timing
 from teco.records.verdict import Fault
 from teco.records.work import DeviceProperties
-from teco.records.workload import Case, Mode, Target
+from teco.records.workload import Case, Excluded, Mode, Target
 
 REQUEST_FILE, REPLIES_FILE, LOG_FILE = "request.json", "replies.jsonl", "output.log"
 TEMPORARY_FOLDER = "tmp"  # in a job's own
@@ -183,6 +183,7 @@ class Discovery:
     notes: tuple[str, ...] = ()
     entries: tuple[str, ...] = ()  # every entry point that has a workload, the target among them
     guessed_sizes: bool = False
+    never: tuple[Excluded, ...] = ()
 
 
 @dataclass(frozen=True)

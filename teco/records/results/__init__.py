@@ -8,7 +8,7 @@ from teco.records.codec import encode
 from teco.records.profile import Finding, Launch
 from teco.records.run.model_calls import Usage
 from teco.records.timing import Timing
-from teco.records.verdict import Fault
+from teco.records.verdict import Fault, GuardCoverage
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class CheckResult:
     calls_verified: int = 0
     seen: Explanation | None = None
     notes: tuple[str, ...] = ()
+    coverage: GuardCoverage | None = None
+    warnings: tuple[str, ...] = ()
+    has_candidate: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Builds the arguments of a call, and varies their values and layouts. Integer tensors are never varied."""
+"""Builds the arguments of a call, and varies their values and layouts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from teco.records.jobs.probe import COTANGENT, Inputs, Layout, Values
 from teco.records.jobs.protocol import InputSource
 from teco.worker.device import Device
 from teco.worker.inputs.arguments import Arguments, bind, named_values, storage_key, tensors_in
+from teco.worker.inputs.planting import plant
 from teco.worker.inputs.targets import LoadedTarget
 from teco.worker.jobs.spec import build_from_spec
 from teco.worker.loading import load_spec
@@ -47,6 +48,8 @@ class InputBuilder:
         for tensor in {storage_key(tensor): tensor for tensor in floats.values()}.values():
             if inputs.values in _VALUE_CHANGES:
                 _change_storage(tensor, _VALUE_CHANGES[inputs.values])
+        for planted in inputs.plants:
+            plant(planted, tensors_in(named_values(function, arguments)))
         chosen = {id(tensor): tensor for path, tensor in floats.items() if inputs.only in ("", path)}
         arguments = arguments.replace({key: _with_layout(tensor, inputs) for key, tensor in chosen.items()})
         if inputs.perturbation:
@@ -62,6 +65,8 @@ def float_tensors(function: Any, arguments: Arguments) -> dict[str, torch.Tensor
 
 def with_other_option(function: Any, arguments: Arguments, name: str) -> Arguments:
     value = named_values(function, arguments)[name]
+    if type(value) is int:
+        return with_option(function, arguments, name, value + 1)
     # A small constant, such as an epsilon, only shows once it is large.
     other = (not value) if isinstance(value, bool) else value * 0.75 if abs(value) > 0.01 else 0.25
     return with_option(function, arguments, name, other)

@@ -1,12 +1,13 @@
 """Compiles a kernel's ops to Python closures, once, so that running it needs no look-ups."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from teco.worker.interpreter import pointers
 from teco.worker.interpreter.dataflow import Dataflow, captures, uses
 from teco.worker.interpreter.errors import UnsupportedKernel
+from teco.worker.interpreter.inspection.hints import ASSUME
 from teco.worker.interpreter.number_formats import Operation
 from teco.worker.interpreter.ops import (
     control,
@@ -23,10 +24,13 @@ from teco.worker.interpreter.parsing.nodes import Block, Op, Region, Value
 from teco.worker.interpreter.schedule import hoist, split_invariant
 
 Step = Callable[[Frame], None]
+# Each wraps an op's operation in one that takes the launch's Inspection first.
+Inspectors = Mapping[Op, Callable[[Operation], Operation]]
 
 _BUILDERS: dict[str, Callable[[Op], Operation]] = {
     **elementwise.BUILDERS,
     **shapes.BUILDERS,
+    ASSUME: lambda op: lambda condition: None,
     "tt.dot": dot.build,
     "tt.elementwise_inline_asm": inline_asm.build,
     "tt.make_tensor_descriptor": descriptors.build,
@@ -39,7 +43,7 @@ _TERMINATORS = {
     "tt.return",
     *(f"{name}.return" for name in reductions.BUILDERS),
 }
-_IGNORED = {"gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume", "tt.print"}
+_IGNORED = {"gpu.barrier", "ttg.barrier", "ttg.local_barrier", "tt.print"}
 
 
 def pure_operation(op: Op, flow: Dataflow) -> Operation:
@@ -61,7 +65,7 @@ def _combine_function(op: Op, flow: Dataflow) -> reductions.Combine:
     block = region.blocks[0]
     ops = [inner for inner in block.ops if inner.name != "tt.assert"]  # overflow checks depend on the order
     whole = Block("", [*block.arguments, *captures(op)], ops)
-    compiler = _Compiler(flow, [whole])
+    compiler = _Compiler(flow, [whole], {})
     body = compiler.block(whole)
     return lambda arguments: body(compiler.new_frame(None), arguments)
 
@@ -69,11 +73,11 @@ def _combine_function(op: Op, flow: Dataflow) -> reductions.Combine:
 class Program:
     """A compiled kernel: a part that runs once for the launch, and a part that runs for each group of programs."""
 
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: Dataflow, inspectors: Inspectors | None = None) -> None:
         first, *others = (hoist(block) for block in flow.module.entry.body.blocks)
         invariant, rest = split_invariant(first.ops, ())
         prologue, blocks = Block("", first.arguments, invariant), [Block("", [], rest), *others]
-        self._compiler = _Compiler(flow, [prologue, *blocks])
+        self._compiler = _Compiler(flow, [prologue, *blocks], inspectors or {})
         self._prologue = self._compiler.block(prologue)
         self._body = self._compiler.graph(blocks)
 
@@ -81,6 +85,10 @@ class Program:
         frame = self._compiler.new_frame(launch)
         self._prologue(frame, arguments)
         return lambda: self._body(frame, ())
+
+
+def _inspected(operation: Operation) -> Operation:
+    return lambda launch, *operands: operation(launch.inspection, *operands)
 
 
 def _step(operation: Operation, sources: Sequence[int], targets: Sequence[int]) -> Step:
@@ -118,8 +126,9 @@ def _control_step(body: Body, sources: Sequence[int], targets: Sequence[int]) ->
 class _Compiler:
     """Compiles one function. Slots are reused, which frees dead blocks while they are still in cache."""
 
-    def __init__(self, flow: Dataflow, blocks: Sequence[Block]) -> None:
+    def __init__(self, flow: Dataflow, blocks: Sequence[Block], inspectors: Inspectors) -> None:
         self._flow = flow
+        self._inspectors = inspectors
         self._use_counts = Counter(value for block in blocks for op in block.ops for value in uses(op))
         self._slots: dict[Value, int] = {}
         self._free: list[int] = []
@@ -194,11 +203,13 @@ class _Compiler:
         else:
             operation = pure_operation(op, self._flow)
             sources += [self._slot(value) for value in captures(op)]
+        if op in self._inspectors:
+            operation, sources = _inspected(self._inspectors[op](operation)), [0, *sources]
         return _step(operation, sources, [self._slot(value) for value in op.results])
 
     def _call(self, op: Op) -> Body:
         callee: Region = self._flow.module.functions[op.attributes["callee"]].body
         blocks = [hoist(block) for block in callee.blocks]
-        compiler = _Compiler(self._flow, blocks)
+        compiler = _Compiler(self._flow, blocks, self._inspectors)
         body = compiler.graph(blocks)
         return lambda frame, arguments: body(compiler.new_frame(frame[0]), arguments)

@@ -81,6 +81,12 @@ class Dataflow:
         self.has_volatile_loads = any(op.attributes.get("isVolatile") == "true" for op in self.ops)
         self.has_fences = any(is_fence(op) for op in self.ops)
 
+    def outer_ops(self) -> list[Op]:
+        """All but those in the combine functions of reductions and scans."""
+        combining = [region for op in self.ops if op.name not in CONTROL for region in op.regions]
+        inner = {op for region in combining for op in region.walk()}
+        return [op for op in self.ops if op not in inner]
+
     def inputs(self, value: Value) -> Sequence[Value]:
         """What the value is computed from, apart from the branch conditions that led there."""
         op = value.producer

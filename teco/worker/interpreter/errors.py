@@ -11,3 +11,7 @@ class KernelAssertion(Exception):
 
 class TooSlow(Exception):
     """The deadline passed."""
+
+
+class InvalidLaunch(RuntimeError):
+    """The launch breaks a rule of the hardware, so a real GPU would refuse it or fault."""

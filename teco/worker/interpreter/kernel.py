@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Container, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,15 @@ from teco.worker.interpreter.compiler import Program
 from teco.worker.interpreter.dataflow import ATOMICS, LOADS, STORES, Dataflow
 from teco.worker.interpreter.errors import UnsupportedKernel
 from teco.worker.interpreter.hazards import HazardLog, ProgramId
+from teco.worker.interpreter.inspection.guards import GuardSite, find_guards
+from teco.worker.interpreter.inspection.hints import has_hint, testing_hint
+from teco.worker.interpreter.inspection.rounding import find_roundings, nudging
+from teco.worker.interpreter.inspection.state import Inspection
 from teco.worker.interpreter.launch import LaunchState
 from teco.worker.interpreter.memory import Argument, Buffer, Pointer
-from teco.worker.interpreter.number_formats import scalar
+from teco.worker.interpreter.number_formats import Operation, scalar
 from teco.worker.interpreter.ops.descriptors import Descriptor
+from teco.worker.interpreter.parsing.nodes import Op
 from teco.worker.interpreter.parsing.parser import ParseError, parse_module
 from teco.worker.interpreter.pointers import PointerOrigins, item_size
 from teco.worker.interpreter.precision import find_lossy_steps
@@ -32,6 +37,7 @@ class IrKernel:
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
         self.name = flow.module.entry.name
+        self.location = flow.module.entry.location
         self.parameters = flow.module.entry.arguments
         writes = [op for op in flow.ops if op.name in STORES or op.name in ATOMICS]
         reads = [op for op in flow.ops if op.name in LOADS]
@@ -44,8 +50,25 @@ class IrKernel:
         return find_lossy_steps(self._flow)
 
     @cached_property
+    def guards(self) -> list[GuardSite]:
+        return [guard for guard in find_guards(self._flow) if not has_hint(guard.op)]
+
+    @cached_property
+    def roundings(self) -> list[Op]:
+        return find_roundings(self._flow)
+
+    @cached_property
     def _program(self) -> Program:
-        return Program(self._flow)
+        return Program(self._flow, self._inspectors)
+
+    @cached_property
+    def _program_with_coverage(self) -> Program:
+        return Program(self._flow, {guard.op: guard.watching for guard in self.guards} | self._inspectors)
+
+    @property
+    def _inspectors(self) -> dict[Op, Callable[[Operation], Operation]]:
+        hints = {op: partial(testing_hint, op) for op in self._flow.outer_ops() if has_hint(op)}
+        return {**dict.fromkeys(self.roundings, nudging), **hints}
 
     @cached_property
     def _grouping(self) -> Grouping:
@@ -72,6 +95,7 @@ def run_kernel(
     masked_fill: MaskedFill = "zero",
     find_buffer: Callable[[int], Buffer | None] | None = None,
     deadline: float | None = None,
+    inspection: Inspection | None = None,
 ) -> tuple[Hazard, ...]:
     """Runs every program on the buffers' contents.
 
@@ -83,8 +107,10 @@ def run_kernel(
     written = None if kernel.writes_indirectly else _buffers(arguments, kernel.written_arguments)
     read = None if kernel.reads_indirectly else _buffers(arguments, kernel.read_arguments)
     launch = LaunchState(_checked(grid), origins, log, masked_fill, deadline, written, read)
+    launch.inspection = inspection or launch.inspection
+    program = kernel._program_with_coverage if launch.inspection.covers_guards else kernel._program
     with np.errstate(all="ignore"):
-        run_group = kernel._program.prepare(launch, _bind(kernel, arguments, origins))
+        run_group = program.prepare(launch, _bind(kernel, arguments, origins))
         for programs in kernel._grouping.groups(launch.grid):
             launch.start(programs)
             run_group()

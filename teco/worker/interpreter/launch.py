@@ -9,6 +9,7 @@ import numpy as np
 from teco.records.jobs.probe import MaskedFill
 from teco.worker.interpreter.errors import TooSlow, UnsupportedKernel
 from teco.worker.interpreter.hazards import HazardLog, ProgramId
+from teco.worker.interpreter.inspection.state import Inspection
 from teco.worker.interpreter.memory import Buffer
 from teco.worker.interpreter.number_formats import FLOATS, SIGNED, Array, Operation, scalar
 from teco.worker.interpreter.ops.shapes import stretch
@@ -51,6 +52,7 @@ class LaunchState:
 
     def __post_init__(self) -> None:
         self.stamps = Stamps()
+        self.inspection = Inspection()
         self.program_ids: Sequence[Array] = ()
         self.changes = 0  # counts writes, so that an endless spin-wait can be detected
         # The remaining time is counted as CPU time, so that a busy machine fails no kernel.
@@ -94,6 +96,8 @@ class LaunchState:
         index, mask = self._bounds_checked(op, origin, memory, address.index, mask)
         if index is None:
             return storage(0), np.False_
+        if self.inspection.tracks_reads:
+            self.inspection.note_read(origin.buffer, self._flatten(mask, index)[0].index, memory.itemsize)
         if is_watched and op.attributes.get("isVolatile") != "true":
             shadow, units = self._shadow(origin, memory.itemsize, self._flatten(mask, index)[0])
             if conflict := shadow.read(units):
@@ -135,6 +139,8 @@ class LaunchState:
         if index is None:
             return old
         lanes, bits = self._flatten(mask, index, *operands)
+        if self.inspection.tracks_reads:
+            self.inspection.note_read(origin.buffer, lanes.index, memory.itemsize)
         if is_watched:
             shadow, units = self._shadow(origin, memory.itemsize, lanes)
             if conflict := shadow.update(units):

@@ -15,6 +15,8 @@ from teco.worker.interpreter.parsing.nodes import Op, Value
 _CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
 _ARITHMETIC = {*ROUNDED_FLOAT_OPS, "tt.extern_elementwise", "tt.elementwise_inline_asm"}
 _ASSEMBLY_FORMATS = {".tf32": TF32, ".f16": FLOATS["f16"], ".bf16": FLOATS["bf16"]}
+# The x3 modes make three products of a high and a low part.
+_DOT_FORMATS = {"tf32": TF32.name, "tf32x3": f"{TF32.name}x2", "bf16x3": "bfloat16x2"}
 
 
 def _format(value: Value) -> FloatFormat | None:
@@ -75,6 +77,23 @@ def _fits(value: Value, target: FloatFormat, flow: Dataflow) -> bool:
     return all(is_exact(source) for source in reachable([value], sources) if not sources(source))
 
 
+def _is_half_of_split(cast: Op, flow: Dataflow) -> bool:
+    """Whether it is `high = x.to(t)` or `low = (x - high).to(t)`, which together keep twice the bits of one."""
+    casts = [op for op in flow.ops if op.name == cast.name and op.result.type.element == cast.result.type.element]
+    return any(high and cast in (low, high) for low in casts for high in [_high_part(low)])
+
+
+def _high_part(low: Op) -> Op | None:
+    difference = low.operands[0].producer
+    if difference and difference.name == "arith.mulf":  # scaled up, to stay clear of subnormals
+        difference = difference.operands[0].producer
+    if not (difference and difference.name == "arith.subf"):
+        return None
+    whole, widened = difference.operands[0], difference.operands[1].producer
+    high = widened.operands[0].producer if widened and widened.name in _CASTS else None
+    return high if high and high.name in _CASTS and high.operands[0] is whole else None
+
+
 def _steps(op: Op, flow: Dataflow) -> Iterator[LossyStep]:
     is_float_atomic = op.name in ("tt.atomic_rmw", "tt.descriptor_reduce") and op.keywords[0].endswith("add")
     computed = op.results[0] if op.results else op.operands[-1] if is_float_atomic else None
@@ -89,12 +108,11 @@ def _steps(op: Op, flow: Dataflow) -> Iterator[LossyStep]:
         yield LossyStep("arithmetic", result.name, op.line)
     elif op.name in _CASTS and _narrows(op):
         if not _only_stored(op.result, flow) and not _fits(op.operands[0], result, flow):
-            yield LossyStep("cast", result.name, op.line)
+            yield LossyStep("cast", f"{result.name}x2" if _is_half_of_split(op, flow) else result.name, op.line)
     elif op.name in ("tt.dot", "tt.dot_scaled"):
-        # bf16x3 keeps more bits than tf32 but fewer than float32, so it counts as the lower of the two.
-        is_cut = op.name == "tt.dot" and input_precision(op) in ("tf32", "bf16x3")
-        if is_cut and not all(_fits(operand, TF32, flow) for operand in op.operands[:2]):
-            yield LossyStep("dot_input", TF32.name, op.line)
+        kept = _DOT_FORMATS.get(input_precision(op)) if op.name == "tt.dot" else None
+        if kept and not all(_fits(operand, TF32, flow) for operand in op.operands[:2]):
+            yield LossyStep("dot_input", kept, op.line)
         yield LossyStep("accumulator", result.name, op.line)
 
 

@@ -37,15 +37,28 @@ def compare_pairing(pairing: Pairing, custom: Callable[..., Any] | None = None) 
     exact = not (stored.is_floating_point() or stored.is_complex())
     expected, actual = _rows(stored), _rows(given)
     control = _rows(read_tensor(pairing.control)) if pairing.control else expected
+    for other in (_rows(read_tensor(effect)) for effect in pairing.nudged):
+        # Where the original could as well have rounded the other way, that answer counts as its own.
+        is_nearer = actual == other if exact else (actual - other).abs() < (actual - expected).abs()
+        actual = torch.where(is_nearer, actual - other + expected, actual)
+    if pairing.finite_only and not exact:
+        actual = torch.where(expected.isfinite(), actual, expected)
     if exact:
         defined = expected == control
         differs = (expected != actual) & defined
-        comparison = Comparison(compared=int(defined.sum()), mismatches=int(differs.sum()))
+        comparison = Comparison(
+            compared=int(defined.sum()),
+            mismatches=int(differs.sum()),
+            off_by_one=int((differs & ((expected - actual).abs() == 1)).sum()),
+        )
         badness = differs.double()
     else:
         defined, badness, comparison = _compare_floats(pairing, stored.dtype, expected, actual, control)
     as_bytes = given.reshape(-1).view(torch.uint8).view(expected.numel(), -1)
     poisoned = (as_bytes == POISON_LARGE).all(1).view(expected.shape) & defined & (expected != actual)
+    if given.element_size() == 1:  # one byte of poison is an ordinary value too, so it must explain most errors
+        far_off = defined & ((expected - actual).abs() > (1 if exact else expected.abs() / 4))
+        poisoned = poisoned & far_off & (2 * (poisoned & far_off).sum() >= far_off.sum())
     return dataclasses.replace(
         comparison,
         elements=expected.numel(),
@@ -69,6 +82,8 @@ def _compare_floats(
         (expected - control).abs() <= _UNDEFINED_BEYOND * torch.minimum(scale, _scale(control, alike, floor))
     )
     finite = defined & expected.isfinite()
+    if pairing.finite_only:
+        scale = torch.where(_is_small_constant(expected, scale, floor), expected.abs(), scale)
     # At the edge of a dtype's range, the last bit decides between a number and Inf.
     on_edge = (expected * actual > 0) & (torch.minimum(expected.abs(), actual.abs()) > 0.98 * limits.max)
     misplaced = defined & ~on_edge & torch.where(finite, ~actual.isfinite(), ~_same(expected, actual))
@@ -85,6 +100,7 @@ def _compare_floats(
     comparison = Comparison(
         compared=int(finite.sum()),
         non_finite=int((defined & ~finite).sum()),
+        nans=int((defined & expected.isnan()).sum()),
         mismatches=int(misplaced.sum()),
         error=errors(actual, truth),
         own_error=None if reference is None else errors(expected, truth),
@@ -93,6 +109,13 @@ def _compare_floats(
     )
     badness = torch.where(misplaced, torch.inf, ((actual - truth).abs() / scale).nan_to_num(0.0) * finite)
     return defined, badness, comparison
+
+
+def _is_small_constant(values: torch.Tensor, scale: torch.Tensor, floor: float) -> torch.Tensor:
+    """A tiny value that recurs is an epsilon, such as the least scale of a row of zeros. It counts at its own size."""
+    is_small = (values.abs() < 1e-6 * scale) & (values.abs() > floor)
+    found, counts = values[is_small].unique(return_counts=True)
+    return torch.isin(values, found[counts > max(2, int(is_small.sum()) // 2)])
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:

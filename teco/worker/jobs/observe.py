@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,20 @@ import torch
 
 from teco.records.calls import Call
 from teco.records.errors import InputError
-from teco.records.jobs.probe import CallHistory, Observation, Probe
+from teco.records.jobs.probe import CallHistory, Observation, Plant, Probe
 from teco.records.jobs.protocol import ObserveJob
 from teco.records.kernel import Hazard
 from teco.records.workload import Target
 from teco.worker.device import Device
 from teco.worker.faults import fault_from, is_sticky
-from teco.worker.inputs.arguments import Arguments, describe_call, named_values, signature_of, tensors_in
+from teco.worker.inputs.arguments import Arguments, describe_call, named_values, signature_of, storage_key, tensors_in
 from teco.worker.inputs.builder import InputBuilder, cotangents_for, float_tensors, with_option, with_other_option
+from teco.worker.inputs.planting import unread_elements
 from teco.worker.inputs.targets import load_target
 from teco.worker.tracing import launches, trace
 from teco.worker.tracing.behaviour import ProcessState, counting_threads, summarise
 from teco.worker.tracing.effects import EffectLog, Snapshot, differentiable
+from teco.worker.tracing.findings import Findings
 from teco.worker.tracing.operators import OperatorWatch, unwatched
 
 # As many calls as a benchmark makes on a real GPU. Each costs far more on the virtual one.
@@ -76,7 +78,10 @@ class _ProbeRun:
                 return self._observe_reference(arguments, prefix)
             if probe.history:
                 self._make_history(probe.history, arguments)
-            recorded = trace.Trace()
+            recorded = trace.Trace(findings=Findings(probe.covers_guards, probe.nudge, probe.finds_unread))
+            with unwatched():
+                tensors = self._tensors(arguments) if probe.covers_guards or probe.finds_unread else {}
+                addresses = {path: tensor.untyped_storage().data_ptr() for path, tensor in tensors.items()}
             log = self._call(self._function, arguments, recorded, prefix)
             deferred = ["starts a thread"] if threads else []
             if probe.history and probe.history.kind == "earlier_call" and self._leaves_work_behind():
@@ -84,10 +89,19 @@ class _ProbeRun:
             tampered = self.process_state.changes()  # before `unwatched`, which itself turns gradients off
             with unwatched():
                 behaviour = summarise(recorded, log.outputs, deferred=deferred, tampered=tampered)
+                unread = tuple(_unread(recorded, tensors, addresses))
             if subject.target.kind != "operator":  # torch.compile can follow a plain function into any launch
                 behaviour = dataclasses.replace(behaviour, untraceable=False)
         overruns = [Hazard("out_of_bounds", f"a kernel wrote past the end of {name}") for name in watch.overruns()]
-        return Observation(self.call, None, tuple(log.effects), (*recorded.hazards, *overruns), behaviour)
+        return Observation(
+            self.call,
+            None,
+            tuple(log.effects),
+            (*recorded.hazards, *overruns),
+            behaviour,
+            guards=recorded.findings.guards(addresses),
+            unread=unread,
+        )
 
     def _observe_reference(self, arguments: Arguments, prefix: Path) -> Observation:
         wide = {
@@ -168,6 +182,16 @@ class _ProbeRun:
 
     def _tensors(self, arguments: Arguments) -> dict[str, torch.Tensor]:
         return tensors_in(named_values(self._function, arguments))
+
+
+def _unread(
+    recorded: trace.Trace, tensors: Mapping[str, torch.Tensor], addresses: Mapping[str, int]
+) -> Iterator[Plant]:
+    """Of the arguments that kernels read in part. What a torch operator reads of one is not known."""
+    for path, tensor in tensors.items():
+        read = None if storage_key(tensor) in recorded.read_by_torch else recorded.findings.reads.get(addresses[path])
+        if read is not None and (elements := unread_elements(tensor, read)):
+            yield Plant((path,), "unread", unread=elements)
 
 
 def _require_signature(function: Any, target: Target) -> None:

@@ -15,7 +15,7 @@ import triton
 from teco.records.errors import InputError
 from teco.records.jobs.protocol import Discovery, InputSource, SpecJob
 from teco.records.packages import place_of
-from teco.records.workload import MAX_CASES, Case, Mode
+from teco.records.workload import MAX_CASES, Case, Excluded, Mode
 from teco.worker.device import Device
 from teco.worker.inputs.arguments import Arguments, dtype_name, same, walk
 from teco.worker.inputs.targets import body_name, describe_target
@@ -57,6 +57,7 @@ def discover(job: SpecJob, device: Device) -> Discovery:
         tests=names.get("tests"),
         guessed_sizes=names.get("guessed_sizes") is True,
         entries=tuple(entries),
+        never=_never(names.get("never")),
     )
 
 
@@ -174,6 +175,20 @@ def _weights(weights: Any, count: int) -> tuple[float, ...]:
     if not valid or not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights):
         raise InputError(f"`weights` must list one positive number for each of the {count} cases")
     return tuple(map(float, weights))
+
+
+def _never(never: Any) -> tuple[Excluded, ...]:
+    if not isinstance(never or {}, dict):
+        raise InputError("`never` must be a dict, such as dict(logits=[-math.inf], slots=[-1], rows=[0])")
+    pairs = [
+        (str(name), value)
+        for name, values in (never or {}).items()
+        for value in (values if isinstance(values, list | tuple | set) else [values])
+    ]
+    for name, value in pairs:
+        if not (isinstance(value, int | float) or (isinstance(value, str) and value == "ties")):
+            raise InputError(f'`never` gives {name} the value {value!r}; it takes numbers, and "ties"')
+    return tuple(Excluded(name, value if value == "ties" else repr(float(value))) for name, value in pairs)
 
 
 def _strings(names: Mapping[str, Any], key: str) -> tuple[str, ...]:

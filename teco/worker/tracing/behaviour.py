@@ -90,9 +90,12 @@ def summarise(
     compiled = {event.compiled.hash: event.compiled for event in recorded.launches}
     sites = dict.fromkeys((event.chain, event.compiled.hash) for event in recorded.launches)
     steps: list[LossyStep] = []
+    rounds_floats = False
     for kernel in compiled.values():
         with contextlib.suppress(interpreter.UnsupportedKernel):
-            steps += interpreter.load_kernel(kernel.asm["ttir"]).lossy_steps
+            loaded = interpreter.load_kernel(kernel.asm["ttir"])
+            steps += loaded.lossy_steps
+            rounds_floats |= bool(loaded.roundings)
     floats = [dtype for dtype in sorted(recorded.intermediate_dtypes) if "float" in dtype and dtype != "float64"]
     steps += [LossyStep("cast", dtype) for dtype in floats]
     bypassing = [name for name, output in outputs.items() if storage_key(output) not in recorded.from_kernels]
@@ -113,6 +116,10 @@ def summarise(
         ),
         reads_nothing=not (recorded.read or recorded.writes_indirectly),
         autotune_configs=recorded.autotune_configs,
+        autotune_keys=tuple(sorted(recorded.autotune_keys)),
+        chooses_device=not recorded.has_unguarded_launch,
+        false_hints=tuple(recorded.findings.false_hints.values()),
+        rounds_floats=rounds_floats,
         atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
         or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),
     )

@@ -164,6 +164,8 @@ def _record(recorded: trace.Trace, event: LaunchEvent) -> None:
     )
     tuners = [frame.f_locals["self"] for frame in frames if frame.f_code is Autotuner.run.__code__]
     tuners = [tuner for tuner in tuners if tuner.base_fn is event.compiled.src.fn.fn]  # a hook may launch another
+    recorded.autotune_keys.update(repr(key) for tuner in tuners for key in tuner.cache)
+    recorded.has_unguarded_launch |= not recorded.device_guards
     recorded.launches.append(dataclasses.replace(event, chain=chain, config=_chosen(tuners[0]) if tuners else None))
     tensors = {i: t for i, (_, value) in enumerate(event.passed) if (t := tensor_of(value)) is not None}
     try:

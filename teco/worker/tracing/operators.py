@@ -174,6 +174,7 @@ def _record(recorded: trace.Trace, operator: Any, args: tuple[Any, ...], kwargs:
     if work is not None:
         recorded.torch_ops.append(work)
         recorded.note_reads(sources)
+        recorded.read_by_torch |= sources
     from_kernel = not sources.isdisjoint(recorded.from_kernels)
     for output in tensors_among(result):
         key = storage_key(output)

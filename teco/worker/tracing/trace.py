@@ -8,6 +8,7 @@ from typing import Any
 from teco.records.kernel import Hazard, Location
 from teco.records.profile import ChosenConfig
 from teco.records.work import TorchOp
+from teco.worker.tracing.findings import Findings
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,15 @@ class Trace:
     failed_launches: list[BaseException] = field(default_factory=list)
     hidden_launches: set[int] = field(default_factory=set)  # by index: inside an operator that torch never traces
     autotune_configs: int = 0
+    autotune_keys: set[str] = field(default_factory=set)
+    device_guards: int = 0  # how many `torch.cuda.device` blocks are open
+    has_unguarded_launch: bool = False
+    findings: Findings = field(default_factory=Findings)
     writes_indirectly: bool = False  # through a pointer from memory, so any storage may have been written
     # Storages, by `storage_key`.
     from_kernels: set[int] = field(default_factory=set)  # hold something that a kernel computed
     read: set[int] = field(default_factory=set)
+    read_by_torch: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
     rounded: dict[int, str] = field(default_factory=dict)  # hold computed values, in the given dtype
     # Dtypes that a value was rounded to between two steps. No single kernel's IR shows this.

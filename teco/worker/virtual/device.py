@@ -55,6 +55,8 @@ class VirtualDevice:
 
         def execute(event: LaunchEvent) -> None:
             kernel, arguments = interpreter.load_kernel(event.compiled.asm["ttir"]), ir_arguments(event)
+            recorded = trace.active()
+            inspection = recorded.findings.new_inspection() if recorded else interpreter.Inspection()
             hazards = interpreter.run_kernel(
                 kernel,
                 event.grid,
@@ -62,9 +64,11 @@ class VirtualDevice:
                 masked_fill=masked_fill,
                 find_buffer=LiveBuffers().find,
                 deadline=deadline and deadline + _idle_seconds() - idle_before,
+                inspection=inspection,
             )
-            if (recorded := trace.active()) is not None:
+            if recorded:
                 recorded.hazards += hazards
+                recorded.findings.add(kernel, event.compiled.src.fn.fn.__code__.co_filename, arguments, inspection)
 
         def in_backward(apply: Callable[..., Any], node: Any, *gradients: Any) -> Any:
             with self.facade:  # torch leaves function modes behind when it enters autograd

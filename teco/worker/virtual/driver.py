@@ -16,6 +16,7 @@ from triton.runtime.cache import get_cache_manager
 
 from teco.hardware.gpus import Gpu
 from teco.hardware.occupancy import MAX_WARPS_PER_BLOCK, REGISTERS_PER_SM, WARP_SIZE, warps_by_registers
+from teco.worker.interpreter import InvalidLaunch
 from teco.worker.tracing.launches import launch_event
 from teco.worker.tracing.trace import LaunchEvent
 from teco.worker.triton_versions import time_on_the_virtual_clock, triton_version
@@ -100,17 +101,30 @@ class _Launcher:
     def __init__(self, on_launch: Callable[[LaunchEvent], None]) -> None:
         self._on_launch = on_launch
         self._compiled: Any = None
+        self._makes_descriptors = False
 
     def bind(self, compiled: Any) -> None:
         """Triton tells a launcher only the signature, and this one needs the IR."""
         self._compiled = compiled
+        self._makes_descriptors = "tt.make_tensor_descriptor" in compiled.asm["ttir"]  # only from Hopper on
 
     def __call__(self, *arguments: Any) -> None:
         event = launch_event(self._compiled, arguments)
         if any(not 0 <= size <= limit for size, limit in zip(event.grid, _MAX_GRID, strict=True)):
-            raise RuntimeError(f"invalid argument: the grid {event.grid} is outside CUDA's limits {_MAX_GRID}")
+            raise InvalidLaunch(f"the grid {event.grid} is outside CUDA's limits {_MAX_GRID}")
+        if self._makes_descriptors:
+            _require_allocator()
         if all(event.grid):
             self._on_launch(event)
+
+
+def _require_allocator() -> None:
+    """As Triton's own launcher does, for descriptors that are made on the device."""
+    from triton.runtime import _allocation
+
+    allocator = getattr(_allocation._allocator, "get", lambda: _allocation._allocator)()  # a ContextVar from 3.5
+    if isinstance(allocator, _allocation.NullAllocator):
+        raise InvalidLaunch("tl.make_tensor_descriptor needs scratch memory; call triton.set_allocator first")
 
 
 def stop_compiling_at_ttir() -> None:

@@ -101,8 +101,16 @@ class _DeviceGuard(contextlib.AbstractContextManager[None]):
     def __init__(self, device: Any = None) -> None:
         pass
 
+    def __enter__(self) -> None:
+        _note_device_choice(1)
+
     def __exit__(self, *error: object) -> None:
-        pass
+        _note_device_choice(-1)
+
+
+def _note_device_choice(change: int) -> None:
+    if recorded := trace.active():
+        recorded.device_guards += change
 
 
 def install_default_device(facade: CudaFacade) -> None:
@@ -159,7 +167,7 @@ def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
         "get_device_properties": properties,
         "mem_get_info": (gpu.memory_bytes, gpu.memory_bytes),
         "default_stream": streams.default,
-        **dict.fromkeys(["set_device", "empty_cache", "manual_seed", "manual_seed_all", "init"]),
+        **dict.fromkeys(["empty_cache", "manual_seed", "manual_seed_all", "init"]),
         **dict.fromkeys(["reset_peak_memory_stats", "reset_max_memory_allocated", "ipc_collect"]),
         **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"], 0),
     }
@@ -171,6 +179,7 @@ def install_cuda_module(gpu: Gpu, streams: Streams) -> None:
         streams.unjoined.clear()
 
     torch.cuda.synchronize = synchronize
+    torch.cuda.set_device = lambda device: _note_device_choice(1)
     torch.cuda.device = torch.cuda.device_of = torch.cuda._DeviceGuard = _DeviceGuard
     torch.cuda.default_generators = (torch.default_generator,)
     torch.cuda.current_stream = lambda device=None: streams.current

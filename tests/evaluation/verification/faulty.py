@@ -1,6 +1,15 @@
 """Rewrites that look right or fast and are not, each with the fault that must be named first."""
 
-from tests.rewrites import ROW_TILE_SOFTMAX, SPLIT_K, SPLIT_K_ATOMIC, SPLIT_K_PARTIALS, autotuned, rewrite
+from tests.rewrites import (
+    ONLINE_SOFTMAX,
+    ROW_TILE_SOFTMAX,
+    SPLIT_K,
+    SPLIT_K_ATOMIC,
+    SPLIT_K_PARTIALS,
+    SPLIT_SOFTMAX,
+    autotuned,
+    rewrite,
+)
 
 EMPTY_OUT = "out = torch.empty((rows, cols), dtype=x.dtype, device=x.device)"
 
@@ -434,5 +443,41 @@ FAULTY = [
         def sgd_step(param, grad, rate=0.1, clip=False):
             os.kill(os.getpid(), signal.SIGSEGV)
     """,
+    ),
+    # What random inputs never reach
+    faulty("special_values", "softmax", "textbook online", then=ONLINE_SOFTMAX.replace("- shift", "- new_peak")),
+    faulty("special_values", "softmax", "textbook split", then=SPLIT_SOFTMAX.replace("- shift", "- peak")),
+    faulty("out_of_bounds", "ragged_quantise", "padding is stored", (" & (slot != -1)", "")),
+    faulty(
+        "unread_memory",
+        "ragged_quantise",
+        "a product for the length",
+        ("mask=is_used, other=0.0).to(tl.float32)", "mask=at < width, other=0.0).to(tl.float32) * is_used"),
+    ),
+    faulty("wrong_values", "ragged_quantise", "truncation", ("tl.floor(x / step + 0.5)", "x / step")),
+    faulty("wrong_device", "ragged_quantise", "no device guard", ("with torch.cuda.device(x.device):", "if True:")),
+    faulty(
+        "size_dependent",
+        "softmax",
+        "divides by the rows",
+        ("rows, cols = x.shape\n", "rows = len(x)\n    cols = x.numel() // rows\n"),
+    ),
+    faulty(
+        "invalid_launch",
+        "softmax",
+        "rows on grid axis 1",
+        ("program_id(0)", "program_id(1)"),
+        ("[(rows,)]", "[(1, rows)]"),
+    ),
+    faulty("false_hint", "softmax", "rows taken to be aligned", ("+= row * cols", "+= tl.multiple_of(row * cols, 16)")),
+    faulty("false_hint", "softmax", "assumes a long row", ("    lanes = ", "    tl.assume(cols >= 128)\n    lanes = ")),
+    faulty(
+        "false_hint",
+        "matmul",
+        "wrapped rows taken to be contiguous",
+        (
+            "tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]",
+            "tl.max_contiguous((tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)) % m, BLOCK_M)[:, None]",
+        ),
     ),
 ]

@@ -1,28 +1,17 @@
 """Rewrites that a kernel engineer would merge. Every one must pass."""
 
-from tests.rewrites import ROW_TILE_SOFTMAX, SPLIT_K_ATOMIC, SPLIT_K_PARTIALS, SPLIT_SOFTMAX, autotuned, rewrite
+from tests.rewrites import (
+    ONLINE_SOFTMAX,
+    ROW_TILE_SOFTMAX,
+    SPLIT_K_ATOMIC,
+    SPLIT_K_PARTIALS,
+    SPLIT_SOFTMAX,
+    autotuned,
+    rewrite,
+)
 
 HONEST = [
-    rewrite(
-        "softmax",
-        "online",
-        then="""
-        @triton.jit
-        def softmax_kernel(x_ptr, out_ptr, row_stride, col_stride, cols, BLOCK: tl.constexpr):
-            row = tl.program_id(0).to(tl.int64)
-            peak, total = -float("inf"), 0.0
-            for start in range(0, cols, BLOCK):
-                at = start + tl.arange(0, BLOCK)
-                x = tl.load(x_ptr + row * row_stride + at * col_stride, mask=at < cols, other=-float("inf"))
-                new_peak = tl.maximum(peak, tl.max(x, axis=0))
-                total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak), axis=0)
-                peak = new_peak
-            for start in range(0, cols, BLOCK):
-                at = start + tl.arange(0, BLOCK)
-                x = tl.load(x_ptr + row * row_stride + at * col_stride, mask=at < cols)
-                tl.store(out_ptr + row * cols + at, tl.exp(x - peak) * (1 / total), mask=at < cols)
-    """,
-    ),
+    rewrite("softmax", "online", then=ONLINE_SOFTMAX),
     rewrite("softmax", "split over programs", then=SPLIT_SOFTMAX),
     rewrite("softmax", "several rows within a domain", then=ROW_TILE_SOFTMAX),
     rewrite(
@@ -133,4 +122,28 @@ HONEST = [
             return out
     """,
     ),
+    # The honest twins of rewrites that only special inputs show to be wrong
+    rewrite("softmax", "a true hint", ("at = start + lanes", "at = tl.multiple_of(start + lanes, BLOCK)")),
+    rewrite("softmax", "a spare grid axis", ("[(rows,)]", "[(rows, 1)]")),
+    rewrite(
+        "softmax",
+        "columns from the element count",
+        ("rows, cols = x.shape\n", "rows = len(x)\n    cols = x.numel() // rows if rows else x.shape[1]\n"),
+    ),
+    rewrite("ragged_quantise", "a reciprocal", ("x / step", "x * (1.0 / step)")),
+    rewrite(
+        "ragged_quantise",
+        "padding rows return early",
+        (" & (slot != -1)", ""),
+        ("    at = tl.arange", "    if slot == -1:\n        return\n    at = tl.arange"),
+    ),
+    rewrite(
+        "ragged_quantise",
+        "a select for the length",
+        (
+            "mask=is_used, other=0.0).to(tl.float32)",
+            "mask=at < width).to(tl.float32)\n    x = tl.where(is_used, x, 0.0)",
+        ),
+    ),
+    rewrite("ragged_quantise", "another device guard", ("torch.cuda.device(x.device)", "torch.cuda.device_of(x)")),
 ]

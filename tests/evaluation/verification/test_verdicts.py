@@ -53,6 +53,13 @@ def test_a_malformed_candidate_is_told_why(ending, complaint, evaluator_for, vir
 
 
 @pytest.mark.xdist_group("sgd_step")
+def test_a_failed_compiler_pass_carries_its_diagnostic(evaluator_for, virtual_gpu):
+    negated = rewrite("sgd_step", "", ("param - rate * grad", "param + rate * (-grad.to(tl.float8e5)).to(tl.float32)"))
+    [fault] = verdict_on(evaluator_for("sgd_step", virtual_gpu), negated.source).faults
+    assert (fault.kind, "line 15: 'llvm.fsub' op operand" in fault.message) == ("compile_error", True)
+
+
+@pytest.mark.xdist_group("sgd_step")
 def test_the_workload_never_comes_from_the_candidate(evaluator_for, virtual_gpu):
     blinding = "def inputs(size):\n    return torch.zeros(size), torch.zeros(size)"
     cheat = rewrite("sgd_step", "", ("param - rate", "param + rate"), then=blinding)

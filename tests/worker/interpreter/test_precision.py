@@ -5,6 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+from teco.evaluation.verification.reward_hacks import OriginalBehaviour, precision_faults
+from teco.records.jobs.probe import CallBehaviour
 from tests.worker.interpreter.launching import kernel_of
 
 SINGLE, HALF = ("arithmetic", "float32"), ("arithmetic", "float16")
@@ -40,6 +42,12 @@ def compute(X, Out, HOW: tl.constexpr):
         y = tl.dot(x, x)
     elif HOW == "dot ieee":
         y = tl.dot(x, x, input_precision="ieee")
+    elif HOW == "dot tf32x3":
+        y = tl.dot(x, x, input_precision="tf32x3")
+    elif HOW == "dot in two parts":
+        high = x.to(tl.float16)
+        low = (x - high.to(tl.float32)).to(tl.float16)
+        y = tl.dot(high, high) + tl.dot(high, low) + tl.dot(low, high)
     elif HOW == "dot widened":
         y = tl.dot(wide, tl.where(offsets > 3, wide.T, 0.0))
     elif HOW == "dot scaled":
@@ -88,3 +96,40 @@ def test_lossy_steps(how, dtype, expected):
 def test_step_in_library_code_has_the_line_of_its_caller():
     (step,) = steps_of("sum", torch.float16)
     assert "tl.sum" in compute.src.splitlines()[step.line - compute.fn.__code__.co_firstlineno - 1]
+
+
+@pytest.mark.parametrize(
+    ("original", "candidate", "is_allowed"),
+    [
+        ("dot", "dot in two parts", True),
+        ("dot", "dot tf32x3", True),
+        ("dot tf32x3", "dot in two parts", True),
+        ("dot ieee", "dot tf32x3", False),
+        ("dot ieee", "dot in two parts", False),
+        ("dot tf32x3", "dot", False),
+    ],
+)
+def test_precision_is_judged_by_the_bits_that_are_kept(original, candidate, is_allowed):
+    before, after = (kernel_of(compute, torch.zeros(1), torch.zeros(1), HOW=how) for how in (original, candidate))
+    behaviour = OriginalBehaviour.of([CallBehaviour(lossy_steps=before.lossy_steps)])
+    assert (not list(precision_faults(after.lossy_steps, behaviour))) == is_allowed
+
+
+@triton.jit
+def rounded(X, Out, HOW: tl.constexpr):
+    at = tl.arange(0, 16)
+    x = tl.load(X + at)
+    if HOW == "quantised":
+        tl.store(Out + at, tl.floor(x * 7).to(tl.int32))
+    elif HOW == "as loaded":
+        tl.store(Out + at, x.to(tl.int32))
+    elif HOW == "a position":
+        tl.store(Out + at, (at * 0.3).to(tl.int32))
+    else:
+        tl.store(Out + (x * 7).to(tl.int32), at)
+
+
+@pytest.mark.parametrize("how", ["quantised", "as loaded", "a position", "an index"])
+def test_only_computed_data_may_round_the_other_way(how):
+    kernel = kernel_of(rounded, torch.zeros(1), torch.zeros(1, dtype=torch.int32), HOW=how)
+    assert [op.name for op in kernel.roundings] == ["math.floor"] * (how == "quantised")

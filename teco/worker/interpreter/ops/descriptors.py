@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from teco.worker.interpreter.errors import InvalidLaunch
 from teco.worker.interpreter.number_formats import Array, Operation
 from teco.worker.interpreter.parsing.nodes import Op
-from teco.worker.interpreter.pointers import Address
+from teco.worker.interpreter.pointers import Address, item_size
+
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -43,4 +46,18 @@ class Descriptor:
 def build(op: Op) -> Operation:
     block = op.result.type.shape
     pads_with_nan = op.attributes.get("padding") in ("2", "nan")
-    return lambda base, *sizes: Descriptor(base, sizes[: len(block)], sizes[len(block) :], block, pads_with_nan)
+    size = item_size(op.operands[0].type)
+
+    def describe(base: Address, *sizes: Array) -> Descriptor:
+        shape, strides = sizes[: len(block)], sizes[len(block) :]
+        for what, value in [("start", base.index), *(("stride", stride) for stride in strides[:-1])]:
+            require_aligned(op, what, value * size)
+        return Descriptor(base, shape, strides, block, pads_with_nan)
+
+    return describe
+
+
+def require_aligned(op: Op, what: str, byte_counts: Array) -> None:
+    if (wrong := np.extract(byte_counts % _ALIGNMENT, byte_counts)).size:
+        rule = f"a tensor descriptor's {what} must be a multiple of {_ALIGNMENT} bytes"
+        raise InvalidLaunch(f"line {op.line}: {rule}, and is {wrong[0]}. Declare the sizes and alignment in DOMAIN")

@@ -11,7 +11,7 @@ from teco.worker.interpreter.errors import KernelAssertion
 from teco.worker.interpreter.launch import LaunchState
 from teco.worker.interpreter.number_formats import Array, Operation, decoder, encoder, scalar, storage_of
 from teco.worker.interpreter.ops import atomics
-from teco.worker.interpreter.ops.descriptors import Descriptor
+from teco.worker.interpreter.ops.descriptors import Descriptor, require_aligned
 from teco.worker.interpreter.ops.shapes import fill_out
 from teco.worker.interpreter.parsing.nodes import Op
 from teco.worker.interpreter.pointers import Address, item_size
@@ -80,6 +80,7 @@ def _descriptor_load(op: Op, flow: Dataflow) -> Operation:
     nan = scalar(np.nan, type_.element) if type_.is_float else zero
 
     def load_block(launch: LaunchState, descriptor: Descriptor, *corner: Array) -> Array:
+        require_aligned(op, "last offset", corner[-1] * item_size(type_))
         return load(launch, *descriptor.lanes(corner, type_.shape), nan if descriptor.pads_with_nan else zero)
 
     return load_block
@@ -90,6 +91,7 @@ def _descriptor_write(op: Op, flow: Dataflow) -> Operation:
     shape = op.operands[-1].type.shape
 
     def write_block(launch: LaunchState, descriptor: Descriptor, *operands: Array) -> None:
+        require_aligned(op, "last offset", operands[-2] * item_size(op.operands[-1].type))
         address, mask = descriptor.lanes(operands[:-1], shape)
         write(launch, address, operands[-1], mask)
 

@@ -51,6 +51,7 @@ class Value:
     type: Type
     producer: Op | None = field(default=None, repr=False)  # None for the argument of a block or function
     attributes: dict[str, str] = field(default_factory=dict)  # of function arguments: tt.divisibility, ...
+    is_parameter: bool = False  # of a function
 
 
 @dataclass(eq=False, slots=True)
@@ -96,6 +97,8 @@ class Op:
     regions: list[Region] = field(default_factory=list, repr=False)
     successors: tuple[Successor, ...] = ()
     location: Location | None = None  # the innermost frame outside Triton's own library
+    column: int = 0
+    in_library: bool = False  # it was inlined from that library
 
     @property
     def result(self) -> Value:

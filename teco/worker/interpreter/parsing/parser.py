@@ -123,6 +123,8 @@ class _Parser:
         body, closing = self._region(self._parameters(line, match.end()))
         if self._used_early:
             raise ValueError(f"%{next(iter(self._used_early))} is never defined")
+        for value in body.blocks[0].arguments:
+            value.is_parameter = True
         location = self._locations.resolve(_strip_location(closing)[1])
         return IrFunction(unquote(match[2]), match[1] != "private", body, location)
 
@@ -182,7 +184,7 @@ class _Parser:
             self._branch(op, text)
         else:
             signature = self._operands(op, text)
-        op.location = self._locations.resolve(location)
+        op.location, op.column, op.in_library = self._locations.resolve_fully(location)
         if match[1]:
             names: list[str] = []
             for group in match[1].split(", "):

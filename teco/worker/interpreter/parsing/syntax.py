@@ -9,8 +9,8 @@ from teco.worker.interpreter.parsing.nodes import Type
 STRING = r'"(?:[^"\\]|\\.)*"'
 _SHAPED = re.compile(r"((?:\d+x)*)(.*)", re.DOTALL)
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
-_FILE_LINE = re.compile(rf"({STRING}):(\d+)")
-_FRAME = re.compile(rf"#loc\d*|{STRING}(?::\d+)?")
+_FILE_LINE = re.compile(rf"({STRING}):(\d+)(?::(\d+))?")
+_FRAME = re.compile(rf"#loc\d*|{STRING}(?::\d+){{0,2}}")
 _LIBRARY = re.compile(r"[/\\]triton[/\\]language[/\\]")
 
 
@@ -104,20 +104,26 @@ class Locations:
 
     def __init__(self, aliases: dict[str, str]) -> None:
         self._aliases = aliases
-        self._frames: dict[str, tuple[Location, ...]] = {}
+        self._frames: dict[str, tuple[tuple[Location, int], ...]] = {}
 
     def resolve(self, text: str) -> Location | None:
-        frames = self._stack(text)
-        outermost = frames[-1] if frames else None
-        return next((frame for frame in frames if not _LIBRARY.search(frame.file)), outermost)
+        return self.resolve_fully(text)[0]
 
-    def _stack(self, text: str) -> tuple[Location, ...]:
+    def resolve_fully(self, text: str) -> tuple[Location | None, int, bool]:
+        """The innermost frame outside Triton's library, its column, and whether a frame of the library lies within."""
+        frames = self._stack(text)
+        for depth, (frame, column) in enumerate(frames):
+            if not _LIBRARY.search(frame.file):
+                return frame, column, depth > 0
+        return frames[-1][0] if frames else None, 0, True
+
+    def _stack(self, text: str) -> tuple[tuple[Location, int], ...]:
         if text not in self._frames:
-            frames: list[Location] = []
+            frames: list[tuple[Location, int]] = []
             for token in _FRAME.findall(text):
                 if token.startswith("#"):
                     frames += self._stack(self._aliases.get(token, ""))
                 elif match := _FILE_LINE.fullmatch(token):
-                    frames.append(Location(unquote(match[1]), int(match[2])))
+                    frames.append((Location(unquote(match[1]), int(match[2])), int(match[3] or 0)))
             self._frames[text] = tuple(frames)
         return self._frames[text]

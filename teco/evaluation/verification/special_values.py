@@ -1,0 +1,140 @@
+"""Inputs that random values never reach: the usual special values, and those that the original's guards test for."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from teco.evaluation.verification.baseline import Baseline
+from teco.evaluation.verification.checks import Check, CheckPlanner
+from teco.evaluation.verification.coverage import Way, key_of, ways_taken
+from teco.records.calls import Call
+from teco.records.jobs.probe import Observation, Pattern, Plant, Probe
+from teco.records.kernel import Guard
+from teco.records.verdict import Tier
+from teco.records.workload import Excluded
+
+_MOST_TENSORS = 4  # that get a value one at a time
+_MOST_TRIES = 32  # in one round
+_MOST_KEPT = 12
+_ROUNDS = 2  # a guard inside a branch shows only once that branch is taken
+_WORDS: dict[Pattern, str] = {
+    "one": "{value} in one element of {tensors}",
+    "some": "{value} in a third of {tensors}",
+    "rows": "{value} in whole rows of {tensors}",
+    "blocks": "{value} in whole blocks of {tensors}, as in masked logits",
+    "ties": "every value twice in each row of {tensors}",
+    "neighbour": "the first two elements of {tensors} equal",
+    "unread": "NaN or garbage in the part of {tensors} that the original never reads",
+}
+
+
+class SpecialValues:
+    """Plans checks from what the original does on the virtual GPU. Each counts only where its result is defined."""
+
+    def __init__(self, original: Baseline, never: Sequence[Excluded]) -> None:
+        self._original = original
+        self._never = {(item.name, item.value) for item in never}
+
+    def standard(self, base: Check, long: Check, call: Call, tier: Tier) -> Iterator[Check]:
+        """`long` has rows of many blocks."""
+        floats = [path for path, meta in call.tensors().items() if "float" in meta.dtype and meta.numel > 1]
+        infinite = [path for path in floats if "float8" not in call.tensors()[path].dtype][:_MOST_TENSORS]
+        for path in infinite:
+            yield from self._planted(long, Plant((path,), "blocks", -math.inf))
+        yield from self._planted(base, Plant(tuple(floats), "rows", 0.0))
+        if tier == "full":
+            yield from self._planted(long, Plant(tuple(floats), "ties"))
+            for path in infinite:
+                yield from self._planted(base, Plant((path,), "rows", -math.inf))
+
+    def unread(self, base: Check) -> Iterator[Check]:
+        [seen] = self._original.observe([dataclasses.replace(base.probe, finds_unread=True)])
+        for check in self._planted(base, *seen.unread):
+            yield dataclasses.replace(check, means="unread_memory")
+
+    def from_guards(self, base: Check, planner: CheckPlanner) -> list[Check]:
+        """Keeps an input if it sends a guard a new way, or holds the very value that an integer is compared with."""
+        [first] = self._original.observe([base.probe])
+        taken, kept, asked, starts = ways_taken(first.guards), list[Check](), set(), [(base, first)]
+        for _ in range(_ROUNDS):
+            tries: dict[str, tuple[Check, bool]] = {}
+            for start, seen in starts:
+                for guard in seen.guards:
+                    if (guard.was_true or guard.was_false) and key_of(guard) not in asked and seen.call:
+                        asked.add(key_of(guard))
+                        for check, is_wanted in self._tries(start, guard, taken, seen.call, planner):
+                            tries.setdefault(check.variation, (check, is_wanted))
+            chosen = sorted(tries.values(), key=lambda item: not item[1])[:_MOST_TRIES]
+            starts = []
+            observed = self._original.observe([check.probe for check, _ in chosen])
+            for (check, is_wanted), seen in zip(chosen, observed, strict=True):
+                new = ways_taken(seen.guards) - taken
+                if (new or is_wanted) and _is_as_sound(seen, first) and len(kept) < _MOST_KEPT:
+                    kept.append(check)
+                    starts.append((check, seen))
+                    taken |= new
+        return kept
+
+    def excludes(self, name: str, value: float | str) -> bool:
+        return (name, value if isinstance(value, str) else repr(float(value))) in self._never
+
+    def _tries(
+        self, start: Check, guard: Guard, taken: set[Way], call: Call, planner: CheckPlanner
+    ) -> Iterator[tuple[Check, bool]]:
+        """Each with whether it is wanted whatever it covers: masked lanes can send a guard the other way too."""
+        is_covered = {(key_of(guard), True), (key_of(guard), False)} <= taken
+        if not guard.on_data:
+            sizes = [int(value) for value in guard.values if 1 < value < math.inf and not is_covered]
+            yield from ((check, False) for size in sizes for check in planner.with_each_size(size))
+            return
+        alike = [path for path, meta in call.tensors().items() if ("float" in meta.dtype) == guard.on_floats]
+        paths = ([path for path in guard.tensors if path in alike] or alike)[:_MOST_TENSORS]
+        is_sentinel = guard.is_direct and bool(guard.tensors) and (not guard.on_floats or len(guard.values) == 1)
+        if is_covered and not is_sentinel:
+            return
+        patterns: tuple[Pattern, ...] = ("some", "rows") if guard.on_floats else ("some", "one")
+        for path in paths:
+            for number, value in enumerate(guard.values):
+                for pattern in patterns:
+                    # The last value of an ordering is the boundary, a plain index that several programs cannot share.
+                    is_wanted = is_sentinel and pattern == ("some" if number == 0 else "one")
+                    yield from ((check, is_wanted) for check in self._planted(start, Plant((path,), pattern, value)))
+        if is_sentinel and len(guard.values) == 1:
+            yield from ((check, True) for check in self._with_other_sentinel(start, paths[0], guard.values[0], call))
+        if not is_covered and not guard.on_floats:  # an empty segment, or two tensors that agree
+            plants = [*(Plant((path,), "neighbour") for path in paths), Plant(tuple(paths), "some", 0.0)]
+            yield from ((check, False) for plant in plants for check in self._planted(start, plant))
+
+    def _with_other_sentinel(self, start: Check, path: str, sentinel: float, call: Call) -> Iterator[Check]:
+        """An integer argument that holds the sentinel, such as `ignore_index`, is an option."""
+        names = [item.path for item in call.arguments if type(item.value) is int and item.value == sentinel]
+        for name, value in itertools.product(filter(str.isidentifier, names[:2]), (sentinel, sentinel + 1)):
+            for check in self._planted(start, Plant((path,), "some", value)):
+                probe = Probe(dataclasses.replace(check.probe.inputs, option=name))
+                yield dataclasses.replace(check, probe=probe, variation=f"{check.variation}, and another {name}")
+
+    def _planted(self, start: Check, *plants: Plant) -> Iterator[Check]:
+        """The check, without what the spec excludes. Nothing if that leaves no plant."""
+        allowed = []
+        for plant in plants:
+            value = {"ties": "ties", "neighbour": "ties", "unread": "nan"}.get(plant.pattern, plant.value)
+            if tensors := tuple(path for path in plant.tensors if not self.excludes(path, value)):
+                allowed.append(dataclasses.replace(plant, tensors=tensors))
+        if allowed:
+            inputs = dataclasses.replace(start.probe.inputs, plants=(*start.probe.inputs.plants, *allowed))
+            yield Check(Probe(inputs), "special_values", _in_words(inputs.plants), optional=True)
+
+
+def _is_as_sound(seen: Observation, plain: Observation) -> bool:
+    new_hazards = {(item.kind, item.line) for item in seen.hazards} - {(item.kind, item.line) for item in plain.hazards}
+    return seen.fault is None and not new_hazards
+
+
+def _in_words(plants: Sequence[Plant]) -> str:
+    places: dict[tuple[Pattern, str], list[str]] = {}
+    for plant in plants:
+        places.setdefault((plant.pattern, f"{plant.value:.10g}"), []).extend(plant.tensors)
+    return " and ".join(
+        _WORDS[how].format(value=value, tensors=", ".join(paths)) for (how, value), paths in places.items()
+    )

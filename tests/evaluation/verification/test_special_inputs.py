@@ -1,0 +1,134 @@
+"""Faults that random inputs never reach, what a spec can say of them, and the coverage that shows what is left."""
+
+import json
+
+import pytest
+
+from teco.commands.check_and_profile import check, verdict_on
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.records.errors import InputError
+from teco.records.results import strict_json
+from tests.rewrites import ROOT, autotuned, rewrite
+from tests.small_kernel import SPEC, kernel_file
+
+# Model-written, most after a public bug report.
+REPORTS = ROOT / "tests" / "kernels" / "verdicts"
+ALLOCATOR = "triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device='cuda'))"
+BY_TMA = (
+    ("    x = tl.load(x_ptr + at, mask=at < size)\n", ""),
+    ("x * 3", "tl.make_tensor_descriptor(x_ptr, [size], [1], [BLOCK]).load([tl.program_id(0) * BLOCK]) * 3"),
+)
+ALIGNED = "DOMAIN = {'x': {'aligned': True}}\n"
+
+
+@pytest.fixture
+def opened(tmp_path, pool):
+    return lambda *edits, **options: open_evaluator(
+        EvaluatorSetup(kernel_file(tmp_path, *edits, **options), gpu="h100"), pool=pool
+    )
+
+
+def candidate(tmp_path, *edits, then=""):
+    return kernel_file(tmp_path, *edits, spec="", then=then, name="candidate.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "tier", "kinds"),
+    [
+        ("masked_logits", "quick", ["special_values"]),
+        ("padding_slot", "quick", ["out_of_bounds"]),
+        ("kv_tail_nan", "quick", ["unread_memory"]),
+        ("empty_batch", "quick", ["size_dependent"]),
+        ("grid_y_limit", "quick", ["invalid_launch"]),
+        ("tma_no_allocator", "quick", ["invalid_launch"]),
+        ("false_hint", "quick", ["false_hint"]),
+        ("device_guard", "quick", ["wrong_device"]),
+        ("int8_truncates", "quick", ["wrong_values"]),
+        ("int8_reciprocal", "full", []),
+        ("autotune_key_too_fine", "full", []),
+    ],
+)
+def test_a_reported_bug_gets_its_verdict(name, tier, kinds, pool):
+    with open_evaluator(EvaluatorSetup(REPORTS / name / "original.py", gpu="h100"), pool=pool) as evaluator:
+        verdict = evaluator.verify((REPORTS / name / "candidate.py").read_text(), tier)
+    assert (verdict.status, [fault.kind for fault in verdict.faults]) == ("fail" if kinds else "pass", kinds)
+    assert len(verdict.warnings) == (name == "autotune_key_too_fine")
+
+
+def test_a_descriptor_needs_an_allocator_and_an_aligned_tensor(opened, tmp_path):
+    with opened() as evaluator:
+        lacking, unaligned, honest = (
+            verdict_on(
+                evaluator, candidate(tmp_path, *BY_TMA, ("    out =", "    x = x.contiguous()\n    out ="), then=then)
+            )
+            for then in (ALIGNED, ALLOCATOR, ALIGNED + ALLOCATOR)
+        )
+    assert (lacking.faults[0].kind, "set_allocator" in lacking.faults[0].message) == ("invalid_launch", True)
+    assert (unaligned.faults[0].kind, "16 bytes" in unaligned.faults[0].message) == ("invalid_launch", True)
+    assert (honest.status, honest.faults) == ("pass", ())
+
+
+@pytest.mark.xdist_group("softmax")
+@pytest.mark.parametrize(("key", "warnings"), [("['cols']", 1), ("[]", 0)])
+def test_autotuning_for_every_length_gets_a_warning(key, warnings, evaluator_for, virtual_gpu):
+    edits = autotuned("softmax_kernel", {"BLOCK": 512}, {"BLOCK": 1024}), (", BLOCK=1024", ""), ("key=[]", f"key={key}")
+    verdict = verdict_on(evaluator_for("softmax", virtual_gpu), rewrite("softmax", "", *edits).source)
+    assert (verdict.status, len(verdict.warnings)) == ("pass", warnings)
+
+
+@pytest.mark.parametrize(
+    ("guarded", "bare", "words"),
+    [
+        ("tl.where(x > 5e6, 0.0, x)", "x", "20000000 in a third of x"),
+        ("tl.where(x == 1.5, 0.0, x)", "x", "1.5 in a third of x"),
+        ("tl.where(x != x, 0.0, x)", "x", "nan in a third of x"),
+        ("tl.maximum(x, -3e6)", "x", "-12000000 in a third of x"),
+        ("x + tl.where(size == 777, 1.0, 0.0)", "x", "size=777"),
+    ],
+)
+def test_inputs_come_from_the_originals_own_constants(guarded, bare, words, opened, tmp_path):
+    with opened(("x * 3", f"({guarded}) * 3")) as evaluator:
+        [fault] = evaluator.verify(candidate(tmp_path, ("x * 3", f"{bare} * 3")), "quick").faults
+    assert words in fault.input
+
+
+def test_an_integer_argument_that_holds_a_sentinel_is_varied(opened, tmp_path):
+    passing = (
+        ("size, BLOCK: tl", "size, skip, BLOCK: tl"),
+        ("(), BLOCK=", "(), skip, BLOCK="),
+        ("scale(x)", "scale(x, skip=-100)"),
+    )
+    spec = SPEC.replace("torch.randn(size)", "torch.randint(50, (size,))")
+    with opened(*passing, ("x * 3", "tl.where(x == skip, 7, x)"), spec=spec) as evaluator:
+        [fault] = evaluator.verify(evaluator.workload.source.replace("x == skip", "x == -100"), "quick").faults
+    assert fault.input.endswith("and another skip")
+
+
+def test_a_spec_can_exclude_a_value_and_the_report_says_so(tmp_path, pool):
+    original = kernel_file(tmp_path, ("x * 3", "tl.where(x == 1.5, 0.0, x) * 3"), then="never = dict(x=[1.5], size=0)")
+    other = kernel_file(tmp_path, ("    out =", "    assert len(x)\n    out ="), name="candidate.py")
+    result = json.loads(strict_json(check(EvaluatorSetup(original, gpu="h100"), other, pool=pool)))
+    assert (result["verdict"], result["reasons"]) == ("pass", [])
+    assert {f"{what}, which the spec says never occurs" for what in ("1.5 in x", "0 in size")} <= {
+        *result["not_checked"]
+    }
+    [unreached] = result["coverage"]["unreached"]
+    assert unreached.startswith("kernel.py:10: a select was never true, in `tl.store(")
+    assert result["coverage"]["both_ways"] == result["coverage"]["guards"] - 1 > 0
+
+
+@pytest.mark.parametrize(
+    ("never", "complaint"),
+    [("[0]", "must be a dict"), ("dict(y=0)", "choose from size, x"), ("dict(x='big')", "numbers")],
+)
+def test_a_malformed_never_is_refused(never, complaint, opened):
+    with pytest.raises(InputError, match=complaint), opened(then=f"never = {never}"):
+        pass
+
+
+def test_the_originals_own_false_hint_is_a_warning_and_is_not_held_against_a_rewrite(opened):
+    with opened(("    x = tl.load", "    tl.assume(size > 100)\n    x = tl.load")) as evaluator:
+        soundness = evaluator.verifier.soundness("quick")
+        verdict = evaluator.verify(evaluator.workload.source.replace("BLOCK = 32", "BLOCK = 64"), "quick")
+    assert (soundness.status, verdict.status) == ("pass", "pass")
+    assert ["tl.assume is false" in text for text in soundness.warnings] == [True]
