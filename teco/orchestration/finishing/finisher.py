@@ -106,6 +106,8 @@ class Finisher:
             verdict = self._evaluator.verify(contender.leader.source, "full")
             if verdict.status == "pass":
                 contender.tier = "full"
+                for warning in verdict.warnings:
+                    self._context.note(f"a warning on {pending[0]}: {warning}")
             else:
                 self._context.record(Rejected(contender.node.id, contender.leader.config, verdict.faults))
                 del self._contenders[pending[0]]

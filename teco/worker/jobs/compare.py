@@ -115,7 +115,7 @@ def _is_small_constant(values: torch.Tensor, scale: torch.Tensor, floor: float) 
     """A tiny value that recurs is an epsilon, such as the least scale of a row of zeros. It counts at its own size."""
     is_small = (values.abs() < 1e-6 * scale) & (values.abs() > floor)
     found, counts = values[is_small].unique(return_counts=True)
-    return torch.isin(values, found[counts > max(2, int(is_small.sum()) // 2)])
+    return torch.isin(values, found[counts >= max(2, int(is_small.sum()) // 2)])
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -32,7 +32,7 @@ _MANY_CALLS = {"measured": 2000, "estimated": 120}
 
 def observe(job: ObserveJob, device: Device, directory: Path) -> Iterator[Observation]:
     builder = InputBuilder(job.subject.inputs, device)
-    process_state = ProcessState(directory)
+    process_state = ProcessState()
     for number, probe in enumerate(job.probes):
         run = _ProbeRun(job, probe, device, builder, process_state)
         try:
