@@ -1,4 +1,4 @@
-"""Mixes the used part of each row, and stores it as int8 in a slot of a cache. A slot of -1 marks padding."""
+"""Centres the used part of each row, and stores it as int8 in a slot of a cache. A slot of -1 marks padding."""
 
 import torch
 import triton
@@ -12,6 +12,7 @@ def quantise_kernel(x_ptr, used_ptr, slot_ptr, cache_ptr, width, BLOCK: tl.const
     at = tl.arange(0, BLOCK)
     is_used = at < tl.load(used_ptr + row)
     x = tl.load(x_ptr + row * width + at, mask=is_used, other=0.0).to(tl.float32)
+    x -= tl.sum(x, axis=0) / width
     step = tl.maximum(tl.max(tl.abs(x), axis=0), 1e-8) / 127.0
     codes = tl.floor(x / step + 0.5)
     tl.store(cache_ptr + slot * width + at, codes.to(tl.int8), mask=(at < width) & (slot != -1))

@@ -120,11 +120,13 @@ class CheckPlanner:
             if found:
                 yield Check(Probe(Inputs(self._case(found, 2**40)), dry=True), "int32_overflow")
 
-    def longest(self) -> Check | None:
-        """A call whose largest size spans many blocks."""
-        model = self._model
-        sizes = (model.stretched(name, model.largest(name), MEDIUM // 4) for name in model.wide())
-        return next((self._plain(each, "size_dependent") for each in sizes), None)
+    def long_calls(self) -> list[Check]:
+        """In each, one size spans many blocks. That of a last axis comes first, as most reductions run along it."""
+        model, leading = self._model, self._leading_sizes()
+        names = sorted(model.wide(), key=leading.__contains__)[:2]
+        return [
+            self._plain(model.stretched(name, model.largest(name), MEDIUM // 4), "size_dependent") for name in names
+        ]
 
     def empty(self) -> Iterator[tuple[str, Check]]:
         """Each leading size at 0, as on an idle rank or in an expert without tokens."""

@@ -87,6 +87,7 @@ def faults_to_report(trials: Sequence[CheckOutcome]) -> tuple[Fault, ...]:
     """One of each kind, causes first. When a plain call fails, its variations fail too, and would only mislead."""
     failed = sorted((outcome for outcome in trials if outcome.faults), key=_size)
     failed = [outcome for outcome in failed if outcome.seen.reached] or failed
+    failed = [outcome for outcome in failed if outcome.expectation.seen.conduct.launches] or failed  # empty calls last
     plain = [outcome for outcome in failed if outcome.expectation.check.means in _PLAIN]
     own = [fault.kind for outcome in plain if outcome.expectation.check.own for fault in outcome.faults]
     faults = [fault for outcome in plain for fault in outcome.faults]

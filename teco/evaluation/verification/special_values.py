@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from teco.evaluation.verification.baseline import Baseline
 from teco.evaluation.verification.checks import Check, CheckPlanner
 from teco.evaluation.verification.coverage import Way, key_of, ways_taken
+from teco.evaluation.verification.sizing import runs_cleanly
 from teco.records.calls import Call
 from teco.records.jobs.probe import Observation, Pattern, Plant, Probe
 from teco.records.kernel import Guard
@@ -36,15 +37,16 @@ class SpecialValues:
         self._original = original
         self._never = {(item.name, item.value) for item in never}
 
-    def standard(self, base: Check, long: Check, call: Call, tier: Tier) -> Iterator[Check]:
-        """`long` has rows of many blocks."""
+    def standard(self, base: Check, long: Sequence[Check], call: Call, tier: Tier) -> Iterator[Check]:
+        observed = self._original.observe([check.probe for check in long])
+        long = [check for check, seen in zip(long, observed, strict=True) if runs_cleanly(seen)] or [base]
         floats = [path for path, meta in call.tensors().items() if "float" in meta.dtype and meta.numel > 1]
         infinite = [path for path in floats if "float8" not in call.tensors()[path].dtype][:_MOST_TENSORS]
-        for path in infinite:
-            yield from self._planted(long, Plant((path,), "blocks", -math.inf))
+        for start, path in itertools.product(long if tier == "full" else long[:1], infinite):
+            yield from self._planted(start, Plant((path,), "blocks", -math.inf))
         yield from self._planted(base, Plant(tuple(floats), "rows", 0.0))
         if tier == "full":
-            yield from self._planted(long, Plant(tuple(floats), "ties"))
+            yield from self._planted(long[0], Plant(tuple(floats), "ties"))
             for path in infinite:
                 yield from self._planted(base, Plant((path,), "rows", -math.inf))
 

@@ -169,21 +169,20 @@ class Verifier:
                 base = self._base(planner)
                 yield base
                 yield from planner.variations(base, tier if position in thorough else "quick", self._secret)
-                yield from self._special.from_guards(base, planner)
+                # Regenerated indices may be too odd to plant values among, so a recorded call is used too.
+                recorded = planner.own_calls("quick")[-1:] if self.size_models[position].refits_indices() else []
+                for start in (base, *recorded):
+                    yield from self._special.from_guards(start, planner)
+                    yield from self._special.unread(start) if position in thorough else ()
                 if position in thorough:
-                    yield from self._special.unread(base)
                     yield from self._special.standard(
-                        base, self._long(planner, base), self.size_models[position].base.call, tier
+                        base, planner.long_calls(), self.size_models[position].base.call, tier
                     )
         if planners:
             yield from (check for name, check in planners[0].empty() if not self._special.excludes(name, 0))
             yield from planners[0].large_grids()
         if tier == "full" and planners:
             yield from planners[0].huge()
-
-    def _long(self, planner: CheckPlanner, base: Check) -> Check:
-        long = planner.longest()
-        return long if long and runs_cleanly(self._virtual.observe([long.probe])[0]) else base
 
     def _base(self, planner: CheckPlanner) -> Check:
         options = planner.bases()

@@ -473,11 +473,8 @@ FAULTY = [
     faulty("false_hint", "softmax", "assumes a long row", ("    lanes = ", "    tl.assume(cols >= 128)\n    lanes = ")),
     faulty(
         "false_hint",
-        "matmul",
-        "wrapped rows taken to be contiguous",
-        (
-            "tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]",
-            "tl.max_contiguous((tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)) % m, BLOCK_M)[:, None]",
-        ),
+        "softmax",
+        "taken to be contiguous",
+        ("at * col_stride", "tl.max_contiguous(at * col_stride, BLOCK)"),
     ),
 ]
