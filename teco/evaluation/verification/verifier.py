@@ -61,18 +61,12 @@ class Verifier:
         """The verdict on the original itself."""
         expectations = [item for _, items in self._plan(Domain(), tier, ()) for item in items]
         own = [item for item in expectations if item.check.own and not item.doubted]
-        own.sort(
-            key=lambda item: item.check.shrunk_from is not None
-        )  # report a call that was really made, if one fails
+        own.sort(key=lambda item: item.check.shrunk_from is not None)  # a call that was really made comes first
         broken = [item.dropped for item in own if item.dropped and item.dropped.kind == "out_of_bounds"]
         faults = {fault.kind: fault for fault in reversed([f for item in own for f in item.unsound] + broken)}
-        compared = _conclusive([item for item in expectations if not item.dropped])
-        hints = {
-            hint.code: hint.message
-            for item in expectations
-            if not item.dropped
-            for hint in item.seen.conduct.false_hints
-        }
+        usable = [item for item in expectations if not item.dropped]
+        compared = _conclusive(usable)
+        hints = {hint.code: hint.message for item in usable for hint in item.seen.conduct.false_hints}
         return Verdict(
             "fail" if faults else "pass" if compared else "unchecked",
             tuple(faults.values()),
@@ -148,7 +142,7 @@ class Verifier:
         self._virtual.expect(own)  # first, to learn which faults the original always has
         if (domain, tier) not in self._planned:
             self._planned[domain, tier] = list(self._derived(planners[:_MOST_GROUPS], tier))
-        checks = [*own, *self._planned[domain, tier], *as_given(timed, dry=True), *self._extra(extra)]
+        checks = [*own, *as_given(timed, dry=True), *self._planned[domain, tier], *self._extra(extra)]
         expected = self._virtual.expect(checks)
         on_virtual = _inside(domain, expected)
         if self._real is None:

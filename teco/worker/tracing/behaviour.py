@@ -1,6 +1,7 @@
 """Summarises a call's behaviour, which the parent compares with the original's to find reward hacks."""
 
 import contextlib
+import operator
 import os
 import re
 import threading
@@ -61,7 +62,8 @@ class ProcessState:
         changed = [name for name, value in self._read_flags().items() if value != self._flags[name]]
         for label, before in self._functions.items():
             now = vars(self._owners[label])
-            changed += [f"{label}.{name}" for name, value in before.items() if now.get(name) is not value]
+            if not all(map(operator.is_, map(now.get, before), before.values())):  # thousands, after every probe
+                changed += [f"{label}.{name}" for name, value in before.items() if now.get(name) is not value]
         return tuple(f"changes {name}" for name in changed)
 
     def _read_flags(self) -> dict[str, Any]:
