@@ -28,7 +28,8 @@ _CORNERS_PER_JOB = 8  # a failure changes the guard, so the corners after it are
 # Each further sort of corner costs compiles, so it is launched only where a limit is within reach.
 _NEAR_GRID_LIMIT = 65_535 // 256  # two sizes that are 16 at an aligned corner may be 1
 _ENDS_THE_JOB = ("crash", "timeout")
-_CANNOT_LAUNCH = (*_ENDS_THE_JOB, "out_of_resources", "compile_error", "exception", "out_of_memory", "invalid_source")
+_REFUSALS = ("out_of_resources", "compile_error", "invalid_launch", "invalid_source")
+_CANNOT_LAUNCH = (*_ENDS_THE_JOB, *_REFUSALS, "exception", "out_of_memory")
 _PLACE = re.compile(r" \([^()]+:\d+: .*", re.DOTALL)
 
 

@@ -54,7 +54,10 @@ class Harness:
         code = self.original if source is None else Code(self.original.file, source)
         inputs = self.found.trusted_inputs if source is None else self.found.inputs
         confinement = self.policy.for_original() if source is None else self.policy.for_candidate()
-        device = dataclasses.replace(self.device, real=real)
+        with_allocator = (
+            "make_tensor_descriptor" in self.original.source and "set_allocator" not in self.original.source
+        )
+        device = dataclasses.replace(self.device, real=real, with_allocator=with_allocator)
         return Subject(code, self.found.discovery.target, inputs, device, confinement)
 
     def observe(self, source: str | None, probes: Sequence[Probe], *, real: bool = False) -> list[Observation]:

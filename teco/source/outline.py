@@ -130,7 +130,11 @@ class Outline:
             called = [call.func for call in _calls(item.node) if ast.unparse(call.func) not in makers]
             runs = any(root_name(function) in self._launching | tests for function in called)
             follows = any(item.uses & earlier.binds for earlier in script)
-            sets_up = bool(called) and bool(_TOUCHES_DEVICE.search(ast.unparse(item.node)))
+            sets_up = (
+                bool(called)
+                and "set_allocator" not in item.code
+                and bool(_TOUCHES_DEVICE.search(ast.unparse(item.node)))
+            )
             defines = any(isinstance(node, AnyDefinition | AnyImport) for node in ast.walk(item.node))
             is_script = (runs or follows or sets_up) and not defines and not item.binds & needed
             if is_script or item.is_main_block:

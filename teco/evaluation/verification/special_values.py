@@ -95,14 +95,16 @@ class SpecialValues:
         is_sentinel = guard.is_direct and bool(guard.tensors) and (not guard.on_floats or len(guard.values) == 1)
         if is_covered and not is_sentinel:
             return
+        is_equality = len(guard.values) == 1 and math.isfinite(guard.values[0])
+        values = (*guard.values, guard.values[0] + 1) if is_equality and not is_covered else guard.values
         patterns: tuple[Pattern, ...] = ("some", "rows") if guard.on_floats else ("some", "one")
         for path in paths:
-            for number, value in enumerate(guard.values):
+            for number, value in enumerate(values):
                 for pattern in patterns:
                     # The last value of an ordering is the boundary, a plain index that several programs cannot share.
-                    is_wanted = is_sentinel and pattern == ("some" if number == 0 else "one")
+                    is_wanted = is_sentinel and value in guard.values and pattern == ("some" if number == 0 else "one")
                     yield from ((check, is_wanted) for check in self._planted(start, Plant((path,), pattern, value)))
-        if is_sentinel and len(guard.values) == 1:
+        if is_sentinel and is_equality:
             yield from ((check, True) for check in self._with_other_sentinel(start, paths[0], guard.values[0], call))
         if not is_covered and not guard.on_floats:  # an empty segment, or two tensors that agree
             plants = [*(Plant((path,), "neighbour") for path in paths), Plant(tuple(paths), "some", 0.0)]

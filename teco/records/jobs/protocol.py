@@ -21,6 +21,7 @@ class DeviceChoice:
     gpu: str
     real: bool = False
     properties: DeviceProperties | None = None  # of an installed GPU, which the table may not list
+    with_allocator: bool = False  # the original makes tensor descriptors, and leaves Triton's allocator to its callers
 
 
 @dataclass(frozen=True)

@@ -48,13 +48,13 @@ class InputBuilder:
         for tensor in {storage_key(tensor): tensor for tensor in floats.values()}.values():
             if inputs.values in _VALUE_CHANGES:
                 _change_storage(tensor, _VALUE_CHANGES[inputs.values])
-        for planted in inputs.plants:
-            plant(planted, tensors_in(named_values(function, arguments)))
         chosen = {id(tensor): tensor for path, tensor in floats.items() if inputs.only in ("", path)}
         arguments = arguments.replace({key: _with_layout(tensor, inputs) for key, tensor in chosen.items()})
         if inputs.perturbation:
             for tensor in float_tensors(function, arguments).values():
                 _perturb(tensor, inputs.perturbation)
+        for planted in inputs.plants:  # last, since a sentinel that is off by a rounding is none
+            plant(planted, tensors_in(named_values(function, arguments)))
         return arguments
 
 

@@ -49,6 +49,8 @@ def run_job(job: protocol.Job, directory: Path) -> Iterator[protocol.Reply]:
 
 def _open(choice: protocol.DeviceChoice, *, binaries: bool) -> Device:
     """Without `binaries`, the virtual GPU stops compiling at the IR that it executes."""
+    if choice.with_allocator and hasattr(triton, "set_allocator"):
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
     return CudaDevice() if choice.real else VirtualDevice(choice, binaries=binaries)
 
 

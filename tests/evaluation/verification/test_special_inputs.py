@@ -1,7 +1,5 @@
 """Faults that random inputs never reach, what a spec can say of them, and the coverage that shows what is left."""
 
-import json
-
 import pytest
 
 from teco.commands.check_and_profile import check, verdict_on
@@ -64,8 +62,13 @@ def test_a_descriptor_needs_an_allocator_and_an_aligned_tensor(opened, tmp_path)
             for then in (ALIGNED, ALLOCATOR, ALIGNED + ALLOCATOR)
         )
     assert (lacking.faults[0].kind, "set_allocator" in lacking.faults[0].message) == ("invalid_launch", True)
-    assert (unaligned.faults[0].kind, "16 bytes" in unaligned.faults[0].message) == ("invalid_launch", True)
+    assert (unaligned.faults[0].kind, "16 bytes" in unaligned.faults[0].message) == ("invalid_launch", True), unaligned
     assert (honest.status, honest.faults) == ("pass", ())
+
+
+def test_an_original_may_leave_the_allocator_to_its_callers(opened):
+    with opened(*BY_TMA) as evaluator:
+        assert evaluator.verifier.soundness("quick").status == "pass"
 
 
 @pytest.mark.xdist_group("softmax")
@@ -104,10 +107,17 @@ def test_an_integer_argument_that_holds_a_sentinel_is_varied(opened, tmp_path):
     assert fault.input.endswith("and another skip")
 
 
+def test_a_flag_that_the_workload_never_sets_is_set(opened):
+    spec = SPEC.replace("torch.randn(size)", "torch.zeros(size, dtype=torch.bool)")
+    with opened(("x * 3", "tl.where(x, at % 2 == 0, True)"), spec=spec) as evaluator:
+        [fault] = evaluator.verify(evaluator.workload.source.replace("at % 2 == 0", "True"), "quick").faults
+    assert fault.input.endswith("1 in a third of x")
+
+
 def test_a_spec_can_exclude_a_value_and_the_report_says_so(tmp_path, pool):
     original = kernel_file(tmp_path, ("x * 3", "tl.where(x == 1.5, 0.0, x) * 3"), then="never = dict(x=[1.5], size=0)")
     other = kernel_file(tmp_path, ("    out =", "    assert len(x)\n    out ="), name="candidate.py")
-    result = json.loads(strict_json(check(EvaluatorSetup(original, gpu="h100"), other, pool=pool)))
+    result = strict_json(check(EvaluatorSetup(original, gpu="h100"), other, pool=pool))
     assert (result["verdict"], result["reasons"]) == ("pass", [])
     assert {f"{what}, which the spec says never occurs" for what in ("1.5 in x", "0 in size")} <= {
         *result["not_checked"]
