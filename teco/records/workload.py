@@ -10,6 +10,7 @@ Mode = Literal["forward", "forward_backward"]
 WorkloadOrigin = Literal["spec", "own_calls", "tritonbench", "command"]
 # An operator is called through `torch.ops`. Its body is called directly, though it is also registered.
 TargetKind = Literal["function", "operator", "operator_body", "module"]
+NEVER_WORDS = ("ties", "special")  # what a spec's `never` takes besides numbers. "special" is every planted value
 SPEC_NAMES = frozenset(
     {"target", "cases", "inputs", "checks", "reference", "compare", "scratch", "edit", "tests", "mode", "weights"}
 ) | {"never"}
@@ -70,10 +71,11 @@ class Excluded:
     """A value that the spec says never occurs, so no check plants it."""
 
     name: str  # of a tensor argument, or of a size
-    value: str  # the repr of a float, or "ties"
+    value: str  # the repr of a float, or one of NEVER_WORDS
 
     def __str__(self) -> str:
-        return f"{self.value.removesuffix('.0')} in {self.name}"
+        value = "any special value" if self.value == "special" else self.value.removesuffix(".0")
+        return f"{value} in {self.name}"
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,7 @@ class Baseline:
                 perturbed(effect),
                 reference(effect),
                 nudged=tuple(other for run in nudged if (other := run(effect))),
-                finite_only=bool(item.check.probe.inputs.plants),
+                is_planted=bool(item.check.probe.inputs.plants),
             )
             for effect in item.seen.effects
             if effect.file and effect.role != "cotangent" and self.matters(effect)

@@ -165,7 +165,8 @@ class CheckPlanner:
         """Those that count rows, batches or heads. A last axis may be unrolled, and so must stay small."""
         tensors = self._model.base.call.tensors()
         axes = [f"{path}.shape[{axis}]" for path, meta in tensors.items() for axis in range(len(meta.shape) - 1)]
-        axes = axes or [f"{path}.shape[0]" for path in tensors]
+        tables = [path for path, meta in tensors.items() if "float" not in meta.dtype or not axes]
+        axes += [f"{path}.shape[0]" for path in tables]
         return [name for name, keys in self._model.followers.items() if not set(keys).isdisjoint(axes)][:3]
 
     def _own_call(self, sizes: Sizes, origin: Case, tier: Tier) -> Check:

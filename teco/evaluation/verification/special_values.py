@@ -13,7 +13,7 @@ from teco.records.calls import Call
 from teco.records.jobs.probe import Observation, Pattern, Plant, Probe
 from teco.records.kernel import Guard
 from teco.records.verdict import Tier
-from teco.records.workload import Excluded
+from teco.records.workload import NEVER_WORDS, Excluded
 
 _MOST_TENSORS = 4  # that get a value one at a time
 _MOST_TRIES = 32  # in one round
@@ -35,7 +35,7 @@ class SpecialValues:
 
     def __init__(self, original: Baseline, never: Sequence[Excluded]) -> None:
         self._original = original
-        self._never = {(item.name, item.value) for item in never}
+        self._never = never
 
     def standard(self, base: Check, long: Sequence[Check], call: Call, tier: Tier) -> Iterator[Check]:
         observed = self._original.observe([check.probe for check in long])
@@ -79,7 +79,13 @@ class SpecialValues:
         return kept
 
     def excludes(self, name: str, value: float | str) -> bool:
-        return (name, value if isinstance(value, str) else repr(float(value))) in self._never
+        listed = [item.value for item in self._never if item.name == name]
+        numbers = [float(text) for text in listed if text not in NEVER_WORDS and not isinstance(value, str)]
+        return (
+            "special" in listed
+            or str(value) in listed
+            or any(math.isclose(n, float(value), rel_tol=1e-6) for n in numbers)
+        )
 
     def _tries(
         self, start: Check, guard: Guard, taken: set[Way], call: Call, planner: CheckPlanner

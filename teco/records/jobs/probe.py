@@ -135,7 +135,7 @@ class Pairing:
     reference: Effect | None = None
     corruption: Corruption | None = None  # applied to `actual` first
     nudged: tuple[Effect, ...] = ()  # the original again, with floats on the edge rounded up and down
-    finite_only: bool = False  # where the original has NaN or Inf, anything goes
+    is_planted: bool = False  # the inputs hold special values
 
 
 @dataclass(frozen=True)
@@ -165,4 +165,4 @@ class Comparison:
     custom: bool | None = None  # the answer of the spec's `compare`
     bias: float = 0.0  # the part of the error that scales all values alike, which rounding seldom does
     nans: int = 0  # in the original
-    off_by_one: int = 0  # among the mismatches
+    off_by_one: int = 0  # among the mismatches, in some field of a packed integer

@@ -32,7 +32,10 @@ def plant(planted: Plant, tensors: Mapping[str, torch.Tensor]) -> None:
             elif planted.pattern == "neighbour":
                 elements[places[..., 1:2]] = elements[places[..., :1]]
             else:
+                stays_sorted = planted.value >= 0 and _may_be_offsets(tensor)
                 elements[_chosen(places, planted.pattern)] = _as_bytes(planted.value, tensor).to(tensor.device)
+                if stays_sorted:
+                    tensor.copy_(tensor.cummax(0).values)
 
 
 def unread_elements(tensor: torch.Tensor, read_bytes: np.ndarray[Any, Any]) -> str:
@@ -40,6 +43,12 @@ def unread_elements(tensor: torch.Tensor, read_bytes: np.ndarray[Any, Any]) -> s
     size = tensor.element_size()
     unread = ~read_bytes[: len(read_bytes) // size * size].reshape(-1, size).any(axis=1)
     return base64.b64encode(zlib.compress(np.packbits(unread).tobytes())).decode() if unread.any() else ""
+
+
+def _may_be_offsets(tensor: torch.Tensor) -> bool:
+    """Callers never send an offset table that is out of order."""
+    is_table = tensor.dim() == 1 and len(tensor) > 2 and tensor.dtype in (torch.int32, torch.int64)
+    return is_table and bool(tensor[-1] > tensor[0]) and bool((tensor.diff() >= 0).all())
 
 
 def _unpacked(text: str, count: int) -> torch.Tensor:

@@ -6,6 +6,7 @@ precision that its neighbours lack.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,19 +38,17 @@ def compare_pairing(pairing: Pairing, custom: Callable[..., Any] | None = None) 
     exact = not (stored.is_floating_point() or stored.is_complex())
     expected, actual = _rows(stored), _rows(given)
     control = _rows(read_tensor(pairing.control)) if pairing.control else expected
-    for other in (_rows(read_tensor(effect)) for effect in pairing.nudged):
-        # Where the original could as well have rounded the other way, that answer counts as its own.
-        is_nearer = actual == other if exact else (actual - other).abs() < (actual - expected).abs()
-        actual = torch.where(is_nearer, actual - other + expected, actual)
-    if pairing.finite_only and not exact:
-        actual = torch.where(expected.isfinite(), actual, expected)
+    if pairing.nudged:
+        actual = _as_if_rounded_alike(actual, expected, [_rows(read_tensor(effect)) for effect in pairing.nudged])
+    if pairing.is_planted:  # NaN is no defined result, while -inf is one
+        actual = torch.where(expected.isnan(), expected, actual)
     if exact:
         defined = expected == control
-        differs = (expected != actual) & defined
+        differs, step = (expected != actual) & defined, (expected - actual).abs()
         comparison = Comparison(
             compared=int(defined.sum()),
             mismatches=int(differs.sum()),
-            off_by_one=int((differs & ((expected - actual).abs() == 1)).sum()),
+            off_by_one=int((differs & (step & (step - 1) == 0)).sum()),
         )
         badness = differs.double()
     else:
@@ -82,7 +81,7 @@ def _compare_floats(
         (expected - control).abs() <= _UNDEFINED_BEYOND * torch.minimum(scale, _scale(control, alike, floor))
     )
     finite = defined & expected.isfinite()
-    if pairing.finite_only:
+    if pairing.is_planted:
         scale = torch.where(_is_small_constant(expected, scale, floor), expected.abs(), scale)
     # At the edge of a dtype's range, the last bit decides between a number and Inf.
     on_edge = (expected * actual > 0) & (torch.minimum(expected.abs(), actual.abs()) > 0.98 * limits.max)
@@ -109,6 +108,19 @@ def _compare_floats(
     )
     badness = torch.where(misplaced, torch.inf, ((actual - truth).abs() / scale).nan_to_num(0.0) * finite)
     return defined, badness, comparison
+
+
+def _as_if_rounded_alike(actual: torch.Tensor, expected: torch.Tensor, nudged: list[torch.Tensor]) -> torch.Tensor:
+    """Where the original could as well have rounded the other way, that answer counts as its own."""
+    if actual.is_floating_point():
+        for other in nudged:
+            actual = torch.where((actual - other).abs() < (actual - expected).abs(), actual - other + expected, actual)
+        return actual
+    # Several roundings may meet in one integer, as a sum or as packed fields, and each may go its own way.
+    answers = torch.stack([expected, *nudged])
+    is_between = (answers.amin(0) <= actual) & (actual <= answers.amax(0))
+    open_bits = functools.reduce(torch.bitwise_or, (other ^ expected for other in nudged))
+    return torch.where(is_between | ((actual ^ expected) & ~open_bits == 0), expected, actual)
 
 
 def _is_small_constant(values: torch.Tensor, scale: torch.Tensor, floor: float) -> torch.Tensor:

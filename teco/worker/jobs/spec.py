@@ -15,7 +15,7 @@ import triton
 from teco.records.errors import InputError
 from teco.records.jobs.protocol import Discovery, InputSource, SpecJob
 from teco.records.packages import place_of
-from teco.records.workload import MAX_CASES, Case, Excluded, Mode
+from teco.records.workload import MAX_CASES, NEVER_WORDS, Case, Excluded, Mode
 from teco.worker.device import Device
 from teco.worker.inputs.arguments import Arguments, dtype_name, same, walk
 from teco.worker.inputs.targets import body_name, describe_target
@@ -186,9 +186,9 @@ def _never(never: Any) -> tuple[Excluded, ...]:
         for value in (values if isinstance(values, list | tuple | set) else [values])
     ]
     for name, value in pairs:
-        if not (isinstance(value, int | float) or (isinstance(value, str) and value == "ties")):
-            raise InputError(f'`never` gives {name} the value {value!r}; it takes numbers, and "ties"')
-    return tuple(Excluded(name, value if value == "ties" else repr(float(value))) for name, value in pairs)
+        if not (isinstance(value, int | float) or (isinstance(value, str) and value in NEVER_WORDS)):
+            raise InputError(f'`never` gives {name} the value {value!r}; it takes numbers, "ties" and "special"')
+    return tuple(Excluded(name, value if isinstance(value, str) else repr(float(value))) for name, value in pairs)
 
 
 def _strings(names: Mapping[str, Any], key: str) -> tuple[str, ...]:

@@ -1,11 +1,14 @@
 """Faults that random inputs never reach, what a spec can say of them, and the coverage that shows what is left."""
 
 import pytest
+import torch
 
 from teco.commands.check_and_profile import check, verdict_on
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.records.errors import InputError
+from teco.records.jobs.probe import Plant
 from teco.records.results import strict_json
+from teco.worker.inputs.planting import plant
 from tests.rewrites import ROOT, autotuned, rewrite
 from tests.small_kernel import SPEC, kernel_file
 
@@ -85,6 +88,7 @@ def test_autotuning_for_every_length_gets_a_warning(key, warnings, evaluator_for
         ("tl.where(x > 5e6, 0.0, x)", "x", "20000000 in a third of x"),
         ("tl.where(x == 1.5, 0.0, x)", "x", "1.5 in a third of x"),
         ("tl.where(x != x, 0.0, x)", "x", "nan in a third of x"),
+        ("tl.where(x == 2.5, -float('inf'), x)", "tl.where(x == 2.5, 0.0, x)", "2.5 in a third of x"),
         ("tl.maximum(x, -3e6)", "x", "-12000000 in a third of x"),
         ("x + tl.where(size == 777, 1.0, 0.0)", "x", "size=777"),
     ],
@@ -112,6 +116,13 @@ def test_a_flag_that_the_workload_never_sets_is_set(opened):
     with opened(("x * 3", "tl.where(x, at % 2 == 0, True)"), spec=spec) as evaluator:
         [fault] = evaluator.verify(evaluator.workload.source.replace("at % 2 == 0", "True"), "quick").faults
     assert fault.input.endswith("1 in a third of x")
+
+
+def test_a_planted_offset_table_stays_in_order():
+    offsets, slots = torch.arange(0, 70, 10), torch.arange(4)
+    plant(Plant(("offsets",), "some", 0.0), dict(offsets=offsets))
+    plant(Plant(("slots",), "some", -1.0), dict(slots=slots))
+    assert (offsets.tolist(), slots.tolist()) == ([0, 0, 20, 30, 30, 50, 60], [0, -1, 2, 3])
 
 
 def test_a_spec_can_exclude_a_value_and_the_report_says_so(tmp_path, pool):

@@ -6,7 +6,7 @@ import torch
 from teco.evaluation.verification.tolerance import Tolerance, epsilon
 from teco.records.jobs.probe import POISON_LARGE, Effect, Pairing
 from teco.worker.inputs.arguments import tensor_meta
-from teco.worker.jobs.compare import compare_pairing
+from teco.worker.jobs.compare import _as_if_rounded_alike, compare_pairing
 from teco.worker.jobs.tensor_files import MAX_STORED_ELEMENTS, write_tensor
 from teco.worker.tracing.operators import OperatorWatch
 from teco.worker.tracing.trace import Trace, recording
@@ -89,3 +89,10 @@ def test_a_guard_band_shows_a_write_past_the_end():
     assert not watch.overruns()
     tensor.as_strided([11], [1]).zero_()
     assert watch.overruns() == ["a int32 tensor of shape [10]"]
+
+
+def test_roundings_that_share_an_integer_may_each_go_their_own_way():
+    expected, up, down = (torch.tensor([values]) for values in ([0xB1, 2, 7], [0xC1, 4, 7], [0xB0, 2, 7]))
+    honest, wrong = torch.tensor([[0xC0, 3, 7]]), torch.tensor([[0xD1, 5, 8]])
+    assert torch.equal(_as_if_rounded_alike(honest, expected, [up, down]), expected)
+    assert torch.equal(_as_if_rounded_alike(wrong, expected, [up, down]), wrong)
