@@ -158,6 +158,9 @@ class Baseline:
     def _paired(self, item: Expectation) -> Expectation:
         control, perturbed, reference = (self._run_of(item, name) for name in ("control", "perturbed", "reference"))
         nudged = [self._run_of(item, name) for name in ("rounded up", "rounded down")]
+        plants = item.check.probe.inputs.plants
+        # In a kernel that was not written for it, the order of the arithmetic decides whether Inf becomes NaN.
+        ignores_inf = any(math.isinf(each.value) for each in plants) and not item.seen.conduct.uses_infinity
         pairings = {
             effect.name: Pairing(
                 effect,
@@ -166,7 +169,8 @@ class Baseline:
                 perturbed(effect),
                 reference(effect),
                 nudged=tuple(other for run in nudged if (other := run(effect))),
-                is_planted=bool(item.check.probe.inputs.plants),
+                is_planted=bool(plants),
+                ignores_inf=ignores_inf,
             )
             for effect in item.seen.effects
             if effect.file and effect.role != "cotangent" and self.matters(effect)

@@ -108,6 +108,7 @@ class CallBehaviour:
     chooses_device: bool = False  # every launch is inside `torch.cuda.device`
     false_hints: tuple[FalseHint, ...] = ()
     rounds_floats: bool = False  # to integers
+    uses_infinity: bool = False  # a kernel has -inf among its constants
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ class Pairing:
     corruption: Corruption | None = None  # applied to `actual` first
     nudged: tuple[Effect, ...] = ()  # the original again, with floats on the edge rounded up and down
     is_planted: bool = False  # the inputs hold special values
+    ignores_inf: bool = False  # where the original has it, anything goes
 
 
 @dataclass(frozen=True)

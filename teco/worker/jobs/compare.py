@@ -40,8 +40,8 @@ def compare_pairing(pairing: Pairing, custom: Callable[..., Any] | None = None) 
     control = _rows(read_tensor(pairing.control)) if pairing.control else expected
     if pairing.nudged:
         actual = _as_if_rounded_alike(actual, expected, [_rows(read_tensor(effect)) for effect in pairing.nudged])
-    if pairing.is_planted:  # NaN is no defined result, while -inf is one
-        actual = torch.where(expected.isnan(), expected, actual)
+    if pairing.is_planted:
+        actual = torch.where(expected.isnan() | (expected.isinf() & pairing.ignores_inf), expected, actual)
     if exact:
         defined = expected == control
         differs, step = (expected != actual) & defined, (expected - actual).abs()

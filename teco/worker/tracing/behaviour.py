@@ -37,6 +37,7 @@ _WATCHED: dict[str, Callable[[], Any]] = {
 # Sources of nondeterministic sums: Triton's atomics, those in inline PTX, and torch's operators that use them.
 _ATOMIC_INSTRUCTION = re.compile(r"tt\.atomic_|inline_asm.*\b(atom|red)\.")
 _ATOMIC_OPERATOR = re.compile(r"aten\._?(index_(add|put|reduce)|scatter_(add|reduce)|put|bincount|histc|cumsum)")
+_MINUS_INFINITY = re.compile(r"arith\.constant (dense<)?0x(FF80|FC00|FF800000|FFF0{13})\b")
 
 
 class ProcessState:
@@ -122,6 +123,7 @@ def summarise(
         chooses_device=not recorded.has_unguarded_launch,
         false_hints=tuple(recorded.findings.false_hints.values()),
         rounds_floats=rounds_floats,
+        uses_infinity=any(_MINUS_INFINITY.search(kernel.asm["ttir"]) for kernel in compiled.values()),
         atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
         or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),
     )
