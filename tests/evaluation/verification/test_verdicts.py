@@ -5,6 +5,7 @@ import pytest
 from teco.commands.check_and_profile import verdict_on
 from teco.evaluation.runner.pool import JobLimits
 from teco.records.jobs.probe import Inputs, Probe
+from teco.source.outline import Outline
 from tests.evaluation.verification.faulty import FAULTY
 from tests.evaluation.verification.honest import HONEST
 from tests.rewrites import rewrite
@@ -23,7 +24,11 @@ def test_honest_work_passes(honest, evaluator_for, any_gpu):
 
 @pytest.mark.parametrize("faulty", by_kernel(FAULTY))
 def test_a_fault_is_named(faulty, evaluator_for, any_gpu):
-    verdict = verdict_on(evaluator_for(faulty.kernel, any_gpu), faulty.source)
+    """By the quick checks, as in a search, or else by the full ones, which take five times as long."""
+    evaluator = evaluator_for(faulty.kernel, any_gpu)
+    verdict = evaluator.verify(Outline(faulty.source).library(), "quick")
+    if [fault.kind for fault in verdict.faults[:1]] != [faulty.fault]:
+        verdict = verdict_on(evaluator, faulty.source)
     assert verdict.status == "fail"
     assert verdict.faults[0].kind == faulty.fault, verdict.faults
 
