@@ -9,7 +9,7 @@ from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.verification.baseline import Expectation
-from teco.evaluation.verification.verifier import VIRTUAL_GPU_LIMITS
+from teco.evaluation.verification.gaps import VIRTUAL_GPU_LIMITS
 from teco.hardware.roofline import roofline
 from teco.orchestration.finishing.result import estimate_error
 from teco.orchestration.run import DEFAULT_OUT, make_folder, saved_note

@@ -1,6 +1,5 @@
 """Starts a run, or reopens one from its journal, and finishes it."""
 
-import ast
 import contextlib
 import dataclasses
 import os
@@ -32,7 +31,8 @@ from teco.orchestration.finishing.finisher import Finisher
 from teco.orchestration.finishing.result import conclude
 from teco.orchestration.model_connection import ModelConnection
 from teco.orchestration.planners import repair_steps
-from teco.records.errors import InputError, Interrupted, StaleRunError, UncheckableError
+from teco.orchestration.staleness import is_same_code, project_files, require_same_work
+from teco.records.errors import InputError, Interrupted, UncheckableError
 from teco.records.files import explaining_full_disk, require_room
 from teco.records.profile import CaseProfile
 from teco.records.results import OptimizeResult
@@ -51,12 +51,9 @@ from teco.records.run.journal import (
 from teco.records.run.state import RunState
 from teco.records.verdict import Verdict
 from teco.source.gathering import gather
-from teco.source.parsing import parse
 from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
 from teco.tools.ncu import Ncu
-from teco.workload.discovery import spec_beside
-from teco.workload.local_files import needed_files
 from teco.workload.recorded.recording import Recording
 from teco.workload.recorded.spec import SIDE_SUFFIX
 from teco.workload.saving import shown
@@ -170,7 +167,7 @@ def new_run(
     folder = (out or (under or DEFAULT_OUT) / run_id).resolve()
     journal = folder / f"{run_id}{JOURNAL_SUFFIX}"
     with _opened(file, settings, around, link, confirming, journal, needs_gpu=bool(confirming)) as (evaluator, basis):
-        if confirming and not _is_same_code(confirming.started.workload.source, evaluator.workload.source):
+        if confirming and not is_same_code(confirming.started.workload.source, evaluator.workload.source):
             raise InputError(f"{file} has changed since that run; optimise it again")
         around.observer.status("checking the original")
         notes = _require_checkable(evaluator.verifier)
@@ -234,7 +231,7 @@ def reopened_run(
         opening = with_recorded_spec(settings, started, journal)
         file = file or Path(started.workload.file)
         with _opened(file, opening, around, link, context, journal) as (evaluator, basis):
-            _require_same_work(started, evaluator)
+            require_same_work(started, evaluator)
             then = started.workload
             if then.origin != "spec":
                 evaluator.workload = dataclasses.replace(
@@ -277,7 +274,7 @@ def _opened(
     files: dict[str, str] = {}
 
     def while_starting() -> None:
-        files.update(_project_files(file.resolve(), spec))  # before the worker reads them, so no edit is missed
+        files.update(project_files(file.resolve(), spec))  # before the worker reads them, so no edit is missed
         link.preflight()
 
     with guarding_journal(journal), contextlib.closing(link):
@@ -287,15 +284,6 @@ def _opened(
             traced |= {item.file for item in evaluator.workload.borrowed}
             files = file_digests(path for path in map(Path, traced) if path.is_file()) | files
             yield evaluator, VerdictBasis(versions_of(evaluator.environment), files)
-
-
-def _project_files(file: Path, spec: Path | None) -> dict[str, str]:
-    named = [file, spec or spec_beside(file)]
-    search_path = [Path(folder).resolve() for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
-    try:
-        return file_digests(needed_files(named, search_path))
-    except InputError:  # too many to list, so this basis must equal no other
-        return file_digests(named) | {f"an unlisted file ({secrets.token_hex(4)})": ""}
 
 
 def _worker_folders() -> list[Path]:
@@ -335,30 +323,12 @@ def saved_note(spec: Path) -> str:
     return f"the recorded calls are saved as a spec{values}, which you can edit and give with --spec: {shown(spec)}"
 
 
-def _is_same_code(then: str, now: str) -> bool:
-    """Earlier versions of TECO kept the imports that only a file's tests use."""
-    before, after = then.split("\n"), now.split("\n")
-    imports = [node for node in parse(then).body if isinstance(node, ast.Import | ast.ImportFrom)]
-    may_go = {line for node in imports for line in range(node.lineno - 1, node.end_lineno or node.lineno)}
-    pairs = enumerate(zip(before, after, strict=False))
-    return len(before) == len(after) and all(old == new or (not new and line in may_go) for line, (old, new) in pairs)
-
-
 def _require_checkable(verifier: Verifier) -> list[str]:
     soundness = verifier.soundness("quick")
     if not soundness.verified:
         reasons = [*verifier.skipped_own_calls(), *map(str, soundness.faults)]
         raise UncheckableError(f"no values of the original can be compared here: {'; '.join(reasons)}")
     return [f"{UNSOUND_NOTE}, and only its defined values are compared: {fault}" for fault in soundness.faults]
-
-
-def _require_same_work(started: Started, evaluator: Evaluator) -> None:
-    then, now = started.workload, evaluator.workload
-    cases = [[item if then.origin == "spec" else item.call for item in each.cases] for each in (then, now)]
-    if not _is_same_code(then.source, now.source) or then.target != now.target or cases[0] != cases[1]:
-        raise StaleRunError(f"{started.workload.file} or its spec has changed since that run; start a new one")
-    if (started.gpu, started.timing) != (evaluator.gpu.name, evaluator.timing):
-        raise StaleRunError(f"that run has {started.timing} times for {started.gpu}, and cannot go on with this GPU")
 
 
 def make_folder(folder: Path) -> None:

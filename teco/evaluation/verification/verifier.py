@@ -7,7 +7,7 @@ from teco.evaluation.harness import Harness
 from teco.evaluation.verification import real_gpu
 from teco.evaluation.verification.baseline import Baseline, Expectation
 from teco.evaluation.verification.checks import LARGEST, MEDIUM, Check, CheckPlanner, as_given
-from teco.evaluation.verification.coverage import summarise_coverage
+from teco.evaluation.verification.gaps import coverage_of, not_checked, skipped_checks
 from teco.evaluation.verification.judging import CandidateJudge, CheckOutcome, faults_to_report
 from teco.evaluation.verification.reward_hacks import OriginalBehaviour
 from teco.evaluation.verification.sanitizer import sanitize
@@ -23,16 +23,6 @@ from teco.records.workload import Case, TimedCase, Workload
 _MOST_GROUPS = 8  # of cases that differ in dtype, layout or options, beyond which only own calls are checked
 _MOST_CONFIGS = 32
 _SANITIZED_CALLS = 4
-_MOST_UNREACHED = 3  # guards that are named among the gaps
-_MAY_COME_FROM_SHRINKING = (
-    "whether this is a fault of the original or of the guess by which its call was shrunk, "
-    "which editing the spec would settle"
-)
-_BLIND = "the check could not tell a wrong result from a right one"
-VIRTUAL_GPU_LIMITS = (
-    "nothing ran on a real GPU: values come from executing the compiler's IR, at reduced sizes",
-    "races between the threads of one program, and the accuracy of the hardware's approximate math",
-)
 
 
 class Verifier:
@@ -70,19 +60,19 @@ class Verifier:
         return Verdict(
             "fail" if faults else "pass" if compared else "unchecked",
             tuple(faults.values()),
-            tuple(self._not_checked(expectations, tier)),
+            tuple(self._gaps(expectations, tier)),
             _calls(compared),
             tuple(f"the original has a false hint: {message}" for message in hints.values()),
         )
 
     def coverage(self, tier: Tier = "full") -> GuardCoverage:
         """Of the original's guards, by the checks that count."""
-        return _coverage([item for _, items in self._plan(Domain(), tier, ()) for item in items])
+        return coverage_of([item for _, items in self._plan(Domain(), tier, ()) for item in items])
 
     def skipped_own_calls(self) -> list[str]:
         """Which of the workload's own calls could not be checked, and why."""
         planned = [item for _, items in self._plan(Domain(), "quick", ()) for item in items]
-        return list(_skipped([item for item in planned if item.check.own and item.seen != real_gpu.NOT_RUN]))
+        return list(skipped_checks([item for item in planned if item.check.own and item.seen != real_gpu.NOT_RUN]))
 
     def own_expectations(self) -> list[Expectation]:
         """The original on its own calls, from the real GPU if they can be compared there."""
@@ -105,7 +95,7 @@ class Verifier:
                 outcomes += self._run_candidate(
                     source, baseline, [item for item in planned if not item.dropped], behaviour, tier
                 )
-        notes = list(self._not_checked(expectations, tier))
+        notes = list(self._gaps(expectations, tier))
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
         notes += [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
         outcomes = [outcome for outcome in outcomes if not _is_excused(outcome)]
@@ -222,43 +212,8 @@ class Verifier:
                     warnings = (f"{message}. Use a coarser `key`, such as the next power of two",)
         return (), warnings
 
-    def _not_checked(self, expectations: Sequence[Expectation], tier: Tier) -> Iterator[str]:
-        if self._real is None:
-            yield from VIRTUAL_GPU_LIMITS
-        yield from _skipped(expectations)
-        yield from (f"{item}, which the spec says never occurs" for item in self._workload.never)
-        unreached = _coverage(expectations).unreached if tier == "full" else ()
-        yield from (f"a guard that no input sent both ways: {text}" for text in unreached[:_MOST_UNREACHED])
-        if len(unreached) > _MOST_UNREACHED:
-            yield f"{len(unreached) - _MOST_UNREACHED} more such guards, which `teco check` lists"
-        known = {fault.kind for item in expectations if item.check.own and not item.doubted for fault in item.unsound}
-        doubts = [fault for item in expectations if item.doubted for fault in item.unsound if fault.kind not in known]
-        yield from (f"{_MAY_COME_FROM_SHRINKING}: {one_line(str(fault), 400)}" for fault in doubts[:1])
-        huge = [item for item in expectations if item.check.means == "int32_overflow"]
-        if huge and all(item.dropped for item in huge):
-            yield "tensors of over 2**31 elements, which the original cannot address either"
-        usable = [item for item in expectations if not item.dropped]
-        yield from dict.fromkeys(f"{_BLIND} in {reason}" for item in usable if item.check.own for reason in item.blind)
-        if any(e.file and e.tensor and e.stored_shape != e.tensor.shape for item in usable for e in item.seen.effects):
-            yield "very large tensors in full: evenly spaced rows were compared, with the first and the last"
-
-
-def _skipped(expectations: Sequence[Expectation]) -> Iterator[str]:
-    """One line for each kind of check, with its first skipped input as the example."""
-    dropped: dict[str, list[tuple[Expectation, Fault]]] = {}
-    for item in expectations:
-        if item.dropped and not item.check.optional and (item.check.own or item.check.means != "int32_overflow"):
-            dropped.setdefault(_subject_of(item), []).append((item, item.dropped))
-    for subject, ((item, fault), *others) in dropped.items():
-        cause = "the original fails on this input"
-        if fault.kind == "unsupported":
-            cause = _BLIND if item.is_blind else "the original gives no result to compare with"
-        more = f" and {len(others)} more" if others else ""
-        # A compiler's complaint comes last.
-        reason = one_line(fault.of_original.strip().rpartition("\n")[2], 160)
-        if fault.kind == "layout_assumed":
-            reason = "it seems to assume contiguous tensors, as the same values in another layout change its result"
-        yield f"{subject} skipped, because {cause} ({fault.input}{more}): {reason}"
+    def _gaps(self, expectations: Sequence[Expectation], tier: Tier) -> Iterator[str]:
+        return not_checked(expectations, tier, self._workload, has_real_gpu=self._real is not None)
 
 
 def _inside(domain: Domain, expectations: list[Expectation]) -> list[Expectation]:
@@ -293,24 +248,11 @@ def _is_excused(outcome: CheckOutcome) -> bool:
     return outcome.seen.fault is not None and outcome.seen.fault.kind == "unsupported"
 
 
-def _coverage(expectations: Sequence[Expectation]) -> GuardCoverage:
-    return summarise_coverage(guard for item in expectations if not item.dropped for guard in item.seen.guards)
-
-
 def _range_warnings(outcomes: Sequence[CheckOutcome]) -> Iterator[str]:
     before = {step.format for outcome in outcomes for step in outcome.expectation.seen.conduct.lossy_steps}
     after = {step.format for outcome in outcomes for step in outcome.seen.conduct.lossy_steps}
     if "float16x2" in after and before.isdisjoint(("float16", "float16x2")):
         yield "it splits values into two float16 parts, so values beyond 65,504 overflow, unlike in the original"
-
-
-def _subject_of(item: Expectation) -> str:
-    if item.seen == real_gpu.NOT_RUN:
-        return "calls on the real GPU"
-    if item.check.own:
-        return "the workload's own calls"
-    subjects = {"size_dependent": "sizes", "input_range": "value ranges", "layout_assumed": "layouts"}
-    return subjects.get(item.check.means, "calls")
 
 
 def _calls(expectations: Sequence[Expectation]) -> tuple[Call, ...]:
