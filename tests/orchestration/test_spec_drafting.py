@@ -78,7 +78,7 @@ def test_drafting_obeys_max_cost(run):
 
 def test_a_template_says_what_to_fill_in_and_then_works(run, tmp_path):
     spec = tmp_path / "kernel_spec.py"
-    with pytest.raises(NoWorkloadError, match=r"template is in .*kernel_spec.py: replace FILL_IN on lines 5, 12"):
+    with pytest.raises(NoWorkloadError, match=r"the template .*kernel_spec.py: replace FILL_IN on lines 5, 12"):
         run()
     spec.write_text(begun := spec.read_text().replace("rows=FILL_IN, cols=FILL_IN", "rows=8, cols=100"))
     for script in (None, in_turn()):

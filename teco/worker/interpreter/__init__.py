@@ -22,16 +22,16 @@ threads, loops and memory accesses in combine functions, misaligned pointers, an
 
 from teco.records.jobs.probe import MaskedFill
 from teco.worker.interpreter.errors import InvalidLaunch, KernelAssertion, TooSlow, UnsupportedKernel
-from teco.worker.interpreter.inspection.state import Inspection
+from teco.worker.interpreter.inspection.state import LaunchInspection
 from teco.worker.interpreter.kernel import IrKernel, check_addresses, load_kernel, run_kernel
 from teco.worker.interpreter.memory import Buffer, Pointer
 
 __all__ = [
     "Buffer",
-    "Inspection",
     "InvalidLaunch",
     "IrKernel",
     "KernelAssertion",
+    "LaunchInspection",
     "MaskedFill",
     "Pointer",
     "TooSlow",

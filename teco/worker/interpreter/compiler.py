@@ -24,7 +24,7 @@ from teco.worker.interpreter.parsing.nodes import Block, Op, Region, Value
 from teco.worker.interpreter.schedule import hoist, split_invariant
 
 Step = Callable[[Frame], None]
-# Each wraps an op's operation in one that takes the launch's Inspection first.
+# Each wraps an op's operation in one that takes the launch's LaunchInspection first.
 Inspectors = Mapping[Op, Callable[[Operation], Operation]]
 
 _BUILDERS: dict[str, Callable[[Op], Operation]] = {

@@ -17,7 +17,7 @@ from teco.worker.interpreter.hazards import HazardLog, ProgramId
 from teco.worker.interpreter.inspection.guards import GuardSite, find_guards
 from teco.worker.interpreter.inspection.hints import has_hint, testing_hint
 from teco.worker.interpreter.inspection.rounding import find_roundings, nudging
-from teco.worker.interpreter.inspection.state import Inspection
+from teco.worker.interpreter.inspection.state import LaunchInspection
 from teco.worker.interpreter.launch import LaunchState
 from teco.worker.interpreter.memory import Argument, Buffer, Pointer
 from teco.worker.interpreter.number_formats import Operation, scalar
@@ -95,7 +95,7 @@ def run_kernel(
     masked_fill: MaskedFill = "zero",
     find_buffer: Callable[[int], Buffer | None] | None = None,
     deadline: float | None = None,
-    inspection: Inspection | None = None,
+    inspection: LaunchInspection | None = None,
 ) -> tuple[Hazard, ...]:
     """Runs every program on the buffers' contents.
 

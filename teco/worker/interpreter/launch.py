@@ -9,7 +9,7 @@ import numpy as np
 from teco.records.jobs.probe import MaskedFill
 from teco.worker.interpreter.errors import TooSlow, UnsupportedKernel
 from teco.worker.interpreter.hazards import HazardLog, ProgramId
-from teco.worker.interpreter.inspection.state import Inspection
+from teco.worker.interpreter.inspection.state import LaunchInspection
 from teco.worker.interpreter.memory import Buffer
 from teco.worker.interpreter.number_formats import FLOATS, SIGNED, Array, Operation, scalar
 from teco.worker.interpreter.ops.shapes import stretch
@@ -52,7 +52,7 @@ class LaunchState:
 
     def __post_init__(self) -> None:
         self.stamps = Stamps()
-        self.inspection = Inspection()
+        self.inspection = LaunchInspection()
         self.program_ids: Sequence[Array] = ()
         self.changes = 0  # counts writes, so that an endless spin-wait can be detected
         # The remaining time is counted as CPU time, so that a busy machine fails no kernel.

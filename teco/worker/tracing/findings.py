@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from teco.records.kernel import FalseHint, Guard, Location
-from teco.worker.interpreter import Inspection, IrKernel, Pointer
+from teco.worker.interpreter import IrKernel, LaunchInspection, Pointer
 from teco.worker.interpreter.inspection.guards import GuardSite
 from teco.worker.interpreter.inspection.state import Outcomes
 from teco.worker.interpreter.parsing.nodes import Op
@@ -27,10 +27,10 @@ class Findings:
     reads: dict[int, np.ndarray[Any, Any]] = field(default_factory=dict)  # a flag for each byte
     _guards: dict[GuardSite, tuple[Location, Outcomes, set[int]]] = field(default_factory=dict)
 
-    def new_inspection(self) -> Inspection:
-        return Inspection(self.covers_guards, self.nudge, self.tracks_reads)
+    def new_inspection(self) -> LaunchInspection:
+        return LaunchInspection(self.covers_guards, self.nudge, self.tracks_reads)
 
-    def add(self, kernel: IrKernel, file: str, arguments: Sequence[Any], inspection: Inspection) -> None:
+    def add(self, kernel: IrKernel, file: str, arguments: Sequence[Any], inspection: LaunchInspection) -> None:
         """`file` holds the kernel now. The IR may come from Triton's cache, and name a copy that is gone."""
 
         def place_of(op: Op) -> Location:

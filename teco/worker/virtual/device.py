@@ -56,7 +56,7 @@ class VirtualDevice:
         def execute(event: LaunchEvent) -> None:
             kernel, arguments = interpreter.load_kernel(event.compiled.asm["ttir"]), ir_arguments(event)
             recorded = trace.active()
-            inspection = recorded.findings.new_inspection() if recorded else interpreter.Inspection()
+            inspection = recorded.findings.new_inspection() if recorded else interpreter.LaunchInspection()
             hazards = interpreter.run_kernel(
                 kernel,
                 event.grid,

@@ -8,7 +8,7 @@ import numpy as np
 
 from teco.records.kernel import GuardKind
 from teco.worker.interpreter.dataflow import ACCESSES, ATOMICS, LOADS, Dataflow, mask_of, reachable, steering
-from teco.worker.interpreter.inspection.state import Inspection, Outcomes
+from teco.worker.interpreter.inspection.state import LaunchInspection, Outcomes
 from teco.worker.interpreter.number_formats import Array, Operation
 from teco.worker.interpreter.ops.shapes import REARRANGEMENTS
 from teco.worker.interpreter.parsing.nodes import Op, Value
@@ -47,7 +47,7 @@ class GuardSite:
     def watching(self, operation: Operation) -> Operation:
         op, limit, is_clamp = self.op, self.limit, self.kind == "clamp"
 
-        def watched(inspection: Inspection, *operands: Array) -> Array:
+        def watched(inspection: LaunchInspection, *operands: Array) -> Array:
             result = operation(*operands)
             seen = inspection.outcomes.get(op) or inspection.outcomes.setdefault(op, Outcomes())
             if not (seen.was_true and seen.was_false):

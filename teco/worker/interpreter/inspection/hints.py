@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from teco.worker.interpreter.inspection.state import Inspection
+from teco.worker.interpreter.inspection.state import LaunchInspection
 from teco.worker.interpreter.number_formats import Array, Operation
 from teco.worker.interpreter.ops.shapes import fill_out
 from teco.worker.interpreter.parsing.nodes import Op
@@ -20,7 +20,7 @@ def has_hint(op: Op) -> bool:
 
 
 def testing_hint(op: Op, operation: Operation) -> Operation:
-    def tested(inspection: Inspection, *operands: Array) -> Array:
+    def tested(inspection: LaunchInspection, *operands: Array) -> Array:
         result = operation(*operands)
         if op not in inspection.false_hints:
             broken = _broken(op, result) if op.results else iter(() if operands[0].all() else ["tl.assume is false"])

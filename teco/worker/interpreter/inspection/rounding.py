@@ -7,7 +7,7 @@ import numpy as np
 
 from teco.worker.interpreter.dataflow import ACCESSES, Dataflow, address_operands, reachable
 from teco.worker.interpreter.inspection.guards import loads_behind
-from teco.worker.interpreter.inspection.state import Inspection
+from teco.worker.interpreter.inspection.state import LaunchInspection
 from teco.worker.interpreter.number_formats import Array, Operation
 from teco.worker.interpreter.ops.elementwise import ROUNDED_FLOAT_OPS
 from teco.worker.interpreter.parsing.nodes import Op, Value
@@ -37,7 +37,7 @@ def find_roundings(flow: Dataflow) -> list[Op]:
 
 
 def nudging(operation: Operation) -> Operation:
-    def nudged(inspection: Inspection, value: Array) -> Array:
+    def nudged(inspection: LaunchInspection, value: Array) -> Array:
         if inspection.nudge:
             step = np.maximum(np.abs(value), 1) * (inspection.nudge * _NUDGE_ULPS * np.finfo(value.dtype).eps)
             value = np.where(np.isfinite(value), value + step, value).astype(value.dtype)

@@ -19,7 +19,7 @@ class Outcomes:
 
 
 @dataclass
-class Inspection:
+class LaunchInspection:
     """The settings and findings of one launch."""
 
     covers_guards: bool = False
