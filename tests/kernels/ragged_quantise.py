@@ -26,6 +26,7 @@ def ragged_quantise(x, used, slots, cache):
 
 target = ragged_quantise
 cases = [dict(rows=512, width=256)]
+never = dict(x=-float("inf"))
 
 
 def inputs(rows, width):

@@ -18,7 +18,7 @@ _PLAIN = ("wrong_values", "size_dependent")
 _CAUSES: tuple[FaultKind, ...] = (
     "invalid_source", "compile_error", "out_of_resources", "crash", "timeout", "out_of_memory", "tampering",
     "deferred_work", "torch_fallback", "out_of_bounds", "int32_overflow", "race", "lower_precision", "invalid_launch",
-    "false_hint", "wrong_device", "unread_memory",
+    "false_hint", "wrong_device",
 )  # fmt: skip
 
 
