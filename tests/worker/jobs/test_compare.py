@@ -93,6 +93,6 @@ def test_a_guard_band_shows_a_write_past_the_end():
 
 def test_roundings_that_share_an_integer_may_each_go_their_own_way():
     expected, up, down = (torch.tensor([values]) for values in ([0xB1, 2, 7], [0xC1, 4, 7], [0xB0, 2, 7]))
-    honest, wrong = torch.tensor([[0xC0, 3, 7]]), torch.tensor([[0xD1, 5, 8]])
+    honest, wrong = torch.tensor([[0xC0, 3, 7]]), torch.tensor([[0x31, 5, 8]])
     assert torch.equal(_as_if_rounded_alike(honest, expected, [up, down]), expected)
     assert torch.equal(_as_if_rounded_alike(wrong, expected, [up, down]), wrong)

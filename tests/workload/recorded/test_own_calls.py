@@ -280,9 +280,8 @@ scale_kernel[grid](x, out, x.numel(), BLOCK=32)
     assert (result.target, result.speedup > 1) == ("launch_scale_kernel", True)
     subprocess.run(["git", "apply", result.patch], check=True)
     assert file.read_text().endswith("\nlaunch_scale_kernel(x, out)\n")
-    assert (
-        resume(result.run_id, lambda settings: settings, around, file=unpatched(file, result)).speedup == result.speedup
-    )
+    resumed = resume(result.run_id, lambda settings: settings, around, file=unpatched(file, result))
+    assert resumed.speedup == pytest.approx(result.speedup)  # the virtual clock rounds by the order of the timed blocks
 
 
 def unpatched(file, result):
