@@ -16,6 +16,7 @@ from teco.dispatch.corners import Corners
 from teco.dispatch.guards import structure_of
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.harness import Harness
+from teco.hardware.occupancy import MAX_GRID_YZ
 from teco.records.calls import Argument, Call
 from teco.records.jobs.protocol import Code, InputSource
 from teco.records.profile import CaseProfile, Launch
@@ -26,7 +27,7 @@ from teco.records.workload import Case, Workload
 MOST_CORNERS = 96  # of each of the three sorts, for one variant
 _CORNERS_PER_JOB = 8  # a failure changes the guard, so the corners after it are better not compiled yet
 # Each further sort of corner costs compiles, so it is launched only where a limit is within reach.
-_NEAR_GRID_LIMIT = 65_535 // 256  # two sizes that are 16 at an aligned corner may be 1
+_NEAR_GRID_LIMIT = MAX_GRID_YZ // 256  # two sizes that are 16 at an aligned corner may be 1
 _ENDS_THE_JOB = ("crash", "timeout")
 _REFUSALS = ("out_of_resources", "compile_error", "invalid_launch", "invalid_source")
 _CANNOT_LAUNCH = (*_ENDS_THE_JOB, *_REFUSALS, "exception", "out_of_memory")

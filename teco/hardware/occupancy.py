@@ -9,6 +9,7 @@ from teco.records.work import Resources
 WARP_SIZE = 32
 SCHEDULERS_PER_SM = 4  # each has its own quarter of the register file
 REGISTERS_PER_SM = 65536
+MAX_GRID_YZ = 65_535  # programs along a grid's second axis, and along its third
 MAX_WARPS_PER_BLOCK = 32
 _REGISTER_GRANULE = 256  # per warp
 _SHARED_GRANULE = 128

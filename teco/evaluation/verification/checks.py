@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from teco.evaluation.verification.sizing import SizeModel, Sizes, needs_gradients
+from teco.hardware.occupancy import MAX_GRID_YZ
 from teco.records.domain import Domain
 from teco.records.jobs.probe import COTANGENT, POISON_NAN, CallHistory, Inputs, Layout, Probe, Values
 from teco.records.verdict import FaultKind, Tier
@@ -30,7 +31,6 @@ _LAYOUTS: dict[Layout, str] = {
     "expanded": "an expanded view, with stride 0",
     "unaligned": "a view that starts one element into its storage",
 }
-_GRID_LIMIT = 65_535
 _MOST_ARGUMENTS = 6  # that are varied one at a time
 
 
@@ -138,7 +138,7 @@ class CheckPlanner:
         """Dry runs with all sizes at their largest, and with each leading one beyond a grid's limit in y and z."""
         model = self._model
         plans = [{name: model.largest(name) for name in model.floors}]
-        plans += [model.minimal() | {name: _GRID_LIMIT + 1 + model.floors[name]} for name in self._leading_sizes()]
+        plans += [model.minimal() | {name: MAX_GRID_YZ + 1 + model.floors[name]} for name in self._leading_sizes()]
         for sizes in plans:
             yield Check(Probe(Inputs(self._case(sizes, 2**40)), dry=True), "size_dependent", optional=True)
 

@@ -49,7 +49,7 @@ class Verifier:
 
     def soundness(self, tier: Tier = "full") -> Verdict:
         """The verdict on the original itself."""
-        expectations = [item for _, items in self._plan(Domain(), tier, ()) for item in items]
+        expectations = self._all_expectations(tier)
         own = [item for item in expectations if item.check.own and not item.doubted]
         own.sort(key=lambda item: item.check.shrunk_from is not None)  # a call that was really made comes first
         broken = [item.dropped for item in own if item.dropped and item.dropped.kind == "out_of_bounds"]
@@ -67,11 +67,11 @@ class Verifier:
 
     def coverage(self, tier: Tier = "full") -> GuardCoverage:
         """Of the original's guards, by the checks that count."""
-        return coverage_of([item for _, items in self._plan(Domain(), tier, ()) for item in items])
+        return coverage_of(self._all_expectations(tier))
 
     def skipped_own_calls(self) -> list[str]:
         """Which of the workload's own calls could not be checked, and why."""
-        planned = [item for _, items in self._plan(Domain(), "quick", ()) for item in items]
+        planned = self._all_expectations("quick")
         return list(skipped_checks([item for item in planned if item.check.own and item.seen != real_gpu.NOT_RUN]))
 
     def own_expectations(self) -> list[Expectation]:
@@ -122,6 +122,9 @@ class Verifier:
     def _declared(self) -> list[TimedCase]:
         seen = self._virtual.observe([check.probe for check in as_given(self._workload.checks, dry=True)])
         return [TimedCase(case, item.call) for case, item in zip(self._workload.checks, seen, strict=True) if item.call]
+
+    def _all_expectations(self, tier: Tier) -> list[Expectation]:
+        return [item for _, items in self._plan(Domain(), tier, ()) for item in items]
 
     def _plan(self, domain: Domain, tier: Tier, extra: Sequence[Case]) -> list[tuple[Baseline, list[Expectation]]]:
         planners = [CheckPlanner(model, domain, self._seed) for model in self.size_models]

@@ -15,14 +15,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
 from teco.hardware.gpus import Gpu
-from teco.hardware.occupancy import MAX_WARPS_PER_BLOCK, REGISTERS_PER_SM, WARP_SIZE, warps_by_registers
+from teco.hardware.occupancy import MAX_GRID_YZ, MAX_WARPS_PER_BLOCK, REGISTERS_PER_SM, WARP_SIZE, warps_by_registers
 from teco.worker.interpreter import InvalidLaunch
 from teco.worker.tracing.launches import launch_event
 from teco.worker.tracing.trace import LaunchEvent
 from teco.worker.triton_versions import time_on_the_virtual_clock, triton_version
 from teco.worker.virtual.streams import Streams
 
-_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_GRID = (2**31 - 1, MAX_GRID_YZ, MAX_GRID_YZ)
 # do_bench repeats until its clock has run for 100 ms. Estimates do not vary, so once is enough.
 _CACHE_FLUSH_MS = 1000.0
 _NO_BINARY = b"compiled as far as TTIR"
