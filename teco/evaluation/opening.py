@@ -16,6 +16,7 @@ from teco.evaluation.recorded_specs import MOST_CASES, record_command, untimed_n
 from teco.evaluation.runner.deadline import Deadline
 from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.served_calls import why_untimed
+from teco.evaluation.verification.sizing import total_elements
 from teco.evaluation.verification.verifier import Verifier
 from teco.hardware.gpus import Gpu
 from teco.records.calls import Call
@@ -34,7 +35,7 @@ from teco.workload.recorded.choosing import spread
 from teco.workload.recorded.recording import Recording
 from teco.workload.recorded.spec import RecordedWorkload
 
-_SHARE_FOR_RECORDING = 0.3  # of the time until the deadline
+_SHARE_FOR_RECORDING, _SHARE_FOR_TIMING = 0.3, 0.1  # of the time until the deadline
 
 # Gives the workload with a working copy as its source, from the frames and kernels of its launches.
 Gather = Callable[[Workload, Sequence[Location]], Workload]
@@ -56,7 +57,7 @@ class EvaluatorSetup:
     target: str | None = None
     command: tuple[str, ...] = ()  # whose calls are the workload, unless a `spec` holds them already
     recording: Recording | None = None  # spares recording the same calls again for another entry point
-    timed_calls: tuple[Call, ...] = ()  # of an earlier run that saved no spec, and is to go on with them
+    timed_calls: tuple[Call, ...] = ()  # of an earlier run, which is to go on with those of its recorded calls
     cuda_graph: bool = False
 
 
@@ -95,6 +96,7 @@ def open_evaluator(
         if file.spec:
             harness = machine.harness(file)
             workload = describe_workload(file, harness)
+            workload = workload.with_calls(setup.timed_calls) if workload.guessed_sizes else workload
         else:
             on_status("turning the recorded calls into a spec" if recording else "recording the file's own calls")
             specs = machine.recorded_specs(file, recording, "command" if has_command else None)
@@ -105,11 +107,13 @@ def open_evaluator(
             harness, workload, recorded = opened.harness, opened.workload, RecordedWorkload(specs.whole, opened.written)
         harness.device = dataclasses.replace(harness.device, cuda_graph=setup.cuda_graph)
         on_status("compiling and timing the original")
+        may_time_fewer = deadline and recorded and not setup.timed_calls
+        last_start = deadline.share(_SHARE_FOR_TIMING) if deadline and may_time_fewer else Deadline()
 
         def evaluator_of(described: Workload) -> Evaluator:
             # The knobs are found by the lines of the profiles, but every check is against the real file.
             searched = dataclasses.replace(harness, original=Code(described.file, described.source))
-            timed, baseline = _time_original(searched, described, machine.gpu)
+            timed, baseline = _time_original(searched, described, machine.gpu, last_start)
             verifier = known if known and timed.cases == workload.cases else verifier_for(harness, timed)
             return Evaluator(harness, timed, machine.gpu, machine.environment, verifier, baseline, recorded)
 
@@ -144,14 +148,16 @@ def _with_working_copy(
     return evaluator_of(dataclasses.replace(workload, notes=(*workload.notes, note)))
 
 
-def _time_original(harness: Harness, workload: Workload, gpu: Gpu) -> tuple[Workload, list[CaseProfile]]:
+def _time_original(
+    harness: Harness, workload: Workload, gpu: Gpu, last_start: Deadline
+) -> tuple[Workload, list[CaseProfile]]:
     """A recorded or added call that the original fails on is left out, while a given one is the user's to correct."""
-    with ThreadPoolExecutor(harness.pool.width) as threads:
-        profiles = list(threads.map(lambda item: profile_on(harness, None, [item.case], workload)[0], workload.cases))
+    profiles = _profiles_begun_by(last_start, harness, workload, gpu)
     kept: list[tuple[TimedCase, CaseProfile]] = []
     faults: list[Fault] = []
     gaps = list(workload.not_covered)
-    for item, profile in zip(workload.cases, profiles, strict=True):
+    for index, profile in sorted(profiles.items()):
+        item = workload.cases[index]
         if not (fault := _unusable(profile, gpu)):
             kept.append((item, profile))
         elif item.case.added:
@@ -164,7 +170,26 @@ def _time_original(harness: Harness, workload: Workload, gpu: Gpu) -> tuple[Work
         raise refusal(f"the original fails on {faults[0].input}", faults[0])
     cases, baseline = zip(*kept, strict=True)
     notes = (*workload.notes, *untimed_note(faults))
+    if len(profiles) < len(workload.cases):
+        notes += (
+            f"only {len(profiles)} of {len(workload.cases)} calls are timed, as the original compiles too slowly for "
+            "the time limit; a new run with a higher --max-minutes times more",
+        )
     return dataclasses.replace(workload, cases=cases, notes=notes, not_covered=tuple(gaps)), list(baseline)
+
+
+def _profiles_begun_by(last_start: Deadline, harness: Harness, workload: Workload, gpu: Gpu) -> dict[int, CaseProfile]:
+    """By case, the largest and the smallest first. An autotuner compiles all its configs again for most cases."""
+    by_size = sorted(range(len(workload.cases)), key=lambda index: total_elements(workload.cases[index].call))
+    profiles: dict[int, CaseProfile] = {}
+
+    def profile(index: int) -> None:
+        if last_start.seconds_left() > 0 or all(_unusable(each, gpu) for each in list(profiles.values())):
+            [profiles[index]] = profile_on(harness, None, [workload.cases[index].case], workload)
+
+    with ThreadPoolExecutor(harness.pool.width) as threads:
+        list(threads.map(profile, by_size[-1:] + by_size[:-1]))
+    return profiles
 
 
 def _unusable(profile: CaseProfile, gpu: Gpu) -> Fault | None:

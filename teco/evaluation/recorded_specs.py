@@ -85,9 +85,7 @@ class RecordedSpecs:
     def with_calls(self, calls: Sequence[Call] = ()) -> OpenedSpec:
         """Times these calls, as an earlier run did, or else all."""
         opened = self._open(self._write("free", _MOST_CALLS))
-        by_call = {item.call: item for item in opened.workload.cases}
-        cases = tuple(by_call[call] for call in calls if call in by_call) or opened.workload.cases
-        return dataclasses.replace(opened, workload=dataclasses.replace(opened.workload, cases=cases))
+        return dataclasses.replace(opened, workload=opened.workload.with_calls(calls))
 
     def _runnable(self, gpu: Gpu) -> OpenedSpec:
         for _ in range(_MOST_REPLACEMENTS):

@@ -1,6 +1,7 @@
 """The workload: the function to optimise, and the calls to time and check it on."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from teco.records.calls import Argument, Call
@@ -127,3 +128,8 @@ class Workload:
     def host_source(self) -> str:
         """The text that the dispatcher is inserted into. It has the file's line numbers."""
         return self.source if self.host is None else self.host
+
+    def with_calls(self, calls: Sequence[Call]) -> "Workload":
+        """With the cases that make these calls, or with all if none does."""
+        by_call = {item.call: item for item in self.cases}
+        return replace(self, cases=tuple(by_call[call] for call in calls if call in by_call) or self.cases)

@@ -64,3 +64,16 @@ def test_a_running_job_is_stopped(tmp_path, around, small, monkeypatch):
         optimize(kernel_file(tmp_path, then="import time\ntime.sleep(1e6)"), small, around)
     with pytest.raises(OutOfTimeError):
         around.pool.until(Deadline(time.monotonic() + 0.1)).run_command(["sleep", "1e6"], tmp_path, seconds=1e6)
+
+
+def test_an_original_that_compiles_slowly_is_timed_on_fewer_recorded_calls(
+    tmp_path, around, small, monkeypatch, unwidened
+):
+    monkeypatch.setattr("teco.evaluation.opening._SHARE_FOR_TIMING", 0.0)
+    monkeypatch.setattr(around.pool, "width", 1)
+    file = kernel_file(tmp_path, spec="", then="for size in (1 << 16, 1 << 22, 1 << 18): scale(torch.randn(size).cuda())")
+    result = optimize(file, dataclasses.replace(small, max_minutes=100, trials=1), around)
+    assert [str(1 << 22) in case.case for case in result.cases] == [True] and result.speedup > 1.25
+    assert any("only 1 of 3 calls are timed" in note for note in result.notes)
+    again = resume(result.run_id, lambda old: dataclasses.replace(old, max_minutes=None), around)
+    assert again.cases == result.cases

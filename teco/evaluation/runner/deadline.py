@@ -17,6 +17,10 @@ class Deadline:
     def seconds_left(self, most: float = float("inf")) -> float:
         return most if self.at is None else min(most, self.at - time.monotonic())
 
+    def share(self, share: float) -> "Deadline":
+        """The earlier one that leaves this share of the time from now."""
+        return Deadline(self.at and time.monotonic() + share * self.seconds_left())
+
     def check(self) -> None:
         if self.seconds_left() <= 0:
             raise OutOfTimeError("the time limit was reached")
