@@ -44,8 +44,14 @@ def roofline(gpu: Gpu, profile: CaseProfile) -> Roofline:
 
 
 def unmasked_share(gpu: Gpu, profile: CaseProfile) -> float:
-    """The share of the roofline if no work is necessary that a mask discards, as a causal one does."""
-    return roofline(gpu, profile).share * min((launch.work.unmasked for launch in profile.launches), default=1.0)
+    """The share of the roofline if no work is necessary that a mask discards.
+
+    A causal mask spares dots, but every input is still read.
+    """
+    whole = roofline(gpu, profile)
+    kept = min((launch.work.unmasked for launch in profile.launches), default=1.0)
+    reading = whole.necessary_bytes / (gpu.bandwidth_gbps * 1e6) if whole.necessary_flops else 0.0
+    return whole.share * max(whole.ms * kept, reading, _SHORTEST_CALL_MS) / whole.ms
 
 
 def least_estimate_ms(gpu: Gpu, profile: CaseProfile) -> float:

@@ -19,7 +19,7 @@ from teco.orchestration.context import Observer
 from teco.orchestration.experience import find_journal
 from teco.orchestration.measuring.measurement import compiled_code, measurement_of, original_as_leader
 from teco.orchestration.model_connection import ModelConnection
-from teco.orchestration.planners import Proposal, built_in_proposal
+from teco.orchestration.planners import Proposal, built_in_proposal, more_trials
 from teco.orchestration.run import Run, Services, guarding_journal, new_run, reopened_run
 from teco.records.errors import DiskFullError, InputError
 from teco.records.results import CheckResult, OptimizeResult, ProfileResult
@@ -105,9 +105,8 @@ class McpSession:
             if candidate is None:
                 steps = built_in_proposal(run.context, run.evaluator, 1).steps
             else:
-                name = f"more trials {len(run.context.nodes) + 1}"  # the name also seeds the tuner
-                strategy = Strategy(name, "tile_sizes", FAMILIES["tile_sizes"], 0.5, origin="built_in")
-                steps = (Step("", strategy, candidate, None, _source(run.context, candidate)),)
+                _source(run.context, candidate)
+                steps = (more_trials(run.context.nodes[candidate]),)
             nodes = run.search.take(Proposal(tuple(dataclasses.replace(step, trials=trials) for step in steps)))
             return [_measured(run, node) for node in nodes]
 

@@ -11,9 +11,11 @@ from teco.orchestration import policy
 from teco.orchestration.policy import Beam
 from teco.records.run.journal import PassedOver, Step
 from teco.records.run.state import Node, RunState
-from teco.records.run.strategy import TUNING_FAMILIES
+from teco.records.run.strategy import TUNING_FAMILIES, Strategy
 from teco.tools.builtin_strategies import builtin_moves
 from teco.tools.diagnosis import diagnose
+
+_MORE_TRIALS = 0.5  # its confidence: after the rewrites that restructure, and before those that polish
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,21 @@ def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int, bea
         for move in builtin_moves(source, evaluator.workload, profiles, diagnose(evaluator.gpu, profiles))
         if move.strategy.name not in used and not (tuned and move.strategy.family in TUNING_FAMILIES)
     ]
+    if iteration > 1 and (best := policy.worth_more_trials(state, kept)):
+        place = next((at for at, step in enumerate(steps) if step.strategy.confidence <= _MORE_TRIALS), len(steps))
+        steps.insert(place, more_trials(best))
     pruned = tuple(node.id for node in own if node.status == "open" and node not in kept)
     room = max(1, state.settings.beam + 1 - iteration)
     reason = f"round {iteration} has room for {room} of the built-in strategies, and those before it promise more"
     return Proposal(tuple(steps[:room]), pruned, tuple(PassedOver(s.strategy, s.parent, reason) for s in steps[room:]))
+
+
+def more_trials(node: Node) -> Step:
+    """Goes on with the node's tuning."""
+    assert node.written is not None
+    idea = "go on tuning, first near the best configs"
+    strategy = Strategy("more trials", "tile_sizes", idea, _MORE_TRIALS, origin="built_in")
+    return Step("", strategy, node.id, None, node.written.source, node.step.knobs)
 
 
 def model_proposal(

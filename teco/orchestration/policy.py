@@ -12,6 +12,7 @@ from teco.records.run.state import Node, RunState
 
 _PRIOR_WEIGHT = 2.0  # a confidence counts as much as this many results of its family
 _SAME_LINEAGE = 0.5  # the discount for each step already chosen in a lineage
+_STILL_GAINING = 1.03
 _REACHABLE = 0.88  # of a datasheet's peak
 
 
@@ -62,6 +63,16 @@ def survivors(state: RunState, nodes: Sequence[Node], beam: int) -> list[Node]:
         if len(kept) < beam and all(_root(state, other.id) != _root(state, node.id) for other in kept):
             kept.append(node)
     return kept
+
+
+def worth_more_trials(state: RunState, kept: Sequence[Node]) -> Node | None:
+    """The best node, unless it ran out of configs, or more trials have already brought it nothing."""
+    best = max(kept, key=lambda node: state.score([node]), default=None)
+    if best is None or not 0 < state.trials_of(best) <= len(best.trials):
+        return None
+    was_continued = any(best in state.tuned_before(node) for node in state.nodes.values())
+    before = state.tuned_before(best)
+    return None if was_continued or (before and state.score([best]) < _STILL_GAINING * state.score(before)) else best
 
 
 def choose_steps(

@@ -33,9 +33,8 @@ def builtin_moves(
     if "tile_sizes" in families:
         # The best number of warps depends on the tile, so the two are tuned together.
         strategies.append(_tuning(source, "tile_sizes", 0.7 * discount, families))
-    if "warps_and_stages" in families:
-        confidence = 0.3 if strategies else 0.5
-        strategies.append(_tuning(source, "warps_and_stages", confidence * discount, frozenset({"warps_and_stages"})))
+    elif families:
+        strategies.append(_tuning(source, "warps_and_stages", 0.5 * discount, families))
     for strategy, result in rewrites(source, profiles).items():
         if knobs.module.may_become(result, workload.edit, workload.target.name):
             strategies.append(BuiltinStrategy(strategy, result, None))

@@ -67,6 +67,15 @@ def test_tiles_that_a_mask_discards_do_not_end_the_search():
     assert share(0.5) is None
 
 
+def test_a_causal_mask_spares_neither_the_bytes_nor_the_launch():
+    for original in (
+        profile(2e9, ms=1.1, tensor_flops=1e9, dot_bits=16, unmasked=0.5),
+        profile(8, 0.0042, unmasked=0.1),
+    ):
+        state = RunState([dataclasses.replace(tree().started, baseline=(original,))])
+        assert policy.roofline_share(state, DEFAULT_GPU, 0) > 0.85
+
+
 def test_a_more_confident_step_is_passed_over_only_with_the_reason():
     state = tree((step("a", "fusion"), (0.5, 0.5)), *((step(name, "persistent"), (1.2, 1.2)) for name in "bc"))
     passed_over = []
@@ -74,3 +83,22 @@ def test_a_more_confident_step_is_passed_over_only_with_the_reason():
     [bold] = passed_over
     assert bold.strategy.name == "bold"
     assert "its family has won 0 of 2" in bold.reason.partition("than of modest")[0]
+
+
+def test_tuning_goes_on_while_it_gains():
+    def continued(*times):
+        state = tree()
+        state.settings = dataclasses.replace(state.settings, trials=1)
+        for number, ms in enumerate(times):
+            strategy = Strategy("tuning", "tile_sizes", "", 0.5, origin="built_in")
+            each = journal.Step(f"n{number}", strategy, f"n{number - 1}" if number else None, source="code")
+            took = (Duration(ms, "measured"),) * 2
+            state.apply(journal.Planned(number + 1, (each,)))
+            state.apply(journal.Written(each.id, "code", Verdict("pass")))
+            state.apply(journal.Tried(each.id, {"BLOCK": number}, took))
+            state.apply(journal.Tuned(each.id, (journal.Leader("code", {}, took),)))
+        node = policy.worth_more_trials(state, policy.prune(state).built_in)
+        return node and node.id
+
+    assert (continued(1.0), continued(0.8, 0.5)) == ("n0", "n1")
+    assert (continued(0.8, 0.8), continued(0.8, 0.79)) == (None, None)

@@ -71,7 +71,9 @@ def test_an_original_that_compiles_slowly_is_timed_on_fewer_recorded_calls(
 ):
     monkeypatch.setattr("teco.evaluation.opening._SHARE_FOR_TIMING", 0.0)
     monkeypatch.setattr(around.pool, "width", 1)
-    file = kernel_file(tmp_path, spec="", then="for size in (1 << 16, 1 << 22, 1 << 18): scale(torch.randn(size).cuda())")
+    file = kernel_file(
+        tmp_path, spec="", then="for size in (1 << 16, 1 << 22, 1 << 18): scale(torch.randn(size).cuda())"
+    )
     result = optimize(file, dataclasses.replace(small, max_minutes=100, trials=1), around)
     assert [str(1 << 22) in case.case for case in result.cases] == [True] and result.speedup > 1.25
     assert any("only 1 of 3 calls are timed" in note for note in result.notes)

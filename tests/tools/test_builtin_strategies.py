@@ -14,13 +14,8 @@ def moves_of(source, findings=(), **workload):
 
 def test_tuning_moves_keep_the_source_and_rewrites_change_it():
     moves = moves_of(MATMUL)
-    assert [move.strategy.family for move in moves] == [
-        "tile_sizes",
-        "warps_and_stages",
-        "program_order",
-        "mask_elision",
-    ]
-    assert [move.source == MATMUL for move in moves] == [True, True, False, False]
+    assert [move.strategy.family for move in moves] == ["tile_sizes", "program_order", "mask_elision"]
+    assert [move.source == MATMUL for move in moves] == [True, False, False]
     assert moves[0].families == {"tile_sizes", "warps_and_stages"}
     assert all(move.strategy.origin == "built_in" and move.strategy.family in FAMILIES for move in moves)
 
@@ -28,7 +23,7 @@ def test_tuning_moves_keep_the_source_and_rewrites_change_it():
 def test_what_mends_the_worst_finding_goes_first():
     findings = [Finding("needless_traffic", "", ("program_order",), 0.8), Finding("narrow", "", ("mask_elision",), 0.4)]
     families = [move.strategy.family for move in moves_of(MATMUL, findings)]
-    assert families == ["program_order", "tile_sizes", "mask_elision", "warps_and_stages"]
+    assert families == ["program_order", "tile_sizes", "mask_elision"]
 
 
 def test_rewrites_combine_and_none_applies_twice():
@@ -42,7 +37,7 @@ def test_rewrites_combine_and_none_applies_twice():
 def test_only_the_names_that_the_workload_allows_are_changed():
     source = SCALE.replace("def run", "def launch") + "def run(x, n):\n    launch(x, n)\n"
     families = {name: [move.strategy.family for move in moves_of(source, edit=(name,))] for name in ("scale", "launch")}
-    assert families == {"scale": ["mask_elision"], "launch": ["tile_sizes", "warps_and_stages"]}
+    assert families == {"scale": ["mask_elision"], "launch": ["tile_sizes"]}
 
 
 def test_generated_code_that_nests_deeply_or_doubles_still_gets_moves():

@@ -60,6 +60,7 @@ class WriteTask:
         self._workbench = check if isinstance(check, Workbench) else None
         self._revisions = brief.revisions if self._workbench else 0
         self._brief, self._strategy, self._check = replace(brief, revisions=self._revisions), strategy, check
+        self._parent_source = parent_source  # whose lines the diagnosis counts
         self._start = self._parent = excerpt(brief, parent_source)
         self._at_start = self._workbench.measure_start() if self._workbench else None
         self._donor = donor_source and excerpt(brief, donor_source).text
@@ -126,7 +127,7 @@ class WriteTask:
             strategy=self._strategy,
             module=self._module,
             parent=self._parent.text,
-            parent_source=self._parent.restore(self._parent.text),
+            parent_source=self._parent_source,
             last_correct=passed[-1].module if passed else self._parent.text,
             original=excerpt(self._brief, self._brief.workload.source).text,
             donor=self._donor,

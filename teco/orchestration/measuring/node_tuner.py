@@ -17,9 +17,7 @@ from teco.tools.knobs import find_knobs
 from teco.tools.tuner import tune
 from teco.tools.tuner.search import Tuning, machine_code
 
-# A trial on the virtual GPU is all compile time, and its result only a shortlist.
-_DEFAULT_TRIALS = {"measured": 20, "estimated": 8}
-_NEIGHBOURS = {"measured": 6, "estimated": 3}  # of a model's own numbers, which are tried on each of its versions
+_NEIGHBOURS = {"measured": 6, "estimated": 3}  # of a model's own numbers, or of the best of earlier trials
 _MOST_CARRIED = 2  # of the previous version's configs
 
 
@@ -42,12 +40,11 @@ class NodeTuner:
 
     @property
     def trials(self) -> int:
-        own, of_run = self.node.step.trials, self.context.settings.trials
-        given = of_run if own is None else own
-        return 0 if not self.node.iteration else _DEFAULT_TRIALS[self.evaluator.timing] if given is None else given
+        return self.context.trials_of(self.node)
 
     def tune(self, source: str, trials: int, first: Sequence[Config], on_trial: Callable[[Tried], None]) -> Tuning:
         context, node = self.context, self.node
+        earlier = [trial.config for each in context.tuned_before(node) for trial in each.trials]
         return tune(
             source,
             self.evaluator,
@@ -55,8 +52,9 @@ class NodeTuner:
             trials=trials,
             seed=context.settings.seed + zlib.crc32(node.proposed.name.encode()),
             families=None if node.step.knobs is None else frozenset(node.step.knobs),
+            earlier=earlier,
             first=first,
-            neighbours=_NEIGHBOURS[self.evaluator.timing] if node.proposed.origin == "model" else 0,
+            neighbours=_NEIGHBOURS[self.evaluator.timing] if node.proposed.origin == "model" or earlier else 0,
             hints=context.started.hints,
             cases=node.proposed.expects or None,
             should_stop=lambda: self.budget.stop_reason() is not None,
@@ -83,7 +81,8 @@ class NodeTuner:
     def repeats(self, other: Node) -> bool:
         """Whether `other` tunes the same program, but for its numbers, on all of this node's knobs and cases."""
         step, aims = self.node.step, other.proposed.expects
-        if step.trials is not None or not (other.passed and dataclasses.replace(self, node=other).trials):
+        is_asked_for = step.trials is not None or self.context.tuned_before(self.node)
+        if is_asked_for or not (other.passed and self.context.trials_of(other)):
             return False
         covers_knobs = other.step.knobs is None or (step.knobs is not None and {*step.knobs} <= {*other.step.knobs})
         covers_cases = not aims or {*(self.node.proposed.expects or range(len(self.context.baseline)))} <= {*aims}

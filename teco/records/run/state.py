@@ -1,5 +1,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Literal
 
 from teco.records.profile import CaseProfile
@@ -11,6 +12,8 @@ from teco.records.timing import Duration, geometric_mean
 from teco.records.verdict import Fault, Verdict
 
 Status = Literal["writing", "tuning", "failed", "pruned", "open"]
+# A trial on the virtual GPU is all compile time, and its result only a shortlist.
+_DEFAULT_TRIALS = {"measured": 20, "estimated": 8}
 
 
 @dataclass
@@ -198,6 +201,17 @@ class RunState:
     def score(self, nodes: Iterable[Node]) -> float:
         """The speedup of a dispatcher over the nodes' leaders and the original."""
         return geometric_mean([max(speedup or 1.0, 1.0) for speedup in self.speedups(nodes)], self.weights)
+
+    def trials_of(self, node: Node) -> int:
+        """How many it is given. A stored winner gets none."""
+        given = self.settings.trials if node.step.trials is None else node.step.trials
+        return 0 if not node.iteration else _DEFAULT_TRIALS[self.started.timing] if given is None else given
+
+    def tuned_before(self, node: Node) -> list[Node]:
+        """The nodes whose tuning it goes on with, in order. A step does so if it has its parent's code."""
+        earlier = takewhile(lambda each: each is not node, self.nodes.values())
+        same = [each for each in earlier if each.passed and each.written and each.written.source == node.step.source]
+        return same if any(each.id == node.step.parent for each in same) else []
 
     def parent_speedups(self, node: Node | None) -> list[float | None]:
         parent = node and node.step.parent

@@ -51,6 +51,9 @@ class Proposer:
         open_rows = np.array([item.tobytes() not in self._tried for item in values], dtype=bool)
         # Among equals, the config that changes least.
         changes = (rows != np.array(self.space.origin)).sum(axis=1)
+        # Stages make the least difference, and too many fail alike, so a batch first varies the other knobs.
+        shapes = rows[:, [knob.kind != "num_stages" for knob in self.space.knobs.knobs]]
+        unlike = np.ones(len(rows), dtype=bool)
         picks: list[Row] = []
         while len(picks) < count and open_rows.any():
             guided = (done + len(picks) + 1) % _UNGUIDED_EVERY != 0
@@ -58,10 +61,12 @@ class Proposer:
                 self.weights[case] * masks[case] * model.expected_gain() for case, model in models[guided].items()
             )
             among = open_rows if guided and not near else self._closest(values, leaders, open_rows)
+            among = among & unlike if (among & unlike).any() else among
             index = int(np.argmax(np.where(among, gain * (1 - 1e-6 * changes), -1)))
             picks.append(tuple(int(value) for value in rows[index]))
             self._tried.add(values[index].tobytes())
             open_rows &= (values != values[index]).any(axis=1)
+            unlike &= (shapes != shapes[index]).any(axis=1)
             for by_case in models.values():
                 for model in by_case.values():
                     model.assume_tried(index)

@@ -52,6 +52,7 @@ def tune(
     trials: int,
     seed: int,
     families: frozenset[str] | None = None,
+    earlier: Sequence[Config] = (),
     first: Sequence[Config] = (),
     neighbours: int = 0,
     hints: Sequence[Config] = (),
@@ -62,12 +63,14 @@ def tune(
     """Tries at most `trials` configs for the sake of `cases`.
 
     It begins with `first`, then that many `neighbours` of the best so far, then `hints`, and then its own choices.
+    It goes on from the `earlier` trials of the same source, whose times `judge` remembers.
     """
     start = judge.profile([source])[0]
     if not any(profile.time for profile in start) or judge.verify(source, "quick").status != "pass":
         return Tuning(start)
     knobs = find_knobs(source, start, judge.workload.target.name, judge.workload.edit)
     search = ConfigSearch(knobs, start, judge, gpu, seed=seed, families=families, cases=cases)
+    search.recall(earlier)
     return search.run(trials, hints, should_stop, on_trial, first=first, neighbours=neighbours)
 
 
@@ -97,7 +100,13 @@ class ConfigSearch:
         self.passed = {self.given.source}
         self.binaries = {machine_code(start): self.space.origin}
         self.strikes: Counter[tuple[int, int]] = Counter()
+        self.partings: Counter[tuple[int, int]] = Counter()  # by the two knobs that were always equal when it worked
         self.faults: list[Fault] = []
+
+    def recall(self, earlier: Sequence[Config]) -> None:
+        if rows := self._claimed(earlier):
+            self._time(rows)
+            self._verify_leaders()
 
     def run(
         self,
@@ -139,14 +148,18 @@ class ConfigSearch:
                 neighbours -= near
             if not rows:
                 break
-            configs = [self.space.config(row) for row in rows]
-            sources = [self.knobs.apply(config) for config in configs]
-            timed = self._profile(rows, sources)
-            for row, config, source, profiles in zip(rows, configs, sources, timed, strict=True):
-                trials.append(Trial(config, profiles))
+            for variant in self._time(rows):
+                trials.append(Trial(variant.config, variant.profiles))
                 on_trial(trials[-1])
-                self._record(row, TunedSource(source, config, profiles))
             self._verify_leaders()
+
+    def _time(self, rows: list[Row]) -> list[TunedSource]:
+        configs = [self.space.config(row) for row in rows]
+        sources = [self.knobs.apply(config) for config in configs]
+        variants = list(map(TunedSource, sources, configs, self._profile(rows, sources)))
+        for row, variant in zip(rows, variants, strict=True):
+            self._record(row, variant)
+        return variants
 
     def _claimed(self, configs: Sequence[Config]) -> list[Row]:
         rows = [self.space.row(config) for config in map(self.knobs.resolve, configs) if config]
@@ -194,6 +207,10 @@ class ConfigSearch:
                     self.space.bound(column, value)
         if not any(self._same_tiles(row, other) for other in worked):
             self.space.forbid_tiles(row)
+        for pair in self.space.parted_tiles(row, worked):
+            self.partings[pair] += 1
+            if self.partings[pair] == _MOST_ERRORS:
+                self.space.tie(*pair)
 
     def _verify_leaders(self) -> None:
         """At once, because a config that skips work looks fast and would draw the search after it."""

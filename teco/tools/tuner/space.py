@@ -57,6 +57,7 @@ class ConfigSpace:
         self._listed_estimates: dict[int, ConfigEstimates] = {}
         self._wrong_tiles: list[Row] = []
         self._too_large: list[tuple[int, Row]] = []
+        self._tied: list[tuple[int, int]] = []
 
     def config(self, row: Row) -> Config:
         return {knob.name: value for knob, value in zip(self.knobs.knobs, row, strict=True) if value != AS_GIVEN}
@@ -93,6 +94,8 @@ class ConfigSpace:
             mask &= np.isin(rows[:, column], choices)
         for wrong in self._wrong_tiles:
             mask &= (rows[:, self.tiles] != np.array(wrong)[self.tiles]).any(axis=1)
+        for one, other in self._tied:
+            mask &= rows[:, one] == rows[:, other]
         if self.entangled:
             changed = [(rows[:, self.tiles] != np.array(row)[self.tiles]).sum(axis=1) for row in self.sound]
             mask &= np.min(changed, axis=0) <= 1
@@ -159,6 +162,14 @@ class ConfigSpace:
 
     def forbid_tiles(self, row: Row) -> None:
         self._wrong_tiles.append(row)
+
+    def parted_tiles(self, row: Row, worked: Sequence[Row]) -> list[tuple[int, int]]:
+        """The pairs of tile sizes that differ in this row alone."""
+        pairs = [(a, b) for a, b in itertools.combinations(self.tiles, 2) if row[a] != row[b]]
+        return [(a, b) for a, b in pairs if all(each[a] == each[b] != AS_GIVEN for each in worked)]
+
+    def tie(self, one: int, other: int) -> None:
+        self._tied.append((one, other))
 
     def note_too_large(self, row: Row, case: int) -> None:
         self._too_large.append((case, row))

@@ -207,3 +207,27 @@ def test_one_trial_in_four_is_a_plain_neighbour_of_the_leader():
     given = {"BM": 32, "BN": 32, "BK": 32, "num_warps": 4, "num_stages": 3}
     octaves = [sum(abs(math.log2(trial.config[name] / given[name])) for name in given) for trial in trials]
     assert octaves[0] > 1 and max(octaves[3::4]) <= 1
+
+
+def test_a_search_goes_on_from_its_earlier_trials_without_repeating_them():
+    judge = FakeJudge(MATMUL, [(4096,)], bowl(BM=16, BN=64, BK=16, num_warps=4))
+    before = run(MATMUL, judge, trials=6)
+    earlier = [trial.config for trial in before.trials]
+    after = run(MATMUL, judge, trials=12, earlier=earlier, neighbours=6)
+    assert len(after.trials) == 12 and not any(trial.config in earlier for trial in after.trials)
+    assert after.leaders[0].profiles[0].time.ms < before.leaders[0].profiles[0].time.ms
+    assert run(MATMUL, judge, trials=0, earlier=earlier).leaders == before.leaders
+
+
+def test_a_batch_does_not_spend_trials_on_one_tile_at_several_depths():
+    trials = run(MATMUL, FakeJudge(MATMUL, [(4096,)]), trials=3).trials
+    assert len({str(trial.config | {"num_stages": 0}) for trial in trials}) == 3
+
+
+def test_tile_sizes_that_compile_only_when_equal_are_changed_together():
+    def time(values, sizes):
+        return bowl(BM=128, BN=128)(values, sizes) if values["BM"] == values["BN"] else "compile_error"
+
+    tuning = run(MATMUL, FakeJudge(MATMUL, [(4096,)], time), trials=15)
+    assert sum(trial.config["BM"] != trial.config["BN"] for trial in tuning.trials) <= 4
+    assert tuning.leaders[0].config.items() >= {"BM": 128, "BN": 128}.items()
