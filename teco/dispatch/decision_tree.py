@@ -59,10 +59,10 @@ def fit_tree(
     regret = np.where(np.isinf(times), _FORBIDDEN, weighted)
     penalty = max(noise * _LEAF_PENALTY, 1e-6)
     always = [] if fallback is None else [fallback]
-    speed = (np.minimum(excess, 10) * weights[:, None]).sum(axis=0)
+    lost = np.minimum(excess, 10) * weights[:, None]  # also within the margin, which breaks ties
     best = _Fit(fallback or 0, math.inf)
-    for chosen in _shortlist(regret, always, max_options, speed):
-        options = always + sorted(chosen, key=speed.__getitem__)
+    for chosen in _shortlist(regret, always, max_options, lost):
+        options = always + sorted(chosen, key=lambda option: lost[:, option].sum())
         lower_bound = regret[:, options].min(axis=1).sum() + penalty * (len(chosen) + max(len(chosen), 1))
         if lower_bound < best.loss - _TIE:
             fit = _TreeBuilder(regret[:, options], options, features, penalty).fit(np.arange(len(times)))
@@ -83,12 +83,13 @@ def round_between(low: int, high: int) -> int:
     return low
 
 
-def _shortlist(regret: Floats, always: list[int], limit: int, speed: Floats) -> Iterator[tuple[int, ...]]:
+def _shortlist(regret: Floats, always: list[int], limit: int, lost: Floats) -> Iterator[tuple[int, ...]]:
     """A beam search over sets of options, smallest first, scored as if each problem got its best member."""
     others = [option for option in range(regret.shape[1]) if option not in always]
 
     def score(chosen: tuple[int, ...]) -> tuple[float, float]:
-        return regret[:, [*always, *chosen]].min(axis=1).sum(), speed[list(chosen)].sum()
+        options = [*always, *chosen]
+        return regret[:, options].min(axis=1).sum(), lost[:, options].min(axis=1).sum()
 
     beam: list[tuple[int, ...]] = [()]
     if always:

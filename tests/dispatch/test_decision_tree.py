@@ -55,3 +55,9 @@ def test_it_uses_no_more_options_than_allowed():
 )
 def test_a_threshold_is_round_and_keeps_both_sides(low, high, expected):
     assert round_between(low, high) == expected
+
+
+def test_of_two_options_within_the_margin_the_one_that_is_faster_on_its_own_problems_wins():
+    original, general, for_small, for_large = [1, 1], [0.77, 0.6], [0.7, 1], [1, 0.3]
+    times = np.transpose([original, general, for_small, for_large])
+    assert leaves(fit(times, [1, 2], margin=1.22, fallback=0)) == [2, 3]

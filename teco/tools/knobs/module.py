@@ -139,7 +139,7 @@ class KernelModule:
         return found
 
     def divisors(self, scope: ast.AST, root: ast.AST) -> set[str]:
-        """The variables that make the expression smaller as they grow."""
+        """The variables that make the expression smaller as they grow. What a divisor is divided by is not followed."""
         found: set[str] = set()
         pending, seen = [(root, False)], set()
         while pending:
@@ -148,7 +148,7 @@ class KernelModule:
                 continue
             seen.add(item)
             if parts := syntax.division(node):
-                pending += [(parts[0], below), (parts[1], not below)]
+                pending += [(parts[0], True)] if below else [(parts[0], False), (parts[1], True)]
                 continue
             pending += [(child, below) for child in ast.iter_child_nodes(node)]
             if name := syntax.mentioned(node):

@@ -8,7 +8,7 @@ import pytest
 from teco.agents.optimizer.agent import OptimizerAgent
 from teco.records.errors import InputError
 from teco.records.kernel import Location
-from teco.records.profile import Launch
+from teco.records.profile import Finding, Launch
 from teco.records.run.measurement import CaseMeasurement, Measurement
 from teco.records.work import KernelWork, Resources
 from tests import scripted_server as reply
@@ -141,3 +141,14 @@ def test_each_step_that_is_not_taken_has_a_reason():
     reasons = {each.strategy.name: each.reason for each in passed_over}
     expected = {"a": "tried already", "empty": "no idea", "b": "listed it after", "d": "confident", "e": "no branch"}
     assert {name: text for name, text in expected.items() if text in reasons[name]} == expected
+
+
+def test_the_diagnosis_quotes_the_line_that_it_counts_in_a_file_that_starts_blank():
+    class Diagnosing(Bench):
+        def measure_start(self):
+            line = source.split("\n").index("def double(x):") + 1
+            return replace(super().measure_start(), findings=(Finding("slow", f"at line {line}", (), 0.5),))
+
+    source = f"\n\n{SOURCE}"
+    _, rig = write(version("9x"), bench=Diagnosing(), source=source)
+    assert "is `def double(x):`" in rig.requests[0].text

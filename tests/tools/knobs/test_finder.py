@@ -183,6 +183,21 @@ def run(x, rows, n):
     assert [knob.name for knob in find_knobs(source).knobs] == ["num_warps"]
 
 
+def test_a_group_size_is_no_knob_because_the_rows_of_a_program_depend_on_it():
+    source = """
+@triton.jit
+def scale(x, ROWS: tl.constexpr, GROUP: tl.constexpr):
+    tl.store(x + (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * GROUP + tl.arange(0, GROUP)[None, :], 0.0)
+
+def run(x, rows, n):
+    group = 8
+    groups = n // group
+    ROWS = max(1, 1024 // (groups * group))
+    scale[(triton.cdiv(rows, ROWS),)](x, ROWS, group)
+"""
+    assert "GROUP" not in [knob.name for knob in find_knobs(source).knobs]
+
+
 def test_a_method_that_is_the_target_keeps_its_default():
     source = f"{SCALE_KERNEL}class Layer:\n    def forward(self, x, n, BLOCK=128):\n    {LAUNCH}"
     knobs = find_knobs(source, None, "Layer.forward")
