@@ -36,7 +36,8 @@ def transplanted(text: str, before: str, after: str, root: str, replaceable: str
                 case _:
                     raise InputError(f"this file does not define {min(statement.binds)} once, and as it was searched")
     result = "".join(itertools.chain.from_iterable(zip(["", *lines], added, strict=True)))
-    imports = [item for item in new.imports if item.binds in used and item.binds not in file.names]
+    moved_up = opening_imports(after) - opening_imports(before) - opening_imports(text)
+    imports = [i for i in new.imports if i.binds in used and (i.binds not in file.names or i.code() in moved_up)]
     result = with_imports(result, [item.code() for item in imports])
     if missing := used & new.names - Definitions(result, "the file").names:
         raise InputError(f"{min(missing)} is defined in another file")
@@ -58,6 +59,12 @@ def without(text: str, statements: Iterable[Statement]) -> str:
         start = statement.first - 1 - statement.lead.count("\n")
         lines[start : statement.last] = [""] * (statement.last - start)
     return "".join(lines)
+
+
+def opening_imports(text: str) -> set[str]:
+    """Those above the first definition. Some files import torch only further down, for their tests."""
+    opening = itertools.takewhile(lambda statement: not statement.is_definition, read_statements(text))
+    return {item.code() for statement in opening for item in statement.imports}
 
 
 def with_imports(text: str, imports: Collection[str], before_line: int | None = None) -> str:

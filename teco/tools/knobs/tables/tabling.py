@@ -16,7 +16,7 @@ from teco.source.definitions import Definitions
 from teco.source.parsing import parse, with_newlines
 from teco.source.renaming import Namespace
 from teco.source.splicing import Edit, span_of, spliced, split_lines
-from teco.source.transplanting import with_imports, without_unused
+from teco.source.transplanting import opening_imports, with_imports, without_unused
 from teco.tools.knobs.autotune import Autotuner
 from teco.tools.knobs.edits import SourceEditor
 from teco.tools.knobs.finder import find_knobs
@@ -141,7 +141,7 @@ def _above_first_user(source: str, name: str, code: str) -> str:
 
 
 def _with_shared_names(source: str, shared: SharedNames) -> str:
-    present = {item.code() for item in Definitions(source, "the table's source").imports}
+    present = opening_imports(source)
     source = with_imports(source, [code for code in SHARED_IMPORTS if code not in present])
     statements, lines = Definitions(source, "the table's source").statements, split_lines(source)
     first = next((each.first for each in statements if each.is_definition), len(lines))

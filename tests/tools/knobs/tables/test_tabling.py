@@ -9,6 +9,7 @@ from teco.dispatch.codegen.branches import TunedGpu
 from teco.dispatch.conditions import Within
 from teco.dispatch.plan import CallStructure, DispatchPlan, Leaf, Split, Variant, Widening
 from teco.records.errors import InputError
+from teco.source.transplanting import transplanted
 from teco.tools.knobs import find_knobs
 from teco.tools.knobs.tables.tabling import tabled, without_earlier_change
 from tests.dispatch.builders import call, tensor, workload
@@ -78,6 +79,12 @@ def test_only_the_calls_of_a_row_get_its_numbers_and_the_table_comes_out_again(c
     assert child.run(edited, BLOCKS) == [32, 128]
     assert edited.count("@triton.jit") == edited.count("mark[") == 1
     assert plain(without_earlier_change(edited, workload([]).target)) == plain(source)
+
+
+def test_a_file_that_imports_torch_only_for_its_tests_gets_the_import_above_the_table(child):
+    source = KERNEL.replace("import torch\n", "") + FORMS["a literal"] + "\n\nimport torch\n"
+    edited = with_table(source, 128)
+    assert child.run(edited, BLOCKS) == child.run(transplanted(source, source, edited, "f"), BLOCKS) == [32, 128]
 
 
 def test_another_gpu_adds_a_branch_and_the_same_gpu_replaces_its_own(child):
