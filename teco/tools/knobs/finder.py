@@ -120,6 +120,7 @@ class _SiteReader:
         """Whether the value counts programs, as it does where they share a loop."""
         grids = self.module.sources_of(self.site.host, [self.site.grid])
         axes = [axis for grid in grids for each in find_all(grid, ast.Tuple) for axis in each.elts]
+        axes += [axis.right for axis in axes if isinstance(axis, ast.BinOp) and isinstance(axis.op, ast.Mult)]
         return any(last_word(axis) in origin.aliases for axis in axes)
 
     def _origin(self, parameter: str) -> ValueOrigin | None:

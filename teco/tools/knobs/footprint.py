@@ -84,16 +84,30 @@ def footprint(
     kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef], descriptors: Mapping[str, Shape]
 ) -> Footprint:
     """`descriptors` holds the blocks of the parameters that are tensor descriptors."""
-    result = Footprint()
+    reader = _reader(kernel, kernels, descriptors)
+    try:
+        reader.run(kernel.body)
+    except RecursionError:  # generated code can nest too deep to follow
+        return Footprint()
+    return reader.found
+
+
+def shapes_before(
+    kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef], statement: ast.stmt
+) -> dict[str, Shape]:
+    """Of the variables, just before a statement of the kernel's own body."""
+    (reader := _reader(kernel, kernels, {})).run(kernel.body[: kernel.body.index(statement)])
+    return {name: value.shape for name, value in reader.variables.items()}
+
+
+def _reader(
+    kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef], descriptors: Mapping[str, Shape]
+) -> "_FootprintReader":
     variables = {
         name: _Value(ast.Name(name, ast.Load()), base=name, block=descriptors.get(name, ()))
         for name in parameters(kernel)
     }
-    try:
-        _FootprintReader(result, kernels, variables, (), 0).run(kernel.body)
-    except RecursionError:  # generated code can nest too deep to follow
-        return Footprint()
-    return result
+    return _FootprintReader(Footprint(), kernels, variables, (), 0)
 
 
 @dataclass

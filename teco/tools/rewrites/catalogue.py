@@ -16,6 +16,7 @@ from teco.tools.rewrites.memory import pipeline_loops, relax_atomics
 from teco.tools.rewrites.operators import fuse_operators
 from teco.tools.rewrites.passes import keep_row, sum_online
 from teco.tools.rewrites.rows import stack_rows
+from teco.tools.rewrites.scans import split_scans
 from teco.tools.rewrites.split import split_loops
 
 
@@ -34,6 +35,9 @@ REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
         "loop bounds", "skip_work", 0.9, "end a loop where a causal mask or a length hides the rest"
     ): bound_loops,
     _strategy("split loops", "split_reduction", 0.8, "share a long loop among several programs"): split_loops,
+    _strategy(
+        "split scan", "split_reduction", 0.8, "cut a loop that carries a state into segments that run in parallel"
+    ): split_scans,
     _strategy("fused operators", "fusion", 0.8, "do elementwise torch operators in the kernel"): fuse_operators,
     _strategy("no copies", "remove_host_work", 0.75, "drop the copies that the kernel does not need"): drop_copies,
     _strategy("several rows", "rows_per_program", 0.75, "give each program a block of short rows"): stack_rows,

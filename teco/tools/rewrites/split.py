@@ -1,29 +1,21 @@
 """Shares the trips of a kernel's loops among several programs, for launches that leave most SMs idle.
 
-Each loop that accumulates ends a stage: the programs store their parts, and the next launch of the same kernel
-combines them. There are no atomics, so repeated calls give equal bits.
+Each loop that accumulates ends a stage.
 """
 
 import ast
-import contextlib
-import copy
-import math
 from dataclasses import dataclass
 
-from teco.records.profile import Launch
 from teco.tools.knobs.module import decorator
 from teco.tools.knobs.syntax import (
     argument,
     calls,
     constant,
     find_all,
-    is_variable,
     last_word,
-    mentioned,
     names,
     stored,
 )
-from teco.tools.rewrites.analysis.grids import LaunchGrid, grid_of, set_axis
 from teco.tools.rewrites.analysis.loops import (
     Accumulator,
     CountedLoop,
@@ -32,12 +24,17 @@ from teco.tools.rewrites.analysis.loops import (
     counted_loop,
     readers_after,
 )
-from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, number, require
-
-_ENOUGH_PROGRAMS = 512  # a few for each SM
-_LONG_PROGRAM_BYTES = 2**17  # a shorter one ends in about the time that another launch takes
-_MOST_SPLITS = 128
-_DTYPES = ("float32", "float64", "int32", "int64")
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, number, require
+from teco.tools.rewrites.stages import (
+    PART_DTYPES,
+    PartBuffer,
+    is_pointer,
+    launch_in_stages,
+    require_own_elements,
+    sole_grid,
+    split_where_starved,
+    tensors_of,
+)
 
 
 @dataclass(frozen=True)
@@ -61,41 +58,25 @@ class _SharedLoop:
 
 
 def split_loops(draft: RewriteDraft) -> None:
-    for kernel, launches in draft.kernels.items():
-        starved = [launch for launch in launches if _is_starved(launch)]
-        if starved or not launches:
-            fewest = min((math.prod(launch.grid) for launch in starved), default=16)
-            with contextlib.suppress(DeclinedError):
-                _split(draft, kernel, min(1 << (_ENOUGH_PROGRAMS // fewest).bit_length() - 1, _MOST_SPLITS))
-
-
-def _is_starved(launch: Launch) -> bool:
-    programs = math.prod(launch.grid)
-    return 0 < programs <= _ENOUGH_PROGRAMS // 2 and launch.work.bytes_moved >= programs * _LONG_PROGRAM_BYTES
+    split_where_starved(draft, _split)
 
 
 def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     outermost = [statement for statement in kernel.body if isinstance(statement, ast.For)]
     nested = [inner for loop in outermost for inner in find_all(loop, ast.For)]
-    require(outermost and len(nested) == len(find_all(kernel, ast.For)) and not find_all(kernel, ast.While))
-    require(not calls(kernel, *ATOMICS, "debug_barrier", "dot"))
-    require(not any(calls(helper, "load", "store", "program_id", *ATOMICS) for helper in draft.helpers(kernel)))
+    require(outermost and len(nested) == len(find_all(kernel, ast.For)) and not calls(kernel, "dot"))
     loops = [_shared_loop(draft, kernel, counted_loop(node)) for node in outermost]
     _require_no_race(draft, kernel, loops)
     parts = [part for loop in loops for part in loop.parts]
-    new_names = ["SPLITS", "STAGE", "split", "first_part", *(part.buffer for part in parts)]
-    require(len(set(new_names)) == len(new_names) and draft.can_extend(kernel, *new_names))
-    sites = draft.sites(kernel)
-    grid = grid_of(draft.module, sites[0])
-    if not grid or len(sites) > 1:
-        raise DeclinedError
+    require(not (parts and decorator(kernel, "autotune")))
+    grid = sole_grid(draft, kernel, ["SPLITS", "STAGE", "split", "first_part", *(part.buffer for part in parts)])
     axis = len(grid.axes)
     used = [constant(argument(call, 0, "axis")) for call in calls(kernel, "program_id", "num_programs")]
     while axis and constant(grid.axes[axis - 1]) == 1 and axis - 1 not in used:
         axis -= 1
     require(axis < 3 and all(each is not None and each < axis for each in used))
-    require(names(grid.site.host).isdisjoint([*new_names, "stage"]) and not grid.site.compiled_launch)
-    _edit_launch(draft, grid, axis, loops, splits)
+    buffers = [PartBuffer(p.buffer, f"torch.{p.total.dtype}", (p.width,) if p.width else ()) for p in parts]
+    launch_in_stages(draft, grid, axis, splits, buffers, stages=sum(bool(shared.parts) for shared in loops) + 1)
     _edit_kernel(draft, kernel, axis, loops)
 
 
@@ -113,17 +94,12 @@ def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop
         require(len(updates) == stored(loop.node).count(name) == 1 and isinstance(updates[0].op, ast.Add | ast.Sub))
         require(changing.isdisjoint(names(updates[0].value)) and not calls(updates[0], "load"))
         advances += updates
-    moving = {loop.counter, *(last_word(advance.target) for advance in advances)}
-    for store in calls(loop.node, "store"):
-        # Each trip needs elements of its own, which indices that it loads cannot promise.
-        sources = draft.module.sources_of(kernel, [address(store)])
-        require(moving & draft.variables_behind(kernel, address(store)))
-        require(set(calls(loop.node, "load")).isdisjoint(node for source in sources for node in ast.walk(source)))
+    require_own_elements(draft, kernel, loop.node, [loop.counter, *(last_word(each.target) for each in advances)])
     return _SharedLoop(loop, tuple(parts), tuple(advances))
 
 
 def _part(draft: RewriteDraft, total: Accumulator, later: list[ast.Name]) -> _Part:
-    require(total.dtype in _DTYPES and (total.kind != "sum" or number(total.fill) == 0))
+    require(total.dtype in PART_DTYPES and (total.kind != "sum" or number(total.fill) == 0))
     shape, reduction = list(total.shape), draft.module.parents[later[0]]
     if len(later) == 1 and isinstance(reduction, ast.Call) and ast.unparse(reduction.func) == f"tl.{total.kind}":
         given = argument(reduction, 1, "axis")
@@ -140,7 +116,7 @@ def _part(draft: RewriteDraft, total: Accumulator, later: list[ast.Name]) -> _Pa
 def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loops: list[_SharedLoop]) -> None:
     """Programs of one launch may not meet in a tensor that is written, unless a trip updates its own elements."""
     accesses = calls(kernel, "load", "store")
-    bases = {each: draft.variables_behind(kernel, address(each)) & draft.pointers(kernel) for each in accesses}
+    bases = {each: tensors_of(draft, kernel, address(each)) for each in accesses}
     place = {
         each: (sum(bool(before.parts) for before in loops[:index]), index)
         for index, shared in enumerate(loops)
@@ -192,8 +168,7 @@ def _share_trips(draft: RewriteDraft, kernel: ast.FunctionDef, shared: _SharedLo
     for advance in shared.advances:
         sign = "+" if isinstance(advance.op, ast.Add) else "-"
         times = f" * {draft.operand(advance.value)}" if constant(advance.value) != 1 else ""
-        # A pointer could move further in all than 32 bits hold.
-        is_wide = times and draft.variables_behind(kernel, advance.target) & draft.pointers(kernel)
+        is_wide = times and is_pointer(draft, kernel, last_word(advance.target))
         first, every = ("split.to(tl.int64)", "tl.cast(SPLITS, tl.int64)") if is_wide else ("split", "SPLITS")
         draft.insert_before(loop.node, f"{editor.text(advance.target)} {sign}= {first}{times}")
         editor.replace(advance.value, every + times)
@@ -214,62 +189,3 @@ def _exchange(draft: RewriteDraft, part: _Part) -> tuple[str, str]:
     if part.reduction:
         return f"tl.store({mine}, {ast.unparse(part.reduction)})", f"{name} = tl.load({theirs})"
     return f"tl.store({mine}, {name})", f"{name} = tl.{part.total.kind}(tl.load({theirs}), axis=0)"
-
-
-def _edit_launch(draft: RewriteDraft, grid: LaunchGrid, axis: int, loops: list[_SharedLoop], splits: int) -> None:
-    site, statement = grid.site, draft.module.statement(grid.site.call)
-    require(isinstance(statement, ast.Expr) and draft.editor.owns_its_lines(statement))
-    parts = [part for shared in loops for part in shared.parts]
-    setup, keywords = [f"SPLITS = {splits}"], {part.buffer: part.buffer for part in parts} | {"SPLITS": "SPLITS"}
-    allocations = []
-    if parts:
-        require("torch" in draft.module.global_names and not decorator(site.kernel, "autotune"))
-        given = [value for name, value in site.arguments.items() if name in draft.pointers(site.kernel)]
-        require(tensors := [value.id for value in given if isinstance(value, ast.Name)])
-        host = _HostSizes(grid)
-        programs = [host.text(count, is_kernels=False) for count in grid.axes[:axis]]
-        sizes = [
-            [*programs, "SPLITS", *([host.text(part.width, is_kernels=True)] if part.width else [])] for part in parts
-        ]
-        for name in host.literals:  # so that the tuner changes a buffer's size with the block
-            setup.insert(0, f"{name} = {draft.editor.text(site.arguments[name])}")
-            draft.editor.replace(site.arguments[name], name)
-        for part, size in zip(parts, sizes, strict=True):
-            placed = f"dtype=torch.{part.total.dtype}, device={tensors[0]}.device"
-            allocations.append(f"{part.buffer} = torch.empty({', '.join(size)}, {placed})")
-        keywords["STAGE"] = "stage"
-    set_axis(draft, grid, axis, "SPLITS", *setup)
-    if parts:
-        draft.insert_before(statement, *allocations)
-        draft.nest(statement, f"for stage in range({sum(bool(shared.parts) for shared in loops) + 1}):")
-    draft.editor.add_keywords(site.call, keywords)
-
-
-class _HostSizes(ast.NodeTransformer):
-    """Spells a size of the kernel, or of a grid function, in the host's variables."""
-
-    def __init__(self, grid: LaunchGrid) -> None:
-        self.grid, self.is_kernels = grid, False
-        self.literals: dict[str, None] = {}  # the arguments that need a variable first
-
-    def text(self, size: ast.expr, is_kernels: bool) -> str:
-        self.is_kernels = is_kernels
-        require(not (is_kernels and find_all(size, ast.Call)))
-        result = self.visit(copy.deepcopy(size))
-        require(self.grid.meta not in names(result))
-        return ast.unparse(result)
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        return self._argument(mentioned(node)) if is_variable(node.value, self.grid.meta) else node
-
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        return self._argument(node.id) if self.is_kernels else node
-
-    def _argument(self, parameter: str) -> ast.expr:
-        site = self.grid.site
-        require(parameter in site.arguments)
-        if isinstance(value := site.arguments[parameter], ast.Name):
-            return value
-        require(parameter not in [name.id for name in find_all(site.host, ast.Name)])
-        self.literals[parameter] = None
-        return ast.Name(parameter)

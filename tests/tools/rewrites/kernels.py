@@ -216,3 +216,62 @@ cases = [dict(rows=64, n=24)]
 def inputs(rows, n):
     return (torch.rand(n, rows).t(),)
 """
+
+GATED_STATE = """\
+@triton.jit
+def kernel(x, gate, first, out, last, steps, width, BLOCK: tl.constexpr):
+    batch, lanes = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    state = tl.load(first + batch * width + lanes, mask=lanes < width, other=0.0)
+    at = batch * steps * width + lanes
+    out += at
+    for step in range(steps):
+        keep = tl.sigmoid(tl.load(gate + batch * steps + step))
+        state = keep * state + tl.load(x + at, mask=lanes < width, other=0.0)
+        tl.store(out, tl.abs(state), mask=lanes < width)
+        at += width
+        out += width
+    tl.store(last + batch * width + lanes, state, mask=lanes < width)
+
+
+def target(x, gate, first):
+    x, gate, first = x.contiguous(), gate.contiguous(), first.contiguous()
+    batches, steps, width = x.shape
+    out, last = torch.empty_like(x), torch.empty_like(first)
+    kernel[(triton.cdiv(width, 32), batches)](x, gate, first, out, last, steps, width, BLOCK=32)
+    return out, last
+
+
+cases = [dict(batches=2, steps=8192, width=64)]
+
+
+def inputs(batches, steps, width):
+    return torch.randn(batches, steps, width), torch.randn(batches, steps) + 4, torch.randn(batches, width)
+"""
+
+PRODUCTS_SO_FAR = """\
+@triton.jit
+def kernel(x, out, n, BLOCK: tl.constexpr, D: tl.constexpr):
+    start = (tl.cdiv(n, BLOCK) - 1) * BLOCK
+    rows = tl.make_block_ptr(x, (n, D), (D, 1), (start, 0), (BLOCK, D), (1, 0))
+    total = tl.zeros([D, D], tl.float32)
+    for block in range(tl.cdiv(n, BLOCK) - 1, -1, -1):
+        values = tl.load(rows, boundary_check=(0,), padding_option="zero")
+        total = tl.dot(tl.trans(values), values, total)
+        tl.store(out + block * D * D + tl.arange(0, D)[:, None] * D + tl.arange(0, D), total)
+        rows = tl.advance(rows, (-BLOCK, 0))
+
+
+def target(x):
+    x = x.contiguous()
+    n = len(x)
+    out = torch.empty(triton.cdiv(n, 16), 16, 16, device=x.device)
+    kernel[(1,)](x, out, n, BLOCK=16, D=16)
+    return out
+
+
+cases = [dict(n=32768)]
+
+
+def inputs(n):
+    return (torch.randn(n, 16, dtype=torch.float16),)
+"""

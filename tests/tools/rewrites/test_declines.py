@@ -1,10 +1,13 @@
 """Small changes to a kernel that would make a rewrite wrong. Only the source is read."""
 
+import re
+
 import pytest
 
 from teco.tools.knobs import find_knobs
 from teco.tools.rewrites import rewrites
 from tests.tools.rewrites.kernels import (
+    GATED_STATE,
     IMPORTS,
     LOG_SOFTMAX,
     PREFIX_SOFTMAX,
@@ -41,6 +44,19 @@ DECLINES = {
         (ROW_MEANS, "pointers += BN", "pointers += block"),
         (ROW_MEANS, "tl.sum(sums, axis=1)", "tl.max(sums, axis=1)"),
         (ROW_MEANS, "tl.float32", "tl.float16"),
+    ],
+    "split scan": [
+        (GATED_STATE, "keep * state +", "keep * state * state +"),
+        (GATED_STATE, "keep * state +", "keep * tl.abs(state) +"),
+        (GATED_STATE, "keep * state +", "state + keep * state +"),
+        (GATED_STATE, "state = keep * state +", "state += keep * state +"),
+        (GATED_STATE, "keep * state +", "keep - state +"),
+        (GATED_STATE, "batch * steps + step))", "batch * steps + step) + state)"),
+        (GATED_STATE, "        state = keep", "        if tl.sum(state) > 0:\n            state = keep"),
+        (GATED_STATE, "tl.store(last +", "tl.store(first +"),
+        (GATED_STATE, "        out += width\n", ""),
+        (GATED_STATE, "tl.store(out,", "tl.store(x + at + width,"),
+        (GATED_STATE, "other=0.0)\n    at", "other=0.0).to(tl.float16)\n    at"),
     ],
     "one pass": [
         (LOG_SOFTMAX, "    total = 0.0", "    total = 0.0\n    n -= 1"),
@@ -111,3 +127,12 @@ def test_a_comment_on_an_early_return_stays():
 def test_the_buffer_of_a_split_follows_the_tuned_numbers():
     tuned = find_knobs(rewritten(ROW_MEANS, "split loops")).apply({"BM": 16, "SPLITS": 2})
     assert "BM = 16\n    SPLITS = 2\n    sums_parts = torch.empty(triton.cdiv(m, BM), SPLITS, BM," in tuned
+
+
+@pytest.mark.parametrize(
+    ("source", "name"), [(ROW_MEANS, "split loops"), (GATED_STATE, "split scan")], ids=["", "scan"]
+)
+def test_the_tuner_sets_the_splits_and_pointers_skip_trips_in_64_bits(source, name):
+    result = rewritten(source, name)
+    assert "SPLITS" in [knob.name for knob in find_knobs(result).knobs]
+    assert re.search(r"(pointers|out) \+= (split|first_trip).to\(tl.int64\)", result)

@@ -103,6 +103,8 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("QUANTISE_GROUPS", ["several rows"]),
         ("LOG_SOFTMAX", ["split loops", "one pass", "online sum"]),
         ("ROW_MEANS", ["split loops"]),
+        ("GATED_STATE", ["split scan"]),
+        ("PRODUCTS_SO_FAR", ["split scan"]),
         ("PREFIX_SOFTMAX", ["loop bounds"]),
         ("RAGGED_SUMS", ["loop bounds"]),
         ("WRAPPED_NORMS", ["fused operators"]),

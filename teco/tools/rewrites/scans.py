@@ -1,0 +1,266 @@
+"""Cuts a loop that carries a state from trip to trip, such as a cumulative sum or a linear recurrence, into segments.
+
+Each update must have the form `state = decay * state + term`, so that a whole segment has that form too. The first
+launch finds each segment's decay and term. In the second, a program applies those of the segments before its own, and
+then runs the author's loop.
+"""
+
+import ast
+from dataclasses import dataclass
+
+from teco.tools.knobs.footprint import Shape, shapes_before
+from teco.tools.knobs.module import LaunchSite
+from teco.tools.knobs.syntax import (
+    argument,
+    assignments,
+    called,
+    calls,
+    constant,
+    find_all,
+    is_variable,
+    last_word,
+    names,
+    stored,
+)
+from teco.tools.rewrites.analysis.loops import carried
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, number, program_ids, require
+from teco.tools.rewrites.stages import (
+    PART_DTYPES,
+    PartBuffer,
+    is_pointer,
+    launch_in_stages,
+    require_own_elements,
+    sole_grid,
+    split_where_starved,
+    tensors_of,
+)
+
+_NEW_NAMES = ("SPLITS", "STAGE", "split", "part", "earlier", "trips", "first_trip", "last_trip")
+
+
+@dataclass(frozen=True)
+class _State:
+    name: str
+    shape: Shape
+    dtype: str  # as the host spells it
+    decays: dict[ast.stmt, list[ast.expr]]  # the factors of each update that has any
+
+    def variable(self, suffix: str) -> str:
+        return f"{self.name.strip('_')}_{suffix}"
+
+    @property
+    def buffers(self) -> list[PartBuffer]:
+        suffixes = ["parts", "decays"] if self.decays else ["parts"]
+        return [PartBuffer(self.variable(suffix), self.dtype, self.shape) for suffix in suffixes]
+
+
+def split_scans(draft: RewriteDraft) -> None:
+    split_where_starved(draft, _split)
+
+
+def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
+    loops = [statement for statement in kernel.body if isinstance(statement, ast.For)]
+    require(len(loops) == 1 and calls(loops[0], "store") and not calls(kernel, "num_programs"))
+    loop, module = loops[0], draft.module
+    require(len(find_all(loop, ast.For)) == len(find_all(kernel, ast.For)))
+    bounds = _bounds(loop)
+    advances = {name: each for name in carried(module, loop) if (each := _advance(loop, name))}
+    carrying = [name for name in carried(module, loop) if name not in advances]
+    tainted = _dependents(loop, carrying)
+    require_own_elements(draft, kernel, loop, [last_word(loop.target), *advances])
+    require(any(tainted & names(store) for store in calls(loop, "store")))  # or else "split loops" applies
+    conditions = [each.test for each in find_all(loop, ast.If)] + [each.iter for each in find_all(loop, ast.For)]
+    require(not any(tainted & names(condition) for condition in conditions))
+    _require_no_race(draft, kernel, loop)
+    shapes, site = shapes_before(kernel, module.kernels, loop), draft.sites(kernel)[0]
+    states = [
+        _State(name, shapes.get(name, ()), _dtype(draft, site, loop, name), _decays(draft, loop, name, tainted))
+        for name in carrying
+    ]
+    buffers = [buffer for state in states for buffer in state.buffers]
+    variables = [state.variable(suffix) for state in states for suffix in ("at", "decay")]
+    grid = sole_grid(draft, kernel, [*_NEW_NAMES, *variables, *(buffer.name for buffer in buffers)])
+    launch_in_stages(draft, grid, 0, splits, buffers, stages=2)
+
+    draft.add_parameters(kernel, [*(buffer.name for buffer in buffers), "SPLITS: tl.constexpr", "STAGE: tl.constexpr"])
+    _number_programs(draft, kernel, len(grid.axes))
+    for store in calls(kernel, "store"):
+        outside = "STAGE == 1 and split == 0" if store.lineno < loop.lineno else "split == SPLITS - 1"
+        draft.nest(module.statement(store), f"if {'STAGE == 1' if store in calls(loop, 'store') else outside}:")
+    _take_segment(draft, kernel, loop, bounds, advances)
+    _carry_states(draft, loop, states)
+
+
+def _bounds(loop: ast.For) -> tuple[ast.expr, ast.expr, ast.expr]:
+    match loop:
+        case ast.For(ast.Name(), ast.Call(args=[_, *_] as given) as steps, orelse=[]) if called(steps) == "range":
+            require(not find_all(steps, ast.Starred) and not argument(steps, None, "step"))
+            start, stop, step = [*[ast.Constant(0)] * (len(given) == 1), *given, ast.Constant(1)][:3]
+            require(not find_all(step.operand if isinstance(step, ast.UnaryOp) else step, ast.USub))
+            return start, stop, step
+    raise DeclinedError
+
+
+def _advance(loop: ast.For, name: str) -> ast.stmt | None:
+    """The statement that moves a pointer or an offset on, if it does so by the same amount in each trip."""
+    updates = [each for each in loop.body if name in stored(each)]
+    match updates:
+        case [ast.AugAssign(op=ast.Add() | ast.Sub(), value=amount)]:
+            pass
+        case [ast.Assign(targets=[_], value=ast.Call(args=[first, *_]) as call)] if called(call) == "advance":
+            amount = argument(call, 1, "offsets") or call
+            require(is_variable(first, name) and isinstance(amount, ast.Tuple | ast.List))
+        case _:
+            return None
+    return updates[0] if names(amount).isdisjoint(stored(loop)) and not calls(amount, "load") else None
+
+
+def _dependents(loop: ast.For, states: list[str]) -> set[str]:
+    """The states, and the variables that the loop computes from them."""
+    updates = [each for each in ast.walk(loop) if isinstance(each, ast.Assign | ast.AugAssign | ast.AnnAssign)]
+    found = set(states)
+    while more := {name for each in updates if found & names(each) for name in stored(each)} - found:
+        found |= more
+    return found
+
+
+def _decays(draft: RewriteDraft, loop: ast.For, name: str, tainted: set[str]) -> dict[ast.stmt, list[ast.expr]]:
+    def factors(node: ast.expr) -> list[ast.expr]:
+        match node:
+            case ast.Name() if node.id == name:
+                return []
+            case ast.BinOp(own, ast.Add() | ast.Sub() | ast.Mult() as op, other) if tainted.isdisjoint(names(other)):
+                return factors(own) + [other] * isinstance(op, ast.Mult)
+            case ast.BinOp(other, ast.Add() | ast.Mult() as op, own) if tainted.isdisjoint(names(other)):
+                return factors(own) + [other] * isinstance(op, ast.Mult)
+            case ast.Call(args=[a, b, *_]) if called(node) == "dot" and tainted.isdisjoint(names(a) | names(b)):
+                return factors(argument(node, 2, "acc") or a)
+        raise DeclinedError
+
+    found: dict[ast.stmt, list[ast.expr]] = {}
+    for target in (each for each in find_all(loop, ast.Name) if each.id == name and isinstance(each.ctx, ast.Store)):
+        match update := draft.module.parents[target]:
+            case ast.AugAssign(op=op, value=value):
+                found[update] = factors(ast.BinOp(ast.Name(name, ast.Load()), op, value))
+            case ast.Assign(targets=[_], value=value):
+                found[update] = factors(value)
+            case _:
+                raise DeclinedError
+        require(draft.editor.owns_its_lines(update))
+    return {update: each for update, each in found.items() if each}
+
+
+def _dtype(draft: RewriteDraft, site: LaunchSite, loop: ast.For, name: str) -> str:
+    def dtype_of(value: ast.expr) -> str:
+        word = {int: "int32", float: "float32"}.get(type(number(value)), "")
+        if isinstance(value, ast.Call) and called(value) == "load":
+            tensors = [site.arguments.get(each) for each in tensors_of(draft, site.kernel, address(value))]
+            require(len(tensors) == 1 and isinstance(tensors[0], ast.Name))
+            return f"{last_word(tensors[0])}.dtype"
+        if isinstance(value, ast.Call) and (place := {"to": 0, "zeros": 1, "full": 2}.get(called(value))) is not None:
+            word = last_word(argument(value, place, "dtype"))
+        require(word in PART_DTYPES)
+        return f"torch.{word}"
+
+    earlier = [node for each in site.kernel.body[: site.kernel.body.index(loop)] for node in ast.walk(each)]
+    dtypes = {dtype_of(value) for each in earlier for target, value in assignments(each) if is_variable(target, name)}
+    require(len(dtypes) == 1)
+    return dtypes.pop()
+
+
+def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> None:
+    """Programs may not meet in a tensor that is written, unless a trip updates its own elements."""
+    tensors = {each: tensors_of(draft, kernel, address(each)) for each in calls(kernel, "load", "store")}
+    inside = calls(loop, "load", "store")
+    for store in calls(kernel, "store"):
+        statement = draft.module.parents[store]
+        require(isinstance(statement, ast.Expr) and draft.editor.owns_its_lines(statement))
+        for other in (each for each in tensors if each is not store and tensors[each] & tensors[store]):
+            require(store in inside and other in inside and ast.dump(address(store)) == ast.dump(address(other)))
+            between = [each for each in find_all(loop, ast.Name) if other.lineno < each.lineno < store.lineno]
+            changed = {each.id for each in between if isinstance(each.ctx, ast.Store)}
+            require(other.lineno <= store.lineno and changed.isdisjoint(names(address(store))))
+
+
+def _number_programs(draft: RewriteDraft, kernel: ast.FunctionDef, axes: int) -> None:
+    """The segments share the first axis with the author's programs, as no other need be free."""
+    for call in program_ids(kernel, 0):
+        is_operand = isinstance(draft.module.parents[call], ast.BinOp | ast.Attribute | ast.UnaryOp | ast.Subscript)
+        text = f"{draft.editor.text(call)} // SPLITS"
+        draft.editor.replace(call, f"({text})" if is_operand else text)
+    part = f"tl.program_id({axes - 1}).to(tl.int64)"
+    for axis in reversed(range(axes - 1)):
+        part = f"{f'({part})' if '+' in part else part} * tl.num_programs({axis}) + tl.program_id({axis})"
+    draft.prepend(kernel, "split = tl.program_id(0) % SPLITS  # takes one segment of the loop", f"part = {part}")
+
+
+def _take_segment(
+    draft: RewriteDraft,
+    kernel: ast.FunctionDef,
+    loop: ast.For,
+    bounds: tuple[ast.expr, ast.expr, ast.expr],
+    advances: dict[str, ast.stmt],
+) -> None:
+    def times(count: str, amount: ast.expr) -> str:
+        return "0" if constant(amount) == 0 else count if constant(amount) == 1 else f"{count} * {operand(amount)}"
+
+    def operand(node: ast.expr) -> str:
+        return str(constant(node)) if constant(node) in (0, 1) else draft.operand(node)
+
+    start, stop, step = bounds
+    downwards = isinstance(step, ast.UnaryOp) and isinstance(step.op, ast.USub)
+    low, high, size = (stop, start, step.operand) if isinstance(step, ast.UnaryOp) and downwards else bounds
+    length = operand(high) + f" - {operand(low)}" * (constant(low) != 0)
+    lines = [
+        f"trips = tl.maximum({length if constant(size) == 1 else f'tl.cdiv({length}, {operand(size)})'}, 0)",
+        "first_trip = tl.minimum(split * tl.cdiv(trips, SPLITS), trips)",
+        "last_trip = tl.minimum(first_trip + tl.cdiv(trips, SPLITS), trips)",
+    ]
+    for name, advance in advances.items():
+        if isinstance(advance, ast.AugAssign):
+            count = "first_trip.to(tl.int64)" if is_pointer(draft, kernel, name) else "first_trip"
+            lines.append(f"{name} {'+' if isinstance(advance.op, ast.Add) else '-'}= {times(count, advance.value)}")
+        else:
+            amounts = argument(calls(advance, "advance")[0], 1, "offsets")
+            assert isinstance(amounts, ast.Tuple | ast.List)
+            lines.append(f"{name} = tl.advance({name}, [{', '.join(times('first_trip', n) for n in amounts.elts)}])")
+    draft.insert_before(loop, *lines)
+    origin = f"{operand(start)} {'-' if downwards else '+'} " * (downwards or constant(start) != 0)
+    steps = loop.iter
+    assert isinstance(steps, ast.Call)
+    given = [origin + times(trip, size) for trip in ("first_trip", "last_trip")]
+    given += [draft.editor.text(each) for each in steps.args[2:]]
+    given += [f"{each.arg}={draft.editor.text(each.value)}" for each in steps.keywords]
+    draft.editor.replace(steps, f"{draft.editor.text(steps.func)}({', '.join(given)})")
+
+
+def _carry_states(draft: RewriteDraft, loop: ast.For, states: list[_State]) -> None:
+    step = "\t" if "\t" in draft.editor.indent(loop) else "    "
+    places, resets, loads, stores = [], [], [], []
+    for state in states:
+        name, at, decay = state.name, state.variable("at"), state.variable("decay")
+        sizes = [f"({ast.unparse(n)})" if isinstance(n, ast.BinOp) else ast.unparse(n) for n in state.shape]
+        count = " * ".join(sizes)
+        lanes = f"tl.reshape(tl.arange(0, {count}), {name}.shape)" if sizes[1:] else f"tl.arange(0, {count})"
+        places += [f"{at} = {lanes}"] * bool(sizes)
+        mine, theirs = (f"{which} * {count} + {at}" if sizes else which for which in ("part", "earlier"))
+        resets.append(f"{name} = tl.zeros_like({name})")
+        stores.append(f"tl.store({state.variable('parts')} + {mine}, {name})")
+        if state.decays:
+            places.append(f"{decay} = tl.zeros_like({name}) + 1")
+            loads.append(f"{name} *= tl.load({state.variable('decays')} + {theirs})")
+            stores.append(f"tl.store({state.variable('decays')} + {mine}, {decay})")
+        loads.append(f"{name} += tl.load({state.variable('parts')} + {theirs})")
+        for update, factors in state.decays.items():
+            draft.insert_before(update, f"{decay} *= {' * '.join(map(draft.operand, factors))}")
+    draft.insert_before(
+        loop,
+        *places,
+        "if STAGE == 0:  # finds what this segment alone does to the state",
+        *(step + line for line in resets),
+        "else:",
+        f"{step}for earlier in range(part - split, part):",
+        *(2 * step + line for line in loads),
+    )
+    for line in ("if STAGE == 0:", *(step + line for line in (*stores, "return"))):
+        draft.editor.insert_after(loop, line)

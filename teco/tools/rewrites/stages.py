@@ -1,0 +1,138 @@
+"""What the rewrites that split a loop among programs have in common: when to, and the launches in stages.
+
+The programs of one launch store their parts, and the next launch of the same kernel combines them. There are no
+atomics, so repeated calls give equal bits.
+"""
+
+import ast
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from teco.records.profile import Launch
+from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, mentioned, names
+from teco.tools.rewrites.analysis.grids import LaunchGrid, grid_of, set_axis
+from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, require
+
+PART_DTYPES = ("float32", "float64", "int32", "int64")
+_ENOUGH_PROGRAMS = 512  # a few for each SM
+_LONG_PROGRAM_BYTES = 2**17  # a shorter one ends in about the time that another launch takes
+_MOST_SPLITS = 128
+
+
+@dataclass(frozen=True)
+class PartBuffer:
+    """Holds one block for each program."""
+
+    name: str
+    dtype: str  # as the host spells it
+    shape: tuple[ast.expr, ...]  # of a block, as the kernel spells it
+
+
+def split_where_starved(draft: RewriteDraft, split: Callable[[RewriteDraft, ast.FunctionDef, int], None]) -> None:
+    """Calls `split` with a number of splits, for each kernel that leaves most SMs idle."""
+    for kernel, launches in draft.kernels.items():
+        starved = [launch for launch in launches if _is_starved(launch)]
+        if starved or not launches:
+            fewest = min((math.prod(launch.grid) for launch in starved), default=16)
+            with contextlib.suppress(DeclinedError):
+                require(not calls(kernel, *ATOMICS, "debug_barrier") and not find_all(kernel, ast.While))
+                require(not any(calls(each, "load", "store", "program_id", *ATOMICS) for each in draft.helpers(kernel)))
+                split(draft, kernel, min(1 << (_ENOUGH_PROGRAMS // fewest).bit_length() - 1, _MOST_SPLITS))
+
+
+def _is_starved(launch: Launch) -> bool:
+    programs = math.prod(launch.grid)
+    return 0 < programs <= _ENOUGH_PROGRAMS // 2 and launch.work.bytes_moved >= programs * _LONG_PROGRAM_BYTES
+
+
+def sole_grid(draft: RewriteDraft, kernel: ast.FunctionDef, new_names: Sequence[str]) -> LaunchGrid:
+    """Of a kernel that is launched in one place, where the new names are free."""
+    require(len(set(new_names)) == len(new_names) and draft.can_extend(kernel, *new_names))
+    sites = draft.sites(kernel)
+    grid = grid_of(draft.module, sites[0])
+    if not grid or len(sites) > 1:
+        raise DeclinedError
+    require(names(grid.site.host).isdisjoint([*new_names, "stage"]) and not grid.site.compiled_launch)
+    return grid
+
+
+def require_own_elements(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For, moving: Collection[str]) -> None:
+    """Each trip must store to elements of its own, which indices that it loads cannot promise."""
+    for store in calls(loop, "store"):
+        sources = draft.module.sources_of(kernel, [address(store)])
+        require(draft.variables_behind(kernel, address(store)).intersection(moving))
+        require(set(calls(loop, "load")).isdisjoint(node for source in sources for node in ast.walk(source)))
+
+
+def tensors_of(draft: RewriteDraft, kernel: ast.FunctionDef, node: ast.AST) -> set[str]:
+    """The pointer parameters behind an address."""
+    return draft.variables_behind(kernel, node) & draft.pointers(kernel)
+
+
+def is_pointer(draft: RewriteDraft, kernel: ast.FunctionDef, variable: str) -> bool:
+    """One that skips trips could move further at once than 32 bits hold. Offsets that were loaded keep their type."""
+    module, pointers = draft.module, draft.pointers(kernel)
+    sources = module.sources_of(kernel, [ast.Name(variable, ast.Load())])
+    return any(names(each) & pointers and not calls(each, "load") for each in sources)
+
+
+def launch_in_stages(
+    draft: RewriteDraft, grid: LaunchGrid, axis: int, splits: int, buffers: Sequence[PartBuffer], stages: int
+) -> None:
+    """Passes SPLITS and any buffers and STAGE. An `axis` that counts programs already gets SPLITS times as many."""
+    site, statement = grid.site, draft.module.statement(grid.site.call)
+    require(isinstance(statement, ast.Expr) and draft.editor.owns_its_lines(statement))
+    setup, keywords = [f"SPLITS = {splits}"], {each.name: each.name for each in buffers} | {"SPLITS": "SPLITS"}
+    allocations = []
+    if buffers:
+        require("torch" in draft.module.global_names)
+        given = [value for name, value in site.arguments.items() if name in draft.pointers(site.kernel)]
+        require(tensors := [value.id for value in given if isinstance(value, ast.Name)])
+        host = _HostSizes(grid)
+        programs = [host.text(count, is_kernels=False) for count in grid.axes if constant(count) != 1]
+        for each in buffers:
+            size = ", ".join([*programs, "SPLITS", *(host.text(size, is_kernels=True) for size in each.shape)])
+            allocations.append(f"{each.name} = torch.empty({size}, dtype={each.dtype}, device={tensors[0]}.device)")
+        for name in host.literals:  # so that the tuner changes a buffer's size with the block
+            setup.insert(0, f"{name} = {draft.editor.text(site.arguments[name])}")
+            draft.editor.replace(site.arguments[name], name)
+        keywords["STAGE"] = "stage"
+    factors = [f"{draft.operand(count)} * " for count in grid.axes[axis : axis + 1] if constant(count) != 1]
+    set_axis(draft, grid, axis, "".join([*factors, "SPLITS"]), *setup)
+    if buffers:
+        draft.insert_before(statement, *allocations)
+        draft.nest(statement, f"for stage in range({stages}):")
+    draft.editor.add_keywords(site.call, keywords)
+
+
+class _HostSizes(ast.NodeTransformer):
+    """Spells a size of the kernel, or of a grid function, in the host's variables."""
+
+    def __init__(self, grid: LaunchGrid) -> None:
+        self.grid, self.is_kernels = grid, False
+        self.literals: dict[str, None] = {}  # the arguments that need a variable first
+
+    def text(self, size: ast.expr, is_kernels: bool) -> str:
+        self.is_kernels = is_kernels
+        require(not (is_kernels and find_all(size, ast.Call)))
+        result = self.visit(copy.deepcopy(size))
+        require(self.grid.meta not in names(result))
+        return ast.unparse(result)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        return self._argument(mentioned(node)) if is_variable(node.value, self.grid.meta) else node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return self._argument(node.id) if self.is_kernels else node
+
+    def _argument(self, parameter: str) -> ast.expr:
+        site = self.grid.site
+        require(parameter in site.arguments)
+        if isinstance(value := site.arguments[parameter], ast.Name):
+            return value
+        require(parameter not in [name.id for name in find_all(site.host, ast.Name)])
+        self.literals[parameter] = None
+        return ast.Name(parameter)
