@@ -118,7 +118,11 @@ class Endpoint:
             return sdk.chat.completions.with_streaming_response.create(model="", messages=[], extra_body=body)
 
         text = self._call(server.root if to_responses else server.chat_root, send, deadline, timeout_s)
-        reply = _json_object(self.redact(text))
+        # A value that the prompt holds too, such as a `prompt_cache_key` that names the kernel, belongs in the code.
+        prompt = str(body.get("messages") or body.get("input"))
+        reply = _json_object(
+            _without([each for each in self._secrets if each == self._key or each not in prompt], text)
+        )
         return self._completion(as_completion(reply) if to_responses else reply, text)
 
     def _call(self, url: str, send: Callable[[openai.OpenAI], Any], deadline: float, timeout_s: float) -> str:

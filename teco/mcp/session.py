@@ -89,7 +89,7 @@ class McpSession:
             if unknown := [case for case in strategy.expects if not 0 <= case < len(run.evaluator.baseline)]:
                 raise InputError(f"there is no case {unknown[0]}; they count from 0")
             before = excerpt_for(run.evaluator.workload, _source(run.context, parent))
-            module = replace_definitions(before.text, normalised(code))
+            module = replace_definitions(before.text, normalised(code)) if code.strip() else before.text
             for edit in edits:
                 module = replace_text(module, edit.old, edit.new)
             source = before.restore(module)
@@ -106,6 +106,8 @@ class McpSession:
                 steps = built_in_proposal(run.context, run.evaluator, 1).steps
             else:
                 _source(run.context, candidate)
+                if not run.context.nodes[candidate].passed:
+                    raise InputError(f"{candidate} has not passed the checks")
                 steps = (more_trials(run.context.nodes[candidate]),)
             nodes = run.search.take(Proposal(tuple(dataclasses.replace(step, trials=trials) for step in steps)))
             return [_measured(run, node) for node in nodes]

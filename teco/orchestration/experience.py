@@ -83,11 +83,8 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
 
 def _winner(state: RunState, chosen: Chosen) -> schema.Winner:
     node = state.nodes[chosen.node]
-    named_after = state.last_rewrite(node) or node
     leader = chosen.leader
-    return schema.Winner(
-        named_after.step.strategy, leader.source, leader.config, chosen.cases, _provenance(state, node)
-    )
+    return schema.Winner(state.described(node), leader.source, leader.config, chosen.cases, _provenance(state, node))
 
 
 def _provenance(state: RunState, node: Node) -> Provenance:

@@ -3,6 +3,7 @@
 The built-in rules see only their own branches, so a model can add to their result but never take from it.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from teco.agents.optimizer.strategist import Branch, Brief, Strategist
@@ -12,7 +13,7 @@ from teco.orchestration.policy import Beam
 from teco.records.run.journal import PassedOver, Step
 from teco.records.run.state import Node, RunState
 from teco.records.run.strategy import TUNING_FAMILIES, Strategy
-from teco.tools.builtin_strategies import builtin_moves
+from teco.tools.builtin_strategies import builtin_moves, promise
 from teco.tools.diagnosis import diagnose
 
 _MORE_TRIALS = 0.5  # its confidence: after the rewrites that restructure, and before those that polish
@@ -28,22 +29,18 @@ class Proposal:
 
 
 def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int, beam: Beam | None = None) -> Proposal:
-    """Each built-in strategy is tried once from the original, and then on top of the best branch that lacks it."""
+    """Builds on the fastest branch of each case, or on the original. What promises most on those cases goes first."""
     own = [node for node in state.nodes.values() if node.step.strategy.origin != "model"]
     kept = (beam or policy.prune(state)).built_in
-    parent = next(iter(policy.case_leaders(state, kept)), None)
-    source = parent.leaders[0].source if parent else evaluator.workload.source
-    # A stored winner has not been tuned in this run. Any other node has, so only rewrites can add to it.
-    tuned = parent is not None and parent.iteration > 0
-    lineage, parent_id = ([*state.lineage(parent)], parent.id) if parent else ([], None)
-    spent = [node for node in own if node in lineage or node.step.parent == parent_id or not state.won(node)]
-    used = {node.step.strategy.name for node in spent if node.iteration}
-    profiles = evaluator.profile([source])[0]
-    steps = [
-        Step("", move.strategy, parent_id, None, move.source, _sorted(move.families))
-        for move in builtin_moves(source, evaluator.workload, profiles, diagnose(evaluator.gpu, profiles))
-        if move.strategy.name not in used and not (tuned and move.strategy.family in TUNING_FAMILIES)
+    offers = [
+        offer
+        for parent, cases in policy.cases_by_leader(state, kept).items()
+        for offer in _built_in_steps(state, evaluator, own, parent, cases)
     ]
+    steps: list[Step] = []
+    for _, step in sorted(offers, key=lambda offer: -offer[0]):
+        if all(step.strategy != other.strategy for other in steps):  # its first try shows whether it gains anywhere
+            steps.append(step)
     if iteration > 1 and (best := policy.worth_more_trials(state, kept)):
         place = next((at for at, step in enumerate(steps) if step.strategy.confidence <= _MORE_TRIALS), len(steps))
         steps.insert(place, more_trials(best))
@@ -51,6 +48,26 @@ def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int, bea
     room = max(1, state.settings.beam + 1 - iteration)
     reason = f"round {iteration} has room for {room} of the built-in strategies, and those before it promise more"
     return Proposal(tuple(steps[:room]), pruned, tuple(PassedOver(s.strategy, s.parent, reason) for s in steps[room:]))
+
+
+def _built_in_steps(
+    state: RunState, evaluator: Evaluator, own: Sequence[Node], parent_id: str | None, cases: Sequence[int]
+) -> Iterator[tuple[float, Step]]:
+    """The strategies that the parent lacks, and that have not lost elsewhere, each with its promise."""
+    parent = state.nodes.get(parent_id or "")
+    source = parent.leaders[0].source if parent else evaluator.workload.source
+    # A stored winner has not been tuned in this run. Any other node has, so only rewrites can add to it.
+    tuned = parent is not None and parent.iteration > 0
+    lineage = [*state.lineage(parent)] if parent else []
+    spent = [node for node in own if node in lineage or node.step.parent == parent_id or not state.won(node)]
+    used = {node.step.strategy.name for node in spent if node.iteration}
+    profiles = evaluator.profile([source])[0]
+    findings = diagnose(evaluator.gpu, [profiles[case] for case in cases if profiles[case].time])
+    weight = sum(state.weights[case] for case in cases)
+    for move in builtin_moves(source, evaluator.workload, profiles, findings):
+        if move.strategy.name not in used and not (tuned and move.strategy.family in TUNING_FAMILIES):
+            step = Step("", move.strategy, parent_id, None, move.source, _sorted(move.families))
+            yield weight * promise(move.strategy, findings), step
 
 
 def more_trials(node: Node) -> Step:

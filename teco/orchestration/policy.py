@@ -34,13 +34,18 @@ def prune(state: RunState) -> Beam:
 
 def case_leaders(state: RunState, nodes: Sequence[Node]) -> list[Node]:
     """The nodes that are best on some case, and faster there than the original."""
-    speedups = {node.id: state.speedups([node]) for node in nodes}
-    leaders = {}
+    leaders = [state.nodes[name] for name in cases_by_leader(state, nodes) if name]
+    return sorted(leaders, key=lambda node: -state.score([node]))
+
+
+def cases_by_leader(state: RunState, nodes: Sequence[Node]) -> dict[str | None, list[int]]:
+    """By the id of the node that is fastest on them. None is the original, where no node beats it."""
+    speedups = {node.id: [each or 0.0 for each in state.speedups([node])] for node in nodes}
+    cases: dict[str | None, list[int]] = {}
     for case in range(len(state.baseline)):
-        best = max(nodes, key=lambda node: speedups[node.id][case] or 0.0, default=None)
-        if best and (speedups[best.id][case] or 0.0) > state.started.margin:
-            leaders[best.id] = best
-    return sorted(leaders.values(), key=lambda node: -state.score([node]))
+        best = max(speedups, key=lambda name: speedups[name][case], default=None)
+        cases.setdefault(best if best and speedups[best][case] > state.started.margin else None, []).append(case)
+    return cases
 
 
 def fastest_leaders(state: RunState) -> list[tuple[Node, Leader]]:

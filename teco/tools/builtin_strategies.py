@@ -38,10 +38,10 @@ def builtin_moves(
     for strategy, result in rewrites(source, profiles).items():
         if knobs.module.may_become(result, workload.edit, workload.target.name):
             strategies.append(BuiltinStrategy(strategy, result, None))
-    return sorted(strategies, key=lambda each: -_promise(each.strategy, findings))
+    return sorted(strategies, key=lambda each: -promise(each.strategy, findings))
 
 
-def _promise(strategy: Strategy, findings: Sequence[Finding]) -> float:
+def promise(strategy: Strategy, findings: Sequence[Finding]) -> float:
     """Its chance of working, times the share of the time that the diagnosis lays to what it changes."""
     severity = max((finding.severity for finding in findings if strategy.family in finding.families), default=0.0)
     return strategy.confidence * (_UNDIAGNOSED_GAIN.get(strategy.family, _SMALL_GAIN) + severity)

@@ -1,5 +1,6 @@
 """What today's hosted models do, in both APIs."""
 
+import dataclasses
 import json
 import socket
 
@@ -221,3 +222,14 @@ def test_list_prices_follow_the_host_the_length_and_the_tier_without_a_network(m
 def test_a_reply_that_counts_no_output_is_not_free():
     usage = billed({"prompt_tokens": 10, "completion_tokens": 0}, price=Price(0, 1))
     assert usage.approximate and usage.output_tokens > len(json.dumps({"n": 1})) and usage.dollars
+
+
+@either_api
+def test_an_extra_field_that_names_the_kernel_stays_in_the_reply(api):
+    prompt = dataclasses.replace(PROMPT, user="Speed up log_partition.")
+    extra = {"prompt_cache_key": "log_partition", "metadata": {"secret": SECRET}}
+    refusal = [NO_TOOLS_ON_CHAT] * (api == "responses")
+    with HostedServer(in_turn(*refusal, says(f"def log_partition(): {SECRET}"))) as server:
+        model, exchanges = server.client(extra_body=extra)
+        model.ask("step", prompt, TOOLS)
+    assert "def log_partition()" in str(exchanges) and SECRET not in str(exchanges)

@@ -78,6 +78,7 @@ def test_an_agent_takes_a_kernel_from_inspection_to_a_module_and_a_stored_run(tm
         assert "choose from" in await agent.text("submit", fails=True, **idea | {"family": "x"}, code=TWO_BLOCKS)
         assert "not valid Python" in await agent.text("submit", fails=True, **idea, code="def (")
         assert "no candidate 'n9'" in await agent.text("tune", fails=True, run_id=seen["run_id"], candidate="n9")
+        assert "not passed" in await agent.text("tune", fails=True, run_id=seen["run_id"], candidate="n1")
         assert "emit first" in await agent.text("record_lesson", fails=True, run_id=seen["run_id"], text="Too early.")
         assert "no such file" in await agent.text("inspect", fails=True, file="missing.py")
         return seen["run_id"]
@@ -89,6 +90,10 @@ def test_an_agent_takes_a_kernel_from_inspection_to_a_module_and_a_stored_run(tm
         assert journal.read_bytes() == before
         [tuned] = await agent.call("tune", run_id=run_id, candidate="n2", trials=1)
         assert "static_range" in await agent.text("source", run_id=run_id, candidate=tuned["id"])
+        idea = dict(run_id=run_id, name="typo", family="other", idea="A typo.", trials=0)
+        broken = await agent.call("submit", **idea, edits=[{"old": "x * 3", "new": "(x * 3"}])
+        mended = await agent.call("submit", **idea, edits=[{"old": "(x * 3", "new": "3 * x"}], parent=broken["id"])
+        assert (broken["verdict"], mended["verdict"]) == ("fail", "pass")
         result = await agent.call("emit", run_id=run_id)
         lesson = await agent.text("record_lesson", run_id=run_id, text="Tiny blocks idle.", family="rows_per_program")
         known = await agent.call("query_knowledge", gpu=virtual_gpu)

@@ -1,7 +1,9 @@
 import dataclasses
+from types import SimpleNamespace
 
 from teco.hardware.gpus import DEFAULT_GPU
 from teco.orchestration import policy
+from teco.orchestration.planners import built_in_proposal
 from teco.records.calls import Call
 from teco.records.profile import CaseProfile
 from teco.records.run import journal
@@ -10,6 +12,7 @@ from teco.records.run.strategy import Strategy
 from teco.records.timing import Duration
 from teco.records.verdict import Verdict
 from teco.records.workload import Case, Target, TimedCase, Workload
+from teco.tools.builtin_strategies import BuiltinStrategy
 from tests.hardware.test_roofline import profile
 
 
@@ -102,3 +105,23 @@ def test_tuning_goes_on_while_it_gains():
 
     assert (continued(1.0), continued(0.8, 0.5)) == ("n0", "n1")
     assert (continued(0.8, 0.8), continued(0.8, 0.79)) == (None, None)
+
+
+def test_built_in_rewrites_build_on_each_cases_leader_and_on_the_original(monkeypatch):
+    def built_in(name, parent=None):
+        return journal.Step(name, Strategy(name, "other", f"Do {name}", 0.5, origin="built_in"), parent)
+
+    def moves(source, *_):
+        names = {"": ["split", "online"], "split": ["fuse"], "fuse": []}[source]
+        return [BuiltinStrategy(built_in(name).strategy, name, None) for name in names]
+
+    monkeypatch.setattr("teco.orchestration.planners.builtin_moves", moves)
+    state = tree((built_in("split"), (0.1, 1.0)))
+    timed = [state.started.baseline]
+    evaluator = SimpleNamespace(workload=state.started.workload, gpu=DEFAULT_GPU, profile=lambda _: timed)
+    steps = built_in_proposal(state, evaluator, 2).steps
+    assert {(each.parent, each.strategy.name) for each in steps} == {("split", "fuse"), (None, "online")}
+
+    state = tree((built_in("split"), (0.1, 1.0)), (built_in("fuse", "split"), (0.05, 1.0)))
+    both = state.described(state.nodes["fuse"])
+    assert (both.name, both.idea) == ("split + fuse", "Do split; Do fuse")

@@ -48,7 +48,7 @@ class Contenders(UserDict[str, Contender]):
                 self._name(Contender(node, leader))
 
     def _name(self, contender: Contender) -> str:
-        name = one_line((self._context.last_rewrite(contender.node) or contender.node).step.strategy.name, 40)
+        name = one_line(self._context.described(contender.node).name, 48)
         options = (name if number == 1 else f"{name} {number}" for number in itertools.count(1))
         free = next(option for option in options if option not in (ORIGINAL, *self))
         self[free] = contender

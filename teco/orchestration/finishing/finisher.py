@@ -147,7 +147,7 @@ class Finisher:
         finalists = []
         for name in names:
             each = self._contenders[name]
-            source, idea = each.leader.source, (self._context.last_rewrite(each.node) or each.node).step.strategy.idea
+            source, idea = each.leader.source, self._context.described(each.node).idea
             domain, verified = read_domain(source), self._verified(name)
             finalists.append(
                 Finalist(name, source, domain, each.leader.times, verified, idea, each.unlaunchable, each.widening)

@@ -7,7 +7,7 @@ from teco.records.profile import CaseProfile
 from teco.records.run import journal
 from teco.records.run.journal import Event, Leader, Step, Times
 from teco.records.run.model_calls import Exchange, Usage
-from teco.records.run.strategy import TUNING_FAMILIES
+from teco.records.run.strategy import TUNING_FAMILIES, Strategy
 from teco.records.timing import Duration, geometric_mean
 from teco.records.verdict import Fault, Verdict
 
@@ -187,6 +187,14 @@ class RunState:
             if each.step.strategy.origin == "model" or each.step.strategy.family not in TUNING_FAMILIES:
                 return each
         return None
+
+    def described(self, node: Node) -> Strategy:
+        """What its code does. A model names its code as a whole, but a built-in rewrite names only its own change."""
+        rewrites = [each.step.strategy for each in self.lineage(node) if self.last_rewrite(each) is each]
+        whole = next((at for at, each in enumerate(rewrites) if each.origin != "built_in"), len(rewrites))
+        parts = rewrites[: whole + 1][::-1] or [node.step.strategy]
+        name, idea = " + ".join(each.name for each in parts), "; ".join(each.idea for each in parts)
+        return replace(parts[-1], name=name, idea=idea)
 
     def speedups(self, nodes: Iterable[Node]) -> list[float | None]:
         """The speedup on each case of the best leader among the nodes."""

@@ -119,7 +119,10 @@ def _merge(draft: RewriteDraft, kernel: ast.FunctionDef, first: ast.For, second:
     value, shift = _exponent(module, sums.term)
     require([name for name in reads(second) if name.id == peak] == [shift])
     shared = _common_start(first, second)
-    require(_loaded_from(module, value, shared) == _loaded_from(module, peaks.term, shared))
+    block = module.resolved(peaks.term)
+    if isinstance(block, ast.Call) and ast.unparse(block.func) == "tl.max" and block.args and not peaks.shape:
+        block = block.args[0]
+    require(_loaded_from(module, value, shared) == _loaded_from(module, block, shared))
 
     editor.remove_lines(second.iter)
     for statement in between + second.body[: len(shared)]:

@@ -85,6 +85,7 @@ DECLINES = {
         (ONLY_INPUT, "torch.sigmoid(", "torch.flipud("),
         (ONLY_INPUT, "    out = ", "    x.zero_()\n    out = "),
         (ONLY_INPUT, "    tl.store(out", "    tl.store(x, 0.0)\n    tl.store(out"),
+        (ONLY_INPUT, "torch.empty(rows, dtype=torch.float32, device=x.device)", "given"),
         (ONLY_OUTPUT, "torch.empty(", "torch.zeros("),
         (ONLY_OUTPUT, ".to(x.dtype)\n", ".to(x.dtype), out\n"),
         (ONLY_OUTPUT, "tl.store", "tl.atomic_add"),
@@ -136,3 +137,12 @@ def test_the_tuner_sets_the_splits_and_pointers_skip_trips_in_64_bits(source, na
     result = rewritten(source, name)
     assert "SPLITS" in [knob.name for knob in find_knobs(result).knobs]
     assert re.search(r"(pointers|out) \+= (split|first_trip).to\(tl.int64\)", result)
+
+
+def test_lanes_that_a_load_masks_stay_zero_under_a_fused_operator():
+    assert "), 0.0)" in rewritten(ONLY_INPUT.replace(", other=0.0", ""), "fused operators")
+
+
+@pytest.mark.parametrize("update", ["tl.maximum(peak, tl.max(values))", "tl.maximum(tl.max(values, axis=0), peak)"])
+def test_a_running_maximum_may_reduce_each_block_first(update):
+    assert rewritten(LOG_SOFTMAX.replace("tl.max(tl.maximum(values, peak))", update), "online sum")
