@@ -14,6 +14,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.Mult: operator.mul,
     ast.Div: np.true_divide,
     ast.FloorDiv: np.floor_divide,
+    ast.Mod: lambda a, b: np.mod(np.floor(a), b),  # a mean program id need not be whole
     ast.Pow: np.float_power,
     ast.LShift: lambda a, b: a * np.exp2(b),
 }
