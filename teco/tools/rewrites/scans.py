@@ -8,7 +8,7 @@ then runs the author's loop.
 import ast
 from dataclasses import dataclass
 
-from teco.tools.knobs.footprint import Shape, shapes_before
+from teco.tools.knobs.footprint import Shape, footprint, shapes_before
 from teco.tools.knobs.module import LaunchSite
 from teco.tools.knobs.syntax import (
     argument,
@@ -27,8 +27,8 @@ from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, numb
 from teco.tools.rewrites.stages import (
     PART_DTYPES,
     PartBuffer,
-    is_pointer,
     launch_in_stages,
+    moved_by,
     require_own_elements,
     sole_grid,
     split_where_starved,
@@ -36,6 +36,14 @@ from teco.tools.rewrites.stages import (
 )
 
 _NEW_NAMES = ("SPLITS", "STAGE", "split", "part", "earlier", "trips", "first_trip", "last_trip")
+
+
+@dataclass(frozen=True)
+class _Advance:
+    """The amount by which a pointer or an offset moves in every trip. A block pointer has one for each axis."""
+
+    sign: str
+    amount: ast.expr
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     require(len(loops) == 1 and calls(loops[0], "store") and not calls(kernel, "num_programs"))
     loop, module = loops[0], draft.module
     require(len(find_all(loop, ast.For)) == len(find_all(kernel, ast.For)))
-    bounds = _bounds(loop)
+    bounds = _bounds(loop, footprint(kernel, module.kernels, {}).block_sizes)
     advances = {name: each for name in carried(module, loop) if (each := _advance(loop, name))}
     carrying = [name for name in carried(module, loop) if name not in advances]
     tainted = _dependents(loop, carrying)
@@ -91,28 +99,30 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     _carry_states(draft, loop, states)
 
 
-def _bounds(loop: ast.For) -> tuple[ast.expr, ast.expr, ast.expr]:
+def _bounds(loop: ast.For, block_sizes: set[str]) -> tuple[ast.expr, ast.expr, ast.expr]:
+    """The step must show its direction: a number or a block size, perhaps with a minus sign."""
     match loop:
         case ast.For(ast.Name(), ast.Call(args=[_, *_] as given) as steps, orelse=[]) if called(steps) == "range":
             require(not find_all(steps, ast.Starred) and not argument(steps, None, "step"))
             start, stop, step = [*[ast.Constant(0)] * (len(given) == 1), *given, ast.Constant(1)][:3]
-            require(not find_all(step.operand if isinstance(step, ast.UnaryOp) else step, ast.USub))
+            size = step.operand if isinstance(step, ast.UnaryOp) else step
+            require((constant(size) or 0) > 0 or (isinstance(size, ast.Name) and size.id in block_sizes))
             return start, stop, step
     raise DeclinedError
 
 
-def _advance(loop: ast.For, name: str) -> ast.stmt | None:
-    """The statement that moves a pointer or an offset on, if it does so by the same amount in each trip."""
-    updates = [each for each in loop.body if name in stored(each)]
-    match updates:
-        case [ast.AugAssign(op=ast.Add() | ast.Sub(), value=amount)]:
-            pass
-        case [ast.Assign(targets=[_], value=ast.Call(args=[first, *_]) as call)] if called(call) == "advance":
-            amount = argument(call, 1, "offsets") or call
+def _advance(loop: ast.For, name: str) -> _Advance | None:
+    match [each for each in loop.body if name in stored(each)]:
+        case [ast.AugAssign(op=ast.Add() | ast.Sub() as op, value=amount)]:
+            sign = "+" if isinstance(op, ast.Add) else "-"
+        case [ast.Assign([ast.Name()], ast.BinOp(first, ast.Add(), amount))] if is_variable(first, name):
+            sign = "+"
+        case [ast.Assign([ast.Name()], ast.Call(args=[first, *_]) as call)] if called(call) == "advance":
+            sign, amount = "+", argument(call, 1, "offsets") or call
             require(is_variable(first, name) and isinstance(amount, ast.Tuple | ast.List))
         case _:
             return None
-    return updates[0] if names(amount).isdisjoint(stored(loop)) and not calls(amount, "load") else None
+    return _Advance(sign, amount) if names(amount).isdisjoint(stored(loop)) and not calls(amount, "load") else None
 
 
 def _dependents(loop: ast.For, states: list[str]) -> set[str]:
@@ -133,6 +143,8 @@ def _decays(draft: RewriteDraft, loop: ast.For, name: str, tainted: set[str]) ->
                 return factors(own) + [other] * isinstance(op, ast.Mult)
             case ast.BinOp(other, ast.Add() | ast.Mult() as op, own) if tainted.isdisjoint(names(other)):
                 return factors(own) + [other] * isinstance(op, ast.Mult)
+            case ast.Call(args=[a, b, c]) if called(node) == "fma":
+                return factors(ast.BinOp(ast.BinOp(a, ast.Mult(), b), ast.Add(), c))
             case ast.Call(args=[a, b, *_]) if called(node) == "dot" and tainted.isdisjoint(names(a) | names(b)):
                 return factors(argument(node, 2, "acc") or a)
         raise DeclinedError
@@ -154,9 +166,9 @@ def _dtype(draft: RewriteDraft, site: LaunchSite, loop: ast.For, name: str) -> s
     def dtype_of(value: ast.expr) -> str:
         word = {int: "int32", float: "float32"}.get(type(number(value)), "")
         if isinstance(value, ast.Call) and called(value) == "load":
-            tensors = [site.arguments.get(each) for each in tensors_of(draft, site.kernel, address(value))]
-            require(len(tensors) == 1 and isinstance(tensors[0], ast.Name))
-            return f"{last_word(tensors[0])}.dtype"
+            tensors = [*tensors_of(draft, site.kernel, address(value))]
+            require(len(tensors) == 1 and tensors[0] in names(site.call))
+            return f"{tensors[0]}.dtype"
         if isinstance(value, ast.Call) and (place := {"to": 0, "zeros": 1, "full": 2}.get(called(value))) is not None:
             word = last_word(argument(value, place, "dtype"))
         require(word in PART_DTYPES)
@@ -199,7 +211,7 @@ def _take_segment(
     kernel: ast.FunctionDef,
     loop: ast.For,
     bounds: tuple[ast.expr, ast.expr, ast.expr],
-    advances: dict[str, ast.stmt],
+    advances: dict[str, _Advance],
 ) -> None:
     def times(count: str, amount: ast.expr) -> str:
         return "0" if constant(amount) == 0 else count if constant(amount) == 1 else f"{count} * {operand(amount)}"
@@ -217,13 +229,11 @@ def _take_segment(
         "last_trip = tl.minimum(first_trip + tl.cdiv(trips, SPLITS), trips)",
     ]
     for name, advance in advances.items():
-        if isinstance(advance, ast.AugAssign):
-            count = "first_trip.to(tl.int64)" if is_pointer(draft, kernel, name) else "first_trip"
-            lines.append(f"{name} {'+' if isinstance(advance.op, ast.Add) else '-'}= {times(count, advance.value)}")
+        if isinstance(advance.amount, ast.Tuple | ast.List):
+            offsets = ", ".join(times("first_trip", each) for each in advance.amount.elts)
+            lines.append(f"{name} = tl.advance({name}, [{offsets}])")
         else:
-            amounts = argument(calls(advance, "advance")[0], 1, "offsets")
-            assert isinstance(amounts, ast.Tuple | ast.List)
-            lines.append(f"{name} = tl.advance({name}, [{', '.join(times('first_trip', n) for n in amounts.elts)}])")
+            lines.append(f"{name} {advance.sign}= {moved_by(draft, kernel, name, 'first_trip', advance.amount)}")
     draft.insert_before(loop, *lines)
     origin = f"{operand(start)} {'-' if downwards else '+'} " * (downwards or constant(start) != 0)
     steps = loop.iter

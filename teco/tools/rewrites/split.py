@@ -28,8 +28,8 @@ from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, numb
 from teco.tools.rewrites.stages import (
     PART_DTYPES,
     PartBuffer,
-    is_pointer,
     launch_in_stages,
+    moved_by,
     require_own_elements,
     sole_grid,
     split_where_starved,
@@ -167,11 +167,9 @@ def _share_trips(draft: RewriteDraft, kernel: ast.FunctionDef, shared: _SharedLo
     editor.replace(loop.steps, f"{editor.text(loop.steps.func)}({', '.join(bounds + options)})")
     for advance in shared.advances:
         sign = "+" if isinstance(advance.op, ast.Add) else "-"
-        times = f" * {draft.operand(advance.value)}" if constant(advance.value) != 1 else ""
-        is_wide = times and is_pointer(draft, kernel, last_word(advance.target))
-        first, every = ("split.to(tl.int64)", "tl.cast(SPLITS, tl.int64)") if is_wide else ("split", "SPLITS")
-        draft.insert_before(loop.node, f"{editor.text(advance.target)} {sign}= {first}{times}")
-        editor.replace(advance.value, every + times)
+        name = last_word(advance.target)
+        draft.insert_before(loop.node, f"{name} {sign}= {moved_by(draft, kernel, name, 'split', advance.value)}")
+        editor.replace(advance.value, moved_by(draft, kernel, name, "SPLITS", advance.value))
 
 
 def _exchange(draft: RewriteDraft, part: _Part) -> tuple[str, str]:

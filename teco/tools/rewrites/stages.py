@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from teco.records.profile import Launch
-from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, mentioned, names
+from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, mentioned, names, parameters
 from teco.tools.rewrites.analysis.grids import LaunchGrid, grid_of, set_axis
 from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, require
 
@@ -60,23 +60,32 @@ def sole_grid(draft: RewriteDraft, kernel: ast.FunctionDef, new_names: Sequence[
 
 
 def require_own_elements(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For, moving: Collection[str]) -> None:
-    """Each trip must store to elements of its own, which indices that it loads cannot promise."""
+    """Each trip must store to elements of its own, which loaded, divided or wrapped indices cannot promise."""
     for store in calls(loop, "store"):
-        sources = draft.module.sources_of(kernel, [address(store)])
+        sources = [node for each in draft.module.sources_of(kernel, [address(store)]) for node in ast.walk(each)]
         require(draft.variables_behind(kernel, address(store)).intersection(moving))
-        require(set(calls(loop, "load")).isdisjoint(node for source in sources for node in ast.walk(source)))
+        require(set(calls(loop, "load")).isdisjoint(sources))
+        folded = [n.left for n in sources if isinstance(n, ast.BinOp) and isinstance(n.op, ast.FloorDiv | ast.Mod)]
+        require(not any(draft.variables_behind(kernel, each).intersection(moving) for each in folded))
 
 
 def tensors_of(draft: RewriteDraft, kernel: ast.FunctionDef, node: ast.AST) -> set[str]:
-    """The pointer parameters behind an address."""
-    return draft.variables_behind(kernel, node) & draft.pointers(kernel)
+    """Those behind an address, as the host spells them: it may pass one tensor for two parameters."""
+    given = draft.sites(kernel)[0].arguments
+    behind = draft.variables_behind(kernel, node) & draft.pointers(kernel)
+    return {ast.unparse(given[name]) if name in given else name for name in behind}
 
 
-def is_pointer(draft: RewriteDraft, kernel: ast.FunctionDef, variable: str) -> bool:
-    """One that skips trips could move further at once than 32 bits hold. Offsets that were loaded keep their type."""
-    module, pointers = draft.module, draft.pointers(kernel)
-    sources = module.sources_of(kernel, [ast.Name(variable, ast.Load())])
-    return any(names(each) & pointers and not calls(each, "load") for each in sources)
+def moved_by(draft: RewriteDraft, kernel: ast.FunctionDef, variable: str, trips: str, amount: ast.expr) -> str:
+    """How far a pointer or an offset moves in so many trips, which may be more than 32 bits hold."""
+    if constant(amount) == 1:
+        return trips
+    sources = draft.module.sources_of(kernel, [ast.Name(variable, ast.Load())])
+    wide = f"tl.cast({trips}, tl.int64) * {draft.operand(amount)}"
+    if any(names(each) & draft.pointers(kernel) and not calls(each, "load") for each in sources):
+        return wide
+    # Triton makes a constant of an argument that is 1, and that has no dtype.
+    return f"{trips} * {draft.operand(amount)}" if variable in parameters(kernel) else f"({wide}).to({variable}.dtype)"
 
 
 def launch_in_stages(

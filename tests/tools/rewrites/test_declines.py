@@ -54,6 +54,9 @@ DECLINES = {
         (GATED_STATE, "batch * steps + step))", "batch * steps + step) + state)"),
         (GATED_STATE, "        state = keep", "        if tl.sum(state) > 0:\n            state = keep"),
         (GATED_STATE, "tl.store(last +", "tl.store(first +"),
+        (GATED_STATE, "first, out, last, steps, width, BLOCK=", "first, out, first, steps, width, BLOCK="),
+        (GATED_STATE, "tl.store(out,", "tl.store(out + step % 4,"),
+        (GATED_STATE, "range(steps)", "range(0, steps, width)"),
         (GATED_STATE, "        out += width\n", ""),
         (GATED_STATE, "tl.store(out,", "tl.store(x + at + width,"),
         (GATED_STATE, "other=0.0)\n    at", "other=0.0).to(tl.float16)\n    at"),
@@ -136,7 +139,7 @@ def test_the_buffer_of_a_split_follows_the_tuned_numbers():
 def test_the_tuner_sets_the_splits_and_pointers_skip_trips_in_64_bits(source, name):
     result = rewritten(source, name)
     assert "SPLITS" in [knob.name for knob in find_knobs(result).knobs]
-    assert re.search(r"(pointers|out) \+= (split|first_trip).to\(tl.int64\)", result)
+    assert re.search(r"(pointers|out) \+= tl.cast\((split|first_trip), tl.int64\)", result)
 
 
 def test_lanes_that_a_load_masks_stay_zero_under_a_fused_operator():
@@ -146,3 +149,11 @@ def test_lanes_that_a_load_masks_stay_zero_under_a_fused_operator():
 @pytest.mark.parametrize("update", ["tl.maximum(peak, tl.max(values))", "tl.maximum(tl.max(values, axis=0), peak)"])
 def test_a_running_maximum_may_reduce_each_block_first(update):
     assert rewritten(LOG_SOFTMAX.replace("tl.max(tl.maximum(values, peak))", update), "online sum")
+
+
+def test_a_scan_moves_an_offset_in_its_own_type_however_the_step_is_written():
+    source = GATED_STATE.replace("at += width", "at = at + width").replace(
+        "= keep * state + ", "= tl.fma(keep, state, "
+    )
+    result = rewritten(source.replace("other=0.0)\n        tl.store", "other=0.0))\n        tl.store"), "split scan")
+    assert "at += (tl.cast(first_trip, tl.int64) * width).to(at.dtype)" in result and "state_decay *= keep" in result
