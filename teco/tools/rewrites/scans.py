@@ -170,7 +170,7 @@ def _dtype(draft: RewriteDraft, site: LaunchSite, loop: ast.For, name: str) -> s
             require(len(tensors) == 1 and tensors[0] in names(site.call))
             return f"{tensors[0]}.dtype"
         if isinstance(value, ast.Call) and (place := {"to": 0, "zeros": 1, "full": 2}.get(called(value))) is not None:
-            word = last_word(argument(value, place, "dtype"))
+            word = last_word(argument(value, place, "dtype") or value)
         require(word in PART_DTYPES)
         return f"torch.{word}"
 
