@@ -93,13 +93,14 @@ def test_tuning_goes_on_while_it_gains():
         state = tree()
         state.settings = dataclasses.replace(state.settings, trials=1)
         for number, ms in enumerate(times):
-            strategy = Strategy("tuning", "tile_sizes", "", 0.5, origin="built_in")
+            strategy = Strategy(f"tuning {number}", "tile_sizes", "", 0.5, origin="built_in")
             each = journal.Step(f"n{number}", strategy, f"n{number - 1}" if number else None, source="code")
             took = (Duration(ms, "measured"),) * 2
             state.apply(journal.Planned(number + 1, (each,)))
             state.apply(journal.Written(each.id, "code", Verdict("pass")))
             state.apply(journal.Tried(each.id, {"BLOCK": number}, took))
             state.apply(journal.Tuned(each.id, (journal.Leader("code", {}, took),)))
+        assert {state.described(each).name for each in state.nodes.values()} == {"tuning 0"}
         node = policy.worth_more_trials(state, policy.prune(state).built_in)
         return node and node.id
 

@@ -78,7 +78,7 @@ def estimate_error(evaluator: Evaluator) -> str | None:
 
 def _cases(context: OptimizationContext, evaluator: Evaluator, emitted: EmittedModule) -> tuple[OptimizedCase, ...]:
     workload = evaluator.workload
-    strategies = {case: context.nodes[each.node].step.strategy.name for each in emitted.chosen for case in each.cases}
+    strategies = {c: context.described(context.nodes[each.node]).name for each in emitted.chosen for c in each.cases}
     regimes = {case: regime.description for regime in emitted.plan.regimes() for case in regime.cases}
     references = _reference_times(evaluator)
     cases, is_graph = [], evaluator.harness.device.cuda_graph
