@@ -107,7 +107,7 @@ def open_evaluator(
             harness, workload, recorded = opened.harness, opened.workload, RecordedWorkload(specs.whole, opened.written)
         harness.device = dataclasses.replace(harness.device, cuda_graph=setup.cuda_graph)
         on_status("compiling and timing the original")
-        may_time_fewer = deadline and recorded and not setup.timed_calls
+        may_time_fewer = recorded and not setup.timed_calls
         last_start = deadline.share(_SHARE_FOR_TIMING) if deadline and may_time_fewer else Deadline()
 
         def evaluator_of(described: Workload) -> Evaluator:

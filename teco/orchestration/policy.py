@@ -12,7 +12,7 @@ from teco.records.run.state import Node, RunState
 
 _PRIOR_WEIGHT = 2.0  # a confidence counts as much as this many results of its family
 _SAME_LINEAGE = 0.5  # the discount for each step already chosen in a lineage
-_STILL_GAINING = 1.03
+_STILL_GAINING = 1.03  # what more trials must have gained to be given more
 _REACHABLE = 0.88  # of a datasheet's peak
 
 

@@ -192,7 +192,8 @@ class RunState:
         """What its code does. A model names its code as a whole, but a built-in rewrite names only its own change."""
         rewrites = [each.step.strategy for each in self.lineage(node) if self.last_rewrite(each) is each]
         whole = next((at for at, each in enumerate(rewrites) if each.origin != "built_in"), len(rewrites))
-        parts = rewrites[: whole + 1][::-1] or [[*self.tuned_before(node), node][0].step.strategy]
+        first_tuned = next(iter(self.tuned_before(node)), node)
+        parts = rewrites[: whole + 1][::-1] or [first_tuned.step.strategy]
         name, idea = " + ".join(each.name for each in parts), "; ".join(each.idea for each in parts)
         return replace(parts[-1], name=name, idea=idea)
 

@@ -23,7 +23,7 @@ from teco.tools.knobs.syntax import (
     stored,
 )
 from teco.tools.rewrites.analysis.loops import carried
-from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, number, program_ids, require
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, bracketed, number, program_ids, require
 from teco.tools.rewrites.stages import (
     PART_DTYPES,
     PartBuffer,
@@ -72,8 +72,9 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     loop, module = loops[0], draft.module
     require(len(find_all(loop, ast.For)) == len(find_all(kernel, ast.For)))
     bounds = _bounds(loop, footprint(kernel, module.kernels, {}).block_sizes)
-    advances = {name: each for name in carried(module, loop) if (each := _advance(loop, name))}
-    carrying = [name for name in carried(module, loop) if name not in advances]
+    changing = carried(module, loop)
+    advances = {name: each for name in changing if (each := _advance(loop, name))}
+    carrying = [name for name in changing if name not in advances]
     tainted = _dependents(loop, carrying)
     require_own_elements(draft, kernel, loop, [last_word(loop.target), *advances])
     require(any(tainted & names(store) for store in calls(loop, "store")))  # or else "split loops" applies
@@ -249,7 +250,7 @@ def _carry_states(draft: RewriteDraft, loop: ast.For, states: list[_State]) -> N
     places, resets, loads, stores = [], [], [], []
     for state in states:
         name, at, decay = state.name, state.variable("at"), state.variable("decay")
-        sizes = [f"({ast.unparse(n)})" if isinstance(n, ast.BinOp) else ast.unparse(n) for n in state.shape]
+        sizes = [bracketed(size, ast.unparse(size)) for size in state.shape]
         count = " * ".join(sizes)
         lanes = f"tl.reshape(tl.arange(0, {count}), {name}.shape)" if sizes[1:] else f"tl.arange(0, {count})"
         places += [f"{at} = {lanes}"] * bool(sizes)

@@ -70,7 +70,7 @@ def tune(
         return Tuning(start)
     knobs = find_knobs(source, start, judge.workload.target.name, judge.workload.edit)
     search = ConfigSearch(knobs, start, judge, gpu, seed=seed, families=families, cases=cases)
-    search.recall(earlier)
+    search.go_on_from(earlier)
     return search.run(trials, hints, should_stop, on_trial, first=first, neighbours=neighbours)
 
 
@@ -103,7 +103,7 @@ class ConfigSearch:
         self.partings: Counter[tuple[int, int]] = Counter()  # by the two knobs that were always equal when it worked
         self.faults: list[Fault] = []
 
-    def recall(self, earlier: Sequence[Config]) -> None:
+    def go_on_from(self, earlier: Sequence[Config]) -> None:
         if rows := self._claimed(earlier):
             self._time(rows)
             self._verify_leaders()
