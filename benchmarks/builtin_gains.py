@@ -3,7 +3,7 @@
     uv run python -m benchmarks.builtin_gains TritonBench/data/TritonBench_G_v1 out [--teco OTHER_CHECKOUT]
 
 It takes one half's files in a seeded order, and keeps those whose original is under half of the roofline at its largest
-size. This checkout chooses them, whichever one optimises. Each run has no model and an empty store. A second run with
+size. This checkout chooses them, whichever one optimises. Each run has no model and no recall. A second run with
 the same output folder goes on where the first stopped. Arguments that this command does not know go to `teco optimize`.
 """
 
@@ -69,11 +69,22 @@ def originals(files: Sequence[Path], folder: Path) -> Iterator[Original]:
             yield codec.loads(Original, saved.read_text())
 
 
-def gain_of(original: Original, suite: Path, runs: Path, checkout: Path, options: Sequence[str]) -> Gain:
+def slow_originals(suite: Path, out: Path, half: str, count: int, seed: int) -> list[Original]:
+    files = sorted(file for file in suite.glob("*.py") if is_held_out(file.stem) == (half == "odd"))
+    random.Random(seed).shuffle(files)
+    slow = (each for each in originals(files, out / "originals") if each.share is not None and each.share < _MOST_SHARE)
+    return list(itertools.islice(slow, count))
+
+
+def gain_of(
+    original: Original, suite: Path, runs: Path, checkout: Path, options: Sequence[str], store: Path | None = None
+) -> Gain:
+    """The run starts from a copy of `store`."""
     (folder := runs / original.name).mkdir(parents=True, exist_ok=True)
     if not (failed := folder / "failed").exists():
         try:
-            result = optimize(KernelFiles(folder, suite / f"{original.name}.py"), checkout, options, DEFAULT_GPU.name)
+            kernel = KernelFiles(folder, suite / f"{original.name}.py")
+            result = optimize(kernel, checkout, options, DEFAULT_GPU.name, store)
             return Gain(original, result.speedup, result.seconds)
         except subprocess.CalledProcessError as error:
             failed.write_text(error.output)
@@ -91,17 +102,13 @@ def main() -> None:
     parser.add_argument("--side-by-side", type=int, default=1, help="how many files are optimised at once")
     arguments, options = parser.parse_known_args()
     suite, out, checkout = arguments.suite.resolve(), arguments.out.resolve(), arguments.teco.resolve()
-    files = sorted(file for file in suite.glob("*.py") if is_held_out(file.stem) == (arguments.half == "odd"))
-    if not files:
-        parser.error(f"{suite} holds no Python file of the {arguments.half} half")
     if not (checkout / "teco" / "__main__.py").is_file():
         parser.error(f"{checkout} is not a checkout of TECO")
     if min(arguments.count, arguments.side_by_side) < 1:
         parser.error("--count and --side-by-side must be at least 1")
-    random.Random(arguments.order_seed).shuffle(files)
-    slow = (each for each in originals(files, out / "originals") if each.share is not None and each.share < _MOST_SHARE)
-    if not (chosen := list(itertools.islice(slow, arguments.count))):
-        parser.error("no original is under half of the roofline")
+    if not (chosen := slow_originals(suite, out, arguments.half, arguments.count, arguments.order_seed)):
+        parser.error(f"{suite} has no original of the {arguments.half} half that is under half of the roofline")
+    options = ["--no-recall", *options]
     runs = out / hashlib.sha256(repr([str(checkout), *options]).encode()).hexdigest()[:8]
     print(f"the runs are in {runs}", flush=True)
     speedups = []

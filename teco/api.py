@@ -11,6 +11,7 @@ from typing import Any
 
 from teco.commands import check_and_profile
 from teco.commands.check_and_profile import setup_from_flags
+from teco.commands.query import query_like
 from teco.commands.settings import settings_from_flags
 from teco.evaluation.runner.cluster import open_pool
 from teco.knowledge.location import locate_store
@@ -141,10 +142,17 @@ def query(
     all_gpus: bool = False,
     limit: int = 10,
     knowledge: AnyPath | None = None,
+    like: AnyPath | None = None,
+    spec: AnyPath | None = None,
+    target: str | None = None,
+    python: AnyPath | None = None,
 ) -> Answer:
-    """Ranks the patterns and lessons that apply to a GPU."""
+    """Ranks the worked examples, patterns and lessons that apply to a GPU, or to the kernel file `like`."""
     _require_at_least(1, limit=limit)
     wanted = tags.split(",") if isinstance(tags, str) else tags
+    if like:
+        setup = setup_from_flags(like, spec, (), target, gpu, python)
+        return query_like(_store(knowledge), setup, wanted, triton, all_gpus, limit)
     return _store(knowledge).query(gpu, wanted, triton_version=triton, all_gpus=all_gpus, limit=limit)
 
 

@@ -59,12 +59,16 @@ def copy_vllm(wheel: Path, folder: Path) -> KernelFiles:
     return KernelFiles(folder, folder / "vllm" / VLLM_FILES[VLLM_KERNEL], Path(shutil.copy(spec, folder / "spec.py")))
 
 
-def optimize(kernel: KernelFiles, checkout: Path, options: Sequence[str], gpu: str = GPU) -> Optimized:
+def optimize(
+    kernel: KernelFiles, checkout: Path, options: Sequence[str], gpu: str = GPU, knowledge: Path | None = None
+) -> Optimized:
     """Raises CalledProcessError if TECO fails. A finished run is read back, and any other starts afresh."""
     saved, out = kernel.folder / "optimize.json", kernel.folder / "run"
     if not saved.exists():
         shutil.rmtree(out, ignore_errors=True)
         shutil.rmtree(store := kernel.folder / "store", ignore_errors=True)
+        if knowledge:
+            shutil.copytree(knowledge, store)
         places = ["--out", out, "--knowledge", store, *(["--spec", kernel.spec] if kernel.spec else [])]
         arguments = ["optimize", kernel.file, "--gpu", gpu, "--json", *places, *options]
         saved.write_text(run_module("teco", arguments, checkout, kernel.folder, kernel.log))

@@ -41,7 +41,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "mcp": mcp_and_doctor.mcp,
     "doctor": mcp_and_doctor.doctor,
 }
-_NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "paths", "retry_failed", "command"}
+_NOT_SETTINGS = {"file", "resume", "replay", "as_json", "target", "apply", "paths", "retry_failed", "command", "like"}
 _CLASSES = dict.fromkeys(["optimize", "check", "profile"], TakesCommand)
 # Where a flag has a setting's name but another meaning.
 _OTHER_MEANINGS = {"query": {"gpu"}, "capture": {"out"}, "inductor": {"out"}, "report": {"out"}}

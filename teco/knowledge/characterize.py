@@ -9,7 +9,8 @@ from pathlib import PurePath
 
 from teco.knowledge.names import normal_tag
 from teco.knowledge.schema import KernelCharacteristics, Weights
-from teco.knowledge.vocabulary import OPERATION_WORDS
+from teco.knowledge.structure import kernel_features, launched_kernels, structure_of
+from teco.knowledge.vocabulary import OPERATION_WORDS, USE_WORDS
 from teco.records.profile import CaseProfile, Finding, Launch
 from teco.records.workload import SPEC_NAMES, Workload
 from teco.source.parsing import parse
@@ -17,8 +18,6 @@ from teco.source.parsing import parse
 _TAG_WEIGHT = 0.15  # a smaller share of a vector does not become a tag
 _FEW_PROGRAMS, _MANY_PROGRAMS = 100, 100_000  # about one for each SM, and a thousand
 _MEMORY_BOUND, _COMPUTE_BOUND = 10, 300  # flops a byte: below and above the ridge of every listed GPU
-_REDUCTIONS = {"sum", "max", "min", "argmax", "argmin", "reduce", "xor_sum"}
-_SCANS = {"cumsum", "cumprod", "associative_scan"}
 
 
 def fingerprint(workload: Workload) -> str:
@@ -38,8 +37,8 @@ def characterize(
     workload: Workload, profiles: Sequence[CaseProfile], findings: Sequence[Finding]
 ) -> KernelCharacteristics:
     launches = [launch for profile in profiles for launch in profile.launches]
-    kernels = _kernels(parse(workload.source), {launch.kernel.function for launch in launches})
-    code = {feature for kernel in kernels for feature in _kernel_features(kernel)}
+    kernels = launched_kernels(parse(workload.source), {launch.kernel.function for launch in launches})
+    code = {feature for kernel in kernels for feature in kernel_features(kernel)}
     tensors = [tensor for timed in workload.cases for tensor in timed.call.tensors().values()]
     dtypes: Counter[str] = Counter()
     for tensor in tensors:
@@ -57,9 +56,11 @@ def characterize(
         *bottleneck,
         *code & {"dot", "upcast_dot", "multiply_sum", "loop", "masked", "block_pointers", "autotuned", "causal"},
         *_trace_tags(profiles, launches),
+        *_uses(workload, kernels),
         *["backward"] * (workload.mode == "forward_backward"),
     }
-    return KernelCharacteristics(operation, _normalised(bottleneck), access, _normalised(dtypes), tuple(sorted(tags)))
+    vectors = operation, _normalised(bottleneck), access, _normalised(dtypes)
+    return KernelCharacteristics(*vectors, tuple(sorted(tags)), structure_of(workload.source, profiles))
 
 
 def _is_docstring(statement: ast.AST) -> bool:
@@ -88,92 +89,6 @@ def _canonical(tree: ast.AST) -> str:
     return " ".join(parts)
 
 
-def _last_name(node: ast.AST) -> str:
-    node = node.func if isinstance(node, ast.Call) else node
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
-
-
-def _kernels(tree: ast.Module, launched: set[str]) -> list[ast.FunctionDef]:
-    """The Triton functions that were launched, and those that they call. All of them if none is known."""
-    jitted = {
-        node.name: node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef) and "jit" in map(_last_name, node.decorator_list)
-    }
-    names = sorted(launched & jitted.keys()) or list(jitted)
-    for name in names:  # the list grows as called functions are found
-        names += sorted({_last_name(node) for node in ast.walk(jitted[name])} & jitted.keys() - set(names))
-    return [jitted[name] for name in names]
-
-
-def _calls(node: ast.AST, names: set[str]) -> list[ast.Call]:
-    return [each for each in ast.walk(node) if isinstance(each, ast.Call) and _last_name(each) in names]
-
-
-def _kernel_features(kernel: ast.FunctionDef) -> Iterator[str]:
-    nodes = [node for statement in kernel.body for node in ast.walk(statement)]
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
-    # Python's own min and max take scalars, and reduce nothing.
-    called = {_last_name(call) for call in calls if isinstance(call.func, ast.Attribute)}
-    names = {name.casefold() for name in map(_last_name, nodes)}
-    values = {
-        target.id: node.value
-        for node in nodes
-        if isinstance(node, ast.Assign)
-        for target in node.targets
-        if isinstance(target, ast.Name)
-    }
-    dots = _calls(kernel, {"dot", "dot_scaled"})
-    operands = [values.get(_last_name(each), each) for dot in dots for each in dot.args[:2]]
-    sums = [call.args[0] for call in _calls(kernel, {"sum"}) if call.args]
-    features = {
-        "dot": dots,
-        "chained_dots": len(dots) > 1 and {"q", "k"} <= {part for name in names for part in name.split("_")},
-        "upcast_dot": any(_is_upcast_load(operand) for operand in operands),
-        "multiply_sum": any(
-            isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mult) and _broadcasts(each) for each in sums
-        ),
-        "softmax": "softmax" in called
-        or (called & {"exp", "exp2"} and called & {"max", "maximum"} and "sum" in called),
-        "norm": called & {"sqrt", "rsqrt"} and "sum" in called,
-        "reduction": called & _REDUCTIONS,
-        "scan": called & _SCANS,
-        "sort": called & {"sort", "topk"},
-        "dropout": "rand" in called,
-        "transpose": called & {"trans", "permute"},
-        "atomics": any(name.startswith("atomic_") for name in called),
-        "loop": any(isinstance(node, ast.For | ast.While) for node in nodes),
-        "masked": any(word.arg in ("mask", "boundary_check") for call in calls for word in call.keywords),
-        "block_pointers": called & {"make_block_ptr", "make_tensor_descriptor"},
-        "tiled": _broadcasts(kernel) or called & {"make_block_ptr", "make_tensor_descriptor"},
-        "autotuned": "autotune" in map(_last_name, kernel.decorator_list),
-        "causal": any("causal" in name for name in names),
-        "gather": _gathers(kernel, values),
-    }
-    return (name for name, present in features.items() if present)
-
-
-def _is_upcast_load(node: ast.AST) -> bool:
-    casts = [call for call in _calls(node, {"to"}) if call.args and _last_name(call.args[0]) == "float32"]
-    return any(_calls(cast, {"load"}) for cast in casts)
-
-
-def _broadcasts(node: ast.AST) -> bool:
-    indices = [each.slice for each in ast.walk(node) if isinstance(each, ast.Subscript)]
-    parts = [part for index in indices if isinstance(index, ast.Tuple) for part in index.elts]
-    return any(isinstance(part, ast.Constant) and part.value is None for part in parts)
-
-
-def _gathers(kernel: ast.FunctionDef, values: Mapping[str, ast.expr]) -> bool:
-    """Whether some address depends on a loaded value."""
-    sources = {name: {_last_name(node) for node in ast.walk(value)} for name, value in values.items()}
-    loaded = {"load"}
-    while more := {name for name, used in sources.items() if used & loaded} - loaded:
-        loaded |= more
-    addresses = [call.args[0] for call in _calls(kernel, {"load", "store", "atomic_add"}) if call.args]
-    return any(_last_name(node) in loaded for address in addresses for node in ast.walk(address))
-
-
 def _operations(workload: Workload, kernels: Sequence[ast.FunctionDef], code: set[str]) -> Mapping[str, float]:
     """What the code does, and what its author called it. A file's name is the weakest hint."""
     weights: dict[str, float] = {}
@@ -193,6 +108,13 @@ def _operations(workload: Workload, kernels: Sequence[ast.FunctionDef], code: se
         elif words.search(_snake_case(PurePath(workload.file).stem)):
             weights[kind] = weights.get(kind, 0.0) + 1.0
     return weights
+
+
+def _uses(workload: Workload, kernels: Sequence[ast.FunctionDef]) -> list[str]:
+    """What people would call it, by the names of its file, functions and parameters."""
+    parameters = [parameter.arg for kernel in kernels for parameter in kernel.args.args]
+    names = [PurePath(workload.file).stem, workload.target.name, *(kernel.name for kernel in kernels), *parameters]
+    return [use for use, words in USE_WORDS.items() if any(words.search(_snake_case(name)) for name in names)]
 
 
 def _snake_case(name: str) -> str:

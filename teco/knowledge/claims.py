@@ -53,6 +53,7 @@ class Lesson:
     reason: str = ""  # for the status
     merged_into: str = ""  # a path
     author: str = ""  # a model's name, "statistics", or a person
+    techniques: tuple[str, ...] = ()  # the strategies, by name, whose results count for or against it
 
 
 @dataclass(frozen=True, kw_only=True)

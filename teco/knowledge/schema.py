@@ -3,17 +3,19 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Literal
 
 from teco.records.calls import Call
-from teco.records.run.strategy import Advice, Config, Provenance, Strategy
+from teco.records.profile import Finding
+from teco.records.run.strategy import TUNING_FAMILIES, Advice, Config, Provenance, Strategy, TrackRecord
 from teco.records.timing import Duration, Timing, geometric_mean
 from teco.records.verdict import Fault
 
 FORMAT_VERSION = 1
 RUN_ID = re.compile(r"\w[\w.+-]{0,149}")  # it becomes a file name
+_LEAST_MARGIN = 1.03
 
 Weights = dict[str, float]  # sums to 1, or is empty when nothing is known
 Outcome = Literal["won", "no_gain", "failed", "unchecked"]
@@ -28,6 +30,7 @@ class KernelCharacteristics:
     access: Weights = field(default_factory=dict)
     dtype: Weights = field(default_factory=dict)
     tags: tuple[str, ...] = ()
+    structure: tuple[str, ...] = ()  # keys of structure.TRAITS
 
     def __post_init__(self) -> None:
         vectors = (self.operation, self.bottleneck, self.access, self.dtype)
@@ -66,6 +69,7 @@ class CaseResult:
 class StoredTrial:
     config: Config
     times: tuple[Duration | None, ...]  # by case; None where it failed, and empty if it is wrong anywhere
+    traits: tuple[tuple[float, ...], ...] = ()  # ConfigTraits by case; empty for a case that it was not tried on
 
 
 @dataclass(frozen=True)
@@ -78,19 +82,51 @@ class Mistake:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One strategy that was tried. It `won` if it was verified and beat the baseline on some case."""
+    """One strategy that was tried. It `won` if it was verified and beat its own tuned parent on some case."""
 
     strategy: Strategy
     outcome: Outcome
     speedups: tuple[float | None, ...] = ()  # by case, over the baseline; None where it was not timed
     mistakes: tuple[Mistake, ...] = ()
     trials: tuple[StoredTrial, ...] = ()
+    gains: tuple[float | None, ...] = ()  # by case, over its own tuned parent
+    start: StoredTrial | None = None  # its code as it was written, if that was tuned
 
     @property
     def speedup(self) -> float | None:
         """The geometric mean over the cases that were timed."""
-        timed = [speedup for speedup in self.speedups if speedup is not None]
-        return geometric_mean(timed) if timed else None
+        return _mean(self.speedups)
+
+    @property
+    def gain(self) -> float | None:
+        """The part of the speedup that this step earned."""
+        return _mean(self.gains or self.speedups)
+
+
+def _mean(ratios: Sequence[float | None]) -> float | None:
+    timed = [ratio for ratio in ratios if ratio is not None]
+    return geometric_mean(timed) if timed else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkedExample:
+    """One change to a kernel, with what called for it and what it earned. One that has not `won` is a dead end."""
+
+    node: str  # its id in the run's journal
+    strategy: Strategy  # named for what the code does
+    won: bool
+    parent: str  # what it changed and is compared with, in words: "the tuned original"
+    symptoms: tuple[Finding, ...] = ()  # the parent's findings that its family addresses
+    structure: tuple[str, ...] = ()  # of the parent
+    effects: tuple[str, ...] = ()  # on the launches, in words
+    diff: str = ""  # the essential lines; empty if only numbers changed
+    gains: tuple[float | None, ...] = ()  # by case, over the parent
+    configs: tuple[Config, ...] = ()  # by case, the config that gave that gain
+    why: str = ""  # for a dead end
+
+    @property
+    def best_gain(self) -> float:
+        return max(filter(None, self.gains), default=1.0)
 
 
 @dataclass(frozen=True)
@@ -144,18 +180,23 @@ class RunRecord:
     winners: tuple[Winner, ...] = ()
     advice: tuple[AdviceUse, ...] = ()  # see assess_advice
     cost: Cost = Cost()
+    examples: tuple[WorkedExample, ...] = ()
+    margin: float = 1.0  # a gain of at most this is noise
+    guesses: tuple[str, ...] = ()  # that the original's estimate rests on
 
     def __post_init__(self) -> None:
         if not RUN_ID.fullmatch(self.run_id) or self.run_id == "latest":
             raise ValueError(f"{self.run_id!r} cannot be a run id")
         datetime.fromisoformat(self.time)
-        rows = [trial.times for attempt in self.attempts for trial in attempt.trials]
+        rows = [trial.times for attempt in self.attempts for trial in (attempt.start, *attempt.trials) if trial]
         times = [time for row in rows for time in row if time]
         times += [time for case in self.cases for time in (case.baseline, case.final)]
         if any(time.timing != self.timing for time in times):
             raise ValueError(f"every time of this run must be {self.timing}")
-        speedups = [attempt.speedups for attempt in self.attempts]
-        if any(len(row) not in (0, len(self.cases)) for row in (*rows, *speedups)):
+        speedups = [row for attempt in self.attempts for row in (attempt.speedups, attempt.gains)]
+        speedups += [example.gains for example in self.examples]
+        configs = [example.configs for example in self.examples]
+        if any(len(row) not in (0, len(self.cases)) for row in (*rows, *speedups, *configs)):
             raise ValueError(f"times and speedups must have one entry for each of {len(self.cases)} cases")
         numbers = [time.ms for time in times] + [each for row in speedups for each in row if each is not None]
         if not all(0 < number < math.inf for number in numbers):
@@ -165,6 +206,23 @@ class RunRecord:
     def has_result(self) -> bool:
         """False for the placeholder, with no cost, that is stored when a run starts. True after Ctrl-C."""
         return self.status == "finished" or self.cost.seconds > 0
+
+    @property
+    def counted(self) -> tuple[Attempt, ...]:
+        """The attempts that count for or against their technique. A win counts only if something was emitted."""
+        emitted = bool(self.winners) or any(case.final.ms < case.baseline.ms for case in self.cases)
+        outcomes = ("failed",) if self.guesses else ("failed", "no_gain", *["won"] * emitted)
+        return tuple(self._credited(attempt) for attempt in self.attempts if attempt.outcome in outcomes)
+
+    def _credited(self, attempt: Attempt) -> Attempt:
+        """An older record has only speedups over the original, of which the run's tuning earned its part."""
+        tuned = [each.speedups for each in self.attempts if each.strategy.family in TUNING_FAMILIES and each.speedups]
+        if attempt.gains or not (attempt.speedups and tuned) or attempt.strategy.family in TUNING_FAMILIES:
+            return attempt
+        columns = zip(attempt.speedups, *tuned, strict=True)
+        gains = tuple(own and own / max([1.0, *filter(None, others)]) for own, *others in columns)
+        won = attempt.outcome == "won" and any((gain or 0.0) > _LEAST_MARGIN for gain in gains)
+        return replace(attempt, gains=gains, outcome="won" if won else "no_gain")
 
     @property
     def speedup(self) -> float:
@@ -178,6 +236,9 @@ class Recall:
     advice: tuple[Advice, ...] = ()
     configs: tuple[Config, ...] = ()  # best first
     winners: tuple[Winner, ...] = ()  # of this very kernel; to be verified again, never trusted
+    track_records: tuple[TrackRecord, ...] = ()
+    has_examples: bool = False  # of any kernel
+    correction: tuple[float, ...] = ()  # of the tuner's prior: see retrieval/correction.py
 
 
 def assess_advice(offered: Sequence[Advice], attempts: Sequence[Attempt]) -> tuple[AdviceUse, ...]:

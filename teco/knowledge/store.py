@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING
 
 from teco.hardware.gpus import Gpu
 from teco.knowledge.claims import Evidence, Hypothesis, HypothesisVerdict, Lesson, LessonStatus
+from teco.knowledge.examples import ExampleSheet
 from teco.knowledge.names import gpu_name, normal_tag
+from teco.knowledge.retrieval.fit import KernelAsked
 from teco.knowledge.retrieval.query import Answer, answer
 from teco.knowledge.retrieval.ranking import Question, similar_runs
+from teco.knowledge.retrieval.shelf import ExampleShelf
 from teco.knowledge.schema import KernelCharacteristics, Recall, RunRecord, Shape
 from teco.knowledge.storage.files import DamagedFileError, locked
 from teco.knowledge.storage.index import INDEX_NAME, SkippedFile, StoreIndex
@@ -82,9 +85,17 @@ class KnowledgeStore:
         triton_version: str | None = None,
         all_gpus: bool = False,
         limit: int = 10,
+        like: KernelAsked | None = None,
     ) -> Answer:
         with self._reading() as index:
-            return answer(index, gpu, tags, triton_version, all_gpus, limit)
+            return answer(index, gpu, tags, triton_version, all_gpus, limit, self._shelf(index), like)
+
+    def example(self, path: str) -> ExampleSheet:
+        """`path` is as a query or recall gave it."""
+        with self._reading() as index:
+            if sheet := self._shelf(index).find(path):
+                return sheet
+        raise InputError(f"There is no example '{one_line(path, 200)}' in {self.path} or in the starter store.")
 
     def recall(
         self,
@@ -94,8 +105,9 @@ class KnowledgeStore:
         fingerprint: str,
         calls: Sequence[Call],
         findings: Sequence["Finding"] = (),
+        target: str = "",
     ) -> Recall:
-        """What a new run should know. `findings` rank the untested ideas that fill any room left in the advice."""
+        """What a new run should know. `findings` are its diagnosis, and `target` is its function's name."""
         from teco.knowledge.retrieval import recall
 
         tags = tuple(map(normal_tag, characteristics.tags))
@@ -105,10 +117,14 @@ class KnowledgeStore:
             similar = similar_runs(index.runs, question)
             others = [(run, match) for run, match in similar if run.fingerprint != fingerprint]
             load = functools.partial(self._load, index)
+            shelf, shapes = self._shelf(index), [Shape.of(call) for call in calls]
             return Recall(
-                advice=recall.choose_advice(index, question, similar, findings),
-                configs=recall.choose_configs(own, others, question, [Shape.of(call) for call in calls], load),
+                advice=recall.choose_advice(index, question, similar, findings, shelf),
+                configs=recall.choose_configs(own, others, question, shapes, load, target),
                 winners=recall.choose_winners(own, question, load),
+                track_records=recall.track_records(shelf),
+                has_examples=bool(shelf.examples),
+                correction=recall.choose_correction(index, question, load),
             )
 
     def problems(self) -> tuple[SkippedFile, ...]:
@@ -164,6 +180,9 @@ class KnowledgeStore:
         """Merges two lessons or two hypotheses. The duplicate's file stays, and points to the other."""
         with self._writing() as writer:
             writer.merge_claims(duplicate, into)
+
+    def _shelf(self, index: StoreIndex) -> ExampleShelf:
+        return ExampleShelf(index, functools.partial(self._load, index))
 
     def _refreshed(self) -> StoreIndex:
         self._index = self._index or StoreIndex.load(self.path)

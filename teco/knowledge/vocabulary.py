@@ -24,8 +24,23 @@ _NAMES = {
 }
 OPERATION_WORDS = {kind: re.compile(pattern) for kind, pattern in _NAMES.items()}
 
+# What a kernel is used for. These are tags only: a paged copy and a paged attention are not alike.
+_USES = {
+    "paged": r"(?<![a-z])page[ds]?(?![a-z])|block_?table|slot_mapping|req_to_token",
+    "decode": r"decod(?!er)",
+    "prefill": r"prefill|context_att",
+    "moe": r"(?<![a-z])moe(?![a-z])|expert",
+    "kv_cache": r"(?<![a-z])(?:kv?|v|key|value)_?cache",
+    "gqa": r"(?<![a-z])[gm]qa(?![a-z])|kv_group|queries_per_kv|kv_heads",
+    "varlen": r"varlen|ragged|cu_seqlens",
+    "sliding_window": r"window",
+    "lora": r"(?<![a-z])lora(?![a-z])|[bs]gmv",
+    "sampling": r"sampl(?:ing|er)|temperature|gumbel",
+}
+USE_WORDS = {use: re.compile(pattern) for use, pattern in _USES.items()}
+
 # The built-in tags. The names of findings are tags too, and people may add their own.
-TAGS = frozenset(OPERATION_WORDS) | {
+TAGS = frozenset(OPERATION_WORDS) | frozenset(USE_WORDS) | {
     # access
     "contiguous", "strided", "gather", "tiled", "row_wise", "atomics",
     # code

@@ -124,8 +124,13 @@ class Tools:
         )
 
     async def query_knowledge(self, call: Call, gpu: str, tags: list[str] | None = None) -> str:
-        """Rank the stored patterns and lessons for a GPU. Tags say what the kernel is like: attention, softmax."""
-        return await self._run(call, lambda session, _: session.store.query(gpu, tags or ()))
+        """Rank the stored worked examples, dead ends, patterns and lessons for a GPU. Tags are kinds of kernel,
+        findings or families: paged, decode, too_few_programs, split_reduction."""
+        return await self._run(call, lambda session, _: session.query(gpu, tags or ()))
+
+    async def open_example(self, call: Call, path: str) -> str:
+        """Read a worked example that `inspect` or `query_knowledge` named: its diff, and its gain on each shape."""
+        return await self._run(call, lambda session, _: session.store.example(path).page())
 
     async def record_lesson(
         self,
@@ -166,7 +171,8 @@ def serve(defaults: RunSettings, knowledge: Path | None, out: Path | None) -> No
     # Any tool that loads a kernel runs its code, so few are read-only.
     for tool in (tools.inspect, tools.profile, tools.check, tools.submit, tools.tune, tools.emit, tools.record_lesson):
         server.add_tool(tool, structured_output=False)
-    for reader in (tools.candidates, tools.source, tools.read_code, tools.query_knowledge, tools.search_docs):
+    searches = tools.query_knowledge, tools.open_example, tools.search_docs
+    for reader in (tools.candidates, tools.source, tools.read_code, *searches):
         server.add_tool(reader, annotations=ToolAnnotations(read_only_hint=True), structured_output=False)
     try:
         server.run("stdio")

@@ -14,6 +14,7 @@ from teco.evaluation.opening import EvaluatorSetup
 from teco.evaluation.runner.pool import WorkerPool
 from teco.knowledge.claims import Conditions, Evidence, Lesson
 from teco.knowledge.names import normal_tag, release
+from teco.knowledge.retrieval.query import Answer
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.context import Observer
 from teco.orchestration.experience import find_journal
@@ -141,6 +142,11 @@ class McpSession:
         with self._lock, self.pool.lend() as pool:
             return check_and_profile.check(setup, candidate, observer.status, pool)
 
+    def query(self, gpu: str, tags: Sequence[str]) -> Answer:
+        """Without the diffs, which `open_example` gives one at a time."""
+        answer = self.store.query(gpu, tags)
+        return dataclasses.replace(answer, examples=tuple(dataclasses.replace(e, diff="") for e in answer.examples))
+
     def record_lesson(self, run_id: str, lesson: Lesson, tags: Sequence[str]) -> str:
         """Its evidence is the stored run, whose figures the agent cannot supply."""
         if not 0 < len(lesson.text.strip()) <= _MOST_LESSON_CHARACTERS:
@@ -151,6 +157,8 @@ class McpSession:
             families = ", ".join(dict.fromkeys(attempt.strategy.family for attempt in stored.attempts))
             raise InputError(f"that run tried only: {families}" if families else "emit first: no attempt is stored yet")
         about_speed = lesson.kind == "speed"
+        if about_speed and not any(attempt in stored.counted for attempt in tried):
+            raise InputError("that run supports no lesson on speed: its gain was not emitted, or rests on a guess")
         timing, triton = stored.timing if about_speed else None, release(stored.triton_version)
         evidence = Evidence(stored.run_id, note="as the agent read it", timing=timing, gpu=stored.gpu, triton=triton)
         conditions = Conditions(tuple(filter(None, map(normal_tag, tags))), (stored.gpu,) if about_speed else ())

@@ -8,12 +8,14 @@ from teco.evaluation.evaluator import Evaluator
 from teco.knowledge import schema
 from teco.knowledge.characterize import characterize, fingerprint
 from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.examples.credit import Credit
+from teco.orchestration.examples.trials import Traits, config_traits, profiles_of
 from teco.orchestration.policy import unclaimed_gains
 from teco.records.errors import InputError
 from teco.records.profile import Finding
-from teco.records.run.journal import JOURNAL_SUFFIX, Chosen, Step
+from teco.records.run.journal import JOURNAL_SUFFIX, Chosen, Started, Step, Times
 from teco.records.run.state import Node, RunState
-from teco.records.run.strategy import Provenance
+from teco.records.run.strategy import Config, Provenance
 from teco.records.timing import Duration
 
 
@@ -21,7 +23,15 @@ def recall(store: KnowledgeStore, evaluator: Evaluator, findings: Sequence[Findi
     workload = evaluator.workload
     kernel = characterize(workload, evaluator.baseline, findings)
     calls = [item.call for item in workload.cases]
-    return store.recall(evaluator.gpu, evaluator.environment.triton, kernel, fingerprint(workload), calls, findings)
+    triton, target = evaluator.environment.triton, workload.target.name
+    return store.recall(evaluator.gpu, triton, kernel, fingerprint(workload), calls, findings, target)
+
+
+def recalled_by(started: Started) -> schema.Recall:
+    """For a replay, which must take the same path whatever the store holds now."""
+    return schema.Recall(
+        started.advice, started.hints, (), started.track_records, started.has_examples, started.correction
+    )
 
 
 def stored_steps(winners: Sequence[schema.Winner]) -> list[Step]:
@@ -47,9 +57,12 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
     result = state.finished.result if state.finished else None
     # A stored winner that passes again is no new evidence for its family.
     tried = [node for node in state.nodes.values() if node.written and node.step.strategy.origin != "store"]
-    attempts = tuple(_attempt(state, node) for node in tried if result)
+    credits = [(node, Credit(state, node)) for node in tried if result]
+    attempts = tuple(_attempt(state, node, credit) for node, credit in credits)
+    launches = [launch for profile in started.baseline for launch in profile.launches]
+    guesses = {guess for launch in launches for guess in launch.work.guesses if started.timing == "estimated"}
     times = [(case.baseline_ms, case.ms) for case in result.cases] if result else [(t.ms, t.ms) for t in state.baseline]
-    return schema.RunRecord(
+    record = schema.RunRecord(
         run_id=started.run_id,
         time=started.time,
         status="finished" if result and not result.interrupted else "interrupted",
@@ -78,7 +91,11 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
         cost=schema.Cost(
             result.seconds if result else 0.0, state.usage.input_tokens, state.usage.output_tokens, state.usage.dollars
         ),
+        margin=started.margin,
+        guesses=tuple(sorted(guesses)),
     )
+    counted = (credit for (_, credit), attempt in zip(credits, attempts, strict=True) if attempt in record.counted)
+    return replace(record, examples=tuple(filter(None, (credit.example() for credit in counted))))
 
 
 def _winner(state: RunState, chosen: Chosen) -> schema.Winner:
@@ -99,10 +116,10 @@ def _provenance(state: RunState, node: Node) -> Provenance:
     return replace(here, author=recalled.author, model=recalled.model) if recalled else here
 
 
-def _attempt(state: RunState, node: Node) -> schema.Attempt:
+def _attempt(state: RunState, node: Node, credit: Credit) -> schema.Attempt:
     assert node.written is not None
     verdict = node.written.verdict
-    outcome: schema.Outcome = "won" if state.won(node) else "no_gain"
+    outcome: schema.Outcome = "won" if credit.won else "no_gain"
     if not node.leaders:
         outcome = "failed" if node.fault else "unchecked"
     mistakes = [schema.Mistake(each.fault, each.repaired) for each in node.written.setbacks]
@@ -112,11 +129,15 @@ def _attempt(state: RunState, node: Node) -> schema.Attempt:
     unclaimed = unclaimed_gains(state, node)  # which are no evidence against the strategy either
     best = [None if case in unclaimed else gain for case, gain in enumerate(state.speedups([node]))]
 
-    def trial(config: dict[str, int], times: tuple[Duration | None, ...]) -> schema.StoredTrial:
+    def trial(config: Config, times: Times, traits: Traits) -> schema.StoredTrial:
         # The tuner verifies whatever leads, so a trial that beat every leader was found to be wrong.
         pairs = zip(state.best_of([times]), best, strict=True)
         too_good = any((own or 0.0) > (led or 0.0) * state.started.margin for own, led in pairs)
-        return schema.StoredTrial(config, () if too_good or config in rejected else times)
+        return schema.StoredTrial(config, () if too_good or config in rejected else times, traits)
 
-    trials = tuple(trial(each.config, each.times) for each in node.trials)
-    return schema.Attempt(node.step.strategy, outcome, tuple(best) if node.leaders else (), tuple(mistakes), trials)
+    as_written, *tried = config_traits(state, node)
+    trials = tuple(trial(each.config, each.times, traits) for each, traits in zip(node.trials, tried, strict=True))
+    times = tuple(profile.time for profile in profiles_of(state, node.written.source or ""))
+    start = schema.StoredTrial({}, times, as_written) if as_written else None
+    speedups, gains = (tuple(best), credit.gains) if node.leaders else ((), ())
+    return schema.Attempt(credit.strategy, outcome, speedups, tuple(mistakes), trials, gains, start)

@@ -12,6 +12,7 @@ from teco.records.errors import ModelError
 from teco.records.run.journal import RunSettings
 from teco.records.run.model_calls import Exchange, Usage
 from teco.records.run.state import RunState
+from teco.tools.example_search import ExampleSearch
 
 if TYPE_CHECKING:
     from teco.llm.client import ChatModel
@@ -71,7 +72,11 @@ class ModelConnection:
             self._model.preflight()
 
     def agent(
-        self, context: OptimizationContext, budget: Budget, search_docs: Callable[[str], str]
+        self,
+        context: OptimizationContext,
+        budget: Budget,
+        search_docs: Callable[[str], str],
+        examples: ExampleSearch | None = None,
     ) -> Strategist | None:
         if self._model is None:
             return None
@@ -80,7 +85,7 @@ class ModelConnection:
         for exchange in self._early:
             context.record(exchange)
         self._on_exchange, self._budget = context.record, budget
-        return OptimizerAgent(self._model, context.observer.agent_step, search_docs, context.record)
+        return OptimizerAgent(self._model, context.observer.agent_step, search_docs, context.record, examples)
 
     @property
     def early_usage(self) -> Usage:

@@ -13,8 +13,9 @@ from teco.orchestration.policy import Beam
 from teco.records.run.journal import PassedOver, Step
 from teco.records.run.state import Node, RunState
 from teco.records.run.strategy import TUNING_FAMILIES, Strategy
-from teco.tools.builtin_strategies import builtin_moves, promise
+from teco.tools.builtin_strategies import builtin_moves
 from teco.tools.diagnosis import diagnose
+from teco.tools.steering import Offer, steered
 
 _MORE_TRIALS = 0.5  # its confidence: after the rewrites that restructure, and before those that polish
 
@@ -37,23 +38,43 @@ def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int, bea
         for parent, cases in policy.cases_by_leader(state, kept).items()
         for offer in _built_in_steps(state, evaluator, own, parent, cases)
     ]
-    steps: list[Step] = []
-    for _, step in sorted(offers, key=lambda offer: -offer[0]):
-        if all(step.strategy != other.strategy for other in steps):  # its first try shows whether it gains anywhere
-            steps.append(step)
+    ranked: list[Offer] = []
+    for offer in sorted(offers, key=lambda offer: -offer.promise):
+        # Its first try shows whether it gains anywhere.
+        if all(offer.step.strategy != other.step.strategy for other in ranked):
+            ranked.append(offer.with_record(state.started.track_records))
     if iteration > 1 and (best := policy.worth_more_trials(state, kept)):
-        place = next((at for at, step in enumerate(steps) if step.strategy.confidence <= _MORE_TRIALS), len(steps))
-        steps.insert(place, more_trials(best))
+        less = (at for at, offer in enumerate(ranked) if offer.step.strategy.confidence <= _MORE_TRIALS)
+        ranked.insert(next(less, len(ranked)), Offer(more_trials(best), weight=sum(state.weights)))
     pruned = tuple(node.id for node in own if node.status == "open" and node not in kept)
     room = max(1, state.settings.beam + 1 - iteration)
+    places = min(room, len(ranked))
+    # Experience decides at most half of the places, so that a little of it cannot do much harm.
+    decided = sum(each.by_experience != "no" for each in state.passed_over)
+    most_changes = (sum(node.iteration > 0 for node in own) + places) // 2 - decided
+    chosen, by_experience = steered(ranked[:room], ranked[room:], most_changes, state.started.timing)
     reason = f"round {iteration} has room for {room} of the built-in strategies, and those before it promise more"
-    return Proposal(tuple(steps[:room]), pruned, tuple(PassedOver(s.strategy, s.parent, reason) for s in steps[room:]))
+    waiting = [PassedOver(each.step.strategy, each.step.parent, reason) for each in ranked[room:] if each not in chosen]
+    steps = _with_spare_trials(state, [each.step for each in chosen], places - len(chosen), kept)
+    return Proposal(tuple(steps), pruned, (*by_experience, *waiting))
+
+
+def _with_spare_trials(state: RunState, steps: list[Step], skipped: int, kept: Sequence[Node]) -> list[Step]:
+    """The trials of skipped steps go to the most promising one, or else to the best branch."""
+    if not skipped:
+        return steps
+    if steps:
+        return [replace(steps[0], trials=state.trials_per_step * (1 + skipped)), *steps[1:]]
+    unexhausted = [
+        node for node in policy.case_leaders(state, kept)[:1] if 0 < state.trials_of(node) <= len(node.trials)
+    ]
+    return [replace(more_trials(node), trials=state.trials_per_step * skipped) for node in unexhausted]
 
 
 def _built_in_steps(
     state: RunState, evaluator: Evaluator, own: Sequence[Node], parent_id: str | None, cases: Sequence[int]
-) -> Iterator[tuple[float, Step]]:
-    """The strategies that the parent lacks, and that have not lost elsewhere, each with its promise."""
+) -> Iterator[Offer]:
+    """The strategies that the parent lacks, and that have not lost elsewhere."""
     parent = state.nodes.get(parent_id or "")
     source = parent.leaders[0].source if parent else evaluator.workload.source
     # A stored winner has not been tuned in this run. Any other node has, so only rewrites can add to it.
@@ -61,13 +82,14 @@ def _built_in_steps(
     lineage = [*state.lineage(parent)] if parent else []
     spent = [node for node in own if node in lineage or node.step.parent == parent_id or not state.won(node)]
     used = {node.step.strategy.name for node in spent if node.iteration}
+    used |= {each.strategy.name for each in state.passed_over if each.by_experience == "skipped"}
     profiles = evaluator.profile([source])[0]
     findings = diagnose(evaluator.gpu, [profiles[case] for case in cases if profiles[case].time])
     weight = sum(state.weights[case] for case in cases)
     for move in builtin_moves(source, evaluator.workload, profiles, findings):
         if move.strategy.name not in used and not (tuned and move.strategy.family in TUNING_FAMILIES):
             step = Step("", move.strategy, parent_id, None, move.source, _sorted(move.families))
-            yield weight * promise(move.strategy, findings), step
+            yield Offer(step, findings, weight)
 
 
 def more_trials(node: Node) -> Step:

@@ -58,6 +58,7 @@ from teco.records.verdict import Verdict
 from teco.source.gathering import gather
 from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
+from teco.tools.example_search import ExampleSearch
 from teco.tools.knobs.tables.tabling import without_earlier_change
 from teco.tools.ncu import CaseCounters, Ncu
 from teco.workload.recorded.recording import Recording
@@ -115,7 +116,8 @@ class Run:
         keep_ir(context, context.path.parent)
         entries = len(self.settings.targets or self.evaluator.workload.entries) if self.every_entry else 1
         self.budget = Budget(context, self.began, self.link.spending, 1 / max(entries, 1))
-        agent = self.link.agent(context, self.budget, docs_search(self.store, self.evaluator.harness.pool))
+        examples = ExampleSearch(self.store, context.started.gpu) if context.started.has_examples else None
+        agent = self.link.agent(context, self.budget, docs_search(self.store, self.evaluator.harness.pool), examples)
         self.search = BeamSearch(context, self.evaluator, self.budget, self.ncu, agent, self.link.close)
 
     def search_and_finish(self) -> CompletedRun:
@@ -204,9 +206,9 @@ def new_run(
         note = notes.append  # until there is a journal
         counters = _counters_of_original(evaluator, ncu)
         findings = diagnose(evaluator.gpu, evaluator.baseline, counters)
-        recalled = (
-            experience.recall(around.store, evaluator, findings) if settings.recall and not replayed else Recall()
-        )
+        recalled = experience.recalled_by(replayed.started) if replayed else Recall()
+        if settings.recall and not replayed:
+            recalled = experience.recall(around.store, evaluator, findings)
         started = Started(
             run_id=run_id,
             time=datetime.now(UTC).isoformat(),
@@ -218,12 +220,15 @@ def new_run(
             baseline=evaluator.baseline,
             margin=margin_for(evaluator.gpu, evaluator.timing),
             findings=findings,
-            advice=replayed.started.advice if replayed else recalled.advice,
-            hints=replayed.started.hints if replayed else recalled.configs,
+            advice=recalled.advice,
+            hints=recalled.configs,
             card=evaluator.environment.gpu if evaluator.timing == "measured" else None,
             recorded_spec=str(spec.relative_to(folder)) if spec else None,
             basis=basis,
             is_replay=replayed is not None,
+            track_records=recalled.track_records,
+            has_examples=recalled.has_examples,
+            correction=recalled.correction,
         )
         with contextlib.closing(OptimizationContext(journal, around.observer, started)) as context:
             note = context.note

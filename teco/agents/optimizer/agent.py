@@ -12,6 +12,7 @@ from teco.records.run.journal import PassedOver
 from teco.records.run.strategy import Advice, Strategy
 from teco.records.text import one_line
 from teco.records.verdict import Verdict
+from teco.tools.example_search import ExampleSearch
 
 _PLANNING_STEPS = 2
 
@@ -25,8 +26,9 @@ class OptimizerAgent:
         on_step: Callable[[str], None],
         search_docs: Callable[[str], str] | None = None,
         on_passed_over: Callable[[PassedOver], None] = lambda step: None,
+        examples: ExampleSearch | None = None,
     ) -> None:
-        self._on_passed_over = on_passed_over
+        self._on_passed_over, self._examples = on_passed_over, examples
         self._model, self._on_step, self._search_docs = model, on_step, search_docs
 
     def propose(self, brief: Brief, count: int) -> list[Strategy]:
@@ -44,12 +46,13 @@ class OptimizerAgent:
     def write(
         self, brief: Brief, strategy: Strategy, parent_source: str, check: Check, donor_source: str | None = None
     ) -> CandidateDraft:
-        return self._write(strategy, WriteTask(brief, strategy, parent_source, check, donor_source, self._search_docs))
+        task = WriteTask(brief, strategy, parent_source, check, donor_source, self._search_docs, self._examples)
+        return self._write(strategy, task)
 
     def repair(
         self, brief: Brief, strategy: Strategy, parent_source: str, check: Check, source: str, verdict: Verdict
     ) -> CandidateDraft:
-        task = WriteTask(brief, strategy, parent_source, check, None, self._search_docs)
+        task = WriteTask(brief, strategy, parent_source, check, None, self._search_docs, self._examples)
         task.go_on_from(source, verdict)
         return self._write(strategy, task)
 

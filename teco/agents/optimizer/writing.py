@@ -14,6 +14,7 @@ from teco.records.run.strategy import FAMILIES, Strategy
 from teco.records.text import one_line
 from teco.records.verdict import Setback, Verdict
 from teco.source.editing import EditError, replace_definitions, replace_text, statements
+from teco.tools.example_search import ExampleSearch
 
 MAX_CHECKS = 3  # until a version passes: one attempt and two repairs
 _SPARE_STEPS = 2  # for reading, or for an edit that fails to apply
@@ -56,6 +57,7 @@ class WriteTask:
         check: Check,
         donor_source: str | None,
         search_docs: Callable[[str], str] | None,
+        examples: ExampleSearch | None = None,
     ) -> None:
         self._workbench = check if isinstance(check, Workbench) else None
         self._revisions = brief.revisions if self._workbench else 0
@@ -67,6 +69,7 @@ class WriteTask:
         self._module, self._described = self._parent.text, strategy
         self._versions: list[CodeVersion] = []
         self._documents: list[str] = []
+        self._from_store: list[tuple[str, str]] = []  # what was asked, and the answer
         self._listings: dict[str, str] = {}  # by title, until the next version
         self._changes: list[str] = []  # since the last version
         self._edited = self._repeated = self._finishing = self._ended = False
@@ -79,6 +82,11 @@ class WriteTask:
         ]
         if search_docs:
             self.actions.append(Action("search_docs", tools.SearchDocs, lambda a: self._search(search_docs, a.query)))
+        if examples:
+            self.actions += [
+                Action("query_store", tools.QueryStore, lambda a: self._look_up(examples.query, ", ".join(a.tags))),
+                Action("open_example", tools.OpenExample, lambda a: self._look_up(examples.open, a.path)),
+            ]
         if self._workbench:
             self.actions.append(Action("read_code", tools.ReadCode, self._read_code))
         if self._revisions:
@@ -137,6 +145,7 @@ class WriteTask:
             best=best and numbers[best.module],
             versions_left=self._versions_left(),
             documents=self._documents,
+            from_store=self._from_store,
             listings=self._listings,
             repeated=self._repeated,
             mistakes=mistakes,
@@ -268,6 +277,13 @@ class WriteTask:
         self._documents.append(f"{one_line(query)}\n{search_docs(query)}")
         self._idle_steps = -1
         return f"searched the docs for {query}"
+
+    def _look_up(self, ask: Callable[[str], str], words: str) -> str:
+        if len(self._from_store) >= _MAX_SEARCHES:
+            raise ToolError("no look-ups in the store are left")
+        self._from_store.append((one_line(words), ask(words)))
+        self._idle_steps = -1
+        return f"asked the store for {words}"
 
     def _read_code(self, arguments: tools.ReadCode) -> str:
         assert self._workbench is not None

@@ -73,3 +73,17 @@ class SearchDocs(BaseModel):
     """Searches Triton's documentation. A function's full name alone gives its whole docstring."""
 
     query: str = Field(description="A few keywords, or a name such as tl.dot.")
+
+
+class QueryStore(BaseModel):
+    """Lists worked examples and dead ends from earlier runs on other kernels."""
+
+    tags: Annotated[list[_Words], BeforeValidator(listed)] = Field(
+        description="Kinds of kernel, findings or families, such as paged, too_few_programs or split_reduction."
+    )
+
+
+class OpenExample(BaseModel):
+    """Shows a worked example's diff, and its gain and config on each shape."""
+
+    path: _Words = Field(description="As the store listed it.")

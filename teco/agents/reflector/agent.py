@@ -129,14 +129,20 @@ class ReflectorAgent:
         return tuple(new)
 
     def _compare_with_runs(self) -> None:
-        """Each run that tried a lesson's family, under the lesson's conditions, counts for or against it."""
+        """Each run that tried a lesson's technique, under the lesson's conditions, counts for or against it."""
         # A supporting run widens what counts as a similar kernel, so this goes on until nothing is new.
         while changed := [(path, each) for path, each in self._lessons.items() if self._compared.get(path) != each]:
             for path, lesson in changed:
                 self._compared[path] = lesson
-                if (claim := SpeedClaim.of(lesson)) and lesson.status in ("active", "contradicted"):
+                if (claim := self._claim(lesson)) and lesson.status in ("active", "contradicted"):
                     tried = [found for run in self._runs.values() if (found := claim.evidence_in(run))]
                     self._add_evidence(path, [each for each in tried if self._holds_for(lesson, self._runs[each.run])])
+
+    def _claim(self, lesson: Lesson) -> SpeedClaim | None:
+        """None unless its technique is known, from its own words or from the runs that support it."""
+        runs = [self._runs[each.run] for each in lesson.evidence if each.supports and each.run in self._runs]
+        claim = (stated := SpeedClaim.of(lesson)) and stated.as_shown_by(runs)
+        return claim if claim and claim.techniques else None
 
     def _holds_for(self, lesson: Lesson, run: RunRecord) -> bool:
         supporting = [each for each in lesson.evidence if each.supports and each.run]
@@ -152,7 +158,8 @@ class ReflectorAgent:
 
     def _is_explained(self, new: Lesson) -> bool:
         """Whether lessons that make the same claim already hold for most of its kernels."""
-        same = [each for each in self._lessons.values() if SpeedClaim.of(each) == SpeedClaim.of(new)]
+        claims = [(each, self._claim(each)) for each in self._lessons.values() if same_claim(each, new)]
+        same = [each for each, claim in claims if claim and claim.techniques.issuperset(new.techniques)]
         supporting = [each for each in new.evidence if each.supports]
         covered = [each for each in supporting if any(self._holds_for(old, self._runs[each.run]) for old in same)]
         return 2 * len(covered) >= len(supporting)
@@ -227,5 +234,5 @@ class ReflectorAgent:
 def _is_informative(run: RunRecord) -> bool:
     """Whether it had a fault, or a rewrite that won. Tuning, or a stored winner that wins again, does not count."""
     families = {"other", *rewriting_families(run)}
-    fresh = [each for each in run.attempts if each.strategy.origin != "store" and each.strategy.family in families]
+    fresh = [each for each in run.counted if each.strategy.origin != "store" and each.strategy.family in families]
     return any(mistakes_of(run)) or any(each.outcome == "won" for each in fresh)

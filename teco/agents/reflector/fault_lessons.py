@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from teco.knowledge.claims import Conditions, Evidence, Lesson
-from teco.knowledge.names import known_family, release
+from teco.knowledge.names import release
 from teco.knowledge.schema import Attempt, Mistake, RunRecord
 from teco.records.run.strategy import TUNING_FAMILIES
 from teco.records.text import one_line
@@ -43,6 +43,7 @@ _RULES: dict[FaultKind, str] = {
     "host_sync": "Read no tensor's value on the host, as .item() does: it stalls the GPU.",
 }
 _MISSING_ATTRIBUTE = re.compile(r"module '(triton[\w.]*)' has no attribute '(\w{1,60})'")
+_CRASH = re.compile(r"PassManager|Pipeline failed|LLVM|ptxas|internal", re.IGNORECASE)
 _TYPO = re.compile(r"NameError|UnboundLocal|is not defined|positional argument")
 
 
@@ -50,7 +51,7 @@ def fault_lessons(run: RunRecord) -> list[Lesson]:
     """One for each rule that the run's candidates broke, with the run as its evidence."""
     lessons: dict[str, Lesson] = {}
     for attempt, mistake in mistakes_of(run):
-        if text := _rule(mistake.fault, known_family(attempt.strategy.family), release(run.triton_version)):
+        if text := _rule(mistake.fault, release(run.triton_version)):
             lesson = Lesson(
                 text=text,
                 kind=lesson_kind(mistake.fault.kind),
@@ -90,19 +91,17 @@ def complaint(fault: Fault) -> str:
     return one_line(re.sub(r"(?<![\w.)\]])/(?:[^\s/\"':]+/)+", "", line), 160)
 
 
-def _rule(fault: Fault, family: str, triton: str) -> str | None:
-    if fault.kind == "wrong_values":
-        if family == "other":
-            return None
-        return f"A {family} rewrite gave wrong values on a kernel like this. Check its offsets and how parts combine."
+def _rule(fault: Fault, triton: str) -> str | None:
+    """None if the fault names nothing to do otherwise, as wrong values do not."""
     if fault.kind != "compile_error":
-        return _RULES[fault.kind]
+        return _RULES.get(fault.kind)
     if missing := _MISSING_ATTRIBUTE.search(fault.message):
         module = missing[1].replace("triton.language", "tl")
         return f"Triton {triton} has no {module}.{missing[2]}. Look up what replaces it."
     error = complaint(fault)
-    # A message that ends in a caret quotes the kernel's code, and has no error text to learn from.
-    if not error or _TYPO.search(fault.message) or re.search(r"\^\s*(\(.*\))?$", fault.message):
+    # Only the front end says what is wrong, after a caret under the code. A pass that crashes says only that.
+    is_explained = re.search(r"\^\n\s*[^\s(]", fault.message) and len(re.findall(r"\w+", error)) > 2
+    if not is_explained or _TYPO.search(fault.message) or _CRASH.search(error):
         return None
     general = re.sub(r"(?<=variable )\w+|(?<=Mismatched type for )\w+", "X", error)
     general = re.sub(r" at index \d+: \d+ and \d+", "", general)

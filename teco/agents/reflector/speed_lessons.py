@@ -1,15 +1,16 @@
-"""Lessons about speed, with no model: where a strategy family gains, and whether runs support a lesson."""
+"""Lessons about speed, with no model: where a technique gains, and whether runs support a lesson."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from teco.agents.reflector.fault_lessons import STATISTICS
 from teco.knowledge.claims import Conditions, Evidence, Lesson
 from teco.knowledge.names import known_family, normal_gpu, normal_tag, release
-from teco.knowledge.schema import RunRecord
+from teco.knowledge.schema import Attempt, RunRecord
 from teco.records.run.strategy import FAMILIES, TUNING_FAMILIES
+from teco.records.text import one_line
 from teco.records.timing import Timing
 
 _FEWEST_KERNELS = {True: 2, False: 3}  # to say that a family pays, or that it does not: one bad try proves little
@@ -22,42 +23,54 @@ _NO_GAIN = "gained nothing"
 
 @dataclass(frozen=True)
 class SpeedClaim:
-    """What a speed lesson asserts: that a strategy family gives a speedup (`pays`), or that it does not."""
+    """What a speed lesson asserts: that some techniques of a family give a speedup (`pays`), or that they do not."""
 
     family: str
     pays: bool
+    techniques: frozenset[str] = frozenset()  # in normal form; empty means any
 
     @classmethod
     def of(cls, lesson: Lesson) -> "SpeedClaim | None":
         """A lesson that names a family recommends it. A warning against one names it in its evidence instead."""
         if lesson.kind != "speed":
             return None
+        techniques = frozenset(map(normal_tag, lesson.techniques))
         if lesson.family:
-            return cls(lesson.family, pays=True) if known_family(lesson.family) != "other" else None
+            return cls(lesson.family, True, techniques) if known_family(lesson.family) != "other" else None
         warnings = (re.fullmatch(rf"(\w+) {_NO_GAIN}", each.note) for each in lesson.evidence if each.supports)
-        return next((cls(match[1], pays=False) for match in warnings if match), None)
+        return next((cls(match[1], False, techniques) for match in warnings if match), None)
+
+    def best_attempt(self, run: RunRecord) -> Attempt | None:
+        """None unless the run timed a correct attempt of such a technique, and its result counts."""
+        attempts = [each for each in run.counted if each.strategy.family == self.family and each.outcome != "failed"]
+        named = [each for each in attempts if not self.techniques or normal_tag(each.strategy.name) in self.techniques]
+        return max(filter(lambda each: each.gain, named), key=lambda a: (a.outcome == "won", a.gain), default=None)
+
+    def as_shown_by(self, runs: Iterable[RunRecord]) -> "SpeedClaim":
+        """If it names no technique, with those that bear it out in the runs."""
+        best = filter(None, map(self.best_attempt, runs))
+        names = (normal_tag(each.strategy.name) for each in best if (each.outcome == "won") == self.pays)
+        return replace(self, techniques=self.techniques or frozenset(names))
 
     def evidence_in(self, run: RunRecord) -> Evidence | None:
-        """None unless the run timed a correct attempt of the family."""
-        attempts = [each for each in run.attempts if each.strategy.family == self.family]
-        timed = [each for each in attempts if each.outcome in ("won", "no_gain") and each.speedup]
-        if not timed:
+        if not (best := self.best_attempt(run)):
             return None
-        best = max(timed, key=lambda each: (each.outcome == "won", each.speedup))
         won = best.outcome == "won"
         return Evidence(
             run.run_id,
             supports=won == self.pays,
             note=f"{self.family} {'won' if won else _NO_GAIN}",
             timing=run.timing,
-            speedup=float(f"{best.speedup:.3g}"),
+            speedup=float(f"{best.gain:.3g}"),
             gpu=run.gpu,
             triton=release(run.triton_version),
         )
 
 
 def same_claim(one: Lesson, other: Lesson) -> bool:
-    return one.kind == other.kind and SpeedClaim.of(one) == SpeedClaim.of(other)
+    """But for the techniques' names, which models choose freely."""
+    claims = {(claim := SpeedClaim.of(lesson)) and (claim.family, claim.pays) for lesson in (one, other)}
+    return one.kind == other.kind and len(claims) == 1
 
 
 def rewriting_families(run: RunRecord) -> list[str]:
@@ -67,16 +80,19 @@ def rewriting_families(run: RunRecord) -> list[str]:
 
 
 def speed_lessons(runs: Sequence[RunRecord]) -> Iterator[Lesson]:
-    """For each family and GPU, the kinds of kernel on which different kernels agree. `runs` are oldest first."""
-    groups: dict[tuple[str, str, Timing], dict[str, RunRecord]] = defaultdict(dict)
+    """For each technique and GPU, the kinds of kernel on which different kernels agree. `runs` are oldest first."""
+    groups: dict[tuple[str, str, str, Timing], dict[str, RunRecord]] = defaultdict(dict)
     for run in runs:
-        for family in rewriting_families(run):
-            if SpeedClaim(family, pays=True).evidence_in(run):
-                groups[family, normal_gpu(run.gpu), run.timing][run.fingerprint] = run
+        families = rewriting_families(run)
+        for strategy in (each.strategy for each in run.counted if each.outcome != "failed" and each.gain):
+            if strategy.family in families:
+                key = strategy.family, normal_tag(strategy.name), normal_gpu(run.gpu), run.timing
+                groups[key][run.fingerprint] = run
     # Measured groups come first, so that theirs are the lessons that estimates then join.
-    for (family, gpu, _), kernels in sorted(groups.items(), key=lambda item: (item[0][2] != "measured", item[0])):
-        for claim in (SpeedClaim(family, pays=True), SpeedClaim(family, pays=False)):
-            yield from _generalised(claim, gpu, list(kernels.values()))
+    for key, kernels in sorted(groups.items(), key=lambda item: (item[0][-1] != "measured", item[0])):
+        family, technique, gpu, _ = key
+        for pays in (True, False):
+            yield from _generalised(SpeedClaim(family, pays, frozenset([technique])), gpu, list(kernels.values()))
 
 
 def contradicted_by_runs(lesson: Lesson) -> bool:
@@ -110,13 +126,20 @@ def _generalised(claim: SpeedClaim, gpu: str, runs: Sequence[RunRecord]) -> Iter
         if not options:
             return
         tag = min(options)[2]
-        verb = "pays" if claim.pays else "seldom pays"
+        agreeing_runs = [run for run in votes[tag] if evidence[run.run_id].supports]
+        strategy = next(filter(None, map(claim.best_attempt, agreeing_runs))).strategy
+        tags = tuple(dict.fromkeys([tag, *shared_symptoms(claim, agreeing_runs)]))
+        change = strategy.idea if strategy.origin == "built_in" else FAMILIES[claim.family]
         yield Lesson(
-            text=f"On {tag.replace('_', ' ')} kernels on {gpu}, it {verb} to {FAMILIES[claim.family]}.",
+            text=(
+                f"On {tag.replace('_', ' ')} kernels on {gpu}{''.join(f' with {each}' for each in tags[1:])}, it "
+                f"{'pays' if claim.pays else 'seldom pays'} to {change} ({one_line(strategy.name, 48)})."
+            ),
             family=claim.family if claim.pays else None,
-            conditions=Conditions(tags=(tag,), gpus=(gpu,)),
-            evidence=tuple(evidence[run.run_id] for run in votes[tag]),
+            conditions=Conditions(tags=tags, gpus=(gpu,)),
+            evidence=tuple(evidence[run.run_id] for run in votes[tag] if {*tags} <= {*run.characteristics.tags}),
             author=STATISTICS,
+            techniques=tuple(claim.techniques),
         )
         runs = [run for run in runs if tag not in _operations_and_bottlenecks(run)]
 
@@ -124,3 +147,13 @@ def _generalised(claim: SpeedClaim, gpu: str, runs: Sequence[RunRecord]) -> Iter
 def _operations_and_bottlenecks(run: RunRecord) -> set[str]:
     kernel = run.characteristics
     return {*kernel.operation, *kernel.bottleneck}.intersection(map(normal_tag, kernel.tags))
+
+
+def shared_symptoms(claim: SpeedClaim, runs: Sequence[RunRecord]) -> list[str]:
+    """The finding that called for the technique in every one of the runs, if there is one. A gain depends on it."""
+    symptoms = [
+        {finding.name for each in run.examples if each.strategy.family == claim.family for finding in each.symptoms}
+        & {*run.characteristics.tags}
+        for run in runs
+    ]
+    return sorted(set.intersection(*symptoms))[:1] if claim.pays and symptoms else []

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from teco.agents.prompting import build_prompt
 from teco.agents.reflector.fault_lessons import complaint, fault_evidence, lesson_kind, mistakes_of
-from teco.agents.reflector.speed_lessons import SpeedClaim, same_claim
+from teco.agents.reflector.speed_lessons import SpeedClaim, same_claim, shared_symptoms
 from teco.agents.tool_loop import Action, ListTask
 from teco.knowledge.claims import Conditions, Evidence, Lesson
 from teco.knowledge.names import normal_gpu, normal_tag, release
@@ -31,9 +31,14 @@ class _Insight(BaseModel):
     runs: _Texts = Field(description="The ids of the runs that show it.")
     fault: _Word = Field(default="", description="For a rule from a fault: the fault's kind.")
     family: _Word = Field(default="", description="For a rule about speed: the strategy's family.")
-    pays: bool = Field(default=True, description="False if the rule is that the family gains nothing here.")
+    strategies: _Texts = Field(default=[], description="For a rule about speed: the names of the strategies meant.")
+    pays: bool = Field(default=True, description="False if the rule is that they gain nothing here.")
     tags: _Texts = Field(default=[], description="Tags that a kernel must have for the rule to hold.")
     same_as: int | None = Field(default=None, description="The number of a known lesson that already says it.")
+
+    @property
+    def claim(self) -> SpeedClaim:
+        return SpeedClaim(self.family, self.pays, frozenset(map(normal_tag, self.strategies)) - {""})
 
 
 class _Insights(BaseModel):
@@ -100,17 +105,20 @@ class ReflectTask(ListTask):
         evidence = [found for run in runs if (found := _support(insight, run))]
         if not evidence:
             return "none of the runs that it cites supports it"
+        supporting = [self._runs[each.run] for each in evidence]
+        claim = insight.claim.as_shown_by(supporting)
         lesson = Lesson(
             text=text,
             kind=lesson_kind(insight.fault) if insight.fault else "speed",
             family=insight.family if insight.pays and not insight.fault else None,
             conditions=Conditions(
-                tags=tuple(tags),
+                tags=tuple(dict.fromkeys([*tags, *shared_symptoms(claim, supporting)])),
                 gpus=() if insight.fault else tuple(sorted({normal_gpu(each.gpu) for each in evidence})),
                 triton=tuple(sorted({release(each.triton) for each in evidence})) * (insight.fault == "compile_error"),
             ),
             evidence=tuple(evidence),
             author=self._author,
+            techniques=() if insight.fault else tuple(sorted(claim.techniques)),
         )
         _, same = self._known.get(insight.same_as or 0, ("", None))
         if same and same_claim(same, lesson):
@@ -122,5 +130,5 @@ def _support(insight: _Insight, run: RunRecord) -> Evidence | None:
     if insight.fault:
         pairs = (pair for pair in mistakes_of(run) if pair[1].fault.kind == insight.fault)
         return next((fault_evidence(run, *pair) for pair in pairs), None)
-    found = SpeedClaim(insight.family, insight.pays).evidence_in(run)
+    found = insight.claim.evidence_in(run)
     return found if found and found.supports else None

@@ -1,17 +1,24 @@
-"""Answers `teco query`: ranked results for a GPU and some tags, with starter ideas and notes."""
+"""Answers `teco query`: worked examples and ranked results for a GPU and some tags or a kernel, with notes."""
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from teco.hardware.gpus import GPUS, Gpu, find_gpu
 from teco.knowledge.claims import Hypothesis, Lesson
+from teco.knowledge.examples import ExampleSheet, conditions_in_words
 from teco.knowledge.names import gpu_name, normal_tag, release
-from teco.knowledge.retrieval.ranking import Question, RankedResult, rank
+from teco.knowledge.retrieval.examples import fitting_examples, tagged_examples
+from teco.knowledge.retrieval.fit import KernelAsked
+from teco.knowledge.retrieval.ranking import Question, RankedResult, rank, similar_runs
+from teco.knowledge.retrieval.shelf import ExampleShelf
 from teco.knowledge.starter import starter_entries
 from teco.knowledge.storage.index import INDEX_NAME, SkippedFile, StoreIndex
 from teco.knowledge.storage.run_index import EVERY_RUN
+from teco.knowledge.structure import TRAITS
 from teco.knowledge.vocabulary import OPERATION_WORDS, TAGS
+from teco.records.run.strategy import FAMILIES
 from teco.records.text import one_line
 
 _SLOW_WITHOUT_INDEX = 200  # runs
@@ -36,10 +43,19 @@ class Answer:
     starter: tuple[StarterIdea, ...]
     notes: tuple[str, ...]
     problems: tuple[SkippedFile, ...]
+    examples: tuple[ExampleSheet, ...] = ()  # best first
+    kernel_has: tuple[str, ...] = ()  # for a question about a kernel: its findings and traits, in words
 
 
 def answer(
-    index: StoreIndex, gpu: Gpu | str, tags: Sequence[str], triton: str | None, all_gpus: bool, limit: int
+    index: StoreIndex,
+    gpu: Gpu | str,
+    tags: Sequence[str],
+    triton: str | None,
+    all_gpus: bool,
+    limit: int,
+    shelf: ExampleShelf | None = None,
+    like: KernelAsked | None = None,
 ) -> Answer:
     runs, patterns = index.runs, index.patterns().values()
     name = gpu_name(gpu)
@@ -50,30 +66,42 @@ def answer(
     latest = latest or next(runs.latest(), None)
     wanted = tuple(dict.fromkeys(filter(None, map(normal_tag, tags))))
     question = Question(name, release(triton or (latest.triton if latest else "")), wanted, all_gpus=all_gpus)
-    results = rank(index, question)
+    found = tagged_examples(shelf, question) if shelf else ()
+    if like:
+        tags = (*like.characteristics.tags, *wanted)
+        question = replace(question, tags=tags, kernel=like.characteristics, findings=like.findings)
+        found = fitting_examples(shelf, question) if shelf else ()
+    results = rank(index, question, similar_runs(runs, question) if like else ())
+    results = [each for each in results if not like or each.kind != "pattern" or each.attempts]
+    examples = tuple(islice(found, limit))
 
-    notes = _tag_notes(index, wanted)
+    notes = _tag_notes(index, wanted, shelf)
     if not index.stamps:
-        notes.append("The store is empty. `teco optimize` fills it.")
+        notes.append("The store is empty, but for the starter store's examples. `teco optimize` fills it.")
     if len(runs) > _SLOW_WITHOUT_INDEX and not (index.root / INDEX_NAME).exists():
         notes.append("The store has no index yet. `teco rebuild-index` makes queries quick.")
     if hidden := sorted({pattern.gpu for pattern in patterns if not question.admits(pattern.gpu)}):
         notes.append(f"Patterns of {', '.join(hidden)} are left out; --all-gpus shows them, discounted.")
     if len(results) > limit:
         notes.append(f"{len(results) - limit} more results are not shown; see --limit.")
-    covered = {pattern.family for pattern in patterns if pattern.gpu == name}
+    covered = {pattern.family for pattern in patterns if pattern.gpu == name} | {e.family for e in examples}
     fits = {family: question.share(entry.tags) for family, entry in starter_entries().items() if entry.tags}
     families = sorted((each for each in fits if fits[each] and each not in covered), key=lambda each: -fits[each])
     ideas = [StarterIdea(family, one_line(starter_entries()[family].text, 1000)) for family in families[:limit]]
-    return Answer(name, question.triton, wanted, tuple(results[:limit]), tuple(ideas), tuple(notes), index.problems())
+    has = conditions_in_words(like.findings, like.characteristics.structure) if like else ()
+    ranked, untested = tuple(results[:limit]), () if like else tuple(ideas)
+    return Answer(name, question.triton, wanted, ranked, untested, tuple(notes), index.problems(), examples, has)
 
 
-def _tag_notes(index: StoreIndex, wanted: Sequence[str]) -> list[str]:
+def _tag_notes(index: StoreIndex, wanted: Sequence[str], shelf: ExampleShelf | None) -> list[str]:
     if TAGS.issuperset(wanted):
         return []
     claims: list[Lesson | Hypothesis] = [*index.lessons().values(), *index.hypotheses().values()]
     known = {
         *TAGS,
+        *FAMILIES,
+        *TRAITS,
+        *(tag for example in (shelf.examples if shelf else ()) for tag in example.run.tags),
         *(tag for totals in index.runs.totals.values() for tag in totals.attempts if tag != EVERY_RUN),
         *(tag for pattern in index.patterns().values() for tag in pattern.tags),
         *(normal_tag(tag) for claim in claims for tag in claim.conditions.tags),

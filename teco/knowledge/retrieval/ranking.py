@@ -8,9 +8,11 @@ from typing import Literal
 
 from teco.knowledge.claims import Conditions, Evidence, Hypothesis, Lesson
 from teco.knowledge.names import OTHER_CAPABILITY, gpu_trust, normal_gpu, normal_tag, release, triton_trust
+from teco.knowledge.retrieval.fit import KernelAsked, fit
 from teco.knowledge.schema import KernelCharacteristics, Weights
 from teco.knowledge.storage.index import StoreIndex
 from teco.knowledge.storage.run_index import EVERY_RUN, GAIN_UNIT, RunDigest, RunIndex, log_gain
+from teco.records.profile import Finding
 
 Basis = Literal["measured", "estimated", "observed", "untested"]  # observed: a fault, which needs no timing
 
@@ -28,11 +30,17 @@ class Question:
     tags: tuple[str, ...] = ()
     kernel: KernelCharacteristics | None = None
     all_gpus: bool = False
+    findings: Sequence[Finding] | None = None  # the kernel's diagnosis, where it is known
 
     def admits(self, gpu: str) -> bool:
         return self.all_gpus or gpu_trust(self.gpu, gpu) > OTHER_CAPABILITY
 
-    def match(self, run: RunDigest) -> float:
+    def match(self, run: RunDigest, family: str | None = None) -> float:
+        """With a `family`, a run whose examples show it winning matches only if one of those fits."""
+        examples = [each for each in run.examples if each.won and each.family == family] if family else []
+        if self.kernel and self.findings is not None and examples:
+            best = max(fit(KernelAsked(self.kernel, self.findings), each, run) for each in examples)
+            return best and min(1.0, SIMILAR + best)
         if self.kernel:
             alike = similarity(self.kernel, run.characteristics)
             return alike if alike >= SIMILAR else 0.0
@@ -195,7 +203,8 @@ def _score_claim(path: str, claim: Lesson | Hypothesis, runs: RunIndex, question
     basis, evidence = _strongest_evidence(claim.evidence)
     supporting = {each.run: runs.get(each.run) for each in claim.evidence if each.supports and each.run}
     sources = list(filter(None, supporting.values()))
-    match = claim_match(claim.conditions, sources, question)
+    is_technique = isinstance(claim, Lesson) and claim.kind == "speed"
+    match = claim_match(claim.conditions, sources, question, claim.family if is_technique else None)
     origins = {_gpu_and_release(each, supporting.get(each.run)) for each in evidence if each.supports}
     gpus, releases = {gpu for gpu, _ in origins if gpu}, {triton for _, triton in origins if triton}
     about_speed = isinstance(claim, Hypothesis) or claim.kind == "speed"  # a wrong kernel is wrong anywhere
@@ -238,7 +247,9 @@ def _gpu_and_release(evidence: Evidence, run: RunDigest | None) -> tuple[str, st
     return evidence.gpu and normal_gpu(evidence.gpu), release(evidence.triton)
 
 
-def claim_match(conditions: Conditions, sources: list[RunDigest], question: Question) -> float | None:
+def claim_match(
+    conditions: Conditions, sources: list[RunDigest], question: Question, family: str | None = None
+) -> float | None:
     """How well a claim fits the question, from 0 to 1, or None if its conditions rule it out."""
     tags = {normal_tag(tag) for tag in conditions.tags}
     if conditions.gpus and not question.all_gpus and question.gpu not in map(normal_gpu, conditions.gpus):
@@ -247,10 +258,10 @@ def claim_match(conditions: Conditions, sources: list[RunDigest], question: Ques
         return None
     if question.kernel is None:
         return max([question.share(tags), *map(question.match, sources)])
-    if not tags <= set(question.tags):
+    if not tags <= {*question.tags, *question.kernel.structure}:
         return None
     if conditions.kernels == "similar" and sources:
-        return max(map(question.match, sources)) or None
+        return max(question.match(run, family) for run in sources) or None
     return 1.0 if tags else SIMILAR
 
 

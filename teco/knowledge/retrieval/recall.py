@@ -3,21 +3,25 @@
 Runs are passed newest first, and keep that order among equals.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 
 from teco.knowledge.names import gpu_trust, triton_trust
 from teco.knowledge.retrieval.configs import observe, rank_configs, sm_count
+from teco.knowledge.retrieval.correction import fit_correction
+from teco.knowledge.retrieval.examples import fitting_examples
 from teco.knowledge.retrieval.ranking import Question, RankedResult, advice_factor, rank
+from teco.knowledge.retrieval.shelf import ExampleShelf, Loader
 from teco.knowledge.schema import RunRecord, Shape, Winner
-from teco.knowledge.starter import starter_entries
+from teco.knowledge.starter import starter_entries, starter_runs
 from teco.knowledge.storage.index import StoreIndex
-from teco.knowledge.storage.patterns import pattern_path
 from teco.knowledge.storage.run_index import RunDigest
 from teco.records.profile import Finding
-from teco.records.run.strategy import Advice, Config, Provenance
+from teco.records.run.strategy import TUNING_FAMILIES, Advice, Config, Provenance, TrackRecord
 from teco.records.text import one_line
+from teco.records.timing import Timing
 
 MAX_ADVICE = 3
 MAX_ADVICE_CHARACTERS = 700
@@ -25,27 +29,34 @@ MAX_CONFIGS = 5
 MAX_WINNERS = 3
 MAX_OWN_RUNS = 2000  # read for their trials; the latest count
 MAX_SIMILAR_RUNS = 50
+_FEWEST_MEASURED = 3  # kernels
 _MIN_ADVICE_FACTOR = 0.3  # drops an item that was followed five times and never helped
-
-Loader = Callable[[RunDigest], RunRecord | None]
 
 
 def choose_advice(
-    index: StoreIndex, question: Question, similar: Sequence[tuple[RunDigest, float]], findings: Sequence[Finding]
+    index: StoreIndex,
+    question: Question,
+    similar: Sequence[tuple[RunDigest, float]],
+    findings: Sequence[Finding],
+    shelf: ExampleShelf | None = None,
 ) -> tuple[Advice, ...]:
-    """Lessons and patterns alternate, with one pattern per family. Untested ideas fill what room is left."""
-    results = rank(index, question, similar)
-    useful = [each for each in results if each.factors.advice >= _MIN_ADVICE_FACTOR]
+    """Examples, lessons and patterns alternate, with one pattern per family. Where nothing fits, there is none."""
+    question = replace(question, findings=findings)
+    useful = [each for each in rank(index, question, similar) if each.factors.advice >= _MIN_ADVICE_FACTOR]
     claims = [each for each in useful if each.kind != "pattern" and 2 * each.wins >= each.attempts]
-    patterns = [each for each in useful if each.kind == "pattern" and each.wins]
-    ranked = [each for pair in zip_longest(claims, patterns) for each in pair if each]
-    chosen: dict[str, Advice] = {}
-    for advice in chain(map(_advice, ranked), _untested(index, question, results, findings)):
-        is_pattern = advice.path.startswith("patterns/")
-        chosen.setdefault(str(advice.family) if is_pattern else advice.path, advice)
-        if len(chosen) == MAX_ADVICE:
-            break
-    return tuple(chosen.values())
+    # Examples say more than a pattern's first text, and say where they fit.
+    shown = {example.family for run, _ in similar for example in run.examples}
+    patterns = {
+        each.family: each
+        for each in reversed(useful)
+        if each.kind == "pattern" and each.wins and (each.family not in shown or _has_own_words(each))
+    }
+    kinds = _examples(index, question, shelf), map(_advice, claims), map(_advice, reversed(patterns.values()))
+    return tuple(islice(filter(None, chain.from_iterable(zip_longest(*kinds))), MAX_ADVICE))
+
+
+def _has_own_words(pattern: RankedResult) -> bool:
+    return pattern.text.split() != starter_entries()[str(pattern.family)].text.split()
 
 
 def _advice(result: RankedResult) -> Advice:
@@ -53,23 +64,40 @@ def _advice(result: RankedResult) -> Advice:
     return Advice(result.path, f"{text} [{'; '.join(result.why)}]", result.family)
 
 
-def _untested(
-    index: StoreIndex, question: Question, results: Sequence[RankedResult], findings: Sequence[Finding]
-) -> Iterator[Advice]:
-    """Families that suit the kernel and that no similar one has tried. The path may not exist until then."""
-    tried = {each.family for each in results if each.kind == "pattern" and each.attempts}
-    files = {each.family: (path, each) for path, each in index.patterns().items() if each.gpu == question.gpu}
-    ideas = []
-    for family, entry in starter_entries().items():
-        path, pattern = files.get(family, (pattern_path(family, question.gpu), None))
-        tags = {*entry.tags, *(pattern.tags if pattern else ())}
-        fit = len(tags.intersection(question.tags)) / (len(tags) + 1)
-        fit += sum(1 + finding.severity for finding in findings if family in finding.families)
-        factor, _ = advice_factor(path, index.runs, "untested")
-        if fit and factor >= _MIN_ADVICE_FACTOR and family not in tried and path not in index.damaged:
-            text = one_line(pattern.text if pattern else entry.text, MAX_ADVICE_CHARACTERS)
-            ideas.append((-fit * factor, family, Advice(path, f"{text} [untested on similar kernels]", family)))
-    return (advice for _, _, advice in sorted(ideas))
+def _examples(index: StoreIndex, question: Question, shelf: ExampleShelf | None) -> Iterator[Advice]:
+    for sheet in fitting_examples(shelf, question, for_model=True) if shelf else ():
+        if advice_factor(sheet.path, index.runs, sheet.timing)[0] >= _MIN_ADVICE_FACTOR:
+            yield Advice(sheet.path, sheet.summary(), sheet.family if sheet.won else None, sheet.diff * sheet.won)
+
+
+def track_records(shelf: ExampleShelf) -> tuple[TrackRecord, ...]:
+    """Each kernel counts once. Estimates count until a strategy has been measured on a few."""
+    wins: dict[tuple[str, bool], dict[Timing, dict[str, bool]]] = defaultdict(lambda: defaultdict(dict))
+    for each in shelf.examples:
+        if each.digest.origin == "built_in" and each.digest.family not in TUNING_FAMILIES:
+            kernels = wins[each.digest.technique, bool(each.digest.symptoms)][each.run.timing]
+            kernels[each.run.fingerprint] = kernels.get(each.run.fingerprint, False) or each.digest.won
+    records = []
+    for (name, diagnosed), by_timing in sorted(wins.items()):
+        is_measured = len(by_timing["measured"]) >= min(_FEWEST_MEASURED, max(1, len(by_timing["estimated"])))
+        timing: Timing = "measured" if is_measured else "estimated"
+        records.append(TrackRecord(name, diagnosed, sum(by_timing[timing].values()), len(by_timing[timing]), timing))
+    return tuple(records)
+
+
+def choose_correction(index: StoreIndex, question: Question, load: Loader) -> tuple[float, ...]:
+    """From the latest run of each kernel on GPUs of this architecture, and from measured ones alone if they suffice."""
+    for timing in ("measured", "estimated"):
+        runs: dict[str, RunDigest] = {}
+        for run in index.runs.latest(timing):
+            if len(runs) == MAX_SIMILAR_RUNS:
+                break
+            if run.timing == timing and run.attempts and question.admits(run.gpu):
+                runs.setdefault(run.fingerprint, run)
+        shipped = [run for run in starter_runs() if run.timing == timing and question.admits(run.gpu)]
+        if correction := fit_correction([*filter(None, map(load, runs.values())), *shipped]):
+            return correction
+    return ()
 
 
 def choose_winners(own: Sequence[RunDigest], question: Question, load: Loader) -> tuple[Winner, ...]:
@@ -102,19 +130,24 @@ def choose_configs(
     question: Question,
     shapes: Sequence[Shape],
     load: Loader,
+    target: str = "",
 ) -> tuple[Config, ...]:
     """This kernel's own trials come before those of similar kernels, and measured before estimated."""
 
-    def ranked(runs: Sequence[RunDigest], limit: int) -> Iterator[Config]:
+    def ranked(runs: Sequence[RunDigest], limit: int, lends: Callable[[RunRecord], bool]) -> Iterator[Config]:
         for timing in ("measured", "estimated"):
             chosen = [run for run in runs if run.timing == timing][:limit]
-            records = [(record, _trust(question, run)) for run in chosen if (record := load(run))]
+            records = [(record, _trust(question, run)) for run in chosen if (record := load(run)) and lends(record)]
             yield from rank_configs(observe(records), shapes, sm_count(question.gpu), MAX_CONFIGS)
+
+    def shares_its_knobs(run: RunRecord) -> bool:
+        """An earlier version of this kernel does. Other kernels teach the prior, unless they were stored too early."""
+        return run.target == target or not any(attempt.start for attempt in run.attempts)
 
     trusted = sorted(own, key=lambda run: -_trust(question, run))
     closest = [run for run, _ in sorted(others, key=lambda pair: -pair[1] * _trust(question, pair[0]))]
     distinct: list[Config] = []
-    for config in chain(ranked(trusted, MAX_OWN_RUNS), ranked(closest, MAX_SIMILAR_RUNS)):
+    for config in chain(ranked(trusted, MAX_OWN_RUNS, bool), ranked(closest, MAX_SIMILAR_RUNS, shares_its_knobs)):
         if config not in distinct:
             distinct.append(config)
         if len(distinct) == MAX_CONFIGS:

@@ -52,7 +52,7 @@ def run_bytes(run: RunRecord) -> bytes:
 def _layout(value: Any, indent: str, key: str = "") -> str:
     """JSON with a line for each case and trial: short enough to read, and to review in a diff."""
     inner = indent + "  "
-    if isinstance(value, dict) and key in ("", "attempts", "winners"):
+    if isinstance(value, dict) and key in ("", "attempts", "winners", "examples"):
         lines = [f"{inner}{json.dumps(name)}: {_layout(item, inner, name)}" for name, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, tuple) and value and isinstance(value[0], dict):
@@ -97,6 +97,8 @@ def parse_claim(kind: type[ClaimT], path: Path, document: MarkdownFile) -> Claim
             conditions[name] = re.findall(r"[^,\s][^,]*", value) if isinstance(value, str) else value
         if isinstance(conditions.get("kernels"), str):
             conditions["kernels"] = normal_tag(conditions["kernels"])
+    if isinstance(fields.get("techniques"), str):
+        fields["techniques"] = [fields["techniques"]]
     evidence = fields.get("evidence", [])
     items = evidence if isinstance(evidence, list) else [evidence]
     fields["evidence"] = [{"note": item} if isinstance(item, str) else item for item in items]

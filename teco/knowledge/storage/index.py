@@ -25,7 +25,7 @@ from teco.records.text import one_line
 INDEX_NAME = "index.json"
 _MARKDOWN_FOLDERS = ("patterns", "lessons", "hypotheses")
 _SUFFIXES = {"runs": ".json", **dict.fromkeys(_MARKDOWN_FOLDERS, ".md")}
-_LAYOUT = 2  # raise it whenever a digest or a claim's fields change, and every index is rebuilt
+_LAYOUT = 3  # raise it whenever a digest or a claim's fields change, and every index is rebuilt
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,8 @@ def _claim_values(digest: dict[str, Any]) -> dict[str, Any]:
         name: tuple(value) if isinstance(value, list) else value for name, value in digest["conditions"].items()
     }
     evidence = tuple(Evidence(**each) for each in digest["evidence"])
-    return digest | {"conditions": Conditions(**conditions), "evidence": evidence}
+    lists = {name: tuple(value) for name, value in digest.items() if isinstance(value, list)}
+    return digest | lists | {"conditions": Conditions(**conditions), "evidence": evidence}
 
 
 def _first_line(content: bytes | memoryview) -> bytes:

@@ -113,10 +113,10 @@ def _winning_configs(family: str, run: RunRecord) -> list[dict[str, Any]]:
 
 
 def _wins(family: str, run: RunRecord) -> Iterator[dict[str, Any]]:
-    for attempt in run.attempts:
+    for attempt in run.counted:
         if attempt.outcome != "won" or known_family(attempt.strategy.family) != family:
             continue
-        for index, speedup in enumerate(attempt.speedups):
+        for index, speedup in enumerate(attempt.gains or attempt.speedups):
             emitted = [each.config for each in run.winners if each.strategy == attempt.strategy and index in each.cases]
             timed = [(time.ms, each.config) for each in attempt.trials if each.times and (time := each.times[index])]
             if speedup and speedup > 1 and (emitted or timed):

@@ -6,17 +6,35 @@ line is parsed only when a search of its bytes says that it may be wanted.
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from teco.knowledge.names import known_family, normal_gpu, normal_tag, release
-from teco.knowledge.schema import KernelCharacteristics, RunRecord, Weights
+from teco.knowledge.schema import KernelCharacteristics, RunRecord, Weights, WorkedExample
 from teco.records.timing import Timing
 
 EVERY_RUN = "*"  # the key, among tags, of the count over all runs
 GAIN_UNIT = 1000  # totals are integers, so that taking a run out again is exact
+
+
+class ExampleDigest(NamedTuple):
+    """What the index keeps of a worked example: enough to tell whether it fits."""
+
+    technique: str
+    family: str
+    origin: str
+    won: bool
+    gain: float  # on its best case
+    symptoms: list[str]
+    structure: list[str]
+
+    @classmethod
+    def of(cls, example: WorkedExample) -> "ExampleDigest":
+        name, family, origin = example.strategy.name, known_family(example.strategy.family), example.strategy.origin
+        symptoms = [finding.name for finding in example.symptoms]
+        return cls(name, family, origin, example.won, round(example.best_gain, 2), symptoms, [*example.structure])
 
 
 class RunDigest(NamedTuple):
@@ -33,8 +51,10 @@ class RunDigest(NamedTuple):
     winners: int
     tags: list[str]
     vectors: tuple[Weights, Weights, Weights, Weights]
-    attempts: list[tuple[str, str, float | None]]  # family, outcome, speedup; none that went unchecked
+    attempts: list[tuple[str, str, float | None]]  # family, outcome, gain; of those that count
     advice: list[tuple[str, str]]  # path, outcome
+    structure: Sequence[str] = ()
+    example_rows: Sequence[Sequence[Any]] = ()
 
     @classmethod
     def of(cls, path: str, run: RunRecord) -> "RunDigest":
@@ -52,16 +72,21 @@ class RunDigest(NamedTuple):
             tags=sorted(set(map(normal_tag, kernel.tags))),
             vectors=(kernel.operation, kernel.bottleneck, kernel.access, kernel.dtype),
             attempts=[
-                (known_family(each.strategy.family), each.outcome, (speedup := each.speedup) and round(speedup, 2))
-                for each in run.attempts
-                if each.outcome != "unchecked"
+                (known_family(each.strategy.family), each.outcome, (gain := each.gain) and round(gain, 2))
+                for each in run.counted
             ],
             advice=[(use.path, use.outcome) for use in run.advice],
+            structure=kernel.structure,
+            example_rows=[ExampleDigest.of(example) for example in run.examples],
         )
 
     @property
+    def examples(self) -> list[ExampleDigest]:
+        return [ExampleDigest._make(row) for row in self.example_rows]
+
+    @property
     def characteristics(self) -> KernelCharacteristics:
-        return KernelCharacteristics(*self.vectors)
+        return KernelCharacteristics(*self.vectors, structure=tuple(self.structure))
 
 
 class Totals(NamedTuple):

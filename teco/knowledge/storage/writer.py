@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from teco.knowledge.claims import Evidence, Hypothesis, Lesson, survivor
+from teco.knowledge.examples import sheets_of
 from teco.knowledge.schema import RunRecord
 from teco.knowledge.storage import formats, markdown, patterns
 from teco.knowledge.storage.files import DamagedFileError
@@ -57,7 +58,9 @@ class StoreWriter:
         content = formats.run_bytes(run)
         earlier = self.index.runs.get(run.run_id)
         path = earlier.path if earlier else self._free_path(f"runs/{run.run_id}", ".json")
+        replaced = earlier and self.load(earlier)
         self._write(path, content)
+        self._write_pages(replaced, run)
         if path in self.index.damaged:
             raise InputError(f"The run was written, but cannot be read back: {path}: {self.index.damaged[path]}")
         return path
@@ -79,6 +82,7 @@ class StoreWriter:
         path = self._free_path(f"{folder}/{slug}-{hashlib.sha256(words.encode()).hexdigest()[:8]}", ".md")
         fields = formats.claim_fields(claim)
         fields = {name: value for name, value in fields.items() if value not in (None, "") or name == "reason"}
+        fields = {name: value for name, value in fields.items() if value or name != "techniques"}
         (self.index.root / folder).mkdir(exist_ok=True)
         # Quoted conflict markers are indented, or the file would be taken for an unresolved merge.
         body = re.sub(r"(?m)^(?=<{7})", " ", f"\n{text}\n")
@@ -102,6 +106,19 @@ class StoreWriter:
         self.change_claim(into, claim.evidence)  # first, so that a kill in between loses nothing
         status = {"status": "merged"} if isinstance(claim, Lesson) else {}
         self.change_claim(duplicate, (), merged_into=into, **status)
+
+    def _write_pages(self, replaced: RunRecord | None, run: RunRecord) -> None:
+        """A page that is not as TECO wrote it holds someone's words, and stays."""
+        old, new = ({each.path: each.page().encode() for each in sheets_of(record)} for record in (replaced, run))
+        for path in old | new:
+            file = self.index.root / path
+            if file.exists() and file.read_bytes() != old.get(path):
+                continue
+            if path in new:
+                file.parent.mkdir(exist_ok=True)
+                write_atomically(file, new[path], durable=False)
+            else:
+                file.unlink(missing_ok=True)
 
     def _survivor(self, path: str) -> str:
         known = self.index.digests[path.partition("/")[0]]

@@ -56,6 +56,8 @@ class NodeTuner:
             first=first,
             neighbours=_NEIGHBOURS[self.evaluator.timing] if node.proposed.origin == "model" or earlier else 0,
             hints=context.started.hints,
+            correction=context.started.correction,
+            most_recalled=trials // 2,
             cases=node.proposed.expects or None,
             should_stop=lambda: self.budget.stop_reason() is not None,
             on_trial=lambda trial: on_trial(Tried(node.id, trial.config, _times(trial.profiles))),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from teco.records import codec
 from teco.records.errors import InputError
@@ -11,7 +11,7 @@ from teco.records.profile import CaseProfile, Finding
 from teco.records.results import OptimizeResult
 from teco.records.run.basis import VerdictBasis
 from teco.records.run.model_calls import REPLY_TOKENS, TIMEOUT_S, Exchange
-from teco.records.run.strategy import Advice, Config, Strategy
+from teco.records.run.strategy import Advice, Config, Strategy, TrackRecord
 from teco.records.timing import Duration, Timing
 from teco.records.verdict import Fault, Setback, Verdict
 from teco.records.work import DeviceProperties
@@ -76,6 +76,9 @@ class Started:
     recorded_spec: str | None = None  # where the recorded workload is saved, from the journal's folder
     basis: VerdictBasis | None = None
     is_replay: bool = False
+    track_records: tuple[TrackRecord, ...] = ()
+    has_examples: bool = False  # the model may look for more in the store
+    correction: tuple[float, ...] = ()  # of the tuner's prior
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,7 @@ class PassedOver:
     strategy: Strategy
     parent: str | None
     reason: str
+    by_experience: Literal["no", "later", "skipped"] = "no"  # a skipped one is not offered again
 
 
 @dataclass(frozen=True)

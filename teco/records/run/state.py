@@ -213,8 +213,11 @@ class RunState:
 
     def trials_of(self, node: Node) -> int:
         """How many it is given. A stored winner gets none."""
-        given = self.settings.trials if node.step.trials is None else node.step.trials
-        return 0 if not node.iteration else _DEFAULT_TRIALS[self.started.timing] if given is None else given
+        return 0 if not node.iteration else self.trials_per_step if node.step.trials is None else node.step.trials
+
+    @property
+    def trials_per_step(self) -> int:
+        return _DEFAULT_TRIALS[self.started.timing] if self.settings.trials is None else self.settings.trials
 
     def tuned_before(self, node: Node) -> list[Node]:
         """The nodes whose tuning it goes on with, in order. A step does so if it has its parent's code."""

@@ -1,9 +1,10 @@
 """Ideas for making a kernel faster, and experience that suggests them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from teco.records.text import one_line
+from teco.records.timing import Timing
 
 # A strategy's family is how runs are compared with each other, so the names are fixed.
 FAMILIES = {
@@ -32,6 +33,20 @@ FAMILIES = {
 TUNING_FAMILIES = ("tile_sizes", "warps_and_stages")  # these change numbers, and no code
 
 Config = dict[str, int]  # knob name -> value; a knob that is absent stays as the source has it
+
+
+class ConfigTraits(NamedTuple):
+    """What the tuner's prior expects of a config's main launch on one case. Stored as numbers in this order."""
+
+    log_cycles: float  # of the whole call; the other logarithms are to base 2
+    has_dots: float
+    log_elements_per_thread: float
+    log_resident_warps: float
+    log_warps: float
+    stages: float
+    shared_share: float  # of the most that a program may have
+    log_programs_per_sm: float
+    log_trips: float
 
 
 @dataclass(frozen=True)
@@ -68,8 +83,24 @@ class Strategy:
 
 @dataclass(frozen=True)
 class Advice:
-    """One recalled pattern or lesson, ready for a prompt."""
+    """One recalled example, pattern or lesson, ready for a prompt."""
 
     path: str  # relative to the store
     text: str
     family: str | None = None
+    diff: str = ""  # of a worked example that won
+
+
+@dataclass(frozen=True)
+class TrackRecord:
+    """How a built-in strategy has fared on the stored kernels whose diagnosis called for it, or did not."""
+
+    name: str
+    diagnosed: bool
+    wins: int
+    tries: int  # different kernels
+    timing: Timing
+
+    def __str__(self) -> str:
+        diagnosis = "called for it" if self.diagnosed else "did not call for it"
+        return f"{self.name} gained on {self.wins} of {self.tries} kernels whose diagnosis {diagnosis} ({self.timing})"

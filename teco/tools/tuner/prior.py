@@ -48,6 +48,7 @@ class Forecast:
     largest_block: Array  # in elements
     elements_per_thread: Array  # of the largest block that must live in registers
     resident_warps: Array
+    launch_traits: tuple[Array, ...] = ()  # the fields of ConfigTraits after the first
 
 
 def forecast(
@@ -63,12 +64,21 @@ def forecast(
     on_sms = full_waves * _overlap(together * busy, alone) + (rest > 0) * _overlap(rest * busy, alone)
     dram = program.dram_bytes(together * gpu.sm_count) / _dram_bytes_per_cycle(gpu)
     cycles = _LAUNCH_CYCLES + _overlap(on_sms, dram, program.count / _PROGRAMS_PER_CYCLE)
+    per_thread, resident_warps = program.live_elements() / program.threads, together * program.warps
+    trips = np.max([program.zero + 1, *(program.trips(access.loops) for access in body.accesses)], axis=0)
     return Forecast(
         cycles=cycles * (1 + 8 * program.spilled_share()),
         shared_bytes=program.shared_bytes(),
         largest_block=program.largest(body.shapes),
-        elements_per_thread=program.live_elements() / program.threads,
-        resident_warps=together * program.warps,
+        elements_per_thread=per_thread,
+        resident_warps=resident_warps,
+        launch_traits=(
+            program.zero + bool(body.dots),
+            *np.log2([per_thread, resident_warps, program.warps]),
+            program.stages,
+            program.shared_bytes() / gpu.max_shared_per_block,
+            *np.log2([program.count / gpu.sm_count, trips]),
+        ),
     )
 
 

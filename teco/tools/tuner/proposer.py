@@ -1,8 +1,10 @@
 import math
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
+from teco.knowledge.retrieval.correction import WIDTH, features
 from teco.records.profile import CaseProfile
 from teco.tools.tuner.prior import Array
 from teco.tools.tuner.space import ConfigEstimates, ConfigSpace, Mask, Row
@@ -11,12 +13,18 @@ from teco.tools.tuner.surrogate import Points, Surrogate
 _UNGUIDED_EVERY = 4  # one trial in this many ignores the prior
 _FAILURE = math.log(3)  # a config that faults counts as this much slower than the best
 
+Guide = Literal["none", "prior", "experience"]  # the last is the prior, corrected by the store's trials
+
 
 class Proposer:
     """Picks the configs with the largest expected gain over each case's best time, as each may get its own winner."""
 
-    def __init__(self, space: ConfigSpace, weights: Mapping[int, float], seed: int) -> None:
+    def __init__(
+        self, space: ConfigSpace, weights: Mapping[int, float], seed: int, correction: Sequence[float] = ()
+    ) -> None:
         self.space, self.weights = space, weights
+        self._correction = np.array(correction)
+        self.experience_left = 0  # how many more trials experience may pick
         self._random = np.random.default_rng(abs(seed))
         self._tried: set[bytes] = set()
         if not any(knob.autotuner for knob in space.knobs.knobs):
@@ -43,9 +51,10 @@ class Proposer:
         usable = np.any([mask for mask, _ in views.values()], axis=0)
         rows = rows[usable]
         masks = {case: mask[usable] for case, (mask, _) in views.items()}
+        guides = [self._next_guide(done + place) for place in range(count)]
         models = {
-            guided: {case: self._model(results, case, views[case][1], usable, guided) for case in self.weights}
-            for guided in {(done + place + 1) % _UNGUIDED_EVERY != 0 for place in range(count)}
+            guide: {case: self._model(results, case, views[case][1], usable, guide) for case in self.weights}
+            for guide in set(guides)
         }
         values = np.hstack([estimates.values[usable] for _, estimates in views.values()])
         open_rows = np.array([item.tobytes() not in self._tried for item in values], dtype=bool)
@@ -56,11 +65,11 @@ class Proposer:
         unlike = np.ones(len(rows), dtype=bool)
         picks: list[Row] = []
         while len(picks) < count and open_rows.any():
-            guided = (done + len(picks) + 1) % _UNGUIDED_EVERY != 0
+            guide = guides[len(picks)]
             gain = sum(
-                self.weights[case] * masks[case] * model.expected_gain() for case, model in models[guided].items()
+                self.weights[case] * masks[case] * model.expected_gain() for case, model in models[guide].items()
             )
-            among = open_rows if guided and not near else self._closest(values, leaders, open_rows)
+            among = open_rows if guide != "none" and not near else self._closest(values, leaders, open_rows)
             among = among & unlike if (among & unlike).any() else among
             index = int(np.argmax(np.where(among, gain * (1 - 1e-6 * changes), -1)))
             picks.append(tuple(int(value) for value in rows[index]))
@@ -71,6 +80,14 @@ class Proposer:
                 for model in by_case.values():
                     model.assume_tried(index)
         return picks
+
+    def _next_guide(self, done: int) -> Guide:
+        if (done + 1) % _UNGUIDED_EVERY == 0:
+            return "none"
+        if len(self._correction) != WIDTH or self.experience_left <= 0 or done % _UNGUIDED_EVERY == 0:
+            return "prior"
+        self.experience_left -= 1
+        return "experience"
 
     def _fastest(self, results: Mapping[Row, Sequence[CaseProfile]], case: int) -> Row:
         times = {row: time.ms for row, profiles in results.items() if (time := profiles[case].time)}
@@ -91,18 +108,19 @@ class Proposer:
         case: int,
         estimates: ConfigEstimates,
         usable: Mask,
-        guided: bool,
+        guide: Guide,
     ) -> Surrogate:
         rows = np.array(list(results), dtype=float).reshape(len(results), len(self.space.origin))
         seen = self.space.outlook(np.vstack([self.space.values_at_start(case), self.space.values(rows, case)]), case)
         times = [profiles[case].time for profiles in (self.space.start, *results.values())]
         logs = np.array([math.log(max(time.ms, 1e-9)) if time else np.nan for time in times])
         logs = np.nan_to_num(logs, nan=np.nanmin(logs) + _FAILURE)
-        return Surrogate(_points(seen, guided), logs, _points(estimates, guided)[usable])
+        return Surrogate(self._points(seen, guide), logs, self._points(estimates, guide)[usable])
 
-
-def _points(estimates: ConfigEstimates, guided: bool) -> Points:
-    knobs = np.log2(estimates.values)
-    if guided:
-        return Points(np.hstack([knobs, estimates.traits]), estimates.log_cycles)
-    return Points(knobs, np.zeros(len(knobs)))
+    def _points(self, estimates: ConfigEstimates, guide: Guide) -> Points:
+        knobs, prior = np.log2(estimates.values), estimates.log_cycles
+        if guide == "none":
+            return Points(knobs, np.zeros(len(knobs)))
+        if guide == "experience" and estimates.portable is not None:
+            prior = prior + np.nan_to_num(features(estimates.portable) @ self._correction)
+        return Points(np.hstack([knobs, estimates.traits]), prior)

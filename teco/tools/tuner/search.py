@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from teco.evaluation.interface import SourceEvaluator
 from teco.evaluation.runner.deadline import OutOfTimeError
@@ -56,6 +57,8 @@ def tune(
     first: Sequence[Config] = (),
     neighbours: int = 0,
     hints: Sequence[Config] = (),
+    correction: Sequence[float] = (),
+    most_recalled: int | None = None,
     cases: Sequence[int] | None = None,
     should_stop: Callable[[], bool] = lambda: False,
     on_trial: Callable[[Trial], None] = lambda trial: None,
@@ -63,15 +66,18 @@ def tune(
     """Tries at most `trials` configs for the sake of `cases`.
 
     It begins with `first`, then that many `neighbours` of the best so far, then `hints`, and then its own choices.
+    Experience, which is the hints and the `correction` of its prior, picks at most `most_recalled` of the trials.
     It goes on from the `earlier` trials of the same source, whose times `judge` remembers.
     """
     start = judge.profile([source])[0]
     if not any(profile.time for profile in start) or judge.verify(source, "quick").status != "pass":
         return Tuning(start)
     knobs = find_knobs(source, start, judge.workload.target.name, judge.workload.edit)
-    search = ConfigSearch(knobs, start, judge, gpu, seed=seed, families=families, cases=cases)
+    search = ConfigSearch(knobs, start, judge, gpu, seed=seed, families=families, cases=cases, correction=correction)
     search.go_on_from(earlier)
-    return search.run(trials, hints, should_stop, on_trial, first=first, neighbours=neighbours)
+    return search.run(
+        trials, hints, should_stop, on_trial, first=first, neighbours=neighbours, most_recalled=most_recalled
+    )
 
 
 class ConfigSearch:
@@ -87,6 +93,7 @@ class ConfigSearch:
         seed: int,
         families: frozenset[str] | None = None,
         cases: Sequence[int] | None = None,
+        correction: Sequence[float] = (),
     ) -> None:
         self.knobs, self.judge = knobs, judge
         self.given = TunedSource(knobs.module.source, {}, start)
@@ -94,7 +101,7 @@ class ConfigSearch:
         timed = [case for case, profile in enumerate(start) if profile.time]
         aimed = [case for case in timed if case in (cases or ())] or timed
         self.weights = {case: judge.workload.cases[case].weight for case in aimed}
-        self.proposer = Proposer(self.space, self.weights, seed)
+        self.proposer = Proposer(self.space, self.weights, seed, correction)
         self.results: dict[Row, tuple[CaseProfile, ...]] = {}
         self.contenders: dict[Row, TunedSource] = {}
         self.passed = {self.given.source}
@@ -117,10 +124,11 @@ class ConfigSearch:
         *,
         first: Sequence[Config] = (),
         neighbours: int = 0,
+        most_recalled: int | None = None,
     ) -> Tuning:
         trials: list[Trial] = []
         try:
-            self._try(budget, trials, first, neighbours, hints, should_stop, on_trial)
+            self._try(budget, trials, first, neighbours, hints, most_recalled, should_stop, on_trial)
         except OutOfTimeError:  # what has been verified stands
             self.contenders = {row: each for row, each in self.contenders.items() if each.source in self.passed}
         return Tuning(self.given.profiles, tuple(trials), tuple(self._leaders()), tuple(self.faults))
@@ -132,15 +140,18 @@ class ConfigSearch:
         first: Sequence[Config],
         neighbours: int,
         hints: Sequence[Config],
+        most_recalled: int | None,
         should_stop: Callable[[], bool],
         on_trial: Callable[[Trial], None],
     ) -> None:
         queued, recalled = self._claimed(first), list(hints)
+        self.proposer.experience_left = budget if most_recalled is None else most_recalled
         tunable = any(len(choices) > 1 for choices in self.space.choices)
         while tunable and len(trials) < budget and not should_stop():
             count = min(_BATCH, budget - len(trials))
             if not (queued or neighbours):
-                queued, recalled = self._claimed(recalled), []
+                queued, recalled = self._claimed(recalled, self.proposer.experience_left), []
+                self.proposer.experience_left -= len(queued)
             rows, queued = queued[:count], queued[count:]
             if not rows:
                 near = min(count, neighbours)
@@ -161,9 +172,9 @@ class ConfigSearch:
             self._record(row, variant)
         return variants
 
-    def _claimed(self, configs: Sequence[Config]) -> list[Row]:
+    def _claimed(self, configs: Sequence[Config], most: int | None = None) -> list[Row]:
         rows = [self.space.row(config) for config in map(self.knobs.resolve, configs) if config]
-        return [row for row in rows if self.space.config(row) and self.proposer.claim(row)]
+        return list(islice((row for row in rows if self.space.config(row) and self.proposer.claim(row)), most))
 
     def _profile(self, rows: list[Row], sources: list[str]) -> list[tuple[CaseProfile, ...]]:
         """Leaves out the cases that a config is too large for, which are the slowest to compile."""

@@ -30,6 +30,7 @@ class ConfigEstimates:
     log_cycles: Array
     traits: Array  # logarithms of quantities that drive the time, which similar configs have in common
     fits: Mask
+    portable: Array | None = None  # ConfigTraits, which mean the same in other kernels
 
 
 class ConfigSpace:
@@ -111,6 +112,15 @@ class ConfigSpace:
         rows, cases = np.array([row], dtype=float), range(len(self.start))
         return tuple(case for case in cases if self.outlook(self.values(rows, case), case).fits[0])
 
+    def traits(self, rows: Sequence[Row], case: int) -> list[tuple[float, ...]]:
+        """ConfigTraits for the store: of the source as given, and then of each row. Empty where one does not fit."""
+        table = np.array(rows, dtype=float).reshape(len(rows), len(self.origin))
+        found = self.outlook(np.vstack([self.values_at_start(case), self.values(table, case)]), case)
+        if found.portable is None:
+            return [()] * (1 + len(rows))
+        usable = found.fits & np.isfinite(found.portable).all(axis=1)
+        return [tuple(row) * bool(ok) for row, ok in zip(found.portable.round(2).tolist(), usable, strict=True)]
+
     def values(self, rows: Array, case: int) -> Array:
         """What the kernels would see on this case."""
         values = np.array(rows, dtype=float)
@@ -129,7 +139,7 @@ class ConfigSpace:
         table = np.vstack([values, self.values_at_start(case)])
         profile = self.start[case]
         cycles = np.full(len(table), 1 + profile.torch_bytes * self.gpu.clock_mhz / (self.gpu.bandwidth_gbps * 1e3))
-        fits, traits = np.ones(len(table), dtype=bool), []
+        fits, traits, by_share = np.ones(len(table), dtype=bool), [], {}
         for site, body in self.knobs.footprints.items():
             launches = [launch for launch in profile.launches if site.made(launch)]
             if not launches:
@@ -146,9 +156,11 @@ class ConfigSpace:
                 (expected.elements_per_thread, MAX_REGISTERS),  # more would spill whole blocks, and compile slowly
             ):
                 fits &= need <= max(limit, need[-1])
+            by_share[len(launches) * expected.cycles[-1]] = expected.launch_traits
             traits += [expected.elements_per_thread, expected.resident_warps]
         logs = np.log2(traits).T if traits else np.zeros((len(table), 0))
-        return ConfigEstimates(values, np.log(cycles[:-1]), logs[:-1], fits[:-1])
+        portable = np.array([np.log(cycles), *by_share[max(by_share)]]).T[:-1] if by_share else None
+        return ConfigEstimates(values, np.log(cycles[:-1]), logs[:-1], fits[:-1], portable)
 
     def bound(self, column: int, value: int) -> None:
         """The knob's value, and those that are further from the source's own, are not tried again."""

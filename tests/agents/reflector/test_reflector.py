@@ -5,8 +5,9 @@ import pytest
 from teco.agents.reflector import agent
 from teco.agents.reflector.agent import reflect_after_run
 from teco.commands.learning.reflect_and_learn import LearningServices, reflect
-from teco.knowledge.claims import Conditions, Lesson
-from teco.knowledge.schema import Mistake
+from teco.knowledge.claims import Conditions, Evidence, Lesson
+from teco.knowledge.schema import Mistake, WorkedExample
+from teco.records.profile import Finding
 from teco.records.verdict import Fault
 from tests import scripted_server as scripted
 from tests.agents.scripted_models import teaches, with_model
@@ -70,9 +71,18 @@ def test_a_complaint_keeps_its_limits_and_loses_its_particulars(store, said, kep
 
 @pytest.mark.parametrize(
     "kind, message",
-    [("timeout", "slow"), ("unsupported", "no"), ("compile_error", "at 1:1:\nx\n^\nNameError('BLOK is not defined')")],
+    [
+        ("timeout", "slow"),
+        ("unsupported", "no"),
+        ("wrong_values", "relative error 7"),
+        ("compile_error", "at 1:1:\nx\n^\nNameError('BLOK is not defined')"),
+        ("compile_error", "RuntimeError: PassManager::run failed (kernel.py:3: f(x))"),
+        ("compile_error", "at 1:1:\nx\n^\nRuntimeError('PassManager::run failed')"),
+        ("compile_error", "at 1:1:\nx\n^\nAssertionError()"),
+        ("compile_error", "at 1:1:\nx\n^ (kernel.py:3: f(x))"),
+    ],
 )
-def test_a_slip_teaches_nothing(store, kind, message):
+def test_a_fault_with_nothing_to_act_on_teaches_nothing(store, kind, message):
     assert record(store, failing("a", kind, message)) == []
 
 
@@ -127,11 +137,66 @@ def test_a_warning_against_a_family_can_be_contradicted_too(store):
 
 
 def test_a_persons_lesson_is_checked_against_runs_and_their_own_status_stays(store):
-    path = store.add_lesson(Lesson(text="Always go online.", family="single_pass"))
+    path = store.add_lesson(Lesson(text="Always go online.", family="single_pass", techniques=("Try single-pass",)))
     record(store, timed("a", 1.0), timed("b", 1.0))
     assert store.lessons()[path].status == "contradicted"
     store.mark_lesson(path, "active", "those two kernels are odd")
     assert reflect(LearningServices(store)).changes == ()
+
+
+def renamed(record, name):
+    [only] = record.attempts
+    return replace(record, attempts=(replace(only, strategy=replace(only.strategy, name=name)),))
+
+
+def test_only_the_same_technique_contradicts_a_lesson(store):
+    (learned,) = record(store, timed("a", 1.5), timed("b", 1.5))
+    older = store.add_lesson(Lesson(text="Read once.", family="single_pass", evidence=(Evidence("a"),)))
+    vague = store.add_lesson(Lesson(text="Keep things on chip.", family="single_pass"))
+    record(store, *(renamed(timed(name, 1.0), "online sum") for name in "cd"))
+    assert {each.status for each in store.lessons().values()} == {"active"}
+    record(store, timed("e", 1.0), timed("f", 1.0))
+    statuses = [store.lessons()[path].status for path in (learned, older, vague)]
+    assert statuses == ["contradicted", "contradicted", "active"]
+
+
+def test_two_techniques_of_a_family_do_not_add_up_to_a_lesson(store):
+    assert record(store, timed("a", 1.5), renamed(timed("b", 1.5), "online sum")) == []
+
+
+def test_a_kernel_without_the_symptom_does_not_contradict_a_lesson(store):
+    def with_symptom(name):
+        won, kernel = timed(name, 1.5), replace(SOFTMAX, tags=(*SOFTMAX.tags, "needless_traffic"))
+        symptom = Finding("needless_traffic", "reads each row twice", ("single_pass",), 0.5)
+        example = WorkedExample(node="n1", strategy=won.attempts[0].strategy, won=True, parent="", symptoms=(symptom,))
+        return replace(won, characteristics=kernel, examples=(example,))
+
+    (path,) = record(store, with_symptom("a"), with_symptom("b"))
+    record(store, timed("c", 1.0), timed("d", 1.0))
+    lesson = store.lessons()[path]
+    assert (lesson.status, lesson.conditions.tags) == ("active", ("softmax", "needless_traffic"))
+
+
+@pytest.mark.parametrize("flaw", ["nothing emitted", "a guess"])
+def test_a_gain_that_was_not_emitted_or_rests_on_a_guess_supports_nothing(store, flaw):
+    def flawed(name):
+        won = timed(name, 1.5)
+        unchanged = tuple(replace(case, final=case.baseline) for case in won.cases)
+        return replace(won, guesses=("data decide the trips",)) if flaw == "a guess" else replace(won, cases=unchanged)
+
+    assert record(store, flawed("a"), flawed("b")) == []
+    assert not any(result.wins for result in store.query(A100).results)
+
+
+def test_a_lesson_quotes_the_steps_own_gain(store):
+    tuned_too = replace(attempt("pipelining", 45.7), gains=(1.3,))
+    record(store, *(run(name, tuned_too, fingerprint=name) for name in "ab"))
+    assert {each.speedup for each in only_lesson(store).evidence} == {1.3}
+
+
+def test_an_older_record_gives_a_rewrite_no_credit_for_the_tuning_beside_it(store):
+    attempts = attempt("tile_sizes", 45.0), attempt("pipelining", 45.7)
+    assert record(store, *(run(name, *attempts, fingerprint=name) for name in "ab")) == []
 
 
 def test_runs_do_not_reinstate_a_lesson_that_a_person_keeps_contradicted(store):

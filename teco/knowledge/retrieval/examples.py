@@ -1,0 +1,65 @@
+"""Ranks worked examples, for a kernel or by tags. Each is read from its run's file only when it is taken."""
+
+from collections.abc import Iterable, Iterator
+
+from teco.knowledge.examples import ExampleSheet
+from teco.knowledge.names import gpu_trust, normal_tag, triton_trust
+from teco.knowledge.retrieval.fit import KernelAsked, fit
+from teco.knowledge.retrieval.ranking import Question
+from teco.knowledge.retrieval.shelf import ExampleShelf, ShelvedExample
+from teco.knowledge.vocabulary import OPERATION_WORDS, TAGS, USE_WORDS
+from teco.records.run.strategy import TUNING_FAMILIES
+
+_WORTH_A_PLACE = 0.33  # of the best example's fit
+_BY_A_MODEL = 1.2  # it shows what the built-in strategies, which run anyway, do not
+
+
+def fitting_examples(shelf: ExampleShelf, question: Question, *, for_model: bool = False) -> Iterator[ExampleSheet]:
+    """The best of each family first. A model gets only those, and none of tuning, which the tuner does for it."""
+    assert question.kernel is not None
+    kernel = KernelAsked(question.kernel, question.findings or ())
+    scored = [
+        (score * _trust(question, each) * (_BY_A_MODEL if each.digest.origin == "model" else 1), each)
+        for each in shelf.examples
+        if not (for_model and each.digest.family in TUNING_FAMILIES) and (score := fit(kernel, each.digest, each.run))
+    ]
+    least = _WORTH_A_PLACE * max((score for score, _ in scored), default=0.0) * for_model
+    ranked = sorted(scored, key=lambda pair: (pair[1].run.timing != "measured", -pair[0]))
+    best: dict[str, ShelvedExample] = {}
+    others = [
+        each for score, each in ranked if score >= least and best.setdefault(each.digest.family, each) is not each
+    ]
+    return _read(shelf, [*best.values(), *([] if for_model else others)])
+
+
+def tagged_examples(shelf: ExampleShelf, question: Question) -> Iterator[ExampleSheet]:
+    """Those with most of the tags, and of them wins before dead ends, measured before estimated, and larger gains."""
+    meanings = [_meanings(tag) for tag in question.tags]
+
+    def matches(each: ShelvedExample) -> int:
+        digest = each.digest
+        own = {*each.run.tags, *digest.structure, *digest.symptoms, digest.family, normal_tag(digest.technique)}
+        return sum(not own.isdisjoint(words) for words in meanings)
+
+    def order(each: ShelvedExample) -> tuple[float, ...]:
+        is_tempting = each.digest.won or bool(each.digest.symptoms) or each.digest.origin == "model"
+        place = is_tempting, matches(each), each.digest.won, each.run.timing == "measured", not each.is_starter
+        return *place, _trust(question, each), each.digest.gain
+
+    found = [each for each in shelf.examples if matches(each) or not meanings]
+    return _read(shelf, sorted(found, key=order, reverse=True))
+
+
+def _meanings(tag: str) -> set[str]:
+    """People also say rmsnorm, rope, gemm, loss and quantisation."""
+    kinds = {kind for kind, words in (OPERATION_WORDS | USE_WORDS).items() if words.search(tag)}
+    return {tag} if tag in TAGS or "_" in tag else {tag, *kinds}
+
+
+def _trust(question: Question, example: ShelvedExample) -> float:
+    """The symptom is this GPU's own, so an example from another loses less than a pattern does."""
+    return (1 + gpu_trust(question.gpu, example.run.gpu) * triton_trust(question.triton, example.run.triton)) / 2
+
+
+def _read(shelf: ExampleShelf, examples: Iterable[ShelvedExample]) -> Iterator[ExampleSheet]:
+    return filter(None, map(shelf.read, examples))

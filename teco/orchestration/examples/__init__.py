@@ -1,0 +1,1 @@
+"""Turns a finished run into worked examples: what each step changed, and what it earned by itself."""

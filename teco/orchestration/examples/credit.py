@@ -1,0 +1,149 @@
+"""Gives each step of a run the credit for what it changed, and none for the tuning that came with it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from teco.knowledge.schema import WorkedExample
+from teco.knowledge.structure import structure_of
+from teco.orchestration.examples.diffs import changes_only_numbers, essential_diff
+from teco.orchestration.examples.effects import effects, family_shown
+from teco.orchestration.examples.trials import launched_config, profiles_of
+from teco.orchestration.measuring.measurement import original_as_leader
+from teco.orchestration.policy import unclaimed_gains
+from teco.records.profile import CaseProfile
+from teco.records.run.journal import Leader
+from teco.records.run.state import Node, RunState
+from teco.records.run.strategy import FAMILIES, TUNING_FAMILIES, Strategy
+from teco.records.text import gist, one_line
+
+# What these built-in rewrites gain does not depend on the numbers, so it shows before any tuning.
+_GAIN_AT_ONCE = ("mask_elision", "remove_host_work", "fewer_atomics", "fixed_config", "pipelining")
+
+
+class Credit:
+    """One written node beside its parent."""
+
+    def __init__(self, state: RunState, node: Node) -> None:
+        assert node.written is not None
+        self._state, self._node = state, node
+        self._parent = state.nodes.get(node.step.parent or "")
+        self._start = next(iter(self._parent.leaders if self._parent else ()), None) or original_as_leader(state)
+        self._source = node.written.source or self._start.source
+        self._continues = bool(state.tuned_before(node))
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        """Under the name of what the code does, whatever its author called it."""
+        strategy, workload = self._node.step.strategy, self._state.started.workload
+        if strategy.origin != "model" or not self._node.leaders:
+            return strategy
+        if changes_only_numbers(workload, self._start.source, self._source):
+            return replace(strategy, name="tile sizes", family="tile_sizes", idea=FAMILIES["tile_sizes"])
+        sources = [self._source, *(leader.source for leader in self._node.leaders)]
+        family = family_shown(strategy.family, [pair for source in sources for pair in self._launches(source)])
+        if family == strategy.family:
+            return strategy
+        idea = f"{FAMILIES[family].capitalize()}. Its author proposed: {strategy.idea}"
+        return replace(strategy, name=family.replace("_", " "), family=family, idea=idea)
+
+    @cached_property
+    def gains(self) -> tuple[float | None, ...]:
+        """By case: its best config over the best of its parent's code. None where no gain may be claimed."""
+        state, node = self._state, self._node
+        own = state.speedups([node] if self._continues else self._with_more_trials(node))
+        before = [max(each or 1.0, 1.0) for each in state.speedups(self._tuned_parents)]
+        gains = [new and new / old for new, old in zip(own, before, strict=True)]
+        shows_at_once = self.strategy.origin == "built_in" and self.strategy.family in _GAIN_AT_ONCE
+        only_it_was_tuned = self._rewrites and node.trials and not self._tuned_parents
+        if only_it_was_tuned or (shows_at_once and not any(map(self._is_gain, self._direct))):
+            gains = [each and min(each, direct or 1.0) for each, direct in zip(gains, self._direct, strict=True)]
+        unclaimed = unclaimed_gains(state, node)
+        return tuple(None if case in unclaimed else gain and round(gain, 3) for case, gain in enumerate(gains))
+
+    @property
+    def won(self) -> bool:
+        return any(map(self._is_gain, self.gains))
+
+    def example(self) -> WorkedExample | None:
+        """None if the step shows nothing: it was not judged, or only went on tuning, or tuning gained nothing."""
+        state, node = self._state, self._node
+        is_judged = any(self.gains) and not unclaimed_gains(state, node) if node.leaders else bool(node.fault)
+        is_by_finishing = node.step.strategy.family in TUNING_FAMILIES and not node.trials
+        if not (self.won or (is_judged and self._rewrites)) or self._continues or is_by_finishing:
+            return None
+        findings = self._parent.tuned.findings if self._parent and self._parent.tuned else state.started.findings
+        best = [self._fastest(case) for case in range(len(self.gains))] if node.leaders else []
+        return WorkedExample(
+            node=node.id,
+            strategy=replace(self.strategy, expects=(), advice=()),
+            won=self.won,
+            parent=self._parent_in_words(),
+            symptoms=tuple(each for each in findings if self.strategy.family in each.families),
+            structure=structure_of(self._start.source, profiles_of(state, self._start.source)),
+            effects=self._effects(best),
+            diff=essential_diff(state.started.workload, self._start.source, self._source) if self._rewrites else "",
+            gains=self.gains if best else (),
+            configs=tuple(launched_config(state, leader, case) for case, leader in enumerate(best)),
+            why="" if self.won else self._why_not(),
+        )
+
+    @property
+    def _rewrites(self) -> bool:
+        return self.strategy.family not in TUNING_FAMILIES
+
+    @cached_property
+    def _tuned_parents(self) -> list[Node]:
+        """The nodes that tuned the code which it started from."""
+        if self._continues:
+            return self._state.tuned_before(self._node)
+        if self._parent:
+            return self._with_more_trials(self._parent)
+        original = self._state.started.workload.source
+        nodes = self._state.nodes.values()
+        return [each for each in nodes if self._rewrites and each.step.source == original and each.leaders]
+
+    @cached_property
+    def _direct(self) -> list[float | None]:
+        """By case, the gain as it was written, before any tuning."""
+        times = (profile.time for profile in profiles_of(self._state, self._source))
+        return [old / new if old and new else None for old, new in zip(self._start.times, times, strict=True)]
+
+    def _with_more_trials(self, node: Node) -> list[Node]:
+        later = [each for each in self._state.nodes.values() if node in self._state.tuned_before(each)]
+        return [*self._state.tuned_before(node), node, *later]
+
+    def _fastest(self, case: int) -> Leader:
+        leaders = [leader for each in self._with_more_trials(self._node) for leader in each.leaders]
+        return max(leaders, key=lambda leader: self._state.best_of([leader.times])[case] or 0.0)
+
+    def _launches(self, source: str) -> list[tuple[CaseProfile, CaseProfile]]:
+        pairs = zip(profiles_of(self._state, self._start.source), profiles_of(self._state, source), strict=True)
+        return [(old, new) for old, new in pairs if old.time and new.time]
+
+    def _effects(self, best: Sequence[Leader]) -> tuple[str, ...]:
+        """On the case where it did best. A rewrite is taken as it was written, so that tuning plays no part."""
+        if not best:
+            return ()
+        case = max(range(len(best)), key=lambda each: self.gains[each] or 0.0)
+        sources = self._start.source, self._source if self._rewrites else best[case].source
+        old, new = (profiles_of(self._state, source)[case] for source in sources)
+        return effects(old, new) if old.time and new.time else ()
+
+    def _is_gain(self, ratio: float | None) -> bool:
+        return (ratio or 0.0) > self._state.started.margin
+
+    def _parent_in_words(self) -> str:
+        if self._parent:
+            return f"the tuned result of {one_line(self._state.described(self._parent).name, 80)}"
+        return "the tuned original" if self._tuned_parents else "the original"
+
+    def _why_not(self) -> str:
+        node = self._node
+        if node.fault and not node.leaders:
+            return f"it failed the checks ({node.fault.kind}: {gist(node.fault.message)})"
+        if any(map(self._is_gain, self._direct)):
+            return "tuning alone gained as much"
+        if worst := next(iter(node.tuned.findings if node.tuned else ()), None):
+            return f"what limits it afterwards is {worst.name.replace('_', ' ')}. {one_line(worst.evidence, 400)}"
+        return "nothing that it changes limits the time"
