@@ -4,7 +4,7 @@
 
 It learns on the even half: each file has a run with the default trials and no recall, and all their journals are then
 recorded in one store. It scores on the odd half, with a quarter of the trials: warm, from a fresh copy of that store
-for each file, and cold, with no recall. Cold is then run with more trials. Files are chosen as in
+for each file, and cold, with no recall. Cold is then run with more trials. The scored files are chosen as in
 benchmarks.builtin_gains, and a second run with the same output folder goes on where the first stopped.
 """
 
@@ -25,6 +25,14 @@ from teco.records.run.journal import JOURNAL_SUFFIX, read_journal
 from teco.records.run.state import RunState
 
 _WORSE = 0.95
+# Of the even half's 40 originals that are under half of the roofline, without some that are slow to compile.
+_LEARNED_ON = """
+    apply_penalty attention_kernel attention_score attn_fwd_triton bgmv_expand_slice chunk_gla_fwd context_attn_fwd
+    context_attn_llama context_attn_nopad cross_entropy1 cross_entropy2 destindex_copy fused_recurrent_retention
+    kcache_copy_triton l2_norm_bwd l2_norm_triton1 layernorm_fwd_triton lora_expand_gemv matrix_transpose
+    mean_reduction mixed_sparse_attention quantize_kv_copy rbe_triton_transform reversed_cumsum_scalar
+    rope_transform rotary_emb sin_computation softmax_flaggems token_attn_llama2 triton_attention
+"""
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=Path)
     parser.add_argument("out", type=Path, help="the folder that keeps each file's runs")
-    parser.add_argument("--learn", type=int, default=32, help="how many files of the even half")
     parser.add_argument("--count", type=int, default=16, help="how many files of the odd half")
     parser.add_argument("--order-seed", type=int, default=0)
     parser.add_argument("--trials", type=int, nargs="+", default=[2, 4, 8], help="cold's; warm has the first")
@@ -68,10 +75,8 @@ def main() -> None:
     if min(arguments.count, arguments.side_by_side, *arguments.trials) < 1:
         parser.error("--count, --trials and --side-by-side must be at least 1")
     runner = Runner(arguments.suite.resolve(), arguments.out.resolve(), arguments.side_by_side)
-    even, odd = (
-        slow_originals(runner.suite, runner.out, half, count, arguments.order_seed)
-        for half, count in (("even", arguments.learn), ("odd", arguments.count))
-    )
+    even = [Original(name, None) for name in _LEARNED_ON.split()]
+    odd = slow_originals(runner.suite, runner.out, "odd", arguments.count, arguments.order_seed)
     if not odd:
         parser.error(f"{runner.suite} has no original of the odd half that is under half of the roofline")
     runner.gains("learning", even, "--no-recall", "--max-minutes", "4")
