@@ -1,4 +1,4 @@
-"""How good the tuner's first trial is, as the store sees more matmul problems.
+"""How good the better of the tuner's first two trials is, as the store sees more matmul problems.
 
     uv run --group benchmarks python -m benchmarks.learning_curve DATA_DIR --plot docs/learning-curve.svg
 
@@ -6,8 +6,9 @@ DATA_DIR holds matmul_shapes_{a100,h100}.csv.gz, made from AlnisM/autoheuristic-
 real GPUs for 29 configs of each problem. Only the shapes of real models (hf and timm) are used.
 
 Each training problem goes through `KnowledgeStore.record_run` with all 29 times. Each test problem goes
-through `recall`, whose configs go to `tune` for one trial. Its judge looks times up instead of compiling,
-and gives a config that the table lacks the time of the nearest one that it has.
+through `recall`, and then `tune` makes two trials, of which experience may pick one, as in a run. Its judge
+looks times up instead of compiling, and gives a config that the table lacks the time of the nearest one
+that it has.
 """
 
 import argparse
@@ -106,7 +107,9 @@ def learn(store: KnowledgeStore, problem: Problem, number: int) -> None:
 
 
 @functools.cache
-def first_trial(problem: Problem, hints: tuple[tuple[tuple[str, int], ...], ...]) -> float:
+def two_trials(
+    problem: Problem, hints: tuple[tuple[tuple[str, int], ...], ...] = (), correction: tuple[float, ...] = ()
+) -> float:
     table = list(problem.ms)
 
     def look_up(settings: Config, sizes: object) -> float:
@@ -114,28 +117,30 @@ def first_trial(problem: Problem, hints: tuple[tuple[tuple[str, int], ...], ...]
         return problem.ms[table[octaves.argmin()]]
 
     judge = FakeJudge(SOURCE, [problem.sizes], look_up)
-    [trial] = tune(SOURCE, judge, find_gpu(problem.gpu), trials=1, seed=0, hints=list(map(dict, hints))).trials
-    return trial.profiles[0].time.ms / min(problem.ms.values())
+    experience = {"hints": list(map(dict, hints)), "correction": correction, "most_recalled": 1}
+    trials = tune(SOURCE, judge, find_gpu(problem.gpu), trials=2, seed=0, **experience).trials
+    return min(trial.profiles[0].time.ms for trial in trials) / min(problem.ms.values())
 
 
 def score(store: KnowledgeStore, problems: Iterable[Problem]) -> float:
     regrets = []
     for problem in problems:
-        configs = store.recall(problem.gpu, TRITON, KERNEL, FINGERPRINT, [problem.call]).configs
+        recall = store.recall(problem.gpu, TRITON, KERNEL, FINGERPRINT, [problem.call])
         # One trial needs one hint, and a spare in case the tuner rules that out. Few hints repeat often.
-        regrets.append(first_trial(problem, tuple(tuple(config.items()) for config in configs[:2])))
+        hints = tuple(tuple(config.items()) for config in recall.configs[:2])
+        regrets.append(two_trials(problem, hints, recall.correction))
     return geometric_mean(regrets)
 
 
 def nearest_shapes(seen: Sequence[Problem], problems: Iterable[Problem]) -> float:
-    """The baseline: the config with the least mean log regret on the five nearest shapes, by log size."""
+    """The baseline: the two configs with the least mean log regret on the five nearest shapes, by log size."""
     table = list(seen[0].ms)
     points = np.log([each.sizes for each in seen])
     logs = np.log([[each.regret(config) for config in table] for each in seen])
     regrets = []
     for problem in problems:
         nearest = np.square(points - np.log(problem.sizes)).sum(axis=1).argsort(kind="stable")[:5]
-        regrets.append(problem.regret(table[logs[nearest].mean(axis=0).argmin()]))
+        regrets.append(min(problem.regret(table[column]) for column in logs[nearest].mean(axis=0).argsort()[:2]))
     return geometric_mean(regrets)
 
 
@@ -186,12 +191,12 @@ def plot(results: dict[str, dict[str, Curve]], path: Path) -> None:
         for name, curve in named.items():
             counts = sorted(count for count in curve if count)
             axis.plot(counts, [geometric_mean(curve[count]) for count in counts], marker="o", label=name)
-        axis.axhline(named["TECO"][0][0], color="grey", linestyle="--", label="TECO, empty store")
+        axis.axhline(named["TECO"][0][0], color="grey", linestyle="--", label="TECO, starter store alone")
         axis.set(title=gpu.upper(), xlabel="problems seen on this GPU", xscale="log", ylim=(1, None))
         axis.set_xticks(counts, map(str, counts))
         axis.minorticks_off()
         axis.legend(frameon=False)
-    axes[0].set_ylabel("first trial / best config")
+    axes[0].set_ylabel("better of two trials / best config")
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
@@ -207,7 +212,8 @@ def main() -> None:
     gc.set_threshold(100_000)  # thousands of recalls over the same records would be mostly collection
     results: dict[str, dict[str, Curve]] = {}
     for gpu, (train, test) in tables.items():
-        print(f"{gpu}: {len(train)} to train, {len(test)} to test. First trial / best, by problems seen:")
+        print(f"{gpu}: {len(train)} to train, {len(test)} to test. Two trials / best, by problems seen:")
+        report("no recall", {0: [geometric_mean([two_trials(problem) for problem in test])]})
         ours, baseline = curves(train, test, arguments.orders)
         results[gpu] = {"TECO": ours, "five nearest shapes": baseline}
         report("TECO", ours)

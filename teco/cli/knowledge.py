@@ -114,9 +114,9 @@ def _show(answer: "Answer", store: str) -> None:
             out.print(Padding(line, _INDENT, expand=False))
     if not answer.results:
         out.print("\nNo patterns or lessons apply.")
-    if answer.starter:
+    if ideas := [idea for idea in answer.starter if all(idea.family != each.family for each in answer.examples)]:
         out.print("\nStarter ideas, untested on this GPU:", style="bold")
-    for idea in answer.starter:
+    for idea in ideas:
         out.print(f"  {idea.family}: {idea.text.partition('. ')[0]}.", soft_wrap=True)
     if answer.notes:
         out.print(printable("\n" + "\n".join(answer.notes)), soft_wrap=True)

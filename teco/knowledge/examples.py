@@ -7,11 +7,11 @@ from pathlib import PurePath
 from teco.knowledge.names import normal_tag
 from teco.knowledge.schema import RunRecord, WorkedExample
 from teco.knowledge.structure import TRAITS
-from teco.records.markdown import cell, code_span, diff_block, prose, table
 from teco.records.profile import Finding
 from teco.records.run.strategy import Config
 from teco.records.text import one_line
 from teco.records.timing import Timing
+from teco.report.escaping import cell, code_span, diff_block, prose, table
 
 _LONGEST_IDEA = 450  # in a summary, where the result must still fit
 

@@ -35,6 +35,7 @@ _USES = {
     "varlen": r"varlen|ragged|cu_seqlens",
     "sliding_window": r"window",
     "lora": r"(?<![a-z])lora(?![a-z])|[bs]gmv",
+    "loss": r"(?<![a-z])(?:loss|nll)|entropy|kl_?div",
     "sampling": r"sampl(?:ing|er)|temperature|gumbel",
 }
 USE_WORDS = {use: re.compile(pattern) for use, pattern in _USES.items()}

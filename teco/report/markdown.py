@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
-from teco.records.markdown import cell, code_span, diff_block, prose, table
 from teco.records.results.bench import BenchResult
 from teco.records.run.state import RunState
 from teco.report import summary
+from teco.report.escaping import cell, code_span, diff_block, prose, table
 from teco.report.report_data import ReportData
 
 MOST_CHARACTERS = 60_000  # GitHub takes 65,536

@@ -82,7 +82,7 @@ class Checker:
 
 
 class Rig:
-    def __init__(self, server, recorded=(), before_call=lambda: None, search_docs=None, **settings):
+    def __init__(self, server, recorded=(), before_call=lambda: None, search_docs=None, examples=None, **settings):
         self.requests, self.exchanges, self.steps, self.check = server.requests, [], [], Checker()
         self.model = connect(
             ModelSettings(**{"model": server.model, "base_url": server.url, **settings}),
@@ -90,7 +90,7 @@ class Rig:
             on_exchange=self.exchanges.append,
             before_call=before_call,
         )
-        self.agent = OptimizerAgent(self.model, self.steps.append, search_docs)
+        self.agent = OptimizerAgent(self.model, self.steps.append, search_docs, examples=examples)
 
     def write(self, brief=BRIEF):
         return self.agent.write(brief, STRATEGY, SOURCE, self.check)

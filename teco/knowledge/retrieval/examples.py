@@ -33,7 +33,7 @@ def fitting_examples(shelf: ExampleShelf, question: Question, *, for_model: bool
 
 
 def tagged_examples(shelf: ExampleShelf, question: Question) -> Iterator[ExampleSheet]:
-    """Those with most of the tags, and of them wins before dead ends, measured before estimated, and larger gains."""
+    """One for each kernel and family: by the tags that they have, then wins, measurements and larger gains first."""
     meanings = [_meanings(tag) for tag in question.tags]
 
     def matches(each: ShelvedExample) -> int:
@@ -42,12 +42,20 @@ def tagged_examples(shelf: ExampleShelf, question: Question) -> Iterator[Example
         return sum(not own.isdisjoint(words) for words in meanings)
 
     def order(each: ShelvedExample) -> tuple[float, ...]:
-        is_tempting = each.digest.won or bool(each.digest.symptoms) or each.digest.origin == "model"
-        place = is_tempting, matches(each), each.digest.won, each.run.timing == "measured", not each.is_starter
+        place = matches(each), each.digest.won, each.run.timing == "measured", not each.is_starter
         return *place, _trust(question, each), each.digest.gain
 
-    found = [each for each in shelf.examples if matches(each) or not meanings]
-    return _read(shelf, sorted(found, key=order, reverse=True))
+    def is_wanted(each: ShelvedExample) -> bool:
+        """Nobody would have been tempted by a built-in rewrite that no finding called for, unless they ask for it."""
+        digest = each.digest
+        is_asked_for = not {digest.family, normal_tag(digest.technique)}.isdisjoint(question.tags)
+        is_tempting = digest.won or digest.symptoms or digest.origin == "model"
+        return is_asked_for or bool(is_tempting and (matches(each) or not meanings))
+
+    best: dict[tuple[str, str], ShelvedExample] = {}
+    for each in sorted(filter(is_wanted, shelf.examples), key=order, reverse=True):
+        best.setdefault((each.run.fingerprint, each.digest.family), each)
+    return _read(shelf, best.values())
 
 
 def _meanings(tag: str) -> set[str]:

@@ -84,7 +84,7 @@ def answer(
         notes.append(f"Patterns of {', '.join(hidden)} are left out; --all-gpus shows them, discounted.")
     if len(results) > limit:
         notes.append(f"{len(results) - limit} more results are not shown; see --limit.")
-    covered = {pattern.family for pattern in patterns if pattern.gpu == name} | {e.family for e in examples}
+    covered = {pattern.family for pattern in patterns if pattern.gpu == name}
     fits = {family: question.share(entry.tags) for family, entry in starter_entries().items() if entry.tags}
     families = sorted((each for each in fits if fits[each] and each not in covered), key=lambda each: -fits[each])
     ideas = [StarterIdea(family, one_line(starter_entries()[family].text, 1000)) for family in families[:limit]]
@@ -99,15 +99,13 @@ def _tag_notes(index: StoreIndex, wanted: Sequence[str], shelf: ExampleShelf | N
     claims: list[Lesson | Hypothesis] = [*index.lessons().values(), *index.hypotheses().values()]
     known = {
         *TAGS,
-        *FAMILIES,
-        *TRAITS,
         *(tag for example in (shelf.examples if shelf else ()) for tag in example.run.tags),
         *(tag for totals in index.runs.totals.values() for tag in totals.attempts if tag != EVERY_RUN),
         *(tag for pattern in index.patterns().values() for tag in pattern.tags),
         *(normal_tag(tag) for claim in claims for tag in claim.conditions.tags),
     }
     notes = []
-    for tag in (tag for tag in wanted if tag not in known):
+    for tag in (tag for tag in wanted if tag not in {*known, *FAMILIES, *TRAITS}):
         near = [kind for kind, words in OPERATION_WORDS.items() if words.search(tag)]
         near = near or difflib.get_close_matches(tag[:80], sorted(known), n=3)
         hint = f"Did you mean {' or '.join(near)}?" if near else f"Known tags: {', '.join(sorted(known))}."

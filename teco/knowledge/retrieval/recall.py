@@ -3,6 +3,7 @@
 Runs are passed newest first, and keep that order among equals.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -88,16 +89,22 @@ def track_records(shelf: ExampleShelf) -> tuple[TrackRecord, ...]:
 def choose_correction(index: StoreIndex, question: Question, load: Loader) -> tuple[float, ...]:
     """From the latest run of each kernel on GPUs of this architecture, and from measured ones alone if they suffice."""
     for timing in ("measured", "estimated"):
-        runs: dict[str, RunDigest] = {}
-        for run in index.runs.latest(timing):
-            if len(runs) == MAX_SIMILAR_RUNS:
-                break
+        latest: dict[str, RunDigest] = {}
+        for run in islice(index.runs.latest(timing), 4 * MAX_SIMILAR_RUNS):
             if run.timing == timing and run.attempts and question.admits(run.gpu):
-                runs.setdefault(run.fingerprint, run)
+                latest.setdefault(run.fingerprint, run)
+        own = [each for run in islice(latest.values(), MAX_SIMILAR_RUNS) if (each := load(run))]
+        teaching = [run for run in own if any(attempt.start for attempt in run.attempts)]
         shipped = [run for run in starter_runs() if run.timing == timing and question.admits(run.gpu)]
-        if correction := fit_correction([*filter(None, map(load, runs.values())), *shipped]):
+        names = tuple(run.run_id for run in shipped)
+        if correction := fit_correction([*teaching, *shipped]) if teaching else _starter_correction(names):
             return correction
     return ()
+
+
+@functools.cache
+def _starter_correction(run_ids: tuple[str, ...]) -> tuple[float, ...]:
+    return fit_correction([run for run in starter_runs() if run.run_id in run_ids])
 
 
 def choose_winners(own: Sequence[RunDigest], question: Question, load: Loader) -> tuple[Winner, ...]:

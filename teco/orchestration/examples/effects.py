@@ -30,8 +30,8 @@ def _total(field: str) -> Callable[[CaseProfile], float]:
 _QUANTITIES = (
     _Quantity("flops on tensor cores", _total("tensor_flops"), ("skip_work",), ("tensor_cores",), lambda n: f"{n:.3g}"),
     _Quantity("atomic operations", _total("atomic_sectors"), ("fewer_atomics",)),
-    _Quantity("kernels", lambda call: len(call.launches) + len(call.torch_ops), ("fusion", "remove_host_work")),
     _Quantity("torch's traffic", lambda call: call.torch_bytes, ("remove_host_work", "fusion"), in_words=amount),
+    _Quantity("kernels", lambda call: len(call.launches) + len(call.torch_ops), ("fusion", "remove_host_work")),
     _Quantity(
         "programs",
         lambda call: max((launch.work.programs for launch in call.launches), default=0),

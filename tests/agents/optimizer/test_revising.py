@@ -6,11 +6,14 @@ from dataclasses import replace
 import pytest
 
 from teco.agents.optimizer.agent import OptimizerAgent
+from teco.knowledge.store import KnowledgeStore
 from teco.records.errors import InputError
 from teco.records.kernel import Location
 from teco.records.profile import Finding, Launch
 from teco.records.run.measurement import CaseMeasurement, Measurement
+from teco.records.run.strategy import Advice
 from teco.records.work import KernelWork, Resources
+from teco.tools.example_search import ExampleSearch
 from tests import scripted_server as reply
 from tests.agents.fixtures import BRIEF, SOURCE, STRATEGY, Checker, branch, in_turn, rigged
 from tests.scripted_server import strategy
@@ -152,3 +155,26 @@ def test_the_diagnosis_quotes_the_line_that_it_counts_in_a_file_that_starts_blan
     source = f"\n\n{SOURCE}"
     _, rig = write(version("9x"), bench=Diagnosing(), source=source)
     assert "is `def double(x):`" in rig.requests[0].text
+
+
+def test_the_model_queries_the_store_and_opens_an_example_and_a_replay_needs_neither(tmp_path):
+    examples = ExampleSearch(KnowledgeStore(tmp_path), "a100")
+    [first, *_] = examples.store.query("a100", ["paged", "decode"]).examples
+    replies = (
+        reply.calls(("query_store", {"tags": ["paged", "decode"]}), ("open_example", {"path": "nowhere"})),
+        reply.calls(("open_example", {"path": first.path})),
+        version("9x"),
+    )
+    draft, rig = write(*replies, examples=examples)
+    assert first.path in rig.requests[1].text and "There is no example 'nowhere'" in rig.requests[1].text
+    assert [first.diff in request.text for request in rig.requests] == [False, False, True]
+    again, replayed = write(FINISH, examples=replace(examples, gpu="h100"), recorded=rig.exchanges)
+    assert (again.source, replayed.requests) == (draft.source, [])
+
+
+def test_a_recalled_example_of_the_strategys_family_comes_with_its_diff():
+    def example(family):
+        return Advice(f"examples/{family}.md", f"About {family}.", family, f"+lines of {family}")
+
+    _, rig = write(version("9x"), brief=replace(BRIEF, advice=(example("persistent"), example(STRATEGY.family))))
+    assert f"+lines of {STRATEGY.family}" in rig.requests[0].text and "of persistent" not in rig.requests[0].text

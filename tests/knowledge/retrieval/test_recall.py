@@ -19,7 +19,6 @@ from tests.knowledge.samples import (
     TILES,
     attempt,
     call,
-    header,
     recall,
     run,
     winner,
@@ -42,13 +41,9 @@ def test_every_family_has_starter_knowledge_with_known_tags():
     assert all(entry.text and TAGS.issuperset(entry.tags) for entry in starter_entries().values())
 
 
-def test_an_empty_store_offers_untested_ideas_led_by_the_diagnosis(store):
+def test_an_empty_store_recalls_nothing_for_a_kernel_that_no_example_fits(store):
     recalled = recall(store, findings=[Finding("atomics", "many", ("fewer_atomics",), 0.9)])
-    assert (recalled.configs, recalled.winners) == ((), ())
-    assert len(recalled.advice) == 3 and recalled.advice[0].family == "fewer_atomics"
-    assert all("untested" in advice.text for advice in recalled.advice)
-    store.record_run(run(advice=assess_advice(recalled.advice, [])))
-    assert {header(store.path / path)["status"] for path in paths(recalled)} == {"untested"}
+    assert (recalled.advice, recalled.configs, recalled.winners) == ((), (), ())
 
 
 def test_advice_is_capped_and_has_room_for_lessons_and_patterns(store):
@@ -76,12 +71,6 @@ def test_patterns_are_recalled_only_for_similar_kernels_and_related_gpus(store):
     assert "from another GPU" in recall(store, gpu=A100_40).advice[0].text
     assert path not in paths(recall(store, MATMUL, "a matmul"))
     assert path not in paths(recall(store, gpu=H100))
-
-
-def test_a_family_that_lost_is_no_longer_offered_as_untested(store):
-    first = recall(store).advice[0]
-    store.record_run(run("a", attempt(first.family, 0.8)))
-    assert first.path not in paths(recall(store))
 
 
 def test_advice_that_does_not_help_sinks_and_then_goes(store):
