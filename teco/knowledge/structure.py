@@ -16,6 +16,7 @@ TRAITS = {
     "independent_trips": "a loop whose trips are independent",
     "repeated_passes": "several loops over the same input",
     "masked_trips": "a loop that runs on where a mask hides its work",
+    "idle_programs": "programs that run on past the end of their sequence",
     "long_loop": "a long loop",
     "no_loop": "no loop",
     "row_reduction": "a reduction within a block",
@@ -129,10 +130,16 @@ def _loop_traits(kernel: ast.FunctionDef) -> Iterator[str]:
     inputs = [_inputs(loop, kernel) & parameters for loop in loops if id(loop) not in inner]
     if any(count > 1 for count in Counter(name for names in inputs for name in names).values()):
         yield "repeated_passes"
+    if loops and not any(isinstance(node, ast.Return) for node in ast.walk(kernel)) and _is_ragged(kernel, flow):
+        yield "idle_programs"
     for loop in loops:
         own = _flow(loop)
         state = {name for name in _carried(loop) if "load" in _sources(own, [ast.Name(name)])}
-        stored = _sources(own, [value for call in _calls(loop, _WRITES) for value in call.args[1:2]])
+        # A store under a condition ends a tile of a persistent kernel, and not a step of a scan.
+        seldom = [call for node in loop.body if isinstance(node, ast.If) for call in _calls(node, _WRITES)] * bool(
+            state
+        )
+        stored = _sources(own, [call.args[1] for call in _calls(loop, _WRITES) if call.args[1:] and call not in seldom])
         if state:
             yield "carried_state" if state & stored else "loop_reduction"
         elif stored and len(inputs) == 1 and id(loop) not in inner:
@@ -161,6 +168,15 @@ def _masks_whole_trips(loop: ast.For, flow: Flow) -> bool:
         for own, other in (sides, sides[::-1]):
             if counter in own and "load" not in own and counter not in other and other & {"program_id", "load"}:
                 return not bounds & {"program_id", "load"}
+    return False
+
+
+def _is_ragged(kernel: ast.FunctionDef, flow: Flow) -> bool:
+    """Whether a block that the program's id selects is masked by a loaded length."""
+    for left, right in filter(None, map(_compared, ast.walk(kernel))):
+        own = _sources(flow, [left])
+        if {"program_id", "arange"} <= own and "load" not in own and "load" in _sources(flow, [right]):
+            return True
     return False
 
 

@@ -4,7 +4,7 @@ Each config's loss against the best is a Gaussian process over shapes. That alon
 that decide most comparisons: a tile that overhangs a size, or a last wave of programs that leaves SMs idle.
 So all configs also share one linear term in those quantities. Which knob tiles which size is unknown, so
 every pairing is a feature, and the fit weighs them. The constants come from cross-validation on the training
-half of the shapes tables (docs/store.md).
+half of the shapes tables (docs/experience.md).
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """Ranks worked examples, for a kernel or by tags. Each is read from its run's file only when it is taken."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from teco.knowledge.examples import ExampleSheet
 from teco.knowledge.names import gpu_trust, normal_tag, triton_trust
@@ -25,11 +25,17 @@ def fitting_examples(shelf: ExampleShelf, question: Question, *, for_model: bool
     ]
     least = _WORTH_A_PLACE * max((score for score, _ in scored), default=0.0) * for_model
     ranked = sorted(scored, key=lambda pair: (pair[1].run.timing != "measured", -pair[0]))
-    best: dict[str, ShelvedExample] = {}
-    others = [
-        each for score, each in ranked if score >= least and best.setdefault(each.digest.family, each) is not each
-    ]
-    return _read(shelf, [*best.values(), *([] if for_model else others)])
+    families = dict.fromkeys(each.digest.family for score, each in ranked if score >= least)
+    best = [_typical([each for _, each in ranked if each.digest.family == family]) for family in families]
+    return _read(shelf, [*best, *(each for _, each in ranked if not for_model and each not in best)])
+
+
+def _typical(ranked: Sequence[ShelvedExample]) -> ShelvedExample:
+    """The best dead end if most of the kernels that fit gained nothing, and otherwise the best example."""
+    alike = [each for each in ranked if each.run.timing == ranked[0].run.timing]
+    winners = {each.run.fingerprint for each in alike if each.digest.won}
+    pays = 2 * len(winners) >= len({each.run.fingerprint for each in alike})
+    return next(each for each in alike if each.digest.won == pays)
 
 
 def tagged_examples(shelf: ExampleShelf, question: Question) -> Iterator[ExampleSheet]:

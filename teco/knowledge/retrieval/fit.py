@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from teco.knowledge.schema import KernelCharacteristics
 from teco.knowledge.storage.run_index import ExampleDigest, RunDigest
-from teco.knowledge.vocabulary import USE_WORDS
 from teco.records.profile import Finding
 
 _LEAST_SEVERITY = 0.2
+_LEAST_SEVERITY_IF_ALIKE = 0.07  # where the structure is the same, and nothing is worse
 _UNDIAGNOSED = 0.35  # the severity of a waste that shows in the code, and in no finding
 _DEAD_END_WORTH = 0.2  # about that of a gain of 1.5x
-_DEAD_END_LIKENESS = 0.6  # a failure says less about another kernel than a success does
+_DEAD_END_LIKENESS = 0.5  # a failure says less about another kernel than a success does
 
 # By family, the traits that a change of it works on. A kernel needs those that the example's had.
 _WORKS_ON = {
@@ -29,7 +29,7 @@ _WORKS_ON = {
     "tensor_cores": ("multiply_sum", "online_softmax"),
     "native_dot_inputs": ("dot",),
     "program_order": ("dot",),
-    "skip_work": ("masked_trips",),
+    "skip_work": ("masked_trips", "idle_programs"),
     "fewer_atomics": ("atomics", "gather"),
     "register_pressure": ("no_loop",),
 }
@@ -39,9 +39,10 @@ _HINDERED_BY = {
     "finer_grid": ("carried_state", "block_scan"),
     "tensor_cores": ("dot",),
     "coalescing": ("dot",),
+    "rows_per_program": ("dot",),
     "fusion": ("carried_state",),
 }
-_SHOWS_WASTE = {"masked_trips", "host_loop", "multiply_sum"}
+_SHOWS_WASTE = {"masked_trips", "idle_programs", "host_loop", "multiply_sum"}
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,11 @@ def fit(kernel: KernelAsked, example: ExampleDigest, run: RunDigest) -> float:
     if example.symptoms:
         severity = _severity(kernel.findings, example, any_finding=bool(needed & {"torch_copies", "torch_arithmetic"}))
     else:
-        same_use = likeness == 1 and USE_WORDS.keys() & {*run.tags} & {*kernel.characteristics.tags}
-        severity = _UNDIAGNOSED * bool(example.won and (needed & _SHOWS_WASTE or same_use))
-    if severity < _LEAST_SEVERITY or not (example.won or likeness >= _DEAD_END_LIKENESS):
+        severity = _UNDIAGNOSED * bool(example.won and needed & _SHOWS_WASTE)
+    is_alike = likeness == 1 and all(severity >= each.severity for each in kernel.findings)
+    if severity < (_LEAST_SEVERITY_IF_ALIKE if is_alike else _LEAST_SEVERITY):
+        return 0.0
+    if not (example.won or likeness >= _DEAD_END_LIKENESS):
         return 0.0
     kinship = _overlap({*kernel.characteristics.operation}, {*run.characteristics.operation})
     promise = 1 - 1 / math.sqrt(max(example.gain, 1.0)) if example.won else _DEAD_END_WORTH
