@@ -50,6 +50,8 @@ def query(
 
     if triton is not None and "." not in release(triton):
         raise InputError(f"--triton takes a version such as 3.6, not '{one_line(triton, 40)}'.")
+    if target and not like:
+        raise InputError("--target names an entry point of the file that --like gives.")
     store = open_store(knowledge)
     wanted = [tag for group in tags or () for tag in group.split(",")]
     if like:
@@ -103,7 +105,8 @@ def _show(answer: "Answer", store: str) -> None:
         _show_example(out, example)
     if not answer.examples:
         out.print("\nNo worked example fits.")
-    for result in answer.results:
+    related = [each for each in answer.results if each.factors.match or not answer.examples]
+    for result in related:
         factors = ", ".join(f"{name} {value:.2f}" for name, value in vars(result.factors).items())
         out.print(f"\n{result.score:.3f}  {one_line(result.path)}  [{result.basis}]", style="bold", soft_wrap=True)
         for line in (
@@ -112,7 +115,7 @@ def _show(answer: "Answer", store: str) -> None:
             f"Score: {factors}",
         ):
             out.print(Padding(line, _INDENT, expand=False))
-    if not answer.results:
+    if not related:
         out.print("\nNo patterns or lessons apply.")
     if ideas := [idea for idea in answer.starter if all(idea.family != each.family for each in answer.examples)]:
         out.print("\nStarter ideas, untested on this GPU:", style="bold")
@@ -132,6 +135,7 @@ def _show_example(out: "Console", example: "ExampleSheet") -> None:
     for line in lines:
         out.print(Padding(one_line(line, 600), (0, 0, 0, 2), expand=False))
     for shape in example.shapes if example.won else ():
-        config = f": {one_line(shape.config_in_words, 300)}" if shape.won else ", no gain"
+        within_noise = f", not above the margin of {example.margin:.2f}x"
+        config = f": {one_line(shape.config_in_words, 300)}" if shape.won else within_noise
         out.print(f"  {shape.gain_in_words:>9}  {one_line(shape.case, 80)}{config}", soft_wrap=True)
     out.print(f"  {'Diff' if example.diff else 'Page'}: {one_line(example.file, 4096)}", soft_wrap=True)

@@ -53,12 +53,14 @@ class ExampleSheet:
     shapes: tuple[ShapeGain, ...]
     why_not: str  # for a dead end
     diff: str
+    margin: float = 1.0  # a gain of at most this is noise
     file: str = ""  # the page on this machine, or else the run that holds the example
 
     @property
     def result(self) -> str:
         if not self.won:
-            return f"no gain over {self.parent} ({self.timing}): {self.why_not.rstrip('.')}"
+            gain = f"no gain above the margin of {self.margin:.2f}x"
+            return f"{gain} over {self.parent} ({self.timing}): {self.why_not.rstrip('.')}"
         return f"up to {max(each.gain or 0.0 for each in self.shapes):.2f}x {self.timing} over {self.parent}"
 
     def summary(self) -> str:
@@ -82,7 +84,7 @@ class ExampleSheet:
             "Result": [self.result],
             "The kernel had": ["; ".join(self.conditions)],
             "Symptom": self.symptoms,
-            "Effects": ["; ".join(self.effects)],
+            "Effects, before tuning" if self.diff else "Effects": ["; ".join(self.effects)],
         }
         blocks = [
             f"# {'Worked example' if self.won else 'Dead end'}: {code_span(self.technique)}",
@@ -90,7 +92,8 @@ class ExampleSheet:
             prose(self.idea, 1500),
             "\n".join(f"- **{name}:** {prose(text)}" for name, texts in facts.items() for text in texts if text),
             table(("case", f"gain, {self.timing}", "config"), (1,), rows) * bool(rows),
-            diff_block(self.diff) * bool(self.diff),
+            f"A gain counts above {self.margin:.2f}x." * self.won,
+            f"The change, with its numbers before tuning:\n\n{diff_block(self.diff)}" * bool(self.diff),
         ]
         return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -123,4 +126,5 @@ def _sheet(run: RunRecord, example: WorkedExample) -> ExampleSheet:
         shapes=tuple(ShapeGain(case.label, gain, (gain or 0) > run.margin, config) for case, gain, config in results),
         why_not=example.why,
         diff=example.diff,
+        margin=run.margin,
     )

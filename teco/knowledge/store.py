@@ -133,11 +133,12 @@ class KnowledgeStore:
             return index.problems()
 
     def rebuild_index(self) -> StoreContents:
-        """Reads every file again, and brings every pattern's front matter up to date."""
+        """Reads every file again, brings every pattern's front matter up to date, and restores examples' pages."""
         with self._thread_lock:
             self._index = StoreIndex(self.path)
             with self._writing() as writer:
                 index = writer.index
+                writer.restore_pages()
             counts = {folder: len(digests) for folder, digests in index.digests.items()}
             return StoreContents(runs=len(index.runs), problems=index.problems(), **counts)
 

@@ -104,13 +104,16 @@ class McpSession:
         """Without a candidate, tries the built-in strategies that are left."""
         with self._using_run(run_id, observer) as run:
             if candidate is None:
-                steps = built_in_proposal(run.context, run.evaluator, 1).steps
+                proposal = built_in_proposal(run.context, run.evaluator, 1)
             else:
                 _source(run.context, candidate)
                 if not run.context.nodes[candidate].passed:
                     raise InputError(f"{candidate} has not passed the checks")
-                steps = (more_trials(run.context.nodes[candidate]),)
-            nodes = run.search.take(Proposal(tuple(dataclasses.replace(step, trials=trials) for step in steps)))
+                proposal = Proposal((more_trials(run.context.nodes[candidate]),))
+            steps = tuple(
+                step if trials is None else dataclasses.replace(step, trials=trials) for step in proposal.steps
+            )
+            nodes = run.search.take(Proposal(steps, passed_over=proposal.passed_over))
             return [_measured(run, node) for node in nodes]
 
     def candidates(self, run_id: str) -> list[Candidate]:

@@ -87,7 +87,7 @@ def _lines_for(event: journal.Event, state: RunState, *, verbose: bool) -> list[
     match event:
         case journal.Started():
             details = [f"finding: {each.name}: {each.evidence}" for each in event.findings]
-            details += [f"recalled: {each.path}" for each in event.advice]
+            details += [f"recalled for the model: {each.path}" for each in event.advice if event.settings.model]
             return [f"run {event.run_id}", *(details if verbose else [])]
         case journal.Planned() if verbose:
             return [

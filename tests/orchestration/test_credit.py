@@ -1,11 +1,19 @@
 """What a run's steps are credited with, from real runs on the virtual GPU."""
 
+from dataclasses import replace
+
 import pytest
 
+from teco.evaluation.evaluator import profile_key
 from teco.mcp.session import McpSession
 from teco.orchestration.context import SilentObserver
-from teco.records.run.journal import RunSettings
+from teco.orchestration.examples.credit import Credit
+from teco.records.run.journal import Leader, Planned, Profiled, RunSettings, Step, Tried, Tuned, Written, read_journal
+from teco.records.run.state import RunState
 from teco.records.run.strategy import Strategy
+from teco.records.timing import Duration
+from teco.records.verdict import Verdict
+from tests.rewrites import ROOT
 from tests.small_kernel import KERNEL, kernel_file
 
 pytestmark = pytest.mark.usefixtures("unwidened")
@@ -39,13 +47,13 @@ def test_each_step_gets_its_own_gain_under_the_name_of_what_it_does(examples_of,
         wrong_family=("split_reduction", KERNEL),
         broken=("fusion", KERNEL.replace("x * 3", "x * 4")),
     )
-    tuning, idle, numbers, renamed, broken = stored.examples[:5]
+    (tuning, idle, renamed, broken), numbers = stored.examples, stored.attempts[2].strategy
     assert (tuning.won, tuning.parent, tuning.diff) == (True, "the original", "")
 
     assert stored.attempts[1].speedup > 1.5 and stored.attempts[1].outcome == "no_gain"
     assert (idle.won, idle.parent, idle.why) == (False, "the tuned original", "tuning alone gained as much")
 
-    assert (numbers.strategy.name, numbers.strategy.family) == ("tile sizes", "tile_sizes")
+    assert (numbers.name, numbers.family) == ("tile sizes", "tile_sizes")
 
     assert renamed.won and renamed.strategy.family == "remove_host_work"
     assert renamed.gains[0] == pytest.approx(stored.attempts[3].speedup / stored.attempts[0].speedup, rel=0.01)
@@ -56,3 +64,53 @@ def test_each_step_gets_its_own_gain_under_the_name_of_what_it_does(examples_of,
     assert not broken.won and "wrong_values" in broken.why
     assert len(list(around.store.path.glob("examples/*.md"))) == len(stored.examples)
     assert all(len(trial.traits) == 1 for trial in (stored.attempts[0].start, *stored.attempts[0].trials))
+
+
+@pytest.fixture(scope="module")
+def tree():
+    """Makes up a run on the replay test's workload. A step is its family, parent, speedup as written, and trials."""
+    started = read_journal(ROOT / "tests/orchestration/replay/softmax.journal.jsonl")[0]
+    original = started.workload.source
+
+    def times(speedup):
+        return tuple(Duration(each.time.ms / speedup, "estimated") for each in started.baseline)
+
+    def grow(*steps, complete=True):
+        state = RunState([started])
+        for number, (family, parent, written, trials) in enumerate(steps, 1):
+            name, source = f"n{number}", f"{original}\n# {number}"
+            state.apply(Planned(1, (Step(name, Strategy(family, family, "", 0.5, origin="built_in"), parent),)))
+            state.apply(Written(name, source, Verdict("pass")))
+            for item, profile, time in zip(started.workload.cases, started.baseline, times(written), strict=True):
+                state.apply(Profiled(profile_key(source, item.case), replace(profile, time=time)))
+            for index, speedup in enumerate(trials):
+                state.apply(Tried(name, {"BLOCK": index}, times(speedup)))
+            leader = Leader(source, {}, times(max([written, *trials])))
+            state.apply(Tuned(name, (leader,), complete=complete or number > 1))
+        return {name: Credit(state, node) for name, node in state.nodes.items()}
+
+    return grow
+
+
+REWRITE = "single_pass", None, 1.5, [18]
+
+
+@pytest.mark.parametrize(("trials", "complete"), [([], True), ([1.1], False)])
+def test_a_parent_whose_tuning_did_not_finish_is_not_called_tuned(tree, trials, complete):
+    example = tree(("tile_sizes", None, 1, trials), REWRITE, complete=complete)["n2"].example()
+    assert (example.parent, example.gains[0]) == ("the original", 1.5)
+
+
+def test_the_original_with_the_winners_numbers_counts_as_its_tuning(tree):
+    credits = tree(("tile_sizes", None, 1, [9]), REWRITE, ("tile_sizes", None, 17.5, []))
+    assert (credits["n1"].gains[0], credits["n2"].won, credits["n3"].example()) == (17.5, False, None)
+
+
+def test_more_trials_than_its_parent_had_are_not_a_rewrites_gain(tree):
+    steps = ("tile_sizes", None, 1, [9]), REWRITE, ("tile_sizes", "n2", 18, [36])
+    assert tree(*steps)["n2"].gains[0] == 2
+    assert tree(*steps, ("tile_sizes", "n1", 9, [9]))["n2"].gains[0] == 4
+
+
+def test_a_very_slow_rewrite_keeps_a_positive_gain(tree):
+    assert tree(("tile_sizes", None, 1, [20]), ("single_pass", None, 0.001, [0.001]))["n2"].gains[0] == 0.00005

@@ -93,6 +93,12 @@ def test_stored_trials_correct_the_prior_once_there_are_enough_kernels():
     assert [each.leaders[0].profiles[0].time.ms for each in (cold, warm)] == [2.0, 1.0]
 
 
+def test_absurd_traits_in_an_edited_run_are_ignored():
+    [tuning] = (runs := learned())[0].attempts
+    absurd = replace(tuning, trials=tuple(replace(each, traits=((1e308,) * 9,)) for each in tuning.trials))
+    assert fit_correction([*runs, run("edited", absurd)]) == fit_correction(runs)
+
+
 def test_recalled_configs_take_no_more_than_their_share():
     hints = [{"BLOCK": block, "num_warps": 32} for block in (32, 64, 256, 512)]
     tuning = tune(SCALE, FakeJudge(SCALE, [(2**24,)]), GPU, trials=4, seed=0, hints=hints, most_recalled=2)

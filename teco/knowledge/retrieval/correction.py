@@ -31,6 +31,7 @@ _RIDGE = 3.0
 _SLOWEST = math.log(3)  # a config that fails counts as this much slower than the best, and none as more
 _FOCUS = 1.5  # how much more the errors among fast configs count
 _KERNEL_WEIGHT = 6.0  # shared among a run's cases and steps
+_LARGEST_TRAIT = 1000
 _FEWEST_CONFIGS, _FEWEST_KERNELS = 3, 3
 
 
@@ -70,5 +71,5 @@ def _comparisons(run: RunRecord) -> Iterator[tuple[Array, Array]]:
             known = [each for each in trials if len(each.traits[case]) == len(ConfigTraits._fields)]
             times = [each.times[case] if each.times else None for each in known]
             traits = np.array([each.traits[case] for each in known])
-            if len(known) >= _FEWEST_CONFIGS and any(times) and np.isfinite(traits).all():
+            if len(known) >= _FEWEST_CONFIGS and any(times) and (np.abs(traits) < _LARGEST_TRAIT).all():
                 yield traits, np.log([time.ms if time else math.inf for time in times])

@@ -1,5 +1,7 @@
 """Ranks worked examples, for a kernel or by tags. Each is read from its run's file only when it is taken."""
 
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from teco.knowledge.examples import ExampleSheet
@@ -7,27 +9,43 @@ from teco.knowledge.names import gpu_trust, normal_tag, triton_trust
 from teco.knowledge.retrieval.fit import KernelAsked, fit
 from teco.knowledge.retrieval.ranking import Question
 from teco.knowledge.retrieval.shelf import ExampleShelf, ShelvedExample
+from teco.knowledge.structure import TRAITS
 from teco.knowledge.vocabulary import OPERATION_WORDS, TAGS, USE_WORDS
-from teco.records.run.strategy import TUNING_FAMILIES
+from teco.records.run.strategy import FAMILIES, TUNING_FAMILIES
 
 _WORTH_A_PLACE = 0.33  # of the best example's fit
 _BY_A_MODEL = 1.2  # it shows what the built-in strategies, which run anyway, do not
 
 
-def fitting_examples(shelf: ExampleShelf, question: Question, *, for_model: bool = False) -> Iterator[ExampleSheet]:
-    """The best of each family first. A model gets only those, and none of tuning, which the tuner does for it."""
-    assert question.kernel is not None
-    kernel = KernelAsked(question.kernel, question.findings or ())
+def examples_for_model(shelf: ExampleShelf, question: Question, kernel: KernelAsked) -> Iterator[ExampleSheet]:
+    """One of each family that fits well, and none of tuning, which the tuner does for it."""
+    rewrites = (each for each in shelf.examples if each.digest.family not in TUNING_FAMILIES)
+    scored = _fitting(rewrites, question, kernel)
+    least = _WORTH_A_PLACE * max((score for score, _ in scored), default=0.0)
+    families = dict.fromkeys(each.digest.family for score, each in scored if score >= least)
+    return _read(shelf, (_typical([each for _, each in scored if each.digest.family == name]) for name in families))
+
+
+def examples_like(shelf: ExampleShelf, question: Question, kernel: KernelAsked) -> Iterator[ExampleSheet]:
+    """For a person: the best of each family, and then the next best. The question's tags narrow them."""
+    scored = _fitting((each for each in shelf.examples if _is_wanted(each, question.tags)), question, kernel)
+    places: Counter[str] = Counter()
+    rounds: dict[int, list[ShelvedExample]] = defaultdict(list)
+    for _, each in scored:
+        rounds[places[each.digest.family]].append(each)
+        places[each.digest.family] += 1
+    return _read(shelf, [*rounds[0], *rounds[1]])
+
+
+def _fitting(
+    examples: Iterable[ShelvedExample], question: Question, kernel: KernelAsked
+) -> list[tuple[float, ShelvedExample]]:
     scored = [
         (score * _trust(question, each) * (_BY_A_MODEL if each.digest.origin == "model" else 1), each)
-        for each in shelf.examples
-        if not (for_model and each.digest.family in TUNING_FAMILIES) and (score := fit(kernel, each.digest, each.run))
+        for each in examples
+        if (score := fit(kernel, each.digest, each.run))
     ]
-    least = _WORTH_A_PLACE * max((score for score, _ in scored), default=0.0) * for_model
-    ranked = sorted(scored, key=lambda pair: (pair[1].run.timing != "measured", -pair[0]))
-    families = dict.fromkeys(each.digest.family for score, each in ranked if score >= least)
-    best = [_typical([each for _, each in ranked if each.digest.family == family]) for family in families]
-    return _read(shelf, [*best, *(each for _, each in ranked if not for_model and each not in best)])
+    return sorted(scored, key=lambda pair: (pair[1].run.timing != "measured", -pair[0]))
 
 
 def _typical(ranked: Sequence[ShelvedExample]) -> ShelvedExample:
@@ -40,34 +58,36 @@ def _typical(ranked: Sequence[ShelvedExample]) -> ShelvedExample:
 
 def tagged_examples(shelf: ExampleShelf, question: Question) -> Iterator[ExampleSheet]:
     """One for each kernel and family: by the tags that they have, then wins, measurements and larger gains first."""
-    meanings = [_meanings(tag) for tag in question.tags]
-
-    def matches(each: ShelvedExample) -> int:
-        digest = each.digest
-        own = {*each.run.tags, *digest.structure, *digest.symptoms, digest.family, normal_tag(digest.technique)}
-        return sum(not own.isdisjoint(words) for words in meanings)
 
     def order(each: ShelvedExample) -> tuple[float, ...]:
-        place = matches(each), each.digest.won, each.run.timing == "measured", not each.is_starter
+        place = _matches(each, question.tags), each.digest.won, each.run.timing == "measured", not each.is_starter
         return *place, _trust(question, each), each.digest.gain
 
-    def is_wanted(each: ShelvedExample) -> bool:
-        """Nobody would have been tempted by a built-in rewrite that no finding called for, unless they ask for it."""
-        digest = each.digest
-        is_asked_for = not {digest.family, normal_tag(digest.technique)}.isdisjoint(question.tags)
-        is_tempting = digest.won or digest.symptoms or digest.origin == "model"
-        return is_asked_for or bool(is_tempting and (matches(each) or not meanings))
-
     best: dict[tuple[str, str], ShelvedExample] = {}
-    for each in sorted(filter(is_wanted, shelf.examples), key=order, reverse=True):
+    for each in sorted((each for each in shelf.examples if _is_wanted(each, question.tags)), key=order, reverse=True):
         best.setdefault((each.run.fingerprint, each.digest.family), each)
     return _read(shelf, best.values())
 
 
-def _meanings(tag: str) -> set[str]:
-    """People also say rmsnorm, rope, gemm, loss and quantisation."""
-    kinds = {kind for kind, words in (OPERATION_WORDS | USE_WORDS).items() if words.search(tag)}
-    return {tag} if tag in TAGS or "_" in tag else {tag, *kinds}
+def _is_wanted(example: ShelvedExample, tags: Sequence[str]) -> bool:
+    """Nobody would have been tempted by a built-in rewrite that no finding called for, unless they ask for it."""
+    digest = example.digest
+    is_tempting = digest.won or digest.symptoms or digest.origin == "model"
+    is_asked_for = not {digest.family, normal_tag(digest.technique)}.isdisjoint(tags)
+    return is_asked_for or bool(is_tempting and (_matches(example, tags) or not tags))
+
+
+def _matches(example: ShelvedExample, tags: Sequence[str]) -> int:
+    digest = example.digest
+    own = {*example.run.tags, *digest.structure, *digest.symptoms, digest.family, normal_tag(digest.technique)}
+    return sum(tag in own or not own.isdisjoint(meanings_of(tag)) for tag in tags)
+
+
+@functools.cache
+def meanings_of(tag: str) -> frozenset[str]:
+    """Of a name that is no tag itself. People also say layer_norm, rope, gemm and quantisation."""
+    kinds = (kind for kind, words in (OPERATION_WORDS | USE_WORDS).items() if words.search(tag))
+    return frozenset(() if tag in {*TAGS, *FAMILIES, *TRAITS} else kinds)
 
 
 def _trust(question: Question, example: ShelvedExample) -> float:

@@ -15,6 +15,7 @@ from teco.records.profile import Finding
 _LEAST_SEVERITY = 0.2
 _LEAST_SEVERITY_IF_ALIKE = 0.07  # where the structure is the same, and nothing is worse
 _UNDIAGNOSED = 0.35  # the severity of a waste that shows in the code, and in no finding
+_OWN = 10.0  # more than any other kernel's example scores
 _DEAD_END_WORTH = 0.2  # about that of a gain of 1.5x
 _DEAD_END_LIKENESS = 0.5  # a failure says less about another kernel than a success does
 
@@ -51,10 +52,13 @@ class KernelAsked:
 
     characteristics: KernelCharacteristics
     findings: Sequence[Finding] = ()
+    fingerprint: str = ""  # if given, that kernel's own examples all fit
 
 
 def fit(kernel: KernelAsked, example: ExampleDigest, run: RunDigest) -> float:
     """0 if it does not fit. Otherwise more for a worse symptom, a larger gain and a closer kernel."""
+    if kernel.fingerprint == run.fingerprint:
+        return _OWN * example.gain
     own, other = set(kernel.characteristics.structure), set(example.structure)
     needed = other.intersection(_WORKS_ON.get(example.family, ()))
     if not needed <= own or (own - other).intersection(_HINDERED_BY.get(example.family, ())):

@@ -9,7 +9,7 @@ from teco.hardware.gpus import GPUS, Gpu, find_gpu
 from teco.knowledge.claims import Hypothesis, Lesson
 from teco.knowledge.examples import ExampleSheet, conditions_in_words
 from teco.knowledge.names import gpu_name, normal_tag, release
-from teco.knowledge.retrieval.examples import fitting_examples, tagged_examples
+from teco.knowledge.retrieval.examples import examples_like, meanings_of, tagged_examples
 from teco.knowledge.retrieval.fit import KernelAsked
 from teco.knowledge.retrieval.ranking import Question, RankedResult, rank, similar_runs
 from teco.knowledge.retrieval.shelf import ExampleShelf
@@ -68,14 +68,17 @@ def answer(
     question = Question(name, release(triton or (latest.triton if latest else "")), wanted, all_gpus=all_gpus)
     found = tagged_examples(shelf, question) if shelf else ()
     if like:
+        found = examples_like(shelf, question, like) if shelf else ()
         tags = (*like.characteristics.tags, *wanted)
         question = replace(question, tags=tags, kernel=like.characteristics, findings=like.findings)
-        found = fitting_examples(shelf, question) if shelf else ()
     results = rank(index, question, similar_runs(runs, question) if like else ())
     results = [each for each in results if not like or each.kind != "pattern" or each.attempts]
     examples = tuple(islice(found, limit))
 
-    notes = _tag_notes(index, wanted, shelf)
+    # Examples understand other names for a tag, and patterns do not.
+    techniques = {normal_tag(each.technique) for each in examples}
+    unexplained = [tag for tag in wanted if tag not in techniques and (results or not meanings_of(tag))]
+    notes = _tag_notes(index, unexplained, shelf)
     if not index.stamps:
         notes.append("The store is empty, but for the starter store's examples. `teco optimize` fills it.")
     if len(runs) > _SLOW_WITHOUT_INDEX and not (index.root / INDEX_NAME).exists():

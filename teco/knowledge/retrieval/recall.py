@@ -12,7 +12,8 @@ from itertools import chain, islice, zip_longest
 from teco.knowledge.names import gpu_trust, triton_trust
 from teco.knowledge.retrieval.configs import observe, rank_configs, sm_count
 from teco.knowledge.retrieval.correction import fit_correction
-from teco.knowledge.retrieval.examples import fitting_examples
+from teco.knowledge.retrieval.examples import examples_for_model
+from teco.knowledge.retrieval.fit import KernelAsked
 from teco.knowledge.retrieval.ranking import Question, RankedResult, advice_factor, rank
 from teco.knowledge.retrieval.shelf import ExampleShelf, Loader
 from teco.knowledge.schema import RunRecord, Shape, Winner
@@ -66,7 +67,9 @@ def _advice(result: RankedResult) -> Advice:
 
 
 def _examples(index: StoreIndex, question: Question, shelf: ExampleShelf | None) -> Iterator[Advice]:
-    for sheet in fitting_examples(shelf, question, for_model=True) if shelf else ():
+    if not (shelf and question.kernel):
+        return
+    for sheet in examples_for_model(shelf, question, KernelAsked(question.kernel, question.findings or ())):
         if advice_factor(sheet.path, index.runs, sheet.timing)[0] >= _MIN_ADVICE_FACTOR:
             yield Advice(sheet.path, sheet.summary(), sheet.family if sheet.won else None, sheet.diff * sheet.won)
 

@@ -38,7 +38,7 @@ class ExampleShelf:
 
     @functools.cached_property
     def examples(self) -> list[ShelvedExample]:
-        """The latest first. A kernel's measured result for a technique stands for its estimated ones."""
+        """A kernel's latest win with a technique, and its latest dead end. Measured ones come before the rest."""
         own = (run for run in self.index.runs.latest("built_in", "model") if run.example_rows)
         runs = sorted([*islice(own, MAX_RUNS), *_starter_digests()], key=lambda run: run.timing != "measured")
         first: dict[object, str] = {}
@@ -46,7 +46,7 @@ class ExampleShelf:
             ShelvedExample(run, position, digest)
             for run in runs
             for position, digest in enumerate(run.examples)
-            if first.setdefault((run.fingerprint, run.gpu, digest.technique), run.path) == run.path
+            if first.setdefault((run.fingerprint, run.gpu, digest.technique, digest.won), run.path) == run.path
         ]
 
     def read(self, example: ShelvedExample) -> ExampleSheet | None:

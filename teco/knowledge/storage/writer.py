@@ -107,6 +107,11 @@ class StoreWriter:
         status = {"status": "merged"} if isinstance(claim, Lesson) else {}
         self.change_claim(duplicate, (), merged_into=into, **status)
 
+    def restore_pages(self) -> None:
+        for digest in self.index.runs.latest():
+            if digest.example_rows and (run := self.load(digest)):
+                self._write_pages(None, run)
+
     def _write_pages(self, replaced: RunRecord | None, run: RunRecord) -> None:
         """A page that is not as TECO wrote it holds someone's words, and stays."""
         old, new = ({each.path: each.page().encode() for each in sheets_of(record)} for record in (replaced, run))

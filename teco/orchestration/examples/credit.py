@@ -11,7 +11,7 @@ from teco.orchestration.examples.effects import effects, family_shown
 from teco.orchestration.examples.trials import launched_config, profiles_of
 from teco.orchestration.measuring.measurement import original_as_leader
 from teco.orchestration.policy import unclaimed_gains
-from teco.records.profile import CaseProfile
+from teco.records.profile import CaseProfile, Finding
 from teco.records.run.journal import Leader
 from teco.records.run.state import Node, RunState
 from teco.records.run.strategy import FAMILIES, TUNING_FAMILIES, Strategy
@@ -30,7 +30,13 @@ class Credit:
         self._parent = state.nodes.get(node.step.parent or "")
         self._start = next(iter(self._parent.leaders if self._parent else ()), None) or original_as_leader(state)
         self._source = node.written.source or self._start.source
-        self._continues = bool(state.tuned_before(node))
+        same_code = self._same_code(node)
+        self._earlier = same_code[: [each.id for each in same_code].index(node.id)]  # whose tuning it goes on with
+        is_tuning = state.last_rewrite(node) is not node
+        self._rivals = self._earlier if is_tuning else self._same_code(self._parent)
+        # More trials count only if the parent had as many, or they would be credited to the rewrite.
+        is_fair = is_tuning or _trials(same_code) <= _trials(self._rivals)
+        self._own = same_code if is_fair and not self._earlier else [node]
 
     @cached_property
     def strategy(self) -> Strategy:
@@ -51,15 +57,14 @@ class Credit:
     def gains(self) -> tuple[float | None, ...]:
         """By case: its best config over the best of its parent's code. None where no gain may be claimed."""
         state, node = self._state, self._node
-        own = state.speedups([node] if self._continues else self._with_more_trials(node))
-        before = [max(each or 1.0, 1.0) for each in state.speedups(self._tuned_parents)]
-        gains = [new and new / old for new, old in zip(own, before, strict=True)]
+        before = [max(each or 1.0, 1.0) for each in state.speedups(self._rivals)]
+        gains = [new and new / old for new, old in zip(state.speedups(self._own), before, strict=True)]
         shows_at_once = self.strategy.origin == "built_in" and self.strategy.family in _GAIN_AT_ONCE
-        only_it_was_tuned = self._rewrites and node.trials and not self._tuned_parents
+        only_it_was_tuned = self._rewrites and node.trials and not self._parent_is_tuned
         if only_it_was_tuned or (shows_at_once and not any(map(self._is_gain, self._direct))):
             gains = [each and min(each, direct or 1.0) for each, direct in zip(gains, self._direct, strict=True)]
         unclaimed = unclaimed_gains(state, node)
-        return tuple(None if case in unclaimed else gain and round(gain, 3) for case, gain in enumerate(gains))
+        return tuple(None if case in unclaimed else gain and float(f"{gain:.4g}") for case, gain in enumerate(gains))
 
     @property
     def won(self) -> bool:
@@ -69,39 +74,33 @@ class Credit:
         """None if the step shows nothing: it was not judged, or only went on tuning, or tuning gained nothing."""
         state, node = self._state, self._node
         is_judged = any(self.gains) and not unclaimed_gains(state, node) if node.leaders else bool(node.fault)
-        is_by_finishing = node.step.strategy.family in TUNING_FAMILIES and not node.trials
-        if not (self.won or (is_judged and self._rewrites)) or self._continues or is_by_finishing:
+        if not (self.won or (is_judged and self._rewrites)) or self._earlier:
             return None
         findings = self._parent.tuned.findings if self._parent and self._parent.tuned else state.started.findings
+        symptoms = tuple(each for each in findings if self.strategy.family in each.families)
         best = [self._fastest(case) for case in range(len(self.gains))] if node.leaders else []
         return WorkedExample(
             node=node.id,
             strategy=replace(self.strategy, expects=(), advice=()),
             won=self.won,
             parent=self._parent_in_words(),
-            symptoms=tuple(each for each in findings if self.strategy.family in each.families),
+            symptoms=symptoms,
             structure=structure_of(self._start.source, profiles_of(state, self._start.source)),
             effects=self._effects(best),
             diff=essential_diff(state.started.workload, self._start.source, self._source) if self._rewrites else "",
             gains=self.gains if best else (),
             configs=tuple(launched_config(state, leader, case) for case, leader in enumerate(best)),
-            why="" if self.won else self._why_not(),
+            why="" if self.won else self._why_not(symptoms),
         )
 
     @property
     def _rewrites(self) -> bool:
         return self.strategy.family not in TUNING_FAMILIES
 
-    @cached_property
-    def _tuned_parents(self) -> list[Node]:
-        """The nodes that tuned the code which it started from."""
-        if self._continues:
-            return self._state.tuned_before(self._node)
-        if self._parent:
-            return self._with_more_trials(self._parent)
-        original = self._state.started.workload.source
-        nodes = self._state.nodes.values()
-        return [each for each in nodes if self._rewrites and each.step.source == original and each.leaders]
+    @property
+    def _parent_is_tuned(self) -> bool:
+        """A stored winner was tuned by its own run."""
+        return any(each.tuned and each.tuned.complete and (each.trials or not each.iteration) for each in self._rivals)
 
     @cached_property
     def _direct(self) -> list[float | None]:
@@ -109,12 +108,14 @@ class Credit:
         times = (profile.time for profile in profiles_of(self._state, self._source))
         return [old / new if old and new else None for old, new in zip(self._start.times, times, strict=True)]
 
-    def _with_more_trials(self, node: Node) -> list[Node]:
-        later = [each for each in self._state.nodes.values() if node in self._state.tuned_before(each)]
-        return [*self._state.tuned_before(node), node, *later]
+    def _same_code(self, node: Node | None) -> list[Node]:
+        """The nodes that differ from it, or from the original, only in numbers."""
+        state = self._state
+        rewrite = node and state.last_rewrite(node)
+        return [each for each in state.nodes.values() if state.last_rewrite(each) is rewrite]
 
     def _fastest(self, case: int) -> Leader:
-        leaders = [leader for each in self._with_more_trials(self._node) for leader in each.leaders]
+        leaders = [leader for each in self._own for leader in each.leaders]
         return max(leaders, key=lambda leader: self._state.best_of([leader.times])[case] or 0.0)
 
     def _launches(self, source: str) -> list[tuple[CaseProfile, CaseProfile]]:
@@ -134,16 +135,23 @@ class Credit:
         return (ratio or 0.0) > self._state.started.margin
 
     def _parent_in_words(self) -> str:
-        if self._parent:
-            return f"the tuned result of {one_line(self._state.described(self._parent).name, 80)}"
-        return "the tuned original" if self._tuned_parents else "the original"
+        rewrite = self._parent and self._state.last_rewrite(self._parent)
+        code = f"result of {one_line(self._state.described(rewrite).name, 80)}" if rewrite else "original"
+        return f"the tuned {code}" if self._parent_is_tuned else f"the {code}"
 
-    def _why_not(self) -> str:
+    def _why_not(self, symptoms: Sequence[Finding]) -> str:
         node = self._node
         if node.fault and not node.leaders:
             return f"it failed the checks ({node.fault.kind}: {gist(node.fault.message)})"
         if any(map(self._is_gain, self._direct)):
             return "tuning alone gained as much"
-        if worst := next(iter(node.tuned.findings if node.tuned else ()), None):
-            return f"what limits it afterwards is {worst.name.replace('_', ' ')}. {one_line(worst.evidence, 400)}"
-        return "nothing that it changes limits the time"
+        if not symptoms:
+            return "the diagnosis did not call for it"
+        after = [finding.name for finding in node.tuned.findings] if node.tuned else []
+        if symptoms[0].name in after:
+            return f"the symptom, {symptoms[0].name}, remains"
+        return f"the symptom went, but {after[0]} limits it then" if after else "the symptom went, and cost little"
+
+
+def _trials(nodes: Sequence[Node]) -> int:
+    return sum(len(node.trials) for node in nodes)

@@ -1,6 +1,5 @@
 """Worked examples in the store: their pages, their recall, queries, and the starter store that TECO ships."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -9,6 +8,7 @@ from benchmarks.starter_store.running import KERNELS
 from teco import api
 from teco.knowledge.claims import Evidence, Lesson
 from teco.knowledge.examples import sheets_of
+from teco.knowledge.retrieval.fit import KernelAsked
 from teco.knowledge.schema import AdviceUse, WorkedExample
 from teco.knowledge.starter import STARTER_STORE, starter_runs
 from teco.knowledge.storage.formats import read_run
@@ -59,7 +59,7 @@ def test_an_example_and_its_lesson_follow_the_structure_and_not_the_operation(st
     assert recalled(store, ATTENTION) == []
 
 
-@pytest.mark.parametrize("findings", [(), (replace(FEW, severity=0.1),), (replace(FEW, name="tail_wave"),)])
+@pytest.mark.parametrize("findings", [(), (replace(FEW, severity=0.05),), (replace(FEW, name="tail_wave"),)])
 def test_the_same_code_without_the_symptom_gets_nothing(store, no_starter, findings):
     store.record_run(worked())
     assert recalled(store, SCAN, findings) == []
@@ -109,6 +109,37 @@ def test_track_records_count_kernels_and_keep_estimates_apart(store, no_starter)
     assert records == [(False, 0, 1, "estimated"), (True, 1, 3, "estimated")]
 
 
+def test_a_later_dead_end_does_not_hide_the_kernels_win(store, no_starter):
+    store.record_run(worked("first", 2.0, origin="built_in"))
+    store.record_run(worked("second", 1.0, origin="built_in", fingerprint="first"))
+    assert recalled(store, SCAN) == ["examples/first--n1.md"]
+    assert [(each.wins, each.tries) for each in recall(store).track_records] == [(1, 1)]
+
+
+def test_where_most_kernels_gained_nothing_the_dead_end_is_recalled(store, no_starter):
+    for name, gain in (("a", 3.0), ("b", 1.0), ("c", 1.0)):
+        store.record_run(worked(name, gain))
+    assert recalled(store, SCAN) == ["examples/c--n1.md"]
+
+
+def test_a_question_about_a_kernel_gives_its_own_examples_and_two_of_a_family(store, no_starter):
+    for name in "abc":
+        store.record_run(worked(name))
+    store.record_run(worked("own", 1.3, "remove_host_work", symptoms=()))
+    like = KernelAsked(SCAN, [FEW], "own")
+    families = [each.family for each in store.query(A100, like=like).examples]
+    assert families == ["remove_host_work", "split_reduction", "split_reduction"]
+    assert store.query(A100, ["moe"], like=like).examples == ()
+
+
+def test_rebuilding_restores_a_deleted_page(store):
+    store.record_run(worked())
+    (page := store.path / "examples/a--n1.md").unlink()
+    assert store.query(A100, ["scan"]).examples[0].file.endswith("runs/a.json")
+    store.rebuild_index()
+    assert "SPLITS=16" in page.read_text()
+
+
 def test_a_page_follows_its_run_until_a_person_edits_it(store):
     page = store.path / "examples/a--n1.md"
     store.record_run(worked(gain=4.0))
@@ -150,13 +181,12 @@ def test_an_example_opens_by_the_path_that_a_query_gave(store):
         store.example("../runs/a.json")
 
 
-@pytest.mark.parametrize("tag", ["paged", "decode", "moe", "quantisation", "norm", "scan", "loss"])
+@pytest.mark.parametrize("tag", ["paged", "decode", "moe", "quantisation", "layer_norm", "split_scan", "loss", "rope"])
 def test_a_first_query_finds_examples_by_what_people_call_kernels(store, tag):
-    first = json.loads(teco("query", H100, "--tags", tag, "--json", "--knowledge", store.path, cwd=ROOT).stdout)[
-        "examples"
-    ][0]
-    assert first["won"] and first["timing"] == "estimated"
-    assert first["file"].startswith(str(STARTER_STORE)) and not store.path.exists()
+    answer = store.query(H100, [tag])
+    first = answer.examples[0]
+    assert (first.won, first.timing, first.file.startswith(str(STARTER_STORE))) == (True, "estimated", True)
+    assert not any("Unknown" in note for note in answer.notes) and not store.path.exists()
 
 
 def test_a_query_about_a_file_gives_what_fits_it(store, virtual_gpu):
