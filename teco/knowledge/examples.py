@@ -53,6 +53,7 @@ class ExampleSheet:
     shapes: tuple[ShapeGain, ...]
     why_not: str  # for a dead end
     diff: str
+    tuning_gain: float | None = None  # what tuning alone gained on that kernel, at best
     margin: float = 1.0  # a gain of at most this is noise
     file: str = ""  # the page on this machine, or else the run that holds the example
 
@@ -75,6 +76,7 @@ class ExampleSheet:
             f"That kernel had {'; '.join(self.conditions)}." * bool(self.conditions),
             f"The change: {one_line(self.idea, _LONGEST_IDEA).rstrip('.')}.",
             f"On {self.gpu}, {one_line(self.result, 300).rstrip('.')}.",
+            f"Before that, tuning alone had gained up to {self.tuning_gain:.2f}x." if self.tuning_gain else "",
         ]
         return one_line(" ".join([*sentences, *where]), 1400)
 
@@ -109,6 +111,7 @@ def sheets_of(run: RunRecord | None) -> list[ExampleSheet]:
 
 def _sheet(run: RunRecord, example: WorkedExample) -> ExampleSheet:
     results = zip(run.cases, example.gains, example.configs, strict=False)
+    tuning = [each.best_gain for each in run.examples if each.won and not each.diff]
     stem = PurePath(run.file).stem
     return ExampleSheet(
         path=f"examples/{run.run_id}--{normal_tag(example.node)[:20]}.md",
@@ -126,5 +129,6 @@ def _sheet(run: RunRecord, example: WorkedExample) -> ExampleSheet:
         shapes=tuple(ShapeGain(case.label, gain, (gain or 0) > run.margin, config) for case, gain, config in results),
         why_not=example.why,
         diff=example.diff,
+        tuning_gain=max(tuning, default=None) if example.diff else None,
         margin=run.margin,
     )

@@ -57,7 +57,7 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
     result = state.finished.result if state.finished else None
     # A stored winner that passes again is no new evidence for its family.
     tried = [node for node in state.nodes.values() if node.written and node.step.strategy.origin != "store"]
-    credits = [(node, Credit(state, node)) for node in tried if result]
+    credits = [(node, credit) for node in tried if result and not (credit := Credit(state, node)).only_confirms]
     attempts = tuple(_attempt(state, node, credit) for node, credit in credits)
     launches = [launch for profile in started.baseline for launch in profile.launches]
     guesses = {guess for launch in launches for guess in launch.work.guesses if started.timing == "estimated"}

@@ -32,15 +32,25 @@ class OptimizerAgent:
         self._model, self._on_step, self._search_docs = model, on_step, search_docs
 
     def propose(self, brief: Brief, count: int) -> list[Strategy]:
-        """With recalled advice, the first strategy comes from a call that has not seen it."""
+        """The first strategy comes from a call that has not seen the advice.
+
+        So do all, if the advice is only examples of families that the model proposes by itself. It still gets their
+        diffs when it writes.
+        """
         if count < 1:
             return []
-        strategies = self._propose(brief, 1 if brief.advice else count, advice=(), taken=())
-        if brief.advice and count > 1:
-            try:
-                strategies += self._propose(brief, count - 1, brief.advice, taken=tuple(strategies))
-            except ModelError as error:
-                self._on_step(f"propose: {error}")
+        own = self._propose(brief, count if all(item.diff for item in brief.advice) else 1, advice=(), taken=())
+        families = {strategy.family for strategy in own}
+        if count == 1 or all(item.diff and item.family in families for item in brief.advice):
+            return own
+        try:
+            advised = self._propose(brief, count - 1, brief.advice, taken=own[:1])
+        except ModelError as error:
+            self._on_step(f"propose: {error}")
+            return own
+        strategies = [*own[:1], *advised]
+        for strategy in (each for each in own if all(each.name != other.name for other in strategies)):
+            self._on_passed_over(PassedOver(strategy, None, "the model chose again after it had read the advice"))
         return strategies
 
     def write(

@@ -70,6 +70,11 @@ class Credit:
     def won(self) -> bool:
         return any(map(self._is_gain, self.gains))
 
+    @property
+    def only_confirms(self) -> bool:
+        """Finishing times the original with a winner's numbers. Those belong to the tuning before, if there was any."""
+        return bool(self._earlier and not self._node.trials and self._node.step.strategy.origin == "built_in")
+
     def example(self) -> WorkedExample | None:
         """None if the step shows nothing: it was not judged, or only went on tuning, or tuning gained nothing."""
         state, node = self._state, self._node

@@ -48,6 +48,15 @@ def test_propose_returns_at_most_the_count_with_distinct_names():
     assert "Consider: remove_host_work" in request.text
 
 
+@pytest.mark.parametrize(("family", "names"), [("fusion", ["a", "b"]), ("persistent", ["a", "c"])])
+def test_examples_cost_a_second_call_only_if_they_bring_a_new_family(family, names):
+    replies = reply.proposes(strategy("a"), strategy("b", "fusion")), reply.proposes(strategy("c", family))
+    with rigged(in_turn(*replies)) as rig:
+        strategies = rig.agent.propose(make_brief(advice=(Advice("examples/a.md", "Recalled.", family, "+x"),)), 2)
+    assert [each.name for each in strategies] == names
+    assert [request.text.count("Recalled") for request in rig.requests] == [0, 1][: 1 + ("c" in names)]
+
+
 def test_one_strategy_never_sees_the_advice_and_the_rest_see_three_items():
     advice = tuple(Advice(f"patterns/{n}.md", f"Recalled {n}.", "fusion") for n in range(5))
     with rigged(in_turn(reply.proposes(strategy("a", advice=[1]), strategy("b", advice=[2, 4])))) as rig:
