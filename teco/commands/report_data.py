@@ -13,7 +13,7 @@ from teco.hardware.gpus import GPUS, installed_gpu
 from teco.knowledge.claims import Lesson
 from teco.llm.replies import read_reply
 from teco.orchestration.entry_folders import journals_with
-from teco.orchestration.experience import run_record
+from teco.orchestration.experience import assessed_advice
 from teco.orchestration.finishing.compiled_code import distinct_launches, kept_ir, winner_profiles
 from teco.records import codec
 from teco.records.errors import InputError
@@ -37,7 +37,7 @@ def read_report_data(journal: Path, lessons: Mapping[str, Lesson]) -> ReportData
     try:
         state = RunState(events)
         _require_consistent(state)
-        advice = run_record(state, journal).advice if state.finished else ()
+        advice = assessed_advice(state) if state.finished else ()
     except (ValueError, LookupError, TypeError, ArithmeticError, AssertionError) as error:
         raise InputError(f"{journal} is damaged: its events do not fit together ({one_line(str(error))})") from None
     started, result = state.started, state.finished.result if state.finished else None

@@ -55,9 +55,7 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
     """Until a run has finished, the record only says where its journal is."""
     started, workload = state.started, state.started.workload
     result = state.finished.result if state.finished else None
-    # A stored winner that passes again is no new evidence for its family.
-    tried = [node for node in state.nodes.values() if node.written and node.step.strategy.origin != "store"]
-    credits = [(node, credit) for node in tried if result and not (credit := Credit(state, node)).only_confirms]
+    credits = _credits(state)
     attempts = tuple(_attempt(state, node, credit) for node, credit in credits)
     launches = [launch for profile in started.baseline for launch in profile.launches]
     guesses = {guess for launch in launches for guess in launch.work.guesses if started.timing == "estimated"}
@@ -87,7 +85,7 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
         ),
         attempts=attempts,
         winners=tuple(_winner(state, each) for each in (state.finished.chosen if state.finished else ())),
-        advice=schema.assess_advice(started.advice, attempts) if state.settings.model else (),
+        advice=assessed_advice(state),
         cost=schema.Cost(
             result.seconds if result else 0.0, state.usage.input_tokens, state.usage.output_tokens, state.usage.dollars
         ),
@@ -96,6 +94,25 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
     )
     counted = (credit for (_, credit), attempt in zip(credits, attempts, strict=True) if attempt in record.counted)
     return replace(record, examples=tuple(filter(None, (credit.example() for credit in counted))))
+
+
+def assessed_advice(state: RunState) -> tuple[schema.AdviceUse, ...]:
+    if not state.settings.model:
+        return ()
+    attempts = [schema.Attempt(credit.strategy, _outcome(node, credit)) for node, credit in _credits(state)]
+    return schema.assess_advice(state.started.advice, attempts)
+
+
+def _credits(state: RunState) -> list[tuple[Node, Credit]]:
+    """A stored winner that passes again is no new evidence for its family."""
+    tried = [node for node in state.nodes.values() if node.written and node.step.strategy.origin != "store"]
+    return [(node, credit) for node in tried if state.finished and not (credit := Credit(state, node)).only_confirms]
+
+
+def _outcome(node: Node, credit: Credit) -> schema.Outcome:
+    if not node.leaders:
+        return "failed" if node.fault else "unchecked"
+    return "won" if credit.won else "no_gain"
 
 
 def _winner(state: RunState, chosen: Chosen) -> schema.Winner:
@@ -119,9 +136,6 @@ def _provenance(state: RunState, node: Node) -> Provenance:
 def _attempt(state: RunState, node: Node, credit: Credit) -> schema.Attempt:
     assert node.written is not None
     verdict = node.written.verdict
-    outcome: schema.Outcome = "won" if credit.won else "no_gain"
-    if not node.leaders:
-        outcome = "failed" if node.fault else "unchecked"
     mistakes = [schema.Mistake(each.fault, each.repaired) for each in node.written.setbacks]
     faults = [*(verdict.faults if verdict else ()), *(fault for each in node.rejections for fault in each.faults)]
     mistakes += [schema.Mistake(fault) for fault in faults if all(fault != known.fault for known in mistakes)]
@@ -140,4 +154,4 @@ def _attempt(state: RunState, node: Node, credit: Credit) -> schema.Attempt:
     times = tuple(profile.time for profile in profiles_of(state, node.written.source or ""))
     start = schema.StoredTrial({}, times, as_written) if as_written else None
     speedups, gains = (tuple(best), credit.gains) if node.leaders else ((), ())
-    return schema.Attempt(credit.strategy, outcome, speedups, tuple(mistakes), trials, gains, start)
+    return schema.Attempt(credit.strategy, _outcome(node, credit), speedups, tuple(mistakes), trials, gains, start)

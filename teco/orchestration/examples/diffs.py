@@ -33,7 +33,10 @@ def changes_only_numbers(workload: Workload, before: str, after: str) -> bool:
         )
         return [f"{type(node).__name__} {getattr(node, 'id', '')} {getattr(node, 'attr', '')}" for node in words]
 
-    return without_numbers(before) == without_numbers(after)
+    try:
+        return without_numbers(before) == without_numbers(after)
+    except SyntaxError:  # in an edited journal, which a report may still read
+        return False
 
 
 def _code(workload: Workload, source: str) -> list[str]:
