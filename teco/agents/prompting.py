@@ -15,6 +15,7 @@ from teco.records.profile import CaseProfile
 from teco.records.run.strategy import FAMILIES
 from teco.records.text import one_line, printable
 from teco.records.workload import Workload
+from teco.report.escaping import code_block
 from teco.source.editing import Excerpt, statements
 from teco.source.statements import Statement
 from teco.tools.diagnosis.facts import amount
@@ -64,8 +65,7 @@ def _is_kernel(statement: Statement) -> bool:
 
 
 def _fenced(code: str, language: str = "python") -> str:
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
-    return f"{fence}{language}\n{code.rstrip()}\n{fence}"
+    return code_block(code.rstrip(), language)
 
 
 def _diff(new: str, old: str) -> str:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from teco.knowledge.examples import ExampleSheet
     from teco.knowledge.retrieval.query import Answer
 
-_INDENT = (0, 0, 0, 7)
-
 
 def query(
     gpu: Annotated[str, typer.Argument(help="The GPU to ask about, such as a100-sxm4-80gb.")],
@@ -114,7 +112,7 @@ def _show(answer: "Answer", store: str) -> None:
             one_line(f"Why: {'; '.join(result.why)}", 600),
             f"Score: {factors}",
         ):
-            out.print(Padding(line, _INDENT, expand=False))
+            out.print(Padding(line, (0, 0, 0, 7), expand=False))
     if not related:
         out.print("\nNo patterns or lessons apply.")
     if ideas := [idea for idea in answer.starter if all(idea.family != each.family for each in answer.examples)]:

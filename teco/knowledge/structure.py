@@ -135,14 +135,13 @@ def _loop_traits(kernel: ast.FunctionDef) -> Iterator[str]:
     for loop in loops:
         own = _flow(loop)
         state = {name for name in _carried(loop) if "load" in _sources(own, [ast.Name(name)])}
-        # A store under a condition ends a tile of a persistent kernel, and not a step of a scan.
-        seldom = [call for node in loop.body if isinstance(node, ast.If) for call in _calls(node, _WRITES)] * bool(
-            state
-        )
-        stored = _sources(own, [call.args[1] for call in _calls(loop, _WRITES) if call.args[1:] and call not in seldom])
+        writes = [call for call in _calls(loop, _WRITES) if call.args[1:]]
         if state:
+            # A store under a condition ends a tile of a persistent kernel, and not a step of a scan.
+            seldom = [call for node in loop.body if isinstance(node, ast.If) for call in _calls(node, _WRITES)]
+            stored = _sources(own, [call.args[1] for call in writes if call not in seldom])
             yield "carried_state" if state & stored else "loop_reduction"
-        elif stored and len(inputs) == 1 and id(loop) not in inner:
+        elif any(_names(call.args[1]) for call in writes) and len(inputs) == 1 and id(loop) not in inner:
             yield "independent_trips"
         if state and _calls(loop, {"exp", "exp2"}) and _calls(loop, {"max", "maximum"}):
             yield "online_softmax"

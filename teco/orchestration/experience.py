@@ -9,7 +9,8 @@ from teco.knowledge import schema
 from teco.knowledge.characterize import characterize, fingerprint
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.examples.credit import Credit
-from teco.orchestration.examples.trials import Traits, config_traits, profiles_of
+from teco.orchestration.examples.trials import Traits, config_traits
+from teco.orchestration.measuring.measurement import profiles_of
 from teco.orchestration.policy import unclaimed_gains
 from teco.records.errors import InputError
 from teco.records.profile import Finding
@@ -85,18 +86,23 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
         ),
         attempts=attempts,
         winners=tuple(_winner(state, each) for each in (state.finished.chosen if state.finished else ())),
-        advice=assessed_advice(state),
-        cost=schema.Cost(
-            result.seconds if result else 0.0, state.usage.input_tokens, state.usage.output_tokens, state.usage.dollars
-        ),
+        advice=schema.assess_advice(started.advice, attempts) if state.settings.model else (),
+        cost=cost_of(state),
         margin=started.margin,
         guesses=tuple(sorted(guesses)),
     )
-    counted = (credit for (_, credit), attempt in zip(credits, attempts, strict=True) if attempt in record.counted)
-    return replace(record, examples=tuple(filter(None, (credit.example() for credit in counted))))
+    counted = record.counted
+    examples = (credit.example() for (_, credit), each in zip(credits, attempts, strict=True) if each in counted)
+    return replace(record, examples=tuple(filter(None, examples)))
+
+
+def cost_of(state: RunState) -> schema.Cost:
+    seconds = state.finished.result.seconds if state.finished else 0.0
+    return schema.Cost(seconds, state.usage.input_tokens, state.usage.output_tokens, state.usage.dollars)
 
 
 def assessed_advice(state: RunState) -> tuple[schema.AdviceUse, ...]:
+    """As in the run's record, for a report, which needs none of the rest."""
     if not state.settings.model:
         return ()
     attempts = [schema.Attempt(credit.strategy, _outcome(node, credit)) for node, credit in _credits(state)]

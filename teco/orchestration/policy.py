@@ -9,8 +9,8 @@ from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import unmasked_share
 from teco.records.run.journal import Leader, PassedOver, Step
 from teco.records.run.state import Node, RunState
+from teco.tools.steering import chance_of_winning
 
-_PRIOR_WEIGHT = 2.0  # a confidence counts as much as this many results of its family
 _SAME_LINEAGE = 0.5  # the discount for each step already chosen in a lineage
 _STILL_GAINING = 1.03  # what more trials must have gained to be given more
 _REACHABLE = 0.88  # of a datasheet's peak
@@ -89,7 +89,7 @@ def choose_steps(
     def expected_gain(step: Step) -> tuple[float, str]:
         tried = [node for node in state.nodes.values() if node.step.strategy.family == step.strategy.family]
         wins, siblings = sum(map(state.won, tried)), lineages[_root(state, step.parent)]
-        belief = (_PRIOR_WEIGHT * step.strategy.confidence + wins) / (_PRIOR_WEIGHT + len(tried))
+        belief = chance_of_winning(step.strategy, wins, len(tried))
         parent_score = state.score([state.nodes[step.parent]]) if step.parent else 1.0
         grounds = (
             f"confidence {step.strategy.confidence:.2f}, its family has won {wins} of {len(tried)}, it builds on "

@@ -160,7 +160,7 @@ class Run:
             # The reflection's call belongs in the run's cost.
             result = dataclasses.replace(result, usage=context.usage, lessons=lessons)
             context.record(Finished(result, emitted.chosen))
-            self.store.record_run(experience.run_record(context, context.path))
+            self.store.record_run(dataclasses.replace(record, cost=experience.cost_of(context)))
         return CompletedRun(result, self.settings, self.evaluator, emitted.plan, self.link.spending)
 
     def _journal_answer(self, key: str, answer: CaseProfile | Verdict) -> None:

@@ -38,8 +38,12 @@ def code_span(text: str, limit: int = _LONGEST_CELL) -> str:
 
 
 def diff_block(diff: str) -> str:
-    fence = "`" * max(3, _longest_backticks(diff) + 1)
-    return f"{fence}diff\n{visible(diff)}\n{fence}"
+    return code_block(visible(diff), "diff")
+
+
+def code_block(code: str, language: str) -> str:
+    fence = "`" * max(3, _longest_backticks(code) + 1)
+    return f"{fence}{language}\n{code}\n{fence}"
 
 
 def _longest_backticks(text: str) -> int:

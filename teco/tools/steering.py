@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 
 from teco.records.profile import Finding
 from teco.records.run.journal import PassedOver, Step
-from teco.records.run.strategy import TrackRecord
+from teco.records.run.strategy import Strategy, TrackRecord
 from teco.records.timing import Timing
 from teco.tools.builtin_strategies import promise
 
-_PRIOR_WEIGHT = 2.0  # a strategy's own confidence counts as much as this many kernels
+_PRIOR_WEIGHT = 2.0  # a strategy's own confidence counts as much as this many results
 _FEWEST_TRIES, _HOPELESS = 4, 0.15
+
+
+def chance_of_winning(strategy: Strategy, wins: int, tries: int) -> float:
+    return (_PRIOR_WEIGHT * strategy.confidence + wins) / (_PRIOR_WEIGHT + tries)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Offer:
     @property
     def belief(self) -> float:
         wins, tries = (self.record.wins, self.record.tries) if self.record else (0, 0)
-        return (_PRIOR_WEIGHT * self.step.strategy.confidence + wins) / (_PRIOR_WEIGHT + tries)
+        return chance_of_winning(self.step.strategy, wins, tries)
 
     @property
     def experienced_promise(self) -> float:

@@ -1,7 +1,6 @@
 """Ranks worked examples, for a kernel or by tags. Each is read from its run's file only when it is taken."""
 
 import functools
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from teco.knowledge.examples import ExampleSheet
@@ -29,12 +28,11 @@ def examples_for_model(shelf: ExampleShelf, question: Question, kernel: KernelAs
 def examples_like(shelf: ExampleShelf, question: Question, kernel: KernelAsked) -> Iterator[ExampleSheet]:
     """For a person: the best of each family, and then the next best. The question's tags narrow them."""
     scored = _fitting((each for each in shelf.examples if _is_wanted(each, question.tags)), question, kernel)
-    places: Counter[str] = Counter()
-    rounds: dict[int, list[ShelvedExample]] = defaultdict(list)
+    best: dict[str, ShelvedExample] = {}
+    second: dict[str, ShelvedExample] = {}
     for _, each in scored:
-        rounds[places[each.digest.family]].append(each)
-        places[each.digest.family] += 1
-    return _read(shelf, [*rounds[0], *rounds[1]])
+        (second if each.digest.family in best else best).setdefault(each.digest.family, each)
+    return _read(shelf, [*best.values(), *second.values()])
 
 
 def _fitting(

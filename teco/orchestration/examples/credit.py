@@ -8,8 +8,8 @@ from teco.knowledge.schema import WorkedExample
 from teco.knowledge.structure import structure_of
 from teco.orchestration.examples.diffs import changes_only_numbers, essential_diff
 from teco.orchestration.examples.effects import effects, family_shown
-from teco.orchestration.examples.trials import launched_config, profiles_of
-from teco.orchestration.measuring.measurement import original_as_leader
+from teco.orchestration.examples.trials import launched_config
+from teco.orchestration.measuring.measurement import fastest_on, original_as_leader, profiles_of
 from teco.orchestration.policy import unclaimed_gains
 from teco.records.profile import CaseProfile, Finding
 from teco.records.run.journal import Leader
@@ -83,7 +83,8 @@ class Credit:
             return None
         findings = self._parent.tuned.findings if self._parent and self._parent.tuned else state.started.findings
         symptoms = tuple(each for each in findings if self.strategy.family in each.families)
-        best = [self._fastest(case) for case in range(len(self.gains))] if node.leaders else []
+        leaders = [leader for each in self._own for leader in each.leaders]
+        best = [fastest_on(state, leaders, case)[0] for case in range(len(self.gains))] if node.leaders else []
         return WorkedExample(
             node=node.id,
             strategy=replace(self.strategy, expects=(), advice=()),
@@ -118,10 +119,6 @@ class Credit:
         state = self._state
         rewrite = node and state.last_rewrite(node)
         return [each for each in state.nodes.values() if state.last_rewrite(each) is rewrite]
-
-    def _fastest(self, case: int) -> Leader:
-        leaders = [leader for each in self._own for leader in each.leaders]
-        return max(leaders, key=lambda leader: self._state.best_of([leader.times])[case] or 0.0)
 
     def _launches(self, source: str) -> list[tuple[CaseProfile, CaseProfile]]:
         pairs = zip(profiles_of(self._state, self._start.source), profiles_of(self._state, source), strict=True)

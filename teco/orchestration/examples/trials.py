@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from teco.evaluation.evaluator import profile_key
 from teco.hardware.gpus import find_gpu, installed_gpu
+from teco.orchestration.measuring.measurement import profiles_of
 from teco.records.profile import CaseProfile
 from teco.records.run.journal import Leader
 from teco.records.run.state import Node, RunState
@@ -12,14 +12,6 @@ from teco.tools.knobs import Knobs, find_knobs
 from teco.tools.tuner.space import ConfigSpace
 
 Traits = tuple[tuple[float, ...], ...]  # ConfigTraits by case
-
-
-def profiles_of(state: RunState, source: str) -> Sequence[CaseProfile]:
-    """By case. One that was never timed is empty."""
-    if source == state.started.workload.source:
-        return state.started.baseline
-    cases = (item.case for item in state.started.workload.cases)
-    return [state.profiles.get(profile_key(source, case)) or CaseProfile(case.label) for case in cases]
 
 
 def launched_config(state: RunState, leader: Leader, case: int) -> Config:

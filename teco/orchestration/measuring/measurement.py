@@ -46,7 +46,7 @@ def measurement_of(
     elsewhere = state.speedups(other for other in state.nodes.values() if other is not node)
     cases = []
     for case, (speedup, old) in enumerate(zip(speedups, before, strict=True)):
-        leader, profile = _fastest(state, leaders, case)
+        leader, profile = fastest_on(state, leaders, case)
         best = max(elsewhere[case] or 1.0, 1.0)
         if not (speedup and (time := leader.times[case])):
             cases.append(CaseMeasurement(case, best_elsewhere=best, fault=str(profile.fault or _NOT_TIMED)))
@@ -71,7 +71,7 @@ def measurement_of(
 
 def findings_of(state: RunState, gpu: Gpu, leaders: Sequence[Leader], cases: Sequence[int]) -> tuple[Finding, ...]:
     """From the compiled code of the config that is fastest on each of these cases, or on each of all."""
-    profiles = [_fastest(state, leaders, case)[1] for case in cases or range(len(state.baseline))]
+    profiles = [fastest_on(state, leaders, case)[1] for case in cases or range(len(state.baseline))]
     return diagnose(gpu, [profile for profile in profiles if profile.time])
 
 
@@ -86,7 +86,7 @@ def compiled_code(
     cases = range(len(state.baseline))
     if case is not None and case not in cases:
         raise InputError(f"there is no case {case}; they count from 0")
-    launches = [each for at in cases if case in (None, at) for each in _fastest(state, leaders, at)[1].launches]
+    launches = [each for at in cases if case in (None, at) for each in fastest_on(state, leaders, at)[1].launches]
     if not (launch := next((each for each in launches if each.kernel.function == kernel), None)):
         names = ", ".join(dict.fromkeys(each.kernel.function for each in launches)) or "nothing"
         raise InputError(f"it does not launch {one_line(kernel, 60)!r} there, but {names}")
@@ -100,12 +100,17 @@ def compiled_code(
     return f"// page {page} of {len(pages)}\n{text[pages[page - 1] :][:_PAGE_CHARACTERS]}"
 
 
-def _fastest(state: RunState, leaders: Sequence[Leader], case: int) -> tuple[Leader, CaseProfile]:
+def fastest_on(state: RunState, leaders: Sequence[Leader], case: int) -> tuple[Leader, CaseProfile]:
     leader = max(leaders, key=lambda each: state.best_of([each.times])[case] or 0.0)
-    if leader.source == state.started.workload.source:
-        return leader, state.started.baseline[case]
-    timed = state.started.workload.cases[case].case
-    return leader, state.profiles.get(profile_key(leader.source, timed), CaseProfile(timed.label))
+    return leader, profiles_of(state, leader.source)[case]
+
+
+def profiles_of(state: RunState, source: str) -> Sequence[CaseProfile]:
+    """By case. One that was never timed is empty."""
+    if source == state.started.workload.source:
+        return state.started.baseline
+    cases = (item.case for item in state.started.workload.cases)
+    return [state.profiles.get(profile_key(source, case), CaseProfile(case.label)) for case in cases]
 
 
 def _launches(gpu: Gpu, profile: CaseProfile) -> Iterator[LaunchMeasurement]:
