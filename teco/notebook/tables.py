@@ -45,11 +45,11 @@ def run_rows(runs: Iterable[RunRecord]) -> list[Row]:
 def pattern_rows(runs: Sequence[RunRecord], family: str | None = None) -> list[Row]:
     """Counted as the front matter of the pattern files is."""
     by_family: dict[str, list[Attempt]] = {}
-    for attempt in (each for run in runs for each in run.attempts if each.outcome != "unchecked"):
+    for attempt in (each for run in runs for each in run.counted):
         by_family.setdefault(known_family(attempt.strategy.family), []).append(attempt)
     rows: list[Row] = []
     for name, attempts in sorted(by_family.items(), key=lambda pair: -len(pair[1])):
-        speedups = [each.speedup for each in attempts if each.outcome != "failed" and each.speedup]
+        speedups = [each.gain for each in attempts if each.outcome != "failed" and each.gain]
         median = round(statistics.median(speedups), 2) if speedups else None
         rows.append(
             {

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -78,6 +79,12 @@ def test_patterns_agree_with_the_stores_own_files(store):
     assert (row["attempts"], row["wins"]) == (tally["attempts"], tally["wins"]) == (3, 2)
     assert row["median speedup, estimated"] == tally["speedup"]["median"]
     assert [each.run_id for each in tables.select(store.runs(), A100, "estimated", "fusion")] == ["guess-1"]
+
+
+def test_patterns_count_a_steps_own_gain_and_nothing_that_rests_on_a_guess():
+    pipelined = replace(attempt("pipelining", 45.7), gains=(1.3,))
+    (row,) = tables.pattern_rows([run("a", pipelined), run("b", pipelined, guesses=("data decide the trips",))])
+    assert (row["attempts"], row["wins"], row["median speedup, estimated"]) == (1, 1, 1.3)
 
 
 def test_measurements_and_estimates_never_meet(store):
