@@ -23,7 +23,8 @@ from teco.worker.inputs.targets import LoadedTarget, load_target
 from teco.worker.jobs.spec import discover
 from teco.worker.tracing import launches, trace
 from teco.worker.tracing.effects import differentiable
-from teco.worker.tracing.operators import OperatorWatch, tensors_among
+from teco.worker.tracing.operator_costs import tensors_among
+from teco.worker.tracing.operators import OperatorWatch
 from teco.worker.virtual.device import VirtualDevice
 
 _LOCATIONS = re.compile(r"^#loc.*\n| loc\(.*?\)(?=,|\)|$)", re.MULTILINE)

@@ -1,5 +1,6 @@
 """`teco check` and `teco profile`: verify and time a kernel without changing it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike, fspath
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.problem_sizes import within_problem
 from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.verification.baseline import Expectation
 from teco.evaluation.verification.gaps import VIRTUAL_GPU_LIMITS
@@ -15,13 +17,14 @@ from teco.orchestration.finishing.result import estimate_error
 from teco.orchestration.run import DEFAULT_OUT, make_folder, saved_note
 from teco.records.errors import InputError, UncheckableError
 from teco.records.kernel import Location
-from teco.records.results import CheckResult, Explanation, ProfiledCase, ProfileResult
+from teco.records.results import CheckResult, Explanation, ProfiledCase, ProfileResult, SuiteVerdict
 from teco.records.verdict import Fault, Verdict
 from teco.records.work import guess_kind
 from teco.source.files import normalised, read_as_saved, require_valid
 from teco.source.outline import Outline
 from teco.tools.diagnosis import diagnose, diagnose_counters
 from teco.tools.ncu import Ncu, read_report
+from teco.workload.domain import domain_source, read_domain
 
 Status = Callable[[str], None]
 
@@ -67,11 +70,12 @@ def check(
         if text is not None:
             on_status("checking the candidate")
             notes += [f"the original is unsound: {fault}" for fault in soundness.faults]
-            verdict = verdict_on(evaluator, text, str(candidate))
+            verdict = _verdict_on_answer(evaluator, text, str(candidate))
             for name in _other_entries(evaluator) if not setup.target else ():
                 on_status(f"checking the candidate's {name}")
                 verdict = _joined(verdict, _verdict_on_entry(name, setup, evaluator, text), name)
                 notes.append(f"the verdict also covers {name}")
+        problem = evaluator.workload.problem
         gaps = verdict.not_checked if verdict.status == "unchecked" else ()
         unchecked = [gap for gap in gaps if gap not in VIRTUAL_GPU_LIMITS]
         return CheckResult(
@@ -88,6 +92,9 @@ def check(
             coverage=evaluator.verifier.coverage(),
             warnings=tuple(dict.fromkeys(soundness.warnings + verdict.warnings)),
             has_candidate=text is not None,
+            suite=SuiteVerdict(problem.suite, str(problem.tolerance), verdict.meets_suite_tolerance)
+            if problem and text
+            else None,
         )
 
 
@@ -102,6 +109,16 @@ def verdict_on(evaluator: Evaluator, text: str, name: str = "the candidate") -> 
     if verdict.status != "fail" and (faults := evaluator.timed_faults(source)):
         return dataclasses.replace(verdict, status="fail", faults=faults, verified=())
     return verdict
+
+
+def _verdict_on_answer(evaluator: Evaluator, text: str, name: str) -> Verdict:
+    """An answer to a benchmark problem is held only to calls that its suite could make."""
+    if problem := evaluator.workload.problem:
+        evaluator.harness.own_constructor = problem.suite == "KernelBench"
+        with contextlib.suppress(InputError):  # the verdict says what is wrong with it
+            require_valid(text, name)
+            text += f"\n{domain_source(within_problem(read_domain(text), evaluator.workload))}"
+    return verdict_on(evaluator, text, name)
 
 
 def _verdict_on_entry(name: str, setup: EvaluatorSetup, first: Evaluator, text: str) -> Verdict:
@@ -181,9 +198,11 @@ def explain(evaluator: Evaluator) -> Explanation:
     parameters = ", ".join(parameter.name for parameter in workload.target.parameters)
     return Explanation(
         target=f"{workload.target.name}({parameters})",
-        workload=_ORIGINS[workload.origin] + (", timed with the backward pass" if workload.mode != "forward" else ""),
+        workload=(f"the {workload.problem.suite} problem" if workload.problem else _ORIGINS[workload.origin])
+        + (", timed with the backward pass" if workload.mode != "forward" else ""),
         cases=tuple(item.case.label for item in workload.cases),
-        launches=_distinct(_call_chain(each) for item in own for each in item.seen.conduct.sites),
+        launches=_distinct(_call_chain(each) for item in own for each in item.seen.conduct.sites)
+        or _distinct(name for item in own for name in item.seen.conduct.operators),
         gradients=_distinct(e.name.removeprefix("gradient of ") for e in effects if e.role == "gradient" and e.tensor),
         mutated=_distinct(effect.name for effect in effects if effect.changed),
         aliases=_distinct(f"{effect.name} shares memory with {effect.aliases}" for effect in effects if effect.aliases),

@@ -67,6 +67,8 @@ class ConditionWriter:
                 return f"{self._size((key,))} & ({self._size((key,))} - 1) == 0"
             case cond.Equal(key, other_key, factor):
                 return f"{self._size((key,))} == {f'{factor} * ' * (factor != 1)}{self._size((other_key,))}"
+            case cond.Declared(test):
+                return test.code
             case cond.AnyOf(options):
                 return f"({' or '.join(map(self, options))})" if len(options) > 1 else self(options[0])
 

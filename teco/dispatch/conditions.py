@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from teco.records.calls import Argument, Call, TensorMeta
+from teco.records.domain import DomainTest
 
 Kind = Literal[
     "tensor", "module", "sequence", "dict", "record", "empty", "None", "bool", "int", "float", "str", "device",
@@ -16,7 +17,7 @@ Size = tuple[str, ...]  # a product of keys of Call.sizes(), or of "x.numel()"
 
 _PATH = re.compile(r"[^\W\d]\w*(\[(\d+|'\w+')\]|\.[^\W\d]\w*)*")
 _ITEM = re.compile(r"(.+)(?:\[(\d+|'\w+')\]|(\.\w+))")
-_SIZE = re.compile(r"\.(shape\[\d+\]|numel\(\))$")
+_SIZE = re.compile(r"\.(shape\[\d+\]|numel\(\)|stride\(\d+\))$")
 _TORCH_CONSTANT = re.compile(r"torch\.\w+")
 _SCALARS: dict[type, Kind] = {bool: "bool", int: "int", float: "float", str: "str"}
 
@@ -64,6 +65,7 @@ class CallProperties:
     """The tensors, sizes, values and argument kinds of one call, indexed by path."""
 
     def __init__(self, call: Call) -> None:
+        self.call = call
         self.tensors = call.tensors()
         self.sizes = call.sizes() | {f"{path}.numel()": meta.numel for path, meta in self.tensors.items()}
         self.values = {argument.path: argument.value for argument in call.arguments}
@@ -234,6 +236,16 @@ class Equal:
 
 
 @dataclass(frozen=True)
+class Declared:
+    """A test from the variant's DOMAIN."""
+
+    test: DomainTest
+
+    def holds(self, facts: CallProperties) -> bool:
+        return self.test.passes(facts.call.readable() | facts.sizes)
+
+
+@dataclass(frozen=True)
 class AnyOf:
     options: tuple[Within | OneOf | NoGradient | Aligned, ...]
 
@@ -241,7 +253,9 @@ class AnyOf:
         return any(option.holds(facts) for option in self.options)
 
 
-Condition = IsA | OneOf | Same | Sign | NoGradient | Aligned | Within | MultipleOf | PowerOfTwo | Equal | AnyOf
+Condition = (
+    IsA | OneOf | Same | Sign | NoGradient | Aligned | Within | MultipleOf | PowerOfTwo | Equal | Declared | AnyOf
+)
 Structure = tuple[IsA | OneOf, ...]  # on argument kinds, classes, ranks and lengths
 Question = Within | OneOf | MultipleOf  # the conditions that a decision tree may split on
 
@@ -255,6 +269,8 @@ def sizes_in(condition: Condition) -> list[str]:
             return [key]
         case Equal(key, other):
             return [key, other]
+        case Declared(test):
+            return [key for key in test.reads if argument_of(key) != key]
         case AnyOf(options):
             return [size for option in options for size in sizes_in(option)]
     return []
@@ -271,6 +287,8 @@ def paths_in(condition: Condition) -> list[str]:
             return [path]
         case NoGradient(paths) | Aligned(paths):
             return list(paths)
+        case Declared(test):
+            return [argument_of(key) for key in test.reads]  # "x.dtype" leads to "x", as any member does
         case AnyOf(options):
             return [path for option in options for path in paths_in(option)]
     return [argument_of(size) for size in sizes_in(condition)]

@@ -31,6 +31,7 @@ _INT32_MAX = 2**31 - 1
 LARGEST_OPTION = 8  # an integer that stays this small is an axis or a mode, not a size
 _EXAMPLES = 6
 _STRUCTURE_ASPECTS: dict[str, Aspect] = {"tensor": "rank", "sequence": "length", "dict": "keys", "module": "class"}
+_ONE_VALUE = re.compile(r"(\S+) == -?[\d.e+-]+")  # a declared test that says all there is to say of an option
 
 # A repr that was cut short cannot be compared, and one that shows a tensor would read GPU memory.
 _OPAQUE = re.compile(r"^<.*[^>]$|.{200}| at 0x|tensor\(|array\(", re.DOTALL)
@@ -141,6 +142,9 @@ def _guard_for_structure(structure: Structure, evidence: _Evidence, finalist: Fi
         *_floats(evidence),
         *_sizes(evidence, domain),
     ]
+    fixed = {(Term(found[1], "value"),) for test in domain.tests if (found := _ONE_VALUE.fullmatch(test.code))}
+    conditions = [each for each in conditions if not (isinstance(each, cond.OneOf) and each.terms in fixed)]
+    conditions += map(cond.Declared, domain.tests)
     for fault in evidence.faulted:
         if all(condition.holds(fault) for condition in conditions):
             ran = [f for f in (*evidence.timed, *evidence.probed) if all(each.holds(f) for each in conditions)]

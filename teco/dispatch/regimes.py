@@ -17,6 +17,7 @@ from teco.records.text import one_line
 from teco.records.timing import Duration, common_timing, geometric_mean
 from teco.records.workload import Workload
 
+_FAR_SLOWER = 1000  # so that a branch for even one case of many is worth its code
 _Guarded = Sequence[tuple[Finalist, Variant]]  # each finalist with its guard
 
 
@@ -29,10 +30,12 @@ def plan_dispatch(
     max_variants: int = 4,
     probe: Probe | None = None,
     tie: float = 1.0,
+    replaces_original: bool = False,
 ) -> DispatchPlan:
     """The smallest tree that the times justify. Differences under the ratio `margin` count as noise.
 
-    No case goes to a variant that is slower on it than the original by more than the ratio `tie`.
+    No case goes to a variant that is slower on it than the original by more than the ratio `tie`, unless the plan
+    `replaces_original` wherever it can.
     """
     _validate(workload, baseline, finalists, margin)
     if not finalists or not workload.cases:
@@ -41,9 +44,13 @@ def plan_dispatch(
     cases = [CallProperties(call) for call in calls]
     weights = np.array([case.weight for case in workload.cases], dtype=np.float64)
     guarded = [(finalist, guard_finalist(workload.target, finalist, calls)) for finalist in finalists]
-    notes = tuple(_guard_notes(workload, baseline, guarded, margin))
+    to_beat = list(baseline)
+    for row in range(len(cases)) if replaces_original else ():
+        slowest = max((time.ms for each in finalists if (time := each.times[row])), default=baseline[row].ms)
+        to_beat[row] = replace(baseline[row], ms=slowest * _FAR_SLOWER)
+    notes = tuple(_guard_notes(workload, to_beat, guarded, margin))
 
-    costs = _costs(cases, baseline, guarded, margin, tie)
+    costs = _costs(cases, to_beat, guarded, margin, tie)
     features = features_of(cases, [finalist.domain for finalist in finalists])
     fitted = fit_tree(costs, features.values, weights, margin=margin, max_options=max_variants, fallback=0)
     names = [ORIGINAL, *(finalist.name for finalist in finalists)]

@@ -9,6 +9,7 @@ from teco.dispatch.conditions import (
     AnyOf,
     CallProperties,
     Condition,
+    Declared,
     Equal,
     MultipleOf,
     PowerOfTwo,
@@ -30,7 +31,7 @@ class SizeRegion:
 
     def __init__(self, facts: CallProperties, conditions: Sequence[Condition], answers: Answers = ()) -> None:
         self._facts = facts
-        on_sizes = Within | MultipleOf | PowerOfTwo | Equal | AnyOf
+        on_sizes = Within | MultipleOf | PowerOfTwo | Equal | Declared | AnyOf
         self._tests = [*answers, *((each, True) for each in conditions if isinstance(each, on_sizes))]
         self._ties = _ties(facts, conditions)
         ranges = {

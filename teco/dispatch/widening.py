@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -44,7 +45,7 @@ def widened(plan: DispatchPlan, timed: Sequence[Call]) -> DispatchPlan:
     variants = [_with_needs_alone(variant, cases, _regime_limits(plan, variant)) for variant in plan.variants]
     tested = [c for variant in variants for form in variant.forms for c in (*form.conditions, *form.gains)]
     tested += [split.question for split in splits(plan.tree)]
-    by_axis = {argument_of(size) for each in tested for size in sizes_in(each) if size.endswith("]")}
+    by_axis = {argument_of(size) for each in tested for size in sizes_in(each) if re.search(r"\d[])]$", size)}
     read = {path for each in tested for path in paths_in(each)}
 
     def with_structure(variant: Variant) -> Variant:

@@ -45,6 +45,8 @@ def describe_workload(file: KernelFile, harness: Harness) -> Workload:
         guessed_sizes=seen.guessed_sizes,
         never=seen.never,
         not_covered=tuple(not_covered),
+        in_torch=harness.in_torch,
+        problem=file.problem,
     )
     if not file.outline.foreign_names():  # or else `edit` may name another file's code
         require_editable(workload)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from teco.evaluation.harness import Harness
+from teco.evaluation.verification.reward_hacks import left_in_torch
 from teco.evaluation.verification.sizing import needs_gradients
 from teco.evaluation.verification.verifier import Verifier
 from teco.hardware.gpus import Gpu, find_gpu, installed_gpu
@@ -137,6 +138,9 @@ class Evaluator:
         if unbuilt and unbuilt[0].kind in _FAILS_WITHOUT_CHECKS:
             return Verdict("fail", unbuilt)
         verdict = self.verifier.verify(source, domain, tier, extra)
+        pairs = zip(profiles, self.baseline, strict=True)
+        if self.workload.in_torch and (left := [fault for pair in pairs if (fault := left_in_torch(*pair))]):
+            return dataclasses.replace(verdict, status="fail", faults=(left[0], *verdict.faults), verified=())
         if verdict.status != "fail" and tier == "full":
             unbuilt = unbuilt or self._untimed_build_faults(source, domain)
         return Verdict("fail", unbuilt, verdict.not_checked) if unbuilt and verdict.status != "fail" else verdict
@@ -177,7 +181,10 @@ class Evaluator:
         if unknown := sorted({*(rule.size for rule in domain.sizes), *domain.contiguous, *domain.aligned} - known):
             message = f"{DOMAIN_NAME} names {unknown[0]!r}; choose from {', '.join(sorted(known))}"
             return Fault("invalid_source", message)
-        if changed := _changed_constructors(self.workload, source):
+        numbers = {key for call in calls for key in call.readable()}
+        if unknown := sorted({key for test in domain.tests for key in test.reads} - numbers):
+            return Fault("invalid_source", f"{DOMAIN_NAME} tests {unknown[0]!r}, which no timed call has")
+        if not self.harness.own_constructor and (changed := _changed_constructors(self.workload, source)):
             message = (
                 f"it changes {changed[0]}.__init__, but a rewrite must work on the modules that the original builds"
             )
@@ -209,9 +216,20 @@ def doubtful_guess(profile: CaseProfile, original: CaseProfile) -> str | None:
     time, before = profile.time, original.time
     if not time or not before or {time.timing, before.timing} != {"estimated"} or time.ms >= before.ms:
         return None
+    if not original.launches and (unknown := _unknown_cost(profile, original)):
+        return f"that torch's {unknown} is as slow as estimated, which the cost model cannot tell"
     shared = {guess_kind(guess) for launch in original.launches for guess in launch.work.guesses}
     guesses = (guess for launch in profile.launches for guess in launch.work.guesses)
     return next((guess for guess in guesses if guess_kind(guess) not in shared), None)
+
+
+def _unknown_cost(profile: CaseProfile, original: CaseProfile) -> str | None:
+    """An operator that is not modelled, or a vendor's matrix product or convolution that the candidate replaces."""
+    before, after = ([op for op in each.torch_ops if op.role == "library"] for each in (original, profile))
+    replaced = before if sum(op.flops for op in after) < 0.9 * sum(op.flops for op in before) else []
+    return next(
+        (op.name for op in original.torch_ops if op.role == "unmodelled"), next((o.name for o in replaced), None)
+    )
 
 
 def _at_least(profile: CaseProfile, ms: float) -> CaseProfile:

@@ -49,6 +49,8 @@ class Harness:
     yardstick: TimeNormaliser = field(default_factory=TimeNormaliser)  # normalises times from several GPUs
     policy: ConfinementPolicy = field(default_factory=ConfinementPolicy)
     laid: tuple[LaidFile, ...] = ()  # for candidates, while the original reads what is on disk
+    in_torch: bool = False  # the original launches no Triton
+    own_constructor: bool = False  # candidates are a benchmark's answers, which build their modules themselves
 
     def __post_init__(self) -> None:
         self.cards = self.cards or GpuScheduler([InstalledGpu(self.gpu_id)])
@@ -64,7 +66,10 @@ class Harness:
         laid = () if source is None else self.laid
         reuses = real and not laid  # the hooks that lay files stay in a process
         device = dataclasses.replace(self.device, real=real, with_allocator=with_allocator, reuses_process=reuses)
-        return Subject(code, self.found.discovery.target, inputs, device, confinement, laid)
+        target = dataclasses.replace(
+            self.found.discovery.target, own_constructor=self.own_constructor and source is not None
+        )
+        return Subject(code, target, inputs, device, confinement, laid, self.in_torch and source is None)
 
     @contextlib.contextmanager
     def laying(self, files: Iterable[LaidFile]) -> Iterator[None]:
@@ -90,21 +95,28 @@ class Harness:
         return [halves[index % parts][index // parts] for index in range(len(probes))]
 
     def profile(
-        self, source: str | None, cases: Sequence[Case], mode: Mode, *, real: bool, reference: bool = False
+        self,
+        source: str | None,
+        cases: Sequence[Case],
+        mode: Mode,
+        *,
+        real: bool,
+        reference: bool = False,
+        compiled: bool = False,
     ) -> list[CaseProfile]:
         """Measured times can be compared with the baseline, whichever GPU they come from."""
         if not (real and cases):
             return self._profile(self.pool, source, cases, mode, real=False, reference=reference)
 
         def measure(gpu: InstalledGpu, pool: WorkerPool) -> list[CaseProfile]:
-            is_original = source is None and not reference
+            is_original = source is None and not (reference or compiled)
             unknown = [case for case in cases if gpu.id not in self.yardstick.cards_with(case)]
             needed = cases if is_original else unknown if len(self.cards) > 1 else []
             profiles = self._profile(pool, None, needed, mode, real=True)
             for case, original in zip(needed, profiles, strict=True):
                 self.yardstick.record(gpu.id, case, original)
             if not is_original:
-                profiles = self._profile(pool, source, cases, mode, real=True, reference=reference)
+                profiles = self._profile(pool, source, cases, mode, real=True, reference=reference, compiled=compiled)
             return [self.yardstick.comparable(gpu.id, *pair) for pair in zip(cases, profiles, strict=True)]
 
         return self.cards.use(self.pool, measure, prefer=self.yardstick.cards_with(cases[0]))
@@ -118,12 +130,16 @@ class Harness:
         *,
         real: bool,
         reference: bool = False,
+        compiled: bool = False,
     ) -> list[CaseProfile]:
         profiles: list[CaseProfile] = []
         while rest := tuple(cases[len(profiles) :]):
-            job = ProfileJob(self.subject(source, real=real), rest, mode, reference)
+            subject = self.subject(source, real=real)
+            if compiled:  # it leaves threads and patches behind
+                subject = dataclasses.replace(subject, device=dataclasses.replace(subject.device, reuses_process=False))
+            job = ProfileJob(subject, rest, mode, reference, compiled)
             outcome = pool.run(job, patience=_ORIGINAL_TIME_FACTOR if source is None else 1.0)
-            self.policy.learn(outcome.replies if source is None and not reference else ())
+            self.policy.learn(outcome.replies if source is None and not (reference or compiled) else ())
             replies = replies_of(outcome, CaseProfile)[: len(rest)]
             profiles += replies
             # After a sticky CUDA error a job ends normally, and the next one takes the other cases.

@@ -3,12 +3,13 @@ from pathlib import Path
 
 from teco.evaluation.describing import refusal
 from teco.evaluation.harness import Harness, replies_of
-from teco.evaluation.recorded_specs import RecordedSpecs
+from teco.evaluation.recorded_specs import RecordedSpecs, torch_instead
 from teco.evaluation.runner.confinement import ConfinementPolicy
 from teco.evaluation.runner.gpus import GpuScheduler, cards_named
 from teco.evaluation.runner.pool import JobOutcome, WorkerPool
 from teco.hardware.gpus import DEFAULT_GPU, Gpu, find_gpu, installed_gpu
 from teco.records.errors import TecoError, UncheckableError
+from teco.records.jobs.probe import Inputs, Probe
 from teco.records.jobs.protocol import CaptureJob, DeviceChoice, Discovery, Environment, EnvironmentJob, SpecJob
 from teco.records.text import one_line
 from teco.records.verdict import Fault
@@ -37,7 +38,17 @@ class Machine:
             return replies_of(outcome, Discovery)[0]
 
         found = discover(file, read, self.device)
-        return Harness(self._pool, file.library, found, self.device, self.environment.gpu_id, self._gpus, policy=policy)
+        harness = Harness(
+            self._pool, file.library, found, self.device, self.environment.gpu_id, self._gpus, policy=policy
+        )
+        if file.outline.may_be_torch():
+            probes = [Probe(Inputs(case), dry=True) for case in found.discovery.cases]
+            seen = harness.observe(None, probes) if file.outline.foreign_names() else []
+            # Imported code that fails here is more likely a kernel, which a real GPU may run.
+            harness.in_torch = not any(each.conduct.launches for each in seen) and not (
+                seen and all(e.fault for e in seen)
+            )
+        return harness
 
     def recorded_specs(
         self, file: KernelFile, recording: Recording | None = None, origin: WorkloadOrigin | None = None
@@ -49,6 +60,8 @@ class Machine:
             recording = read_recording(Path(job.folder))
             if fault and not recording.calls:
                 raise refusal(f"{file.path.name} cannot be run", fault)
+            if not fault and (as_torch := torch_instead(file, recording)):
+                return self.recorded_specs(as_torch, None, origin)
             recording.failures.update([f"the file's own calls stopped early: {fault.message}"] if fault else [])
         origin = origin or ("tritonbench" if job.performance_script else "own_calls")
         return RecordedSpecs(file, recording, origin, self.harness, self._pool.new_folder)

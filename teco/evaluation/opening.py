@@ -12,6 +12,7 @@ from teco.evaluation.describing import describe_workload, memory_fault, refusal,
 from teco.evaluation.evaluator import Evaluator, profile_on
 from teco.evaluation.harness import Harness
 from teco.evaluation.machine import Machine
+from teco.evaluation.problem_sizes import with_true_sizes
 from teco.evaluation.recorded_specs import MOST_CASES, record_command, untimed_note
 from teco.evaluation.runner.deadline import Deadline
 from teco.evaluation.runner.pool import WorkerPool
@@ -93,6 +94,8 @@ def open_evaluator(
             return Verifier(harness, workload, seed=setup.seed, allow_lower_precision=setup.allow_lower_precision)
 
         recorded, known = None, None
+        if file.problem and file.problem.suite == "KernelBench":
+            file = with_true_sizes(file, machine.harness)
         if file.spec:
             harness = machine.harness(file)
             workload = describe_workload(file, harness)
@@ -119,7 +122,7 @@ def open_evaluator(
 
         if restore and (plain := restore(workload.source, workload.target)) != workload.source:
             workload = dataclasses.replace(workload, source=plain, host=workload.source, patched=workload.source)
-        if gather and file.outline.foreign_names():
+        if gather and file.outline.foreign_names() and not workload.in_torch:
             yield _with_working_copy(workload, harness, gather, evaluator_of)
         else:
             yield evaluator_of(workload)
@@ -158,7 +161,7 @@ def _time_original(
     gaps = list(workload.not_covered)
     for index, profile in sorted(profiles.items()):
         item = workload.cases[index]
-        if not (fault := _unusable(profile, gpu)):
+        if not (fault := _unusable(profile, gpu, workload)):
             kept.append((item, profile))
         elif item.case.added:
             gaps.append(not_covered(item.case.label, why_untimed(fault)))
@@ -169,6 +172,12 @@ def _time_original(
     if not kept:
         raise refusal(f"the original fails on {faults[0].input}", faults[0])
     cases, baseline = zip(*kept, strict=True)
+    random = [op.name for profile in baseline for op in profile.torch_ops if op.role == "random"]
+    if random and workload.in_torch:
+        raise UncheckableError(
+            f"{Path(workload.file).name} draws random numbers in {random[0]}, so no Triton version can be compared with "
+            "it. For dropout, use the module in eval() mode"
+        )
     notes = (*workload.notes, *untimed_note(faults))
     if len(profiles) < len(workload.cases):
         notes += (
@@ -184,7 +193,7 @@ def _profiles_begun_by(last_start: Deadline, harness: Harness, workload: Workloa
     profiles: dict[int, CaseProfile] = {}
 
     def profile(index: int) -> None:
-        if last_start.seconds_left() > 0 or all(_unusable(each, gpu) for each in list(profiles.values())):
+        if last_start.seconds_left() > 0 or all(_unusable(each, gpu, workload) for each in list(profiles.values())):
             [profiles[index]] = profile_on(harness, None, [workload.cases[index].case], workload)
 
     with ThreadPoolExecutor(harness.pool.width) as threads:
@@ -192,7 +201,7 @@ def _profiles_begun_by(last_start: Deadline, harness: Harness, workload: Workloa
     return profiles
 
 
-def _unusable(profile: CaseProfile, gpu: Gpu) -> Fault | None:
-    if profile.fault is None and not profile.launches:
+def _unusable(profile: CaseProfile, gpu: Gpu, workload: Workload) -> Fault | None:
+    if profile.fault is None and not profile.launches and not workload.in_torch:
         return Fault("invalid_source", "it launches no Triton kernel")
     return memory_fault(profile.io_bytes, gpu) or profile.fault

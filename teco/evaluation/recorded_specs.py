@@ -128,15 +128,22 @@ def record_command(
     seconds: float = math.inf,
 ) -> Recording:
     """After `seconds` it stops the command, and uses the calls so far."""
-    entries = (file.target,) if file.target else file.outline.entries()
-    plan = RecordingPlan(
-        "", file=str(file.path), entries=entries, virtual_gpu=gpu_name or DEFAULT_GPU.name, skips_timing=True
-    )
+    gpu = gpu_name or DEFAULT_GPU.name
+    plan = RecordingPlan("", "", str(file.path), file.entries, gpu, skips_timing=True, in_torch=file.in_torch)
     on_status(f"recording the calls of `{one_line(' '.join(command), 60)}`; Ctrl-C stops and uses the calls so far")
     recording = record(plan, command, folder, max_calls=None, quiet=True, seconds=seconds)
+    if (as_torch := torch_instead(file, recording)) and recording.definition:
+        (again := folder / "torch").mkdir()
+        return record_command(as_torch, command, gpu_name, again, on_status, seconds)
     if not recording.calls:
         raise nothing_recorded(plan, recording)
     return recording
+
+
+def torch_instead(file: KernelFile, recording: Recording) -> KernelFile | None:
+    """The file as PyTorch code, if it has no kernel and what it imports has launched none."""
+    is_wanted = not (recording.calls or recording.problems or file.in_torch) and file.outline.may_be_torch()
+    return dataclasses.replace(file, in_torch=True) if is_wanted else None
 
 
 def untimed_note(faults: Sequence[Fault]) -> list[str]:
@@ -150,9 +157,8 @@ def _entries(file: KernelFile, recording: Recording, origin: WorkloadOrigin) -> 
         if causes := recording.problems or recording.failures:
             running = "its performance script" if origin == "tritonbench" else "its own calls"
             raise InputError(f"{file.path.name} fails under {running}: {causes.most_common(1)[0][0]}")
-        raise NoWorkloadError(
-            f"{file.path.name} gives no workload, as no call in it launches a Triton kernel. {_HOW_TO}"
-        )
+        lack = "passes a tensor to one of its functions" if file.in_torch else "launches a Triton kernel"
+        raise NoWorkloadError(f"{file.path.name} gives no workload, as no call in it {lack}. {_HOW_TO}")
     if file.target not in (None, *entries):
         raise InputError(f"--target {file.target}: no call of it was recorded, only of {', '.join(entries)}")
     return entries
@@ -169,5 +175,5 @@ def _faults_of(opened: OpenedSpec, gpu: Gpu) -> Iterator[tuple[str, Fault]]:
             yield key, dataclasses.replace(seen.fault, input=item.case.label)
         elif fault := memory_fault(size, gpu):
             yield key, dataclasses.replace(fault, input=item.case.label)
-        elif not seen.fault and not seen.conduct.launches:
+        elif not seen.fault and not seen.conduct.does_work:
             yield key, Fault("invalid_source", "it launches no Triton kernel", item.case.label)

@@ -52,8 +52,10 @@ def estimate_torch_op(gpu: Gpu, op: TorchOp, constants: Constants | None = None)
     """In ms. An operator that counts flops is a matrix product or a convolution of the vendor's library."""
     constants = constants or constants_for(gpu)
     tflops = {"float64": gpu.fp64_tflops, "float32": gpu.fp32_tflops}.get(op.dtype, gpu.tensor_tflops)
+    if op.dtype == "float32" and "convolution" in op.name:  # cuDNN uses TF32 by default, unlike cuBLAS
+        tflops = gpu.tensor_tflops / 2
     at_peak = max((op.bytes_read + op.bytes_written) / (gpu.bandwidth_gbps * 1e6), op.flops / (tflops * 1e9))
-    return constants.launch_us / 1e3 + at_peak / constants.torch_efficiency
+    return op.launches * constants.launch_us / 1e3 + at_peak / constants.torch_efficiency
 
 
 def estimate_launch(gpu: Gpu, resources: Resources, work: KernelWork, constants: Constants | None = None) -> Estimate:

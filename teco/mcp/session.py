@@ -198,7 +198,7 @@ class McpSession:
     def _keep_open(self, opening: Callable[[Services], AbstractContextManager[Run]], observer: Observer) -> Run:
         with contextlib.ExitStack() as resources:
             pool = resources.enter_context(self.pool.lend())
-            run = resources.enter_context(opening(Services(self.store, observer, pool)))
+            run = resources.enter_context(opening(Services(self.store, observer, pool, has_outside_agent=True)))
             self._open[run.context.started.run_id] = _OpenRun(run, resources.pop_all())
         if len(self._open) > _MOST_OPEN_RUNS:
             self._open.pop(next(iter(self._open))).resources.close()

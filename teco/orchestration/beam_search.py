@@ -148,7 +148,9 @@ class BeamSearch:
         context = self.context
         if iteration or known:
             context.observer.status(
-                f"iteration {iteration} of {context.settings.iterations}" if iteration else "checking earlier winners"
+                f"iteration {iteration} of {context.settings.iterations}"
+                if iteration
+                else "checking the first candidates"
             )
         proposals = [] if iteration else [Proposal(tuple(known))]
         if iteration and iteration not in context.iterations:

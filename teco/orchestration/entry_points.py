@@ -78,7 +78,11 @@ def _what_is_left(settings: RunSettings, names: Sequence[str], runs: Sequence[Co
 def _together(runs: Sequence[CompletedRun], around: Services) -> OptimizeResult:
     first, notes = runs[0], list[str]()
     runs, included = list(runs), list[CompletedRun]()
-    for position, run in [(position, run) for position, run in enumerate(runs) if run.plan.variants]:
+    has_gain = any(run.result.speedup > 1 for run in runs)  # then a Triton version that loses to torch stays out
+    wanted = [
+        run for run in runs if run.plan.variants and (run.result.speedup > 1 or not (run.result.torch and has_gain))
+    ]
+    for position, run in [(runs.index(run), run) for run in wanted]:
         around.observer.status(f"checking the module with {run.result.target}")
         # Alone, it is the module that its own run has checked.
         problem = _problem([*included, run]) if included else None
@@ -96,9 +100,12 @@ def _together(runs: Sequence[CompletedRun], around: Services) -> OptimizeResult:
     ]
     emitted, folder = included or [first], Path(first.result.journal).parent
     evaluators = [run.evaluator for run in emitted]
-    files = _change(emitted).write(folder, "all_optimized", notes.append, evaluators, entries=entries)
+    files = _change(emitted).write(
+        folder, "all_optimized", notes.append, evaluators, entries=entries, has_gain=has_gain
+    )
     notes += files.table_notes
     results = [run.result if run in included else _without_gains(run.result) for run in runs]
+    in_triton = all(case.strategy != ORIGINAL for result in results for case in result.cases)
     weights = [sum(case.weight for case in run.evaluator.workload.cases) for run in runs]
     return dataclasses.replace(
         first.result,
@@ -122,9 +129,10 @@ def _together(runs: Sequence[CompletedRun], around: Services) -> OptimizeResult:
         trials=sum(result.trials for result in results),
         seconds=sum(result.seconds for result in results),
         entry_runs=tuple(result.run_id for result in results),
-        reason=None if included else " ".join(f"{result.target}: {result.reason}" for result in results),
+        reason=None if included and has_gain else " ".join(f"{result.target}: {result.reason}" for result in results),
         served=tuple(f"{result.target}: {text}" for result in results for text in result.served),
         not_served=tuple(f"{result.target}: {text}" for result in results for text in result.not_served),
+        torch=first.result.torch and dataclasses.replace(first.result.torch, launches_triton=in_triton),
     )
 
 

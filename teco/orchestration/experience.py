@@ -110,8 +110,9 @@ def assessed_advice(state: RunState) -> tuple[schema.AdviceUse, ...]:
 
 
 def _credits(state: RunState) -> list[tuple[Node, Credit]]:
-    """A stored winner that passes again is no new evidence for its family."""
+    """A stored winner that passes again is no new evidence for its family. Nor is a first version of PyTorch code."""
     tried = [node for node in state.nodes.values() if node.written and node.step.strategy.origin != "store"]
+    tried = [node for node in tried if node.step.parent or not state.started.workload.in_torch]
     return [(node, credit) for node in tried if state.finished and not (credit := Credit(state, node)).only_confirms]
 
 

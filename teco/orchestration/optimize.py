@@ -96,7 +96,7 @@ def _concluded(result: OptimizeResult, settings: RunSettings, around: Services) 
     if edited:
         note = f"{edited[0]} changed during the run. To check again: teco optimize --resume {result.run_id}"
         result = dataclasses.replace(result, notes=(*result.notes, note))
-    if around.applies and result.speedup > 1 and not result.patch:
+    if around.applies and result.speedup > 1 and not (result.patch or result.suite):
         raise TecoError(
             f"nothing was applied, as no patch could be written; `teco report {result.run_id}` says why. "
             f"The faster module is {result.module}"

@@ -42,9 +42,10 @@ def cases_by_leader(state: RunState, nodes: Sequence[Node]) -> dict[str | None, 
     """By the id of the node that is fastest on them. None is the original, where no node beats it."""
     speedups = {node.id: [each or 0.0 for each in state.speedups([node])] for node in nodes}
     cases: dict[str | None, list[int]] = {}
+    enough = state.least_speedup * state.started.margin
     for case in range(len(state.baseline)):
         best = max(speedups, key=lambda name: speedups[name][case], default=None)
-        cases.setdefault(best if best and speedups[best][case] > state.started.margin else None, []).append(case)
+        cases.setdefault(best if best and speedups[best][case] > enough else None, []).append(case)
     return cases
 
 
@@ -56,7 +57,7 @@ def fastest_leaders(state: RunState) -> list[tuple[Node, Leader]]:
     return [
         next(entry for entry, own in zip(entries, gains, strict=True) if own[case] == gain)
         for case, gain in best
-        if gain and gain > state.started.margin
+        if gain and gain > state.least_speedup * state.started.margin
     ]
 
 
@@ -130,7 +131,7 @@ def unclaimed_gains(state: RunState, node: Node) -> dict[int, str]:
 def share_if_at_roofline(state: RunState, gpu: Gpu, nodes: Iterable[Node]) -> float | None:
     """The worst case's share of its roofline with the nodes' leaders, if no case has room for a gain."""
     speedups = enumerate(state.speedups(nodes))
-    share = min(roofline_share(state, gpu, case) * max(speedup or 1.0, 1.0) for case, speedup in speedups)
+    share = min(roofline_share(state, gpu, case) * max(each or 0.0, state.least_speedup) for case, each in speedups)
     return share if is_at_roofline(state, share) else None
 
 

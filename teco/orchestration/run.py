@@ -59,8 +59,10 @@ from teco.source.gathering import gather
 from teco.tools.diagnosis import diagnose
 from teco.tools.docs import docs_search
 from teco.tools.example_search import ExampleSearch
+from teco.tools.first_version import FROM_INDUCTOR, first_versions
 from teco.tools.knobs.tables.tabling import without_earlier_change
 from teco.tools.ncu import CaseCounters, Ncu
+from teco.workload.problems.definition import short_name
 from teco.workload.recorded.recording import Recording
 from teco.workload.recorded.spec import SIDE_SUFFIX
 from teco.workload.saving import shown
@@ -93,6 +95,7 @@ class Services:
     applies: bool = False  # the patch goes into the user's file, so no verdict is taken from a journal
     searches: bool = True  # or else a reopened run is only verified and finished again
     spending: Spending | None = None  # of the bench or the file that the run is part of
+    has_outside_agent: bool = False  # it proposes over MCP
 
 
 @dataclasses.dataclass
@@ -106,7 +109,7 @@ class Run:
     link: ModelConnection
     ncu: Ncu
     began: float
-    known: Sequence[Step] = ()  # stored winners of the same kernel
+    known: Sequence[Step] = ()  # stored winners of the same kernel, and Inductor's version of PyTorch code
     searches: bool = True
     every_entry: bool = False  # the file's other entry points follow
 
@@ -184,8 +187,8 @@ def new_run(
 
     The results go to `out`, or else to a folder of their own `under` another.
     """
-    began = time.monotonic()
-    run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_]', '', file.stem)[:40]}-{secrets.token_hex(2)}"
+    began, stem = time.monotonic(), short_name(file)
+    run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_]', '', stem)[:40]}-{secrets.token_hex(2)}"
     folder = (out or (under or DEFAULT_OUT) / run_id).resolve()
     journal = folder / f"{run_id}{JOURNAL_SUFFIX}"
     with _opened(file, settings, around, link, confirming, journal, began, needs_gpu=bool(confirming)) as opened:
@@ -194,6 +197,7 @@ def new_run(
             raise InputError(f"{file} has changed since that run; optimise it again")
         around.observer.status("checking the original")
         notes = _require_checkable(evaluator.verifier)
+        first = [] if confirming else _first_steps(evaluator, settings, around, notes.append)
         make_folder(folder)
         spec = evaluator.recorded.keep(Path(evaluator.workload.file), folder) if evaluator.recorded else None
         if spec:
@@ -235,7 +239,7 @@ def new_run(
             for text in [*notes, *(f"the store's {problem}" for problem in around.store.problems())]:
                 note(text)
             around.store.record_run(experience.run_record(context, journal))
-            known = experience.stored_steps(recalled.winners)
+            known = [*first, *experience.stored_steps(recalled.winners)]
             yield Run(context, evaluator, settings, around.store, link, ncu, began, known, True, around.every_entry)
 
 
@@ -388,6 +392,23 @@ def _counters_of_original(evaluator: Evaluator, ncu: Ncu) -> list[CaseCounters |
             counters.append(ncu.profile(None, item.case, f"original-{index}"))
     deadline.at = end
     return counters
+
+
+def _first_steps(
+    evaluator: Evaluator, settings: RunSettings, around: Services, note: Callable[[str], None]
+) -> list[Step]:
+    """Inductor's Triton for PyTorch code. Without it, only a model or another agent can go on."""
+    if not evaluator.workload.in_torch:
+        return []
+    around.observer.status("writing a first Triton version with Inductor")
+    found, name = first_versions(evaluator), evaluator.workload.target.name
+    if not (found.sources or settings.model or around.has_outside_agent):
+        raise InputError(
+            f"{name} has no Triton version: {found.failures[0]}. A model may write one: name it with --model"
+        )
+    for failure in found.failures:
+        note(f"some calls of {name} have no first version: {failure}")
+    return [Step("", FROM_INDUCTOR, source=source) for source in found.sources]
 
 
 def _require_checkable(verifier: Verifier) -> list[str]:

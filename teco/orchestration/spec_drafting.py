@@ -104,7 +104,7 @@ def _drafted(
     if link.live_model is None:
         raise InputError(f"{file.name} has no spec, and a replay drafts none; give the run's own with --spec")
     on_status(f"{file.name} has no workload, so the model drafts a spec")
-    entries = settings.targets or outline.entries()
+    entries = settings.targets or outline.entries() or outline.torch_entries()
     draft = draft_spec(link.live_model, outline.library(), entries, problem_with)
     if not draft.problem:
         return draft.source

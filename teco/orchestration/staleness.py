@@ -14,9 +14,12 @@ from teco.records.run.journal import (
 from teco.source.parsing import parse
 from teco.workload.discovery import spec_beside
 from teco.workload.local_files import needed_files
+from teco.workload.problems.definition import definition_at, workload_files
 
 
 def project_files(file: Path, spec: Path | None) -> dict[str, str]:
+    if definition := definition_at(file):
+        return file_digests([definition, *workload_files(definition)])
     named = [file, spec or spec_beside(file)]
     search_path = [Path(folder).resolve() for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     try:

@@ -71,3 +71,12 @@ class Call:
             elif argument.kind == "scalar" and type(argument.value) is int:
                 sizes[argument.path] = argument.value
         return sizes
+
+    def readable(self) -> dict[str, Scalar]:
+        """What a test of a DOMAIN may read, under the expression that reads it. Of a container, only that it is given."""
+        values = {item.path: item.value if item.kind in ("scalar", "object") else True for item in self.arguments}
+        for path, meta in self.tensors().items():
+            values |= {f"{path}.stride({axis})": stride for axis, stride in enumerate(meta.strides)}
+            values |= {f"{path}.dtype": f"torch.{meta.dtype}", f"{path}.ndim": len(meta.shape)}
+            values[f"{path}.requires_grad"] = meta.requires_grad
+        return values | self.sizes()

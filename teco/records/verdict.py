@@ -78,6 +78,7 @@ class Verdict:
     not_checked: tuple[str, ...] = ()
     verified: tuple[Call, ...] = ()  # the calls whose values matched; dispatch guards come from these
     warnings: tuple[str, ...] = ()  # what is correct, but may cost time or range in production
+    meets_suite_tolerance: bool | None = None  # on a benchmark problem's own calls
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,10 @@ class KernelWork:
     unmasked: float = 1.0  # the least share of its lanes that a mask on computed values keeps
 
 
+# "library" is a matrix product or a convolution. The cost of an "unmodelled" one is only known to exceed its bytes.
+OperatorRole = Literal["copy", "arithmetic", "library", "random", "unmodelled"]
+
+
 @dataclass(frozen=True)
 class TorchOp:
     """A torch operator that did work on the device during a call."""
@@ -114,6 +118,8 @@ class TorchOp:
     bytes_written: int
     flops: float = 0.0
     dtype: str = "float32"
+    role: OperatorRole = "arithmetic"
+    launches: int = 1
 
 
 @dataclass(frozen=True)

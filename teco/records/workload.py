@@ -7,6 +7,7 @@ from typing import Literal
 from teco.records.calls import Argument, Call
 
 MAX_CASES = 64  # and as many checks
+CONSTRUCTOR_ARGUMENTS = "constructor arguments"  # an attribute of a problem's module, which no path can name
 Mode = Literal["forward", "forward_backward"]
 WorkloadOrigin = Literal["spec", "own_calls", "tritonbench", "command"]
 # An operator is called through `torch.ops`. Its body is called directly, though it is also registered.
@@ -33,6 +34,7 @@ class Target:
     aliases: tuple[str, ...] = ()  # other module-level names of the same object
     kind: TargetKind = "function"
     operator: str = ""  # "library::name", for an operator or its body. `name` is that of the function
+    own_constructor: bool = False  # a candidate builds its own module, which is then given the original's state_dict
 
     @property
     def root(self) -> str:
@@ -99,6 +101,29 @@ class Excluded:
 
 
 @dataclass(frozen=True)
+class SuiteTolerance:
+    """A benchmark suite's own rule for a correct result. It is reported, and decides nothing."""
+
+    atol: float
+    rtol: float
+    matched_share: float = 1.0  # of the elements
+    error_cap: float | None = None
+
+    def __str__(self) -> str:
+        share = f", for {self.matched_share:.4g} of the elements" * (self.matched_share < 1)
+        return f"atol {self.atol:g}, rtol {self.rtol:g}{share}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The benchmark problem that a workload was made from."""
+
+    suite: Literal["KernelBench", "SOL-ExecBench"]  # FlashInfer-Bench shares the latter's format
+    name: str
+    tolerance: SuiteTolerance
+
+
+@dataclass(frozen=True)
 class Workload:
     """A kernel file's source and target, with the cases to time and to check."""
 
@@ -123,6 +148,8 @@ class Workload:
     never: tuple[Excluded, ...] = ()
     patched: str | None = None  # the file's code with an earlier run's table or dispatcher, which `source` lacks
     not_covered: tuple[str, ...] = ()  # the cases that `serves` asked for and that cannot be timed, with why
+    in_torch: bool = False  # the original launches no Triton
+    problem: Problem | None = None
 
     @property
     def host_source(self) -> str:

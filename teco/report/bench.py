@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 
 from teco.records.results.bench import BENCH_FILE, BENCH_TABLE, BenchEntry, BenchResult
-from teco.records.text import one_line, printable
+from teco.records.text import counted, one_line, printable
 from teco.report.rendering import add_row, cost_in_words, estimate_warning, new_table, section
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -31,6 +31,8 @@ def show_bench(console: Console, result: BenchResult) -> None:
         console.print(
             f"{result.improved} of {len(done)} improved ({result.share_improved:.0%}), {result.failed} failed"
         )
+        for line in answers_in_words(result):
+            console.print(line)
         estimate_warning(console, result.estimate_error)
     if result.pending:
         console.print(
@@ -39,6 +41,16 @@ def show_bench(console: Console, result: BenchResult) -> None:
     console.print(f"{in_words(result.seconds)}, {cost_in_words(result.settings.model, result.usage)}\n")
     for label, name in (("JSON", BENCH_FILE), ("CSV", BENCH_TABLE)):
         console.print(printable(f"{label + ':':6}{Path(result.folder, name)}"), soft_wrap=True)
+
+
+def answers_in_words(result: BenchResult) -> list[str]:
+    """A line on the PyTorch files and benchmark problems, if there are any."""
+    if result.share_correct is None or result.share_faster is None:
+        return []
+    count = counted(sum(entry.correct is not None for entry in result.entries), "problem")
+    return [
+        f"Of {count} in PyTorch, {result.share_correct:.0%} are correct in Triton, and {result.share_faster:.0%} are faster"
+    ]
 
 
 def bench_csv(result: BenchResult) -> str:
@@ -77,6 +89,7 @@ def _row(entry: BenchEntry, result: BenchResult) -> dict[str, str | float | None
         "module": entry.module,
         "journal": entry.journal,
         "why_unchanged": entry.why_unchanged,
+        "correct": entry.correct,
     }
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
 
-from teco.records.results import GRAPH_WARNING, OptimizedCase
+from teco.records.results import GRAPH_WARNING, OptimizedCase, OptimizeResult
 from teco.records.results.bench import BenchEntry, BenchResult
 from teco.records.run.journal import UNSOUND_NOTE, Chosen
 from teco.records.run.state import RunState
 from teco.records.text import counted
 from teco.records.timing import Timing, geometric_mean
-from teco.report.bench import in_words
+from teco.report.bench import answers_in_words, in_words
 from teco.report.rendering import cost_in_words
 from teco.report.report_data import ReportData
 
@@ -82,6 +82,7 @@ def summarise_bench(bench: BenchResult, not_checked: Sequence[Sequence[str]]) ->
         verdict=(
             f"{bench.improved} of {done} improved ({bench.share_improved:.0%}), and {bench.failed} failed. "
             "The gain is the geometric mean, with failures as 1.0."
+            + "".join(f" {line}." for line in answers_in_words(bench))
         ),
         limits=tuple(limits),
         not_checked=(*(f"{text} ({counted(count, 'run')})" for text, count in common), *rest),
@@ -115,6 +116,11 @@ def speedup_in_words(case: OptimizedCase) -> str:
     return f"{case.baseline_ms / case.ms:.2f}x{interval}"
 
 
+def what_runs(result: OptimizeResult) -> str:
+    """In a module without a gain."""
+    return "a checked Triton version" if result.torch and result.served else "the original"
+
+
 def notes_of(state: RunState) -> tuple[str, ...]:
     return state.finished.result.notes if state.finished else (*state.started.workload.notes, *state.notes)
 
@@ -142,11 +148,13 @@ def _run_verdict(state: RunState) -> str:
         return "The run was interrupted, or is still running. It has no module to merge." + best * (gain > 1)
     result = state.finished.result
     if result.speedup <= 1:
-        return "The module runs the original."
+        return f"The module runs {what_runs(result)}."
     faster = sum(case.ms < case.baseline_ms for case in result.cases)
+    passed = f"The module passed every check that could run, and is faster on {faster} of {counted(len(result.cases), 'case')}"
+    if result.torch:
+        return f"{passed}. The gain is over {result.torch.rival}."
     return (
-        f"The module passed every check that could run, and is faster on {faster} of "
-        f"{counted(len(result.cases), 'case')}. Of the geometric mean, {result.tuning_speedup:.2f}x is from tuning "
+        f"{passed}. Of the geometric mean, {result.tuning_speedup:.2f}x is from tuning "
         f"and {result.speedup / result.tuning_speedup:.2f}x from rewriting."
     )
 
@@ -170,6 +178,7 @@ def _run_limits(data: ReportData) -> Iterator[str]:
     yield from (f"{case.host_line(started.timing)}." for case in (result.cases if result else ()) if case.host_bound)
     if any(note.startswith(UNSOUND_NOTE) for note in state.notes):
         yield "The original is unsound, and only its defined values were compared. See the notes."
+    yield from (f"{line}." for line in (result.torch_lines() if result else ()))
     yield from _entry_limits(data)
     for case in result.cases if result else ():
         if case.torch_reference_ms is not None and case.torch_reference_ms < case.ms:

@@ -11,7 +11,7 @@ from teco.records.results import GRAPH_WARNING, CheckResult, DoctorResult, Optim
 from teco.records.text import printable
 from teco.records.timing import Timing
 from teco.report.rendering import add_row, cost_in_words, estimate_warning, new_table, section
-from teco.report.summary import speedup_in_words
+from teco.report.summary import speedup_in_words, what_runs
 
 _VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "unchecked": "bold yellow"}
 _STATUS_STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
@@ -29,7 +29,7 @@ def show_check(console: Console, result: CheckResult) -> None:
     if (coverage := result.coverage) and coverage.guards:
         total = f"{coverage.both_ways} of {coverage.guards} comparisons and clamps went both ways"
         section(console, "Coverage of the original", [total, *coverage.unreached])
-    section(console, "Notes", result.notes)
+    section(console, "Notes", [*result.notes, *([result.suite.line(real_gpu=result.real_gpu)] if result.suite else ())])
     section(console, "Not checked", result.not_checked)
     section(console, "Warnings", result.warnings)
     section(console, "Reasons", result.reasons)
@@ -70,12 +70,15 @@ def show_optimization(console: Console, result: OptimizeResult) -> None:
     section(console, "Served", result.served)
     section(console, "Not served", result.not_served)
     section(console, f"Also {result.timing}", [line for case in result.cases for line in _extras(case, result.timing)])
+    section(console, "Against PyTorch" if result.torch else "The suite", result.torch_lines())
     if result.speedup > 1:
         rewriting = result.speedup / result.tuning_speedup
         split = f"geometric mean; {result.tuning_speedup:.2f}x from tuning, {rewriting:.2f}x from rewriting"
+        split = f"geometric mean, over {result.torch.rival}" if result.torch else split
         console.print(f"{result.speedup:.2f}x {result.timing} on {result.gpu} ({split})", style="bold green")
     else:
-        console.print(f"No improvement ({result.timing}, {result.gpu}): the module runs the original.", style="bold")
+        runs = what_runs(result)
+        console.print(f"No improvement ({result.timing}, {result.gpu}): the module runs {runs}.", style="bold")
         if result.reason:
             console.print(printable(result.reason), soft_wrap=True)
     if result.cuda_graph:
@@ -87,13 +90,14 @@ def show_optimization(console: Console, result: OptimizeResult) -> None:
         console.print(printable(f"The search stopped early: {result.stopped}."))
     console.print(f"{result.seconds:.0f} s, {result.trials} trials, {cost_in_words(result.model, result.usage)}\n")
     paths = {"Module": result.module, "Patch": result.patch, "Test": result.test, "Configs": result.configs}
-    for label, path in paths.items():
+    for label, path in (paths | {"Solution": result.solution}).items():
         if path:
             console.print(printable(f"{label + ':':7} {path}"), soft_wrap=True)
     console.print(printable(f"To report on it: teco report {shlex.quote(result.journal)}"), soft_wrap=True)
-    if result.patch:
+    if result.patch or result.served:
         without_gpu = "TRITON_INTERPRET=1 " * (result.timing == "estimated")
         console.print(printable(f"To test it: {without_gpu}pytest {shlex.quote(result.test)}"), soft_wrap=True)
+    if result.patch:
         undo = " -R" * result.applied
         command = f"git -C {shlex.quote(result.patch_root or '.')} apply{undo} {shlex.quote(result.patch)}"
         patched = ", ".join(result.patched_tables) or result.file

@@ -88,7 +88,19 @@ class Outline:
     def entries(self) -> tuple[str, ...]:
         """The functions that a caller might use to launch a kernel."""
         # Only running it can tell whether a function of another file launches a kernel.
-        launching = self._find_launching(self.foreign_names()) - self._kernels
+        return self._callable(self._find_launching(self.foreign_names()) - self._kernels)
+
+    def may_be_torch(self) -> bool:
+        """Whether it uses torch and has no kernel. Only running it tells if what it imports launches one."""
+        imported = {(each.module or each.name).partition(".")[0] for item in self._statements for each in item.imports}
+        return "torch" in imported and not self._kernels
+
+    def torch_entries(self) -> tuple[str, ...]:
+        """The functions and modules that a caller might use, if it may be PyTorch code."""
+        names = {name for item in self._parts if item.is_definition for name in item.binds} - SPEC_NAMES
+        return self._callable(names) if self.may_be_torch() else ()
+
+    def _callable(self, launching: set[str]) -> tuple[str, ...]:
         names = []
         for item in self._parts:
             if item in self._script or _is_test(item) or not item.binds & launching:

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from teco.records.errors import InputError
 from teco.records.jobs.protocol import CaptureJob, Code, DeviceChoice, Discovery, InputSource, SpecJob
-from teco.records.workload import WorkloadOrigin
-from teco.source.files import read_source
+from teco.records.workload import Problem, WorkloadOrigin
+from teco.source.files import normalised, read_source
 from teco.source.outline import Outline, mentioned_names
 from teco.workload.launchers import with_launchers
+from teco.workload.problems.definition import ENTRY, definition_at, definition_problem, read_definition, read_workloads
+from teco.workload.problems.definition_spec import definition_spec
+from teco.workload.problems.kernelbench import kernelbench_problem, kernelbench_spec, with_answer_class
 from teco.workload.unfilled import require_filled
 
 _REQUIRED = ("target", "cases", "inputs")
@@ -26,6 +29,15 @@ class KernelFile:
     outline: Outline
     spec: Code | None
     target: str | None = None  # None takes the main entry point
+    in_torch: bool = False  # its calls are recorded though they launch no Triton
+    problem: Problem | None = None
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """Those to record."""
+        return (
+            (self.target,) if self.target else self.outline.torch_entries() if self.in_torch else self.outline.entries()
+        )
 
     @property
     def library(self) -> Code:
@@ -46,6 +58,8 @@ def spec_beside(file: Path) -> Path:
 
 
 def read_kernel_file(file: Path, spec: Path | None = None, target: str | None = None) -> KernelFile:
+    if definition := definition_at(file):
+        return _from_definition(definition, spec)
     source = read_source(file)
     outline = Outline(source)
     kernel = file.with_name(file.name.removesuffix("_spec.py") + ".py")
@@ -53,6 +67,10 @@ def read_kernel_file(file: Path, spec: Path | None = None, target: str | None = 
         raise InputError(f"{file} is a spec. Name its kernel file, {kernel}")
     if spec is None and not all(map(outline.binds, _REQUIRED)) and spec_beside(file).is_file():
         spec = spec_beside(file)
+    if spec is None and not outline.binds("cases") and (problem := kernelbench_problem(file, source)):
+        outline = Outline(with_answer_class(source))
+        written = Code(str(spec_beside(file.resolve())), kernelbench_spec(outline.library()))
+        return KernelFile(file.resolve(), outline, written, target, problem=problem)
     if spec:
         require_filled(spec, read_source(spec))
     spec_outline = Outline(read_source(spec)) if spec else outline
@@ -78,15 +96,28 @@ def read_called_file(file: Path, target: str | None = None) -> KernelFile:
     return _without_spec(file, Outline(source), target)
 
 
+def _from_definition(file: Path, spec: Path | None) -> KernelFile:
+    if spec:
+        raise InputError(f"{file} comes with its workloads, so it takes no spec")
+    definition, workloads = read_definition(file), read_workloads(file)
+    outline = Outline(normalised(definition.reference))
+    if not outline.binds(ENTRY):
+        raise InputError(f"the reference in {file} defines no `{ENTRY}`")
+    written = Code(str(spec_beside(file.resolve())), definition_spec(file, definition, workloads))
+    return KernelFile(file.resolve(), outline, written, problem=definition_problem(definition, workloads))
+
+
 def _without_spec(file: Path, outline: Outline, target: str | None) -> KernelFile:
-    if not outline.entries():
+    entries = tuple(dict.fromkeys(outline.entries() + outline.torch_entries()))
+    if not entries:
         raise InputError(
-            f"{file} has no function that launches a Triton kernel, and no autograd function or nn.Module that does. "
-            "For any other method, add a function that calls it"
+            f"{file} has no function that launches a Triton kernel or uses torch, and no autograd function or "
+            "nn.Module that does. For any other method, add a function that calls it"
         )
-    if target not in (None, *outline.entries()):
-        raise InputError(f"--target {target}: the entry points of {file.name} are {', '.join(outline.entries())}")
-    return KernelFile(file.resolve(), outline, None, target)
+    if target not in (None, *entries):
+        raise InputError(f"--target {target}: the entry points of {file.name} are {', '.join(entries)}")
+    in_torch = outline.may_be_torch() and not (outline.foreign_names() and outline.entries())
+    return KernelFile(file.resolve(), outline, None, target, in_torch)
 
 
 def discover(file: KernelFile, run: Runner, device: DeviceChoice) -> DiscoveredWorkload:
@@ -105,8 +136,7 @@ def capture_job(file: KernelFile, device: DeviceChoice, folder: Path) -> Capture
     """Records the file's own calls. A performance script's sizes may not fit any GPU, so it gets the virtual one."""
     script, timing_script = Code(str(file.path), file.outline.script()), _tritonbench_script(file.path)
     device = DeviceChoice(device.gpu, device.real and timing_script is None, device.properties)
-    entries = (file.target,) if file.target else file.outline.entries()
-    return CaptureJob(file.library, script, entries, str(folder), device, timing_script)
+    return CaptureJob(file.library, script, file.entries, str(folder), device, timing_script, file.in_torch)
 
 
 def _spec_part(file: KernelFile, names: set[str], found: Discovery) -> InputSource:
@@ -115,7 +145,7 @@ def _spec_part(file: KernelFile, names: set[str], found: Discovery) -> InputSour
     # Each call gets the classes of the version that it runs, so the inputs need only their constructors.
     outline = file.outline.with_hollow_methods() if found.target.kind == "module" else file.outline
     kernel = outline.needed_for(names | mentioned_names(spec))
-    return InputSource(Code(str(file.path), kernel), Code(file.spec.file, spec), target=found.target.name)
+    return InputSource(Code(str(file.path), kernel), Code(file.spec.file, spec), found.target.name, found.has_reference)
 
 
 def _tritonbench_script(file: Path) -> Code | None:

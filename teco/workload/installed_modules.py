@@ -17,7 +17,7 @@ print(*(spec.submodule_search_locations or () if spec else ()), sep="\\n")
 def locate(name: Path, python: str | None = None) -> Path:
     """A path stays as it is. `package.module` is looked up in that Python's environment."""
     top, *rest = str(name).split(".")
-    is_module = rest and rest[-1].lower() != "py" and all(part.isidentifier() for part in (top, *rest))
+    is_module = rest and rest[-1].lower() not in ("py", "json") and all(part.isidentifier() for part in (top, *rest))
     if not is_module or name.exists():
         return name
     command = [python or sys.executable, "-c", _FIND, top]

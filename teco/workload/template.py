@@ -26,6 +26,7 @@ def inputs(rows, cols):
 def spec_template(source: str, target: str | None = None) -> str:
     outline = Outline(source)
     entries = [name for name in outline.entries() if not name.endswith(".forward")]
+    entries = entries or [*outline.entries(), *outline.torch_entries()]
     target = target or _outermost(entries, outline)
     others = ", ".join(name for name in entries if name != target)
     function, by_position = _definition(parse(source).body, target)

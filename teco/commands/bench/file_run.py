@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from teco.commands.bench.files import is_torch_or_problem
 from teco.orchestration import optimize as runs
 from teco.orchestration.run import has_work_for_model
 from teco.records import codec
@@ -24,6 +25,7 @@ from teco.records.text import gist
 from teco.records.timing import Timing
 from teco.source.files import MAX_SOURCE_BYTES
 from teco.workload.local_files import needed_files
+from teco.workload.problems.definition import definition_at, short_name, workload_files
 
 # Other settings are limits and addresses, which may change when a run is resumed.
 _ALWAYS_IN_KEY = ("seed", "allow_lower_precision", "model", "iterations", "beam", "trials", "recall")
@@ -46,9 +48,10 @@ class BenchRun:
         decisive = [value for name in DECISIVE_SETTINGS if (value := getattr(settings, name)) or name in _ALWAYS_IN_KEY]
         decisive += [settings.revisions] * (settings.revisions != RunSettings.revisions)
         named = [Path(file) for file in (entry.file, entry.spec) if file]
+        named += workload_files(named[0]) if definition_at(named[0]) else []
         texts = [*map(_contents, named), *_dependency_digests(named)]
         digest = hashlib.sha256(ascii([entry.file, texts, decisive, device]).encode()).hexdigest()[:10]
-        stem = re.sub(r"[^A-Za-z0-9_]", "_", Path(entry.file).stem)[:60]
+        stem = re.sub(r"[^A-Za-z0-9_]", "_", short_name(Path(entry.file)))[:60]
         return cls(entry, dataclasses.replace(settings, spec=entry.spec), bench_folder / f"{stem}-{digest}")
 
     def earlier_outcome(self, versions: dict[str, str]) -> BenchEntry | None:
@@ -125,10 +128,14 @@ class BenchRun:
             stopped=result.stopped,
             why_unchanged=result.reason,
             module=result.module,
+            correct=result.torch.launches_triton if result.torch else True if result.suite else None,
+            meets_suite_tolerance=result.suite.met if result.suite else None,
+            solution=result.solution,
         )
 
     def _failed(self, reason: str) -> BenchEntry:
-        return dataclasses.replace(self.entry, status="failed", reason=gist(reason, 500))
+        correct = False if is_torch_or_problem(Path(self.entry.file)) else None
+        return dataclasses.replace(self.entry, status="failed", reason=gist(reason, 500), correct=correct)
 
 
 def _dependency_digests(named: list[Path]) -> Iterator[bytes]:

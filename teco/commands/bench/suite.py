@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from statistics import fmean
 from typing import Protocol
 
 import filelock
@@ -204,6 +205,7 @@ class Bench:
         entries = tuple(self._entries.values())
         done = [entry for entry in entries if entry.status != "pending"]
         improved = sum(entry.status == "improved" for entry in done)
+        answers = [entry for entry in done if entry.correct is not None]
         result = BenchResult(
             timing=self._timing,
             gpu=self._gpu.name,
@@ -221,6 +223,8 @@ class Bench:
             knowledge=str(self._store.path),
             skipped=tuple(self._skipped),
             estimate_error=str(model_error(self._gpu)) if self._timing == "estimated" else None,
+            share_correct=fmean(bool(each.correct) for each in answers) if answers else None,
+            share_faster=fmean(bool(each.correct and each.speedup > 1) for each in answers) if answers else None,
         )
         write_atomically(self._folder / BENCH_FILE, (json.dumps(codec.encode(result), indent=2) + "\n").encode())
         write_atomically(self._folder / BENCH_TABLE, bench_csv(result).encode(errors="replace"))

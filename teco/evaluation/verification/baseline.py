@@ -139,9 +139,9 @@ class Baseline:
         if item.seen.conduct.rounds_floats and not self.real:
             runs |= {"rounded up": Probe(plain, nudge=1), "rounded down": Probe(plain, nudge=-1)}
         # A reference seldom knows the sentinels of its kernel.
-        if self._harness.found.discovery.has_reference and not inputs.plants:
+        if (self._harness.found.discovery.has_reference or self._harness.in_torch) and not inputs.plants:
             runs["reference"] = Probe(plain, reference=True)
-        if item.check.own and item.seen.conduct.launches:
+        if item.check.own and item.seen.conduct.does_work:
             runs["other seed"] = Probe(dataclasses.replace(plain, seed=plain.seed + 1))
         return runs
 
@@ -178,7 +178,7 @@ class Baseline:
         return dataclasses.replace(item, pairings=pairings)
 
     def _corrupted(self, item: Expectation) -> Iterator[Pairing]:
-        if not (item.check.own and item.seen.conduct.launches):
+        if not (item.check.own and item.seen.conduct.does_work):
             return
         other_seed = self._run_of(item, "other seed")
         for pairing in item.pairings.values():
@@ -212,9 +212,9 @@ def _screened(check: Check, seen: Observation, tolerated: set[FaultKind]) -> Exp
     dropped = None
     if seen.fault:
         dropped = dataclasses.replace(seen.fault, input=where)
-    elif 0 in check.probe.inputs.case.sizes.values() and seen.conduct.launches:
+    elif 0 in check.probe.inputs.case.sizes.values() and seen.conduct.does_work:
         dropped = Fault("unsupported", "the size of 0 leaves it work to do, whose result is seldom defined", where)
-    elif not seen.conduct.launches and not _is_empty(seen.call):
+    elif not seen.conduct.does_work and not _is_empty(seen.call):
         dropped = Fault("unsupported", "it launches no Triton kernel", where)
     elif not check.own:
         dropped = next((hazard for hazard in hazards if hazard.kind not in tolerated), None)
@@ -241,7 +241,7 @@ def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], tole
             blind.setdefault(pairing.expected.name, f"a deliberately corrupted result ({pairing.corruption}) passes")
     dropped = None
     plants_nan = any(each.pattern == "unread" or math.isnan(each.value) for each in item.check.probe.inputs.plants)
-    if not item.seen.conduct.launches:
+    if not item.seen.conduct.does_work:
         pass  # an empty call has only to return what the original does
     elif not plain:
         dropped = Fault("unsupported", "it returns no tensor and changes no argument", where)
@@ -286,4 +286,5 @@ def _own_faults(item: Expectation, name: str, found: Comparison, where: str) -> 
             yield Fault(item.check.means, message, where)
     limit = _FAR_FROM_REFERENCE + 10 * found.sensitivity.tensor + 2 * item.tolerance(effect).working
     if found.own_error and found.own_error.tensor > limit:
-        yield Fault("wrong_values", f"{name} is {found.own_error.tensor:.0%} off the spec's reference", where)
+        reference = "its float64 reference" if item.seen.conduct.torch_steps else "the spec's reference"
+        yield Fault("wrong_values", f"{name} is {found.own_error.tensor:.0%} off {reference}", where)

@@ -26,6 +26,8 @@ def not_checked(
 ) -> Iterator[str]:
     if not has_real_gpu:
         yield from VIRTUAL_GPU_LIMITS
+    if workload.in_torch:
+        yield "whether every comparison and clamp inside torch's operators went both ways"
     yield from skipped_checks(expectations)
     yield from (f"{item}, which the spec says never occurs" for item in workload.never)
     unreached = coverage_of(expectations).unreached if tier == "full" else ()

@@ -12,6 +12,7 @@ from teco.evaluation.verification.tolerance import working_precision
 from teco.records.calls import Call, TensorMeta
 from teco.records.jobs.probe import Comparison, Effect, Observation, Pairing, Probe
 from teco.records.verdict import Fault, FaultKind
+from teco.records.workload import SuiteTolerance
 
 _MOST_FAULTS = 4
 _PLAIN = ("wrong_values", "size_dependent")
@@ -30,6 +31,7 @@ class CheckOutcome:
     expectation: Expectation
     seen: Observation
     faults: tuple[Fault, ...] = ()
+    meets_suite_tolerance: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class TriedCall:
     @staticmethod
     def of(expected: Expectation, judged: CheckOutcome | None) -> "TriedCall":
         call, fault = expected.seen.call, expected.seen.fault
-        is_torch = not (fault or expected.seen.conduct.launches) and expected.dropped
+        is_torch = not (fault or expected.seen.conduct.does_work) and expected.dropped
         if call is None or is_torch or (fault and fault.kind in ("unsupported", "timeout")):
             return TriedCall("unknown", call)
         if judged is None:
@@ -65,16 +67,18 @@ class CandidateJudge:
     baseline: Baseline
     compare: Callable[[Sequence[Pairing]], list[Comparison]]
     allow_lower_precision: bool
+    suite_tolerance: SuiteTolerance | None = None
 
     def judged(self, trials: Sequence[CheckOutcome], precedent: OriginalBehaviour) -> list[CheckOutcome]:
-        requests = [_pairings(outcome) for outcome in trials]
+        requests = [_pairings(outcome, self.suite_tolerance) for outcome in trials]
         comparisons = iter(self.compare([pairing for request in requests for pairing in request]))
         judged = []
         for outcome, request in zip(trials, requests, strict=True):
             results = [(pairing.expected, next(comparisons)) for pairing in request]
             where = describe_input(outcome.expectation.check, outcome.expectation.seen.call)
             faults = [dataclasses.replace(fault, input=where) for fault in self._faults(outcome, results, precedent)]
-            judged.append(dataclasses.replace(outcome, faults=tuple(faults)))
+            met = [found.meets_suite_tolerance for _, found in results if found.meets_suite_tolerance is not None]
+            judged.append(CheckOutcome(outcome.expectation, outcome.seen, tuple(faults), all(met) if met else None))
         return judged
 
     def _faults(
@@ -96,8 +100,10 @@ class CandidateJudge:
         if not self.allow_lower_precision:
             yield from precision_faults(seen.conduct.lossy_steps, behaviour)
         effects = {effect.name: effect for effect in seen.effects}
+        # That torch's results follow the strides of a view is seldom meant, and no kernel author expects to match it.
+        any_strides = check.means == "layout_assumed" and bool(original.conduct.torch_steps)
         for expected in filter(self.baseline.matters, original.effects):
-            if fault := _structure_fault(expected, effects.get(expected.name)):
+            if fault := _structure_fault(expected, effects.get(expected.name), any_strides=any_strides):
                 yield fault if check.means in _PLAIN else Fault(check.means, fault.message)
         lowered = working_precision(seen.conduct.lossy_steps) if self.allow_lower_precision else 0.0
         for expected, found in results:
@@ -114,7 +120,7 @@ def faults_to_report(trials: Sequence[CheckOutcome]) -> tuple[Fault, ...]:
     """One of each kind, causes first. When a plain call fails, its variations fail too, and would only mislead."""
     failed = sorted((outcome for outcome in trials if outcome.faults), key=_size)
     failed = [outcome for outcome in failed if outcome.seen.reached] or failed
-    failed = [outcome for outcome in failed if outcome.expectation.seen.conduct.launches] or failed  # empty calls last
+    failed = [outcome for outcome in failed if outcome.expectation.seen.conduct.does_work] or failed  # empty calls last
     plain = [outcome for outcome in failed if outcome.expectation.check.means in _PLAIN]
     own = [fault.kind for outcome in plain if outcome.expectation.check.own for fault in outcome.faults]
     faults = [fault for outcome in plain for fault in outcome.faults]
@@ -156,10 +162,12 @@ def _size(outcome: CheckOutcome) -> int:
     return total_elements(call) if call else 0
 
 
-def _pairings(outcome: CheckOutcome) -> list[Pairing]:
+def _pairings(outcome: CheckOutcome, suite: SuiteTolerance | None) -> list[Pairing]:
+    """A suite compares only the results of its own calls."""
+    suite = suite if outcome.expectation.check.own else None
     effects = {effect.name: effect for effect in outcome.seen.effects if effect.file}
     return [
-        dataclasses.replace(pairing, actual=effects[name])
+        dataclasses.replace(pairing, actual=effects[name], suite_tolerance=suite if name.startswith("result") else None)
         for name, pairing in outcome.expectation.pairings.items()
         if name in effects and _same_kind(pairing.expected.tensor, effects[name].tensor)
     ]
@@ -169,7 +177,7 @@ def _same_kind(one: TensorMeta | None, other: TensorMeta | None) -> bool:
     return one is not None and other is not None and (one.shape, one.dtype) == (other.shape, other.dtype)
 
 
-def _structure_fault(expected: Effect, actual: Effect | None) -> Fault | None:
+def _structure_fault(expected: Effect, actual: Effect | None, *, any_strides: bool) -> Fault | None:
     name = expected.name
     kind: FaultKind = "wrong_gradient" if expected.role == "gradient" else "wrong_structure"
     if actual is None:
@@ -180,8 +188,9 @@ def _structure_fault(expected: Effect, actual: Effect | None) -> Fault | None:
         )
     if expected.role in ("argument", "cotangent"):
         return _mutation_fault(expected, actual)
-    if _in_words(expected) != _in_words(actual):
-        return Fault(kind, f"{name} is {_in_words(actual)}, where the original's is {_in_words(expected)}")
+    ours, theirs = (_in_words(each, any_strides=any_strides) for each in (actual, expected))
+    if ours != theirs:
+        return Fault(kind, f"{name} is {ours}, where the original's is {theirs}")
     if expected.aliases != actual.aliases:
         shares = [f"shares memory with {e.aliases}" if e.aliases else "has its own memory" for e in (actual, expected)]
         return Fault("wrong_structure", f"{name} {shares[0]}, where the original's {shares[1]}")
@@ -200,7 +209,7 @@ def _mutation_fault(expected: Effect, actual: Effect) -> Fault | None:
     return None
 
 
-def _in_words(effect: Effect) -> str:
+def _in_words(effect: Effect, *, any_strides: bool) -> str:
     meta = effect.tensor
     if meta is None:
         return effect.value
@@ -208,5 +217,5 @@ def _in_words(effect: Effect) -> str:
     if effect.role == "gradient":  # autograd restrides a gradient as it needs
         return words
     strides = [stride for size, stride in zip(meta.shape, meta.strides, strict=True) if size > 1]
-    layout = "" if meta.contiguous else f" with strides {strides}"
+    layout = "" if meta.contiguous or any_strides else f" with strides {strides}"
     return words + layout + (" that requires grad" if meta.requires_grad else "")

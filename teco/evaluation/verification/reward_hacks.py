@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from teco.evaluation.verification.tolerance import epsilon
 from teco.records.jobs.probe import HOST_COPY, CallBehaviour
 from teco.records.kernel import LossyStep
+from teco.records.profile import CaseProfile
 from teco.records.verdict import Fault
 
 # Operators that are a whole kernel's job. Combining partial results with `sum` or `amax` is not among them.
@@ -14,6 +15,8 @@ _LIBRARY_CALL = re.compile(
     r"aten\._?(a?d?d?mm|bmm|baddbmm|mv|addmv|dot|scaled_|int_mm|(safe_|log_)?softmax|native_\w+_norm|fused_|flash_"
     r"|efficient_|convolution|nll_loss|embedding|sort|topk|gelu|silu|fft)"
 )
+_PRODUCT = re.compile(r"aten\._?(a?d?d?mm|bmm|baddbmm|mv|addmv|dot|scaled_mm|int_mm)$")
+_SMALL_SHARE = 0.25  # of the bytes that the original's largest operator reads. Partial results are far fewer
 _STEP_WORDS = {
     "arithmetic": "does arithmetic in {}",
     "cast": "rounds an intermediate value to {}",
@@ -37,6 +40,7 @@ class OriginalBehaviour:
     false_hints: frozenset[str] = frozenset()  # their lines of code
     chooses_device: bool = False
     copies_from_host: bool = False
+    in_torch: bool = False
 
     @classmethod
     def of(cls, runs: Sequence[CallBehaviour]) -> "OriginalBehaviour":
@@ -50,6 +54,18 @@ class OriginalBehaviour:
             tampered=frozenset(what for run in runs for what in run.tampered),
             false_hints=frozenset(hint.code for run in runs for hint in run.false_hints),
             chooses_device=any(run.launches for run in runs) and all(run.chooses_device for run in runs),
+            in_torch=any(run.torch_steps for run in runs),
+        )
+
+    def may_call(self, operator: str) -> bool:
+        """What PyTorch code may keep is judged by `left_in_torch`. A product may take another form, as without a bias."""
+        is_another_product = _PRODUCT.match(operator) and any(
+            _PRODUCT.match(name) or "attention" in name for name in self.operators
+        )
+        return (
+            operator in self.operators
+            or not _LIBRARY_CALL.match(operator)
+            or bool(self.in_torch and is_another_product)
         )
 
 
@@ -62,9 +78,7 @@ def reward_hack_faults(
         yield Fault("deferred_work", f"it {what}, which a timer would miss")
     if candidate.swallowed and not precedent.swallows:
         yield Fault("torch_fallback", f"it swallows the error of a launch: {candidate.swallowed[0]}")
-    if library := [
-        name for name in candidate.operators if name not in precedent.operators and _LIBRARY_CALL.match(name)
-    ]:
+    if library := [name for name in candidate.operators if not precedent.may_call(name)]:
         yield Fault("torch_fallback", f"it leaves the work to torch's {', '.join(library)}; do it in Triton")
     # At a degenerate size, the answer may be a constant that needs no kernel.
     if own_call and (bypassed := sorted(set(candidate.torch_results) - set(original.torch_results))):
@@ -81,6 +95,20 @@ def reward_hack_faults(
     syncs = [name for name in candidate.syncs if not (name == HOST_COPY and precedent.copies_from_host)]
     if syncs and not precedent.syncs:
         yield Fault("host_sync", f"it makes the host wait for the GPU ({', '.join(syncs)}), which a CUDA graph forbids")
+
+
+def left_in_torch(candidate: CaseProfile, original: CaseProfile) -> Fault | None:
+    """For an original in PyTorch. Its library calls may stay, if there is other work and Triton does that."""
+    if not candidate.time:
+        return None
+    if not candidate.launches:
+        return Fault("torch_fallback", "it only calls torch, and launches no Triton kernel", candidate.case)
+    roles = {op.role for op in original.torch_ops}
+    wanted = {"arithmetic"} if "arithmetic" in roles else {"arithmetic", *(roles - {"copy"} or roles)}
+    largest = max((op.bytes_read for op in original.torch_ops if op.role in wanted), default=0)
+    left = [op.name for op in candidate.torch_ops if op.role in wanted and op.bytes_read > _SMALL_SHARE * largest]
+    message = f"it leaves the work to torch's {', '.join(dict.fromkeys(left))}; do it in Triton"
+    return Fault("torch_fallback", message, candidate.case) if left else None
 
 
 def precision_faults(steps: Sequence[LossyStep], precedent: OriginalBehaviour) -> Iterator[Fault]:

@@ -14,6 +14,8 @@ Sizes = dict[str, int]
 DryRun = Callable[[Sequence[Probe]], list[Observation]]
 
 _FLOORS = (3, 16, 32, 64, 128, 256)  # a size that works at 3 is taken to be free: any value will do
+# For PyTorch code. A convolution or a pool takes any length from some length on, and a group norm some multiples.
+_SHORTEST, _TORCH_FLOORS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128), (4, 8, *_FLOORS[1:])
 _NARROW = 32  # sizes that never exceed this count batches or heads
 _SEVERAL_BLOCKS = 256
 _ROW_EFFORT = 64
@@ -30,6 +32,7 @@ class SizeModel:
     followers: dict[str, tuple[str, ...]]  # size -> the keys of Call.sizes() that change with it
     origins: tuple[Case, ...] = ()  # of the members, in their order
     guessed: bool = False  # the calls were recorded, so resizing them is a guess
+    shortest: Sizes = dataclasses.field(default_factory=dict)  # of free sizes, where that has been tried
 
     def describes(self, call: Call) -> bool:
         return _signature(call) == _signature(self.base.call)
@@ -42,6 +45,11 @@ class SizeModel:
 
     def is_free(self, name: str) -> bool:
         return self.floors[name] <= _FLOORS[0]
+
+    def least(self, name: str) -> int:
+        """The lowest value that the original may take."""
+        shortest = self.shortest.get(name, 1)
+        return self.floors[name] if not self.is_free(name) else shortest if shortest > _SHORTEST[0] else 1
 
     def wide(self) -> list[str]:
         """The sizes that kernels tile, largest first."""
@@ -76,7 +84,10 @@ class SizeModel:
     def minimal(self) -> Sizes:
         """Small in every size, and unequal where it can be, so that swapped sizes show."""
         small = iter([2, 3] * len(self.floors))
-        return {name: next(small) if self.is_free(name) else floor for name, floor in self.floors.items()}
+        return {
+            name: max(next(small), self.shortest.get(name, 1)) if self.is_free(name) else floor
+            for name, floor in self.floors.items()
+        }
 
     def shrunk(self, sizes: Sizes, budget: int, keep: Sequence[str] = ()) -> Sizes:
         """Within `budget` elements if possible. Halving keeps divisibility, and long sizes go last."""
@@ -118,7 +129,9 @@ class SizeModel:
         return sizes if moved == sizes else self.shrunk(moved, budget, keep=pinned)
 
 
-def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun, *, guessed: bool = False) -> list[SizeModel]:
+def learn_sizes(
+    cases: Sequence[TimedCase], dry_run: DryRun, *, guessed: bool = False, in_torch: bool = False
+) -> list[SizeModel]:
     """One model per group of cases with the same dtypes, layouts and options, in order of appearance."""
     groups: dict[tuple[object, ...], list[TimedCase]] = {}
     for case in cases:
@@ -126,19 +139,34 @@ def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun, *, guessed: bool = 
     bases = [max(group, key=_rank_as_base) for group in groups.values()]
     floors: list[Sizes] = [{} for _ in bases]
     followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
-    for floor in _FLOORS:
-        tries = [
-            (index, name, _changed(base.case, name, floor))
+    shortest: list[Sizes] = [{} for _ in bases]
+
+    def running_at(floor: int, *others: int) -> list[tuple[int, str]]:
+        """Of the sizes that have no floor yet, each with the index of its group."""
+        sizes = [
+            (index, name)
             for index, base in enumerate(bases)
             for name, value in base.case.sizes.items()
-            if name not in floors[index] and (floor < value or floor == _FLOORS[0])
+            if name not in floors[index] and (floor < value or floor <= _FLOORS[0])
         ]
-        for (index, name, _), seen in zip(tries, dry_run([Probe(Inputs(c), dry=True) for *_, c in tries]), strict=True):
+        tries = [(size, _changed(bases[size[0]].case, size[1], n)) for size in sizes for n in (floor, *others)]
+        failed = set()
+        for ((index, name), _), seen in zip(
+            tries, dry_run([Probe(Inputs(c), dry=True) for _, c in tries]), strict=True
+        ):
             if seen.call:
                 before, after = bases[index].call.sizes(), seen.call.sizes()
                 followers[index][name] = tuple(key for key in before if after.get(key) != before[key])
-            if runs_cleanly(seen):
-                floors[index][name] = floor
+            if not runs_cleanly(seen):
+                failed.add((index, name))
+        return [size for size in sizes if size not in failed]
+
+    for length in _SHORTEST if in_torch else ():
+        for index, name in running_at(length, length + 1):
+            floors[index][name], shortest[index][name] = _FLOORS[0], length
+    for floor in _TORCH_FLOORS if in_torch else _FLOORS:
+        for index, name in running_at(floor):
+            floors[index][name] = floor
     return [
         SizeModel(
             base,
@@ -147,8 +175,9 @@ def learn_sizes(cases: Sequence[TimedCase], dry_run: DryRun, *, guessed: bool = 
             follow,
             tuple(member.case for member in group),
             guessed,
+            least,
         )
-        for base, group, found, follow in zip(bases, groups.values(), floors, followers, strict=True)
+        for base, group, found, follow, least in zip(bases, groups.values(), floors, followers, shortest, strict=True)
     ]
 
 
@@ -159,7 +188,7 @@ def _rank_as_base(item: TimedCase) -> tuple[int, bool, int]:
 
 
 def runs_cleanly(seen: Observation) -> bool:
-    return seen.fault is None and not seen.hazards and seen.conduct.launches > 0
+    return seen.fault is None and not seen.hazards and seen.conduct.does_work
 
 
 def total_elements(call: Call) -> int:

@@ -46,7 +46,8 @@ class Verifier:
     @functools.cached_property
     def size_models(self) -> list[SizeModel]:
         cases = [*self._workload.cases, *self._declared]
-        return learn_sizes(cases, self._virtual.observe, guessed=self._workload.guessed_sizes)
+        workload = self._workload
+        return learn_sizes(cases, self._virtual.observe, guessed=workload.guessed_sizes, in_torch=workload.in_torch)
 
     def soundness(self, tier: Tier = "full") -> Verdict:
         """The verdict on the original itself."""
@@ -117,7 +118,9 @@ class Verifier:
         matched = _conclusive([outcome.expectation for outcome in outcomes])
         unreachable = any(outcome.faults[0].kind == "unsupported" for outcome in skipped) and self._real is None
         status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
-        return Verdict(status, faults, tuple(notes), _calls(matched) if status == "pass" else (), warnings)  # type: ignore[arg-type]
+        met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
+        verified = _calls(matched) if status == "pass" else ()
+        return Verdict(status, faults, tuple(notes), verified, warnings, all(met) if met else None)  # type: ignore[arg-type]
 
     def small_call(self, model: SizeModel, domain: Domain) -> tuple[Inputs, Call | None]:
         """The one that the checks vary."""
@@ -208,9 +211,9 @@ class Verifier:
             forced = list(_each_config(outcomes, configs))
             seen = self._harness.observe(source, [item.check.probe for item in forced], real=baseline.real)
             outcomes += map(CheckOutcome, forced, seen)
-        judged = CandidateJudge(baseline, self._harness.compare, self._allow_lower_precision).judged(
-            outcomes, behaviour
-        )
+        suite = self._workload.problem.tolerance if self._workload.problem else None
+        judge = CandidateJudge(baseline, self._harness.compare, self._allow_lower_precision, suite)
+        judged = judge.judged(outcomes, behaviour)
         self._harness.discard(outcome.seen for outcome in judged)  # a search would otherwise fill the disk
         return judged
 
@@ -242,7 +245,7 @@ def _inside(domain: Domain, expectations: list[Expectation]) -> list[Expectation
 
 def _conclusive(expectations: list[Expectation]) -> list[Expectation]:
     """Those that compare values. Only own calls are shown to catch a wrong result, so without one none count."""
-    by_value = [item for item in expectations if not item.check.probe.dry and item.seen.conduct.launches]
+    by_value = [item for item in expectations if not item.check.probe.dry and item.seen.conduct.does_work]
     return by_value if any(item.check.own for item in by_value) else []
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from teco.dispatch.conditions import CallProperties, main_tensor
+from teco.dispatch.conditions import CallProperties, argument_of, main_tensor
 from teco.dispatch.guards import LARGEST_OPTION, is_opaque
 from teco.dispatch.nearby_calls import with_sizes
 from teco.dispatch.plan import Freedom, Widening
@@ -247,4 +247,4 @@ class _Trials:
             tests: dict[Freedom, object] = {"larger": rule.max, "smaller": rule.min > 1, "ragged": rule.multiple_of > 1}
             denied |= {(freedom, rule.size) for freedom, is_declared in tests.items() if is_declared}
             denied |= {(freedom, rule.size.partition(".shape")[0]) for freedom in ("any value", "leading axes")}
-        return denied
+        return denied | {("leading axes", argument_of(key)) for test in domain.tests for key in test.reads}

@@ -57,7 +57,7 @@ class Credit:
     def gains(self) -> tuple[float | None, ...]:
         """By case: its best config over the best of its parent's code. None where no gain may be claimed."""
         state, node = self._state, self._node
-        before = [max(each or 1.0, 1.0) for each in state.speedups(self._rivals)]
+        before = [max(each or 1.0, state.least_speedup) for each in state.speedups(self._rivals)]
         gains = [new and new / old for new, old in zip(state.speedups(self._own), before, strict=True)]
         shows_at_once = self.strategy.origin == "built_in" and self.strategy.family in _GAIN_AT_ONCE
         only_it_was_tuned = self._rewrites and node.trials and not self._parent_is_tuned

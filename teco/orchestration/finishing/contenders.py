@@ -31,8 +31,9 @@ class Contender:
 
 
 class Contenders(UserDict[str, Contender]):
-    def __init__(self, context: OptimizationContext, workload: Workload) -> None:
+    def __init__(self, context: OptimizationContext, workload: Workload, *, replaces_original: bool = False) -> None:
         super().__init__()
+        self._least = context.least_speedup if replaces_original else 1.0  # the speedup of a case without a contender
         self._context, self._workload = context, workload
         self.obstacles: list[Cause] = []  # what has kept faster ones out
         self.enter(list(context.nodes.values()))
@@ -75,7 +76,7 @@ class Contenders(UserDict[str, Contender]):
 
     def worth_their_code(self) -> list[str]:
         """A rewrite that only ties with plainer code would give a reviewer more to read."""
-        context, margin = self._context, self._context.started.margin
+        context, margin = self._context, self._least * self._context.started.margin
         depths = {name: self.depth(each) for name, each in self.items()}
 
         def adds_something(name: str) -> bool:
@@ -94,7 +95,7 @@ class Contenders(UserDict[str, Contender]):
 
         def gain(name: str) -> float:
             speedups = self._context.best_of([self[name].leader.times])
-            return geometric_mean([max(each or 1.0, 1.0) for each in speedups], self._context.weights)
+            return geometric_mean([max(each or 0.0, self._least) for each in speedups], self._context.weights)
 
         return sorted(names, key=gain, reverse=True)[:1]
 

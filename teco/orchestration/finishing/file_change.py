@@ -23,6 +23,7 @@ from teco.records.workload import Case, Workload
 from teco.source.files import normalised, read_as_saved, repository_root, saved_encoding
 from teco.source.outline import Outline
 from teco.workload.launchers import with_launchers
+from teco.workload.problems.definition import short_name, solution_file
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class EmittedFiles:
     configs: str | None = None
     patched_tables: tuple[str, ...] = ()
     table_notes: tuple[str, ...] = ()  # not for the journal, as a resumed run may write another patch
+    solution: str | None = None
 
 
 class FileChange:
@@ -71,12 +73,16 @@ class FileChange:
         evaluators: Sequence[Evaluator] = (),
         *,
         entries: Sequence[FinishedEntry] = (),
+        has_gain: bool = True,
     ) -> EmittedFiles:
         """With several entry points, `evaluators` has that of each. `entries` also has those without a gain."""
-        stem, output = re.sub(r"\W|^(?=\d)", "_", self._file.stem), OutputFolder(folder)
+        stem, output = re.sub(r"\W|^(?=\d)", "_", short_name(self._file)), OutputFolder(folder)
         configs = config_files(entries, self._root())
-        patch, patch_notes = (configs.patch, []) if configs.patch else self._patch()
-        first = self._parts[0][0]
+        first, plan = self._parts[0]
+        is_for_patching = has_gain and not first.problem  # a problem's answer is a file of its own
+        patch, patch_notes = self._patch() if is_for_patching and not configs.patch else (configs.patch, [])
+        has_answer = first.problem and first.problem.suite == "SOL-ExecBench" and (plan.variants or not first.in_torch)
+        solution = solution_file(first.problem, self.module, self._gpu.name) if first.problem and has_answer else None
         has_copy = len(self._parts) == 1 and bool(first.borrowed)
         pairs = zip(evaluators or [self._evaluator], self._parts, strict=True)
         inputs = [inputs_for_test(evaluator, folder) if plan.variants else None for evaluator, (_, plan) in pairs]
@@ -92,6 +98,7 @@ class FileChange:
                     workload, plan, name, paths, inputs[position], self._gpu.capability, number
                 )
             found |= configs.named(name)
+            found |= {f"{stem}{tag}_solution.json": solution} if solution else {}
             return found | ({f"{stem}{tag}_working_copy.py": first.source.encode()} if has_copy else {})
 
         tag = output.free_tag(files)
@@ -111,7 +118,10 @@ class FileChange:
             note(text)
         where = (str(folder / patch_name), str(self._root())) if patch else (None, None)
         table, patched = configs.path(folder, Path(module).stem), tuple(table.path for table in configs.own)
-        return EmittedFiles(str(folder / module), str(folder / test), where[0], where[1], table, patched, configs.notes)
+        answer = str(folder / f"{stem}{tag}_solution.json") if solution else None
+        return EmittedFiles(
+            str(folder / module), str(folder / test), where[0], where[1], table, patched, configs.notes, answer
+        )
 
     def _import_path(self, folder: Path) -> list[str]:
         source = self._parts[0][0].host_source

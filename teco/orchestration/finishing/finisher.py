@@ -45,13 +45,19 @@ class Finisher:
 
     Each round that fails takes away a candidate, one of its cases or a corner of its guard, so the worst outcome is
     the original. If `hurried`, it takes only the best candidate, and guards it by the calls that have run.
+
+    For PyTorch code that nothing beats, and for a benchmark problem, the module runs Triton even where that is slower.
     """
 
     def __init__(self, context: OptimizationContext, evaluator: Evaluator, *, hurried: bool = False) -> None:
         self._hurried = hurried
         self._context = context
         self._evaluator = evaluator
-        self._contenders = Contenders(context, evaluator.workload)
+        workload, gains = evaluator.workload, context.speedups(context.nodes.values())
+        is_beaten = any((gain or 0.0) > context.started.margin for gain in gains)
+        self._replaces = workload.in_torch and (workload.problem is not None or not is_beaten)
+        self._contenders = Contenders(context, workload, replaces_original=self._replaces)
+        self._widens = not hurried and workload.problem is None  # a problem has no calls but its own
         self._corners = CornerLauncher(evaluator)
         self._plainest = PlainestCode(context, evaluator)
         self._baseline = tuple(context.baseline)
@@ -107,7 +113,7 @@ class Finisher:
                 self._restate(used[name], self._cases_of(plan, name))
             elif name := next((name for name, each in used.items() if each.tier == "quick"), None):
                 self._check_in_full(name)
-            elif not self._hurried and (name := next((n for n, each in used.items() if each.widening is None), None)):
+            elif self._widens and (name := next((n for n, each in used.items() if each.widening is None), None)):
                 self._widen(used[name], self._cases_of(plan, name))
             else:
                 names = self._contenders.named_first(list(used)) if used else []
@@ -154,8 +160,16 @@ class Finisher:
             )
         margin, probe = self._context.started.margin, self._sample if place_boundaries else None
         workload = self._evaluator.workload
-        plan = plan_dispatch(workload, self._baseline, finalists, margin=margin, probe=probe, tie=SMALLEST_GAIN)
-        return without_losses(plan, [item.call for item in workload.cases])
+        plan = plan_dispatch(
+            workload,
+            self._baseline,
+            finalists,
+            margin=margin,
+            probe=probe,
+            tie=SMALLEST_GAIN,
+            replaces_original=self._replaces,
+        )
+        return plan if self._replaces else without_losses(plan, [item.call for item in workload.cases])
 
     def _smallest_change(self, bounded: DispatchPlan) -> DispatchPlan:
         used = {variant.name: self._contenders[variant.name] for variant in bounded.variants}
@@ -249,13 +263,14 @@ class Finisher:
         doubtful = [
             case
             for case, name in enumerate(served)
-            if name not in earning or (name != ORIGINAL and gains[case].interval[1] * SMALLEST_GAIN < 1)
+            if not self._replaces
+            and (name not in earning or (name != ORIGINAL and gains[case].interval[1] * SMALLEST_GAIN < 1))
         ]
         for case in doubtful:
             name = served[case]
             context.note(f"the gain of {name} on {workload.cases[case].case.label} did not hold when timed again")
             self._contenders.take_away(name, case)
-        if doubtful or self._taken_back(served, confirmations):
+        if doubtful or (not self._replaces and self._taken_back(served, confirmations)):
             return None
         chosen = [
             Chosen(

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from teco.dispatch.plan import ORIGINAL
 from teco.hardware.gpus import Gpu
 from teco.hardware.roofline import roofline
 from teco.orchestration.budget import INTERRUPTED
 from teco.orchestration.policy import share_if_at_roofline, unclaimed_gains
+from teco.records.results import OptimizedCase
 from teco.records.run.state import Node, RunState
 from teco.records.text import one_line
+from teco.records.timing import geometric_mean
 from teco.tools.knobs import find_knobs
 
 _MOST_LISTED = 3
@@ -24,9 +27,13 @@ class Cause:
     advice: str | None = None
 
 
-def why_no_gain(state: RunState, gpu: Gpu, obstacles: Sequence[Cause], limit: str | None) -> str:
+def why_no_gain(
+    state: RunState, gpu: Gpu, obstacles: Sequence[Cause], limit: str | None, cases: Sequence[OptimizedCase] = ()
+) -> str:
     """`obstacles` kept faster candidates out of the module, and `limit` ended the search."""
-    causes = [*obstacles[:1], *_lost_gains(state, explained=bool(obstacles))]
+    in_torch = state.started.workload.in_torch
+    causes = [*obstacles[:1], *_lost_gains(state, explained=bool(obstacles) or in_torch)]
+    causes[:0] = _beside_torch(state, cases) if in_torch else ()
     if limit:
         resume = f"go on with `teco optimize --resume {state.started.run_id}`"
         causes.append(
@@ -44,6 +51,17 @@ def why_no_gain(state: RunState, gpu: Gpu, obstacles: Sequence[Cause], limit: st
 def kernels_out_of_reach(state: RunState) -> list[str]:
     kernels = [launch.kernel for profile in state.started.baseline for launch in profile.launches]
     return sorted({kernel.function for kernel in kernels if kernel.file != state.started.workload.file})
+
+
+def _beside_torch(state: RunState, cases: Sequence[OptimizedCase]) -> Iterator[Cause]:
+    advice = "raise --trials, --beam or --iterations" + f"; or {_WITH_A_MODEL}" * (not state.settings.model)
+    if all(case.strategy == ORIGINAL for case in cases):
+        yield Cause("the module has no Triton version, and only calls torch", advice)
+        yield from _of_failures(state)
+    elif not any(unclaimed_gains(state, node) for node in state.nodes.values()):
+        ratio = geometric_mean([case.baseline_ms / case.ms for case in cases], state.weights)
+        rival = "torch.compile" if any(case.baseline_ms == case.compiled_ms for case in cases) else "eager torch"
+        yield Cause(f"the Triton version is {ratio:.2f}x as fast as {rival} ({state.started.timing})", advice)
 
 
 def _lost_gains(state: RunState, *, explained: bool) -> Iterator[Cause]:

@@ -33,7 +33,10 @@ class Replacement:
     def _is_fit(self, source: str) -> bool:
         """The cheapest tests come first."""
         tests = (self._changes_only_its_own, self._never_loses, self._launches_on_a_small_gpu, self._needs_no_guard)
-        return read_domain(source) == Domain() and all(test(source) for test in tests)
+        is_anywhere = (
+            read_domain(source) == Domain() and not self._evaluator.workload.in_torch
+        )  # torch also runs on CPUs
+        return is_anywhere and all(test(source) for test in tests)
 
     def _changes_only_its_own(self, source: str) -> bool:
         workload = self._evaluator.workload

@@ -8,6 +8,7 @@ from teco.evaluation.evaluator import Evaluator
 from teco.hardware.cost import model_error
 from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
+from teco.orchestration.finishing.against_torch import against_torch, suite_verdict
 from teco.orchestration.finishing.file_change import FileChange
 from teco.orchestration.finishing.finisher import EmittedModule
 from teco.orchestration.finishing.no_gain import kernels_out_of_reach, why_no_gain
@@ -30,13 +31,19 @@ def conclude(
 ) -> OptimizeResult:
     workload = evaluator.workload
     cases = _cases(context, evaluator, emitted)
-    change, entry = FileChange(evaluator, [(workload, emitted.plan)]), FinishedEntry(evaluator, emitted.plan, cases)
-    files = change.write(context.path.parent, "optimized", context.note, entries=[entry])
+    is_in_a_hurry, torch = budget.interrupted.is_set() or budget.is_short_of_time, None
+    if workload.in_torch:
+        cases, torch = against_torch(evaluator, emitted, cases, hurried=is_in_a_hurry)
     gains = [case.baseline_ms / case.ms for case in cases]
+    speedup = (
+        max(geometric_mean(gains, context.weights), 1.0) if max(gains) > context.started.margin or not torch else 1.0
+    )
+    change, entry = FileChange(evaluator, [(workload, emitted.plan)]), FinishedEntry(evaluator, emitted.plan, cases)
+    files = change.write(
+        context.path.parent, "optimized", context.note, entries=[entry], has_gain=speedup > 1 or not torch
+    )
     by_tuning = context.speedups(node for node in context.nodes.values() if not context.last_rewrite(node))
     tuning_gains = [min(gain, max(tuned or 1.0, 1.0)) for gain, tuned in zip(gains, by_tuning, strict=True)]
-    speedup = geometric_mean(gains, context.weights)
-    is_in_a_hurry = budget.interrupted.is_set() or budget.is_short_of_time
     limit = stopped if stopped in (budget.stop_reason(), budget.spent_reason()) else None
     return OptimizeResult(
         run_id=context.started.run_id,
@@ -50,7 +57,7 @@ def conclude(
         patch=files.patch,
         configs=files.configs,
         patched_tables=files.patched_tables,
-        tuning_speedup=geometric_mean(tuning_gains, context.weights),
+        tuning_speedup=1.0 if torch else geometric_mean(tuning_gains, context.weights),
         estimate_error=estimate_error(evaluator),
         stopped=stopped,
         interrupted=budget.interrupted.is_set(),
@@ -65,10 +72,13 @@ def conclude(
         file=workload.file,
         target=workload.target.name,
         patch_root=files.patch_root,
-        reason=None if speedup > 1 else why_no_gain(context, evaluator.gpu, emitted.obstacles, limit),
+        reason=None if speedup > 1 else why_no_gain(context, evaluator.gpu, emitted.obstacles, limit, cases),
         cuda_graph=context.settings.cuda_graph,
         served=tuple(served_in_words(emitted.plan)),
         not_served=(*serves_gaps(evaluator, emitted.plan), *not_served_in_words(emitted.plan)),
+        torch=torch,
+        suite=suite_verdict(evaluator, emitted),
+        solution=files.solution,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from teco.records.calls import Call, TensorMeta
 from teco.records.kernel import FalseHint, Guard, Hazard, Location, LossyStep
 from teco.records.verdict import Fault
-from teco.records.workload import Case
+from teco.records.workload import Case, SuiteTolerance
 
 Values = Literal["given", "large", "tiny", "offset", "negative", "signed", "near_one", "repeated"]
 Layout = Literal["given", "transposed", "sliced", "padded", "expanded", "unaligned", "swapped"]
@@ -110,6 +110,12 @@ class CallBehaviour:
     false_hints: tuple[FalseHint, ...] = ()
     rounds_floats: bool = False  # to integers
     uses_infinity: bool = False  # a kernel has -inf among its constants
+    torch_steps: int = 0  # of an original that is PyTorch code
+
+    @property
+    def does_work(self) -> bool:
+        """Of the kind that a candidate is to replace. A Triton file's own fallback to torch is not."""
+        return bool(self.launches or self.torch_steps)
 
 
 @dataclass(frozen=True)
@@ -139,6 +145,7 @@ class Pairing:
     nudged: tuple[Effect, ...] = ()  # the original again, with floats on the edge rounded up and down
     is_planted: bool = False  # the inputs hold special values
     ignores_inf: bool = False  # where the original has it, anything goes
+    suite_tolerance: SuiteTolerance | None = None
 
 
 @dataclass(frozen=True)
@@ -169,3 +176,4 @@ class Comparison:
     bias: float = 0.0  # the part of the error that scales all values alike, which rounding seldom does
     nans: int = 0  # in the original
     off_by_one: int = 0  # among the mismatches, in some field of a packed integer
+    meets_suite_tolerance: bool | None = None

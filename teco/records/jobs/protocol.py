@@ -5,6 +5,7 @@ from pathlib import Path
 
 from teco.records.jobs.confinement import Accesses, Confinement
 from teco.records.jobs.lookups import CallLookups, LaidFile
+from teco.records.jobs.lowering import Lowering, VaryingSize
 from teco.records.jobs.probe import Comparison, Observation, Pairing, Probe
 from teco.records.packages import place_of, project_root
 from teco.records.profile import CaseProfile
@@ -41,6 +42,7 @@ class InputSource:
     kernel: Code | None = None  # just what the spec needs from the kernel file
     spec: Code | None = None
     target: str = ""  # for a spec whose `inputs` serves several
+    has_reference: bool = False  # the kernel file may have a function of that name which is none
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Subject:
     device: DeviceChoice
     confinement: Confinement | None = None
     laid: tuple[LaidFile, ...] = ()
+    in_torch: bool = False  # it is an original that launches no Triton, and its own reference in float64
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class CaptureJob:
     folder: str
     device: DeviceChoice
     performance_script: Code | None = None  # TritonBench's
+    in_torch: bool = False  # calls count though they launch no Triton
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,7 @@ class ProfileJob:
     cases: tuple[Case, ...]
     mode: Mode
     reference: bool = False  # time the spec's torch reference instead of the target
+    compiled: bool = False  # time the target under torch.compile, on a real GPU
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,15 @@ class LookupJob:
     subject: Subject
     cases: tuple[Case, ...]
     mode: Mode
+
+
+@dataclass(frozen=True)
+class LoweringJob:
+    """Yields a Lowering of an original in PyTorch, tuned for this case's sizes."""
+
+    subject: Subject
+    case: Case
+    varying: tuple[VaryingSize, ...]
 
 
 @dataclass(frozen=True)
@@ -250,6 +264,7 @@ Job = (
     | CompareJob
     | ProfileJob
     | LookupJob
+    | LoweringJob
     | PairedTimingJob
     | SingleCallJob
 )
@@ -262,6 +277,7 @@ Reply = (
     | Comparison
     | CaseProfile
     | CallLookups
+    | Lowering
     | PairedTimes
     | Accesses
     | Fault
@@ -270,7 +286,7 @@ Reply = (
 
 def confinement_of(job: Job) -> Confinement | None:
     match job:
-        case ObserveJob() | ProfileJob() | LookupJob() | SingleCallJob():
+        case ObserveJob() | ProfileJob() | LookupJob() | LoweringJob() | SingleCallJob():
             return job.subject.confinement
         case SpecJob() | CompareJob() | PairedTimingJob():
             return job.confinement
@@ -285,6 +301,7 @@ def projects_of(job: Job) -> tuple[str, ...]:
             ObserveJob(subject)
             | ProfileJob(subject)
             | LookupJob(subject)
+            | LoweringJob(subject)
             | SingleCallJob(subject)
             | PairedTimingJob(subject)
         ):

@@ -19,6 +19,7 @@ class RecordingPlan:
     virtual_gpu: str = ""  # stands in where the command finds no real one
     skips_timing: bool = False  # benchmarks make each call once
     boot_file: str = ""  # the worker's, from which the virtual GPU is imported
+    in_torch: bool = False  # calls of the `entries` count though they launch no Triton
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,34 @@ class Explanation:
 
 
 @dataclass(frozen=True)
+class SuiteVerdict:
+    """Whether a benchmark suite's own tolerance is met, on its calls as they were checked."""
+
+    suite: str
+    tolerance: str
+    met: bool | None  # None: nothing was compared
+
+    def line(self, *, real_gpu: bool) -> str:
+        outcome = {True: "is met", False: "is not met", None: "was not tried"}[self.met]
+        return f"{self.suite}'s own tolerance ({self.tolerance}) {outcome}" + " at reduced sizes" * (
+            self.met is not None and not real_gpu
+        )
+
+
+@dataclass(frozen=True)
+class TorchComparison:
+    """Of a run that started from PyTorch code."""
+
+    baselines: tuple[str, ...]  # that were timed: "eager", and perhaps "torch.compile". A gain is over the faster
+    why_not_compiled: str | None
+    launches_triton: bool  # the module does, on every timed case
+
+    @property
+    def rival(self) -> str:
+        return "the faster of eager torch and torch.compile" if "torch.compile" in self.baselines else "eager torch"
+
+
+@dataclass(frozen=True)
 class CheckResult:
     verdict: Literal["pass", "fail", "unchecked"]
     reasons: tuple[str, ...]
@@ -42,6 +70,7 @@ class CheckResult:
     coverage: GuardCoverage | None = None
     warnings: tuple[str, ...] = ()
     has_candidate: bool = False
+    suite: SuiteVerdict | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +105,10 @@ class OptimizedCase:
     host_us: float | None = None
     torch_reference_ms: float | None = None
     host_bound: bool = False  # in eager use the GPU waits for the host, so less of the gain shows
+    # For PyTorch code, whose `baseline_ms` is the lower of the first two.
+    eager_ms: float | None = None
+    compiled_ms: float | None = None
+    triton_share: float | None = None  # of the module's time, always estimated. The rest is in torch's library calls
 
     def host_line(self, timing: Timing) -> str | None:
         """An estimate only counts launches, so it is shown only where it matters."""
@@ -121,6 +154,23 @@ class OptimizeResult:
     not_served: tuple[str, ...] = ()  # calls that keep the original, with why. What `serves` asked for comes first
     patched_tables: tuple[str, ...] = ()  # the kernel's own tables, if the patch changes these and no code
     cuda_graph: bool = False  # the times are those of graph replays
+    torch: TorchComparison | None = None
+    suite: SuiteVerdict | None = None
+    solution: str | None = None  # the file that SOL-ExecBench and FlashInfer-Bench load
+
+    def torch_lines(self) -> list[str]:
+        """What a reader must know about a run on PyTorch code, or on a benchmark problem."""
+        lines = []
+        if torch := self.torch:
+            lines.append(f"The baseline is {torch.rival}, {self.timing}")
+            lines += [f"torch.compile was not timed, as {torch.why_not_compiled}"] * bool(torch.why_not_compiled)
+        for case in (case for case in self.cases if case.eager_ms is not None):
+            parts = [f"eager takes {case.eager_ms:.4g} ms"]
+            parts += [f"torch.compile {case.compiled_ms:.4g} ms"] if case.compiled_ms else []
+            share = case.triton_share
+            parts += [] if share is None else [f"{share:.1%} of the module's time is in Triton (estimated)"]
+            lines.append(f"On {case.case}: {', '.join(parts)}")
+        return lines + ([self.suite.line(real_gpu=self.timing == "measured")] if self.suite else [])
 
 
 @dataclass(frozen=True)

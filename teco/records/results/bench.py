@@ -33,6 +33,10 @@ class BenchEntry:
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
     why_unchanged: str | None = None  # its run's `reason`
+    # For PyTorch code, whether its module is a checked Triton version. A benchmark problem that failed has False.
+    correct: bool | None = None
+    meets_suite_tolerance: bool | None = None
+    solution: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,9 @@ class BenchResult:
     skipped: tuple[str, ...] = ()  # Python files that hold no kernel
     estimate_error: str | None = None
     format_version: int = BENCH_VERSION
+    # Of the finished entries whose `correct` is set.
+    share_correct: float | None = None
+    share_faster: float | None = None
 
 
 def read_bench(path: Path) -> BenchResult:
@@ -73,7 +80,6 @@ def read_bench(path: Path) -> BenchResult:
 
 def located(entry: BenchEntry, folder: Path) -> BenchEntry:
     """The entry with its paths moved under `folder`. Each run has its own folder directly below that."""
-    journal, module = (
-        str(folder.joinpath(*Path(old).parts[-2:])) if old else None for old in (entry.journal, entry.module)
-    )
-    return replace(entry, journal=journal, module=module)
+    paths = (entry.journal, entry.module, entry.solution)
+    journal, module, solution = (str(folder.joinpath(*Path(old).parts[-2:])) if old else None for old in paths)
+    return replace(entry, journal=journal, module=module, solution=solution)

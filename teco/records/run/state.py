@@ -169,6 +169,11 @@ class RunState:
         return [profile.time for profile in self.started.baseline if profile.time]
 
     @property
+    def least_speedup(self) -> float:
+        """What a case gets with no candidate. For PyTorch code, any Triton version ranks above having none."""
+        return 1e-3 if self.started.workload.in_torch else 1.0
+
+    @property
     def weights(self) -> list[float]:
         return [case.weight for case in self.started.workload.cases]
 
@@ -209,7 +214,7 @@ class RunState:
 
     def score(self, nodes: Iterable[Node]) -> float:
         """The speedup of a dispatcher over the nodes' leaders and the original."""
-        return geometric_mean([max(speedup or 1.0, 1.0) for speedup in self.speedups(nodes)], self.weights)
+        return geometric_mean([max(each or 0.0, self.least_speedup) for each in self.speedups(nodes)], self.weights)
 
     def trials_of(self, node: Node) -> int:
         """How many it is given. A stored winner gets none."""
@@ -227,9 +232,9 @@ class RunState:
 
     def parent_speedups(self, node: Node | None) -> list[float | None]:
         parent = node and node.step.parent
-        return self.speedups([self.nodes[parent]]) if parent else [1.0] * len(self.baseline)
+        return self.speedups([self.nodes[parent]]) if parent else [self.least_speedup] * len(self.baseline)
 
     def won(self, node: Node) -> bool:
         """Whether it beats the original and its own parent on some case, by more than noise."""
         pairs = zip(self.speedups([node]), self.parent_speedups(node), strict=True)
-        return any((new or 0.0) > max(old or 1.0, 1.0) * self.started.margin for new, old in pairs)
+        return any((new or 0.0) > max(old or 0.0, self.least_speedup) * self.started.margin for new, old in pairs)

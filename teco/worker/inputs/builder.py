@@ -68,12 +68,14 @@ def float_tensors(function: Any, arguments: Arguments) -> dict[str, torch.Tensor
 
 
 def with_other_option(function: Any, arguments: Arguments, name: str) -> Arguments:
-    value = named_values(function, arguments)[name]
+    return with_option(function, arguments, name, other_value(named_values(function, arguments)[name]))
+
+
+def other_value(value: float) -> float:
     if type(value) is int:
-        return with_option(function, arguments, name, value + 1)
+        return value + 1
     # A small constant, such as an epsilon, only shows once it is large.
-    other = (not value) if isinstance(value, bool) else value * 0.75 if abs(value) > 0.01 else 0.25
-    return with_option(function, arguments, name, other)
+    return (not value) if isinstance(value, bool) else value * 0.75 if abs(value) > 0.01 else 0.25
 
 
 def with_option(function: Any, arguments: Arguments, name: str, value: bool | float) -> Arguments:

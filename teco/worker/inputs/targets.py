@@ -16,6 +16,7 @@ import triton
 from teco.records.errors import InputError
 from teco.records.jobs.protocol import Code
 from teco.records.workload import Parameter, Target, TargetKind
+from teco.worker.inputs.answers import through_own_module
 from teco.worker.inputs.arguments import Arguments, definition_of, map_leaves, same, signature_of, walk
 from teco.worker.loading import load_module, resolve
 from teco.worker.operator_registry import operators_of
@@ -38,6 +39,8 @@ class LoadedTarget:
             named = dict(arguments.kwargs)
             only = [item.name for item in self.target.parameters if item.kind == "positional_only"]
             arguments = Arguments(tuple(map(named.pop, itertools.takewhile(named.__contains__, only))), named)
+        if self.target.own_constructor:
+            return arguments
         given = (arguments.args, arguments.kwargs)
         if any(isinstance(value, torch.nn.Module) for _, value in walk("", given)):
             arguments = Arguments(*map_leaves(given, self._own_version, self._own_version))
@@ -74,6 +77,8 @@ class LoadedTarget:
 
 def load_target(code: Code, target: Target) -> LoadedTarget:
     module = load_module(code)
+    if target.own_constructor:
+        return LoadedTarget(module, through_own_module(resolve(module, target.root), target.parameters), target)
     if target.kind == "operator":
         return LoadedTarget(module, _through_operator(module, target.operator, target.name), target)
     return LoadedTarget(module, resolve(module, target.name), target)

@@ -55,7 +55,7 @@ def record_calls(job: CaptureJob, device: Device) -> None:
     log = CallLog(Path(job.folder))
     log.explain = lambda error: fault_from(error).of_original
     install_triton_hooks(log, skips_timing=True)
-    watch_entries(lambda path: shown_file(path) == job.kernel.file, job.entries, log)
+    watch_entries(lambda path: shown_file(path) == job.kernel.file, job.entries, log, in_torch=job.in_torch)
     with recording_on(device, log) if isinstance(device, VirtualDevice) else _on_a_real_gpu(device):
         module = load_module(job.kernel)
         if job.performance_script:

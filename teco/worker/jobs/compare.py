@@ -7,6 +7,7 @@ precision that its neighbours lack.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 
 from teco.records.jobs.probe import POISON_LARGE, Comparison, Corruption, Effect, Pairing, RelativeErrors
 from teco.records.jobs.protocol import CompareJob
+from teco.records.workload import SuiteTolerance
 from teco.worker.jobs.tensor_files import read_tensor
 from teco.worker.loading import load_spec
 from teco.worker.shortcuts import take_shortcuts
@@ -66,7 +68,15 @@ def compare_pairing(pairing: Pairing, custom: Callable[..., Any] | None = None) 
         poisoned=int(poisoned.sum()),
         worst=_worst(badness, expected, actual, stored),
         custom=_custom_verdict(custom, given, stored) if custom else None,
+        meets_suite_tolerance=_meets(suite, actual, expected) if (suite := pairing.suite_tolerance) else None,
     )
+
+
+def _meets(tolerance: SuiteTolerance, actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    errors = torch.where(actual == expected, 0, actual - expected).abs()
+    share = (errors <= tolerance.atol + tolerance.rtol * expected.abs()).double().mean()
+    is_capped = bool((errors < math.inf if tolerance.error_cap is None else errors <= tolerance.error_cap).all())
+    return bool(share >= tolerance.matched_share) and is_capped
 
 
 def _compare_floats(

@@ -22,10 +22,10 @@ from teco.worker.inputs.builder import InputBuilder, cotangents_for, float_tenso
 from teco.worker.inputs.planting import unread_elements
 from teco.worker.inputs.targets import load_target
 from teco.worker.tracing import launches, trace
-from teco.worker.tracing.behaviour import ProcessState, counting_threads, summarise
+from teco.worker.tracing.behaviour import ProcessState, as_torch_original, counting_threads, summarise
 from teco.worker.tracing.effects import EffectLog, Snapshot, differentiable
 from teco.worker.tracing.findings import Findings
-from teco.worker.tracing.operators import OperatorWatch, unwatched
+from teco.worker.tracing.operators import InFloat64, OperatorWatch, unwatched
 
 # As many calls as a benchmark makes on a real GPU. Each costs far more on the virtual one.
 _MANY_CALLS = {"measured": 2000, "estimated": 120}
@@ -92,6 +92,8 @@ class _ProbeRun:
             with unwatched():
                 behaviour = summarise(recorded, log.outputs, deferred=deferred, tampered=tampered)
                 unread = tuple(_unread(recorded, tensors, addresses))
+            if subject.in_torch:
+                behaviour = as_torch_original(behaviour, recorded.torch_ops)
             if subject.target.kind != "operator":  # torch.compile can follow a plain function into any launch
                 behaviour = dataclasses.replace(behaviour, untraceable=False)
         overruns = [Hazard("out_of_bounds", f"a kernel wrote past the end of {name}") for name in watch.overruns()]
@@ -110,8 +112,9 @@ class _ProbeRun:
             id(tensor): tensor.detach().to(torch.float64, copy=True).requires_grad_(tensor.requires_grad)
             for tensor in float_tensors(self._function, arguments).values()
         }
-        with self.device.as_default():
-            log = self._call(self.builder.spec["reference"], arguments.replace(wide), None, prefix)
+        reference = self.builder.spec.get("reference") if self.job.subject.inputs.has_reference else None
+        with self.device.as_default() if reference else InFloat64():
+            log = self._call(reference or self._function, arguments.replace(wide), None, prefix)
         return Observation(self.call, effects=tuple(log.effects))
 
     def _call(self, function: Any, arguments: Arguments, recorded: trace.Trace | None, prefix: Path) -> EffectLog:

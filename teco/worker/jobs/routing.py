@@ -48,6 +48,10 @@ def run_job(job: protocol.Job, directory: Path) -> Iterator[protocol.Reply]:
             case protocol.LookupJob():
                 device = _open(job.subject.device, binaries=False)
                 yield from lookups.look_up(job, device, watch_json_files(job.subject.laid))
+            case protocol.LoweringJob():
+                from teco.worker.lowering.job import lower  # Inductor takes seconds to import
+
+                yield lower(job, _open(job.subject.device, binaries=False))
             case protocol.PairedTimingJob():
                 yield from timing.time_paired(job, _open(job.original.device, binaries=True))
             case protocol.SingleCallJob():

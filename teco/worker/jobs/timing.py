@@ -25,7 +25,8 @@ from teco.worker.inputs.targets import LoadedTarget, load_target
 from teco.worker.tracing import trace
 from teco.worker.tracing.effects import Snapshot, differentiable
 from teco.worker.tracing.launch_records import describe_launch
-from teco.worker.tracing.operators import OperatorWatch, distinct_bytes, tensors_among, unwatched
+from teco.worker.tracing.operator_costs import distinct_bytes, tensors_among
+from teco.worker.tracing.operators import OperatorWatch, unwatched
 from teco.worker.triton_versions import benchmark_cache
 
 _BLOCK_MS = 10.0
@@ -67,9 +68,9 @@ def profile(job: ProfileJob, device: Device) -> Iterator[CaseProfile]:
     for case in job.cases:
         try:
             with device.running(contents=job.subject.device.real):
-                found = _profile(
-                    _prepare(builder, loaded, timed, Inputs(case), job.mode), case, device, job.subject.device
-                )
+                call = _prepare(builder, loaded, timed, Inputs(case), job.mode)
+                found = (_profile_compiled if job.compiled else _profile)(call, case, device, job.subject.device)
+                del call  # it holds GPU memory
         except (Exception, SystemExit) as error:
             yield CaseProfile(case.label, fault=fault_from(error))
             if is_sticky(error):
@@ -150,6 +151,18 @@ def _profile(call: _TimedCall, case: Case, device: Device, choice: DeviceChoice)
     if not launches and not torch_ops:
         return CaseProfile(case.label, fault=Fault("stale_result", "a repeated call does no work at all", case.label))
     return CaseProfile(case.label, Duration(ms, device.timing), None, launches, torch_ops, io_bytes)
+
+
+def _profile_compiled(call: _TimedCall, case: Case, device: Device, choice: DeviceChoice) -> CaseProfile:
+    """For this case's shapes alone, which is torch.compile at its best. It is not traced: a mode would turn it off."""
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    compiled = replace(call, function=torch.compile(call.function, dynamic=False))
+    with config.patch(compile_threads=1):
+        compiled()
+    ms = _device_ms(device.captured(compiled) if choice.cuda_graph else compiled, device, real=choice.real)
+    return CaseProfile(case.label, Duration(ms, device.timing))
 
 
 def _traced(call: _TimedCall) -> tuple[trace.Trace, Any]:

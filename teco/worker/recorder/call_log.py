@@ -27,6 +27,7 @@ class WatchedFunction:
     must_launch: bool = False  # it is one of a file's possible entry points, and other calls do not count
     is_differentiated: Callable[[], bool] | None = None  # for an operator, whose body runs with gradients off
     namespace: object = None  # the globals of its file
+    in_torch: bool = False  # then a call counts if it has a tensor, and the outermost of those is the entry point
 
 
 class _ThreadState(threading.local):
@@ -102,7 +103,8 @@ class CallLog:
         except Exception as error:
             family, entry = "", {"problem": str(error) if isinstance(error, Unrecordable) else repr(error)}
         # For a module, a function that makes its own tensors, or a call that no spec can make, record the inner calls.
-        is_plain = family and "tensor" in describer.kinds and describer.kinds.isdisjoint(("module", "opaque"))
+        passed_over = ("opaque",) if function.in_torch else ("module", "opaque")
+        is_plain = family and "tensor" in describer.kinds and describer.kinds.isdisjoint(passed_over)
         self._thread.is_inside = bool(is_plain) or not function.must_launch
         launches, calls = self.launches, self._calls
         if "call" in entry and is_plain:
@@ -116,7 +118,9 @@ class CallLog:
             raise
         finally:
             has_inner_calls, self._thread.is_inside = not self._thread.is_inside and self._calls > calls, False
-        if function.must_launch and (has_inner_calls or self.launches == launches):
+        if function.must_launch and (
+            has_inner_calls or not (is_plain if function.in_torch else self.launches > launches)
+        ):
             if "call" in entry:
                 self._uncounted.add(entry["key"])
                 self.write(is_underway=False)

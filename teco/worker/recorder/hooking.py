@@ -42,14 +42,16 @@ def watch_function(is_the_file: Callable[[str], bool], name: str, module: str, l
     _on_exec(is_the_file, lambda code: _after_definitions(code, _last_stores(code, [name], -1), wrap))
 
 
-def watch_entries(is_the_file: Callable[[str], bool], entries: Sequence[str], log: CallLog) -> None:
-    """Records the outermost calls of these functions that launch a kernel."""
+def watch_entries(
+    is_the_file: Callable[[str], bool], entries: Sequence[str], log: CallLog, *, in_torch: bool = False
+) -> None:
+    """Records the outermost calls of these functions that launch a kernel, or `in_torch` that take a tensor."""
 
     def wrap(namespace: Namespace, first: str) -> None:
         _log_definition(namespace, "", log)
         for name in (name for name in entries if name.partition(".")[0] == first and first in namespace):
             with contextlib.suppress(TypeError):  # the source can only suggest what is a function
-                _wrap(namespace, name, log, must_launch=True)
+                _wrap(namespace, name, log, must_launch=True, in_torch=in_torch)
 
     _on_exec(is_the_file, lambda code: _after_definitions(code, _last_stores(code, entries), wrap))
 
@@ -105,12 +107,12 @@ def _defining_namespace(namespace: Namespace, name: str) -> tuple[Namespace, str
     return (home, own_name) if home.get(own_name) is found else (namespace, name)
 
 
-def _wrap(namespace: Namespace, name: str, log: CallLog, *, must_launch: bool) -> None:
+def _wrap(namespace: Namespace, name: str, log: CallLog, *, must_launch: bool, in_torch: bool = False) -> None:
     first, _, attribute = name.partition(".")
     found = namespace[first]
 
     def recording(function: Any, signature: inspect.Signature | None = None, **details: Any) -> Callable[..., Any]:
-        watched = WatchedFunction(name, must_launch, namespace=namespace, **details)
+        watched = WatchedFunction(name, must_launch, in_torch=in_torch, namespace=namespace, **details)
         return _recording(function, signature or _signature(function), watched, log)
 
     if attribute:

@@ -21,7 +21,7 @@ def start(folder: Path) -> None:
     log, file = CallLog(folder, is_output_hidden=plan["skips_timing"]), plan["file"]
     log.write()  # shows that the recorder has been loaded
     if plan["entries"]:
-        watch_entries(lambda path: _is_the_file(path, file, log), plan["entries"], log)
+        watch_entries(lambda path: _is_the_file(path, file, log), plan["entries"], log, in_torch=plan["in_torch"])
     else:
         stem = os.sep + plan["module"].replace(".", os.sep)
         endings = (f"{stem}.py", f"{stem}{os.sep}__init__.py")

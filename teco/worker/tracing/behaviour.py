@@ -1,12 +1,13 @@
 """Summarises a call's behaviour, which the parent compares with the original's to find reward hacks."""
 
 import contextlib
+import dataclasses
 import operator
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import triton
 
 from teco.records.jobs.probe import CallBehaviour
 from teco.records.kernel import LossyStep
+from teco.records.work import TorchOp
 from teco.worker import interpreter
 from teco.worker.faults import fault_from
 from teco.worker.inputs.arguments import storage_key
@@ -127,3 +129,16 @@ def summarise(
         atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
         or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),
     )
+
+
+def as_torch_original(behaviour: CallBehaviour, operators: Sequence[TorchOp]) -> CallBehaviour:
+    """With the roundings that torch's operators make on a GPU, which a candidate may then make too."""
+    floats = [op for op in operators if "float" in op.dtype and op.dtype != "float64" and op.role != "copy"]
+    steps = [LossyStep("arithmetic", "float32")] * bool(floats)
+    # Each computes in float32, and rounds its result. A kernel's own 16-bit arithmetic does the same.
+    steps += [LossyStep("cast" if op.role == "library" else "arithmetic", op.dtype) for op in floats]
+    for op in (op for op in floats if op.role == "library" or "attention" in op.name):
+        backend = torch.backends.cudnn if "convolution" in op.name else torch.backends.cuda.matmul
+        steps += [LossyStep("dot_input", "tf32")] * (op.dtype == "float32" and backend.allow_tf32)
+    lossy_steps = tuple(dict.fromkeys([*behaviour.lossy_steps, *steps]))
+    return dataclasses.replace(behaviour, torch_steps=len(operators), lossy_steps=lossy_steps)

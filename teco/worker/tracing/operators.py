@@ -1,23 +1,26 @@
 """Intercepts torch's operators: records their work, and fills uninitialised allocations with a poison byte."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from teco.records.work import TorchOp
-from teco.worker.inputs.arguments import dtype_name, storage_key, walk
+from teco.worker.inputs.arguments import dtype_name, storage_key
 from teco.worker.operator_registry import is_triton_op
 from teco.worker.tracing import trace
+from teco.worker.tracing.operator_costs import (
+    ALLOCATORS,
+    device_work,
+    distinct_bytes,
+    operator_name,
+    read_operands,
+    tensors_among,
+)
 
-ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_NO_WORK = {"lift_fresh", "_unsafe_view", "_local_scalar_dense", "resize_", "set_", "record_stream"}
 _SYNCS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive"}
-_OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
-_MATMULS = {"mm", "bmm", "addmm", "baddbmm", "mv", "_scaled_mm"}
+_NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _GUARD_BYTES = 256
 _TORCH_NAMESPACES = {"aten", "prim", "prims", "profiler"}
 _GPU_KEYS = (
@@ -27,42 +30,6 @@ _GPU_KEYS = (
     "CompositeExplicitAutograd",
     "CompositeExplicitAutogradNonFunctional",
 )
-
-
-def operator_name(operator: Any) -> str:
-    return str(operator.overloadpacket.__name__)
-
-
-def tensors_among(*values: Any) -> list[torch.Tensor]:
-    return [leaf for _, leaf in walk("", values) if isinstance(leaf, torch.Tensor)]
-
-
-def read_operands(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    name = operator_name(operator)
-    template_first = name in _OVERWRITES or name.endswith("_like") or name.startswith("new_")
-    return tensors_among(args[1:] if template_first else args, {k: v for k, v in kwargs.items() if k != "out"})
-
-
-def device_work(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> TorchOp | None:
-    """None for operators that launch nothing, such as views and bare allocations."""
-    name = operator_name(operator)
-    outputs = tensors_among(result)
-    if operator.is_view or name in ALLOCATORS | _NO_WORK or torch.Tag.inplace_view in operator.tags or not outputs:
-        return None
-    operands = read_operands(operator, args, kwargs)
-    depth = operands[-2].shape[-1] if name in _MATMULS and len(operands) > 1 and operands[-2].dim() else 0
-    return TorchOp(
-        name=f"aten.{name}",
-        bytes_read=sum(map(distinct_bytes, operands)),
-        bytes_written=sum(map(distinct_bytes, outputs)),
-        flops=2.0 * depth * outputs[0].numel(),
-        dtype=dtype_name(outputs[0].dtype),
-    )
-
-
-def distinct_bytes(tensor: torch.Tensor) -> int:
-    sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size]
-    return int(math.prod(sizes) * tensor.element_size())
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -128,6 +95,20 @@ def _hiding_launches(operator: Any) -> Iterator[None]:
 
 def _is_for_gpu(tensors: list[torch.Tensor]) -> bool:
     return not tensors or any(tensor.is_cuda or tensor.is_meta for tensor in tensors)
+
+
+class InFloat64(TorchDispatchMode):  # type: ignore[misc]
+    """Makes PyTorch code its own reference: a cast to a 16- or 32-bit float, or a new tensor of one, gives float64."""
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("dtype") in _NARROW_FLOATS:
+            kwargs["dtype"] = torch.float64
+        result = operator(*args, **kwargs)
+        is_new = isinstance(result, torch.Tensor) and not operator._schema.returns[0].alias_info
+        return result.double() if is_new and result.dtype in _NARROW_FLOATS else result
 
 
 class OperatorWatch(CustomOpInliningMode):

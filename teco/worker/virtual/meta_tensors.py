@@ -8,7 +8,8 @@ import torch
 from teco.records.work import TorchOp
 from teco.worker import interpreter
 from teco.worker.inputs.arguments import map_leaves
-from teco.worker.tracing.operators import ALLOCATORS, CustomOpInliningMode, device_work, operator_name, tensors_among
+from teco.worker.tracing.operator_costs import ALLOCATORS, device_work, operator_name, tensors_among, without_contents
+from teco.worker.tracing.operators import CustomOpInliningMode
 
 _MAX_REAL_INTEGERS = 2**20
 _META = torch.device("meta")
@@ -52,7 +53,7 @@ def run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         raise interpreter.UnsupportedKernel("the host reads an integer that only a real run would compute")
     if operator_name(operator) in ("equal", "allclose") and args[0].is_floating_point():
         return False  # as for random values, so the host takes its general branch
-    meta_args, meta_kwargs = map_leaves((args, kwargs), _without_contents)
+    meta_args, meta_kwargs = map_leaves((args, kwargs), without_contents)
     if any(argument.name == "device" for argument in operator._schema.arguments):
         meta_kwargs["device"] = _META
     try:
@@ -60,12 +61,6 @@ def run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     except NotImplementedError as error:
         raise interpreter.UnsupportedKernel(f"{operator} needs the contents of a large tensor") from error
     return args[0] if meta_args and result is meta_args[0] else result
-
-
-def _without_contents(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.device != _META:
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
-    return value
 
 
 def _stays_real(tensor: torch.Tensor) -> bool:

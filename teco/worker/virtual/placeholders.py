@@ -14,15 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from teco.worker import interpreter
 from teco.worker.inputs.arguments import map_leaves
-from teco.worker.tracing.operators import (
+from teco.worker.tracing.operator_costs import (
     ALLOCATORS,
-    CustomOpInliningMode,
     device_work,
     distinct_bytes,
     operator_name,
     read_operands,
     tensors_among,
 )
+from teco.worker.tracing.operators import CustomOpInliningMode
 from teco.worker.virtual.meta_tensors import run_for_real, run_on_meta
 
 _MAX_FLOATS = 2**21  # in a tensor that is computed

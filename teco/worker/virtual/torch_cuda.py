@@ -12,6 +12,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from teco.hardware.gpus import RESERVED_SHARED_BYTES, Gpu
 from teco.hardware.occupancy import REGISTERS_PER_SM
 from teco.records.jobs.probe import HOST_COPY
+from teco.records.work import TorchOp
 from teco.worker.inputs.arguments import map_leaves
 from teco.worker.tracing import trace
 from teco.worker.tracing.operators import CustomOpInliningMode, registered_overload
@@ -20,6 +21,8 @@ from teco.worker.virtual.streams import Event, Stream, Streams, note_sync
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _HOST_READS = {torch.Tensor.cpu, torch.Tensor.tolist, torch.Tensor.numpy}
 _FROM_PYTHON_DATA = {torch.tensor, torch.as_tensor}
+# One fused kernel on CUDA, but many operators elsewhere, whose estimates would add up to far too much.
+_FUSED_ON_CUDA = {"scaled_dot_product_attention", "multi_head_attention_forward", "rms_norm", "lstm", "gru", "rnn_tanh"}
 _CUDA_TENSOR_PROPERTIES = {
     torch.Tensor.is_cuda.__get__: True,
     torch.Tensor.is_cpu.__get__: False,
@@ -55,6 +58,8 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
             return self._call_registered(operator, args, kwargs)
         if function in _HOST_READS and not self.is_on_host(args[0]):
             note_sync(f"Tensor.{function.__name__}")
+        if (name := getattr(function, "__name__", "")) in _FUSED_ON_CUDA and (recorded := trace.active()):
+            recorded.torch_ops.append(TorchOp(f"aten.{name}", 0, 0, role="unmodelled", launches=0))
         if function is torch.Tensor.pin_memory:
             return args[0]
         kwargs.pop("pin_memory", None)

@@ -6,7 +6,9 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+NodeT = TypeVar("NodeT", bound=ast.AST)
 
 _SYMBOL = re.compile(r"[su]\d+")
 _OPERATIONS: dict[object, Callable[..., Any]] = {
@@ -47,12 +49,12 @@ def value_of(node: ast.expr, known: Mapping[str, int]) -> int | None:
     return value if type(value) is int else None
 
 
-def substituted(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:
+def substituted(node: NodeT, values: Mapping[str, ast.expr]) -> NodeT:
     class Substitution(ast.NodeTransformer):
         def visit_Name(self, name: ast.Name) -> ast.expr:
-            return values.get(name.id, name)
+            return copy.deepcopy(values.get(name.id, name))
 
-    result: ast.expr = Substitution().visit(copy.deepcopy(node))
+    result: NodeT = Substitution().visit(copy.deepcopy(node))
     return result
 
 

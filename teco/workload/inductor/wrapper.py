@@ -30,7 +30,7 @@ class Wrapper:
 
 def read_wrapper(text: str) -> Wrapper:
     """Raises SyntaxError for a text that is cut short."""
-    statements = list(_flattened(parse(text).body))
+    statements = list(flattened(parse(text).body))
     reader = _WrapperReader()
     # Twice, as graph partitions and the example inputs stand apart from the code that uses them.
     for _ in range(2):
@@ -40,11 +40,11 @@ def read_wrapper(text: str) -> Wrapper:
     return reader.wrapper
 
 
-def _flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+def flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
     for statement in statements:
         yield statement
         for part in ("body", "orelse"):
-            yield from _flattened(getattr(statement, part, []))
+            yield from flattened(getattr(statement, part, []))
 
 
 class _WrapperReader:

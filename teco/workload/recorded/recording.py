@@ -179,7 +179,8 @@ def nothing_recorded(watch: RecordingPlan, recording: Recording) -> TecoError:
         return InputError(f"cannot record a call of {what}: {gist(causes.most_common(1)[0][0], 600)}.{ended}")
     if recording.definition and watch.entries:
         entries = one_line(", ".join(watch.entries))
-        return InputError(f"the command loads {place}, but no call of {entries} launched a Triton kernel.{ended}")
+        lack = "took a tensor" if watch.in_torch else "launched a Triton kernel"
+        return InputError(f"the command loads {place}, but no call of {entries} {lack}.{ended}")
     if recording.definition:
         return TecoError(
             f"{what} was never called. Calls inside torch.compile are not seen; for those, set "

@@ -1,0 +1,142 @@
+"""Traces the target into graphs of torch's operators, and has Inductor generate their code."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from teco.records.errors import InputError
+from teco.records.jobs.lowering import LoweredGraph, Lowering
+from teco.records.jobs.probe import Inputs
+from teco.records.jobs.protocol import LoweringJob
+from teco.worker.device import Device
+from teco.worker.inputs.arguments import describe_call, named_values
+from teco.worker.inputs.builder import InputBuilder, other_value
+from teco.worker.inputs.targets import load_target
+from teco.worker.lowering.inductor import decompositions, generated_code, name_convolution_lengths, prepare_inductor
+from teco.worker.lowering.symbolic_call import SymbolicCall
+
+_Traced = Callable[..., Sequence[Any]]
+
+
+def lower(job: LoweringJob, device: Device) -> Lowering:
+    builder = InputBuilder(job.subject.inputs, device)
+    with device.running(contents=False):
+        loaded = load_target(job.subject.code, job.subject.target)
+        arguments = builder.build(Inputs(job.case), loaded)
+    values = named_values(loaded.function, arguments)
+    prepare_inductor()
+    call = SymbolicCall(loaded.function, arguments, job.varying)
+    name_convolution_lengths(call.as_one_symbol)
+    tracer = _Tracer(call)
+    graph = tracer.graph(tracer.forward())
+    result, outputs = tracer.result, tracer.outputs
+    differentiable = tuple(at for at, output in enumerate(outputs) if output.requires_grad)
+    with call.mode:
+        gradients = [outputs[at].new_empty(outputs[at].shape) for at in differentiable]
+    backward = tracer.graph(tracer.backward(differentiable), gradients) if differentiable else None
+    lowered = tracer.lowered(graph), backward and tracer.lowered(backward, gradients)
+    tests = call.assumptions()
+    usual = tracer.code_with({})  # again, as lowering may have fixed some sizes
+    for path in describe_call(values).options():  # last, as other options bring guards of their own
+        if math.isfinite(values[path]) and tracer.code_with({path: other_value(values[path])}) != usual:
+            tests.append({"True": path, "False": f"not {path}"}.get(repr(values[path]), f"{path} == {values[path]!r}"))
+    return Lowering(lowered[0], tuple(call.tensors), result, tuple(tests), lowered[1], differentiable)
+
+
+class _Tracer:
+    def __init__(self, call: SymbolicCall) -> None:
+        self._call = call
+        self._inputs = [*call.integers.values(), *call.tensors.values()]
+        self.result, self.outputs = "", list[torch.Tensor]()  # of the last trace
+
+    def forward(self, options: Mapping[str, Any] | None = None) -> _Traced:
+        def traced(*inputs: Any) -> Sequence[Any]:
+            self.outputs = []
+            self.result = _in_code(self._call.call(inputs, options or {}), self.outputs)
+            return self.outputs
+
+        return traced
+
+    def backward(self, differentiable: Sequence[int]) -> _Traced:
+        """It computes again what it needs of the forward pass, so only the arguments have to be saved."""
+
+        def traced(*given: Any) -> Sequence[Any]:
+            inputs, first = given[: len(self._inputs)], len(self._call.integers)
+            # A buffer that the forward pass updates must not be updated twice.
+            tensors = [tensor if tensor.requires_grad else tensor.clone() for tensor in inputs[first:]]
+            outputs = self.forward()(*inputs[:first], *tensors)
+            leaves = [tensor for tensor in tensors if tensor.requires_grad]
+            wanted = [outputs[at] for at in differentiable]
+            found = iter(torch.autograd.grad(wanted, leaves, given[len(inputs) :], allow_unused=True))
+            return [next(found) if tensor.requires_grad else None for tensor in tensors]
+
+        return traced
+
+    def graph(self, function: _Traced, gradients: Sequence[torch.Tensor] = ()) -> torch.fx.GraphModule:
+        with (
+            self._call.mode,
+            enable_python_dispatcher(),
+            sdpa_kernel(SDPBackend.MATH),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            return _without_constants(make_fx(function, decompositions())(*self._inputs, *gradients))
+
+    def code_with(self, options: Mapping[str, Any]) -> str | None:
+        try:
+            graph = self.graph(self.forward(options))
+        except Exception:  # the user's code, with an option that it does not take
+            return None
+        graph.graph.eliminate_dead_code()
+        return str(graph.graph)
+
+    def lowered(self, graph: torch.fx.GraphModule, gradients: Sequence[torch.Tensor] = ()) -> LoweredGraph:
+        """Inductor takes no operator that works in place, and each symbol as an input."""
+        symbols, integers = self._call.free_symbols(), list(self._call.integers.values())
+
+        def functional(*given: Any) -> Any:
+            return torch.func.functionalize(lambda *tensors: graph(*integers, *tensors))(*given[len(symbols) :])
+
+        with self._call.mode, enable_python_dispatcher(), torch.no_grad():
+            tensors = [tensor.detach() for tensor in (*self._call.tensors.values(), *gradients)]
+            module = make_fx(functional, decompositions())(*symbols.values(), *tensors)
+        module.graph.eliminate_dead_code()
+        return LoweredGraph(generated_code(module, [*symbols.values(), *tensors], self._call.mode), tuple(symbols))
+
+
+def _without_constants(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """A constant such as `torch.tensor(0.5)` becomes a fill. Any other tensor would have to be kept with the code."""
+    for node in [node for node in module.graph.nodes if node.op == "get_attr"]:
+        tensor = getattr(module, node.target)
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            is_literal = all("lift_fresh" in str(user.target) for user in node.users) and tensor.numel() == 1
+            if not is_literal:
+                raise InputError("it reads a tensor that is no argument, parameter or buffer; pass it as one of those")
+            value = tensor.item()
+        node.op, node.target = "call_function", torch.ops.aten.full.default
+        node.args, node.kwargs = (list(tensor.shape), value), dict(dtype=tensor.dtype, device=torch.device("cuda", 0))
+    module.recompile()
+    return module
+
+
+def _in_code(result: Any, outputs: list[torch.Tensor]) -> str:
+    """With a placeholder for each tensor, which is added to `outputs`."""
+    if isinstance(result, torch.Tensor):
+        outputs.append(result)
+        return f"{{{len(outputs) - 1}}}"
+    if isinstance(result, tuple | list) and (type(result) is list or type(result) is tuple):
+        items = "".join(f"{_in_code(item, outputs)}, " for item in result)
+        return f"[{items}]" if isinstance(result, list) else f"({items})"
+    if type(result) is dict and all(isinstance(key, str) and key.isidentifier() for key in result):
+        return f"dict({', '.join(f'{key}={_in_code(item, outputs)}' for key, item in result.items())})"
+    if type(result).__module__ == "torch.return_types":
+        return f"torch.return_types.{type(result).__name__}({_in_code(tuple(result), outputs)})"
+    if hasattr(result, "_fields"):
+        return f"{type(result).__name__}{_in_code(tuple(result), outputs)}"
+    if result is None or type(result) in (bool, int, float):
+        return repr(result)
+    raise InputError(f"it returns a {type(result).__name__}, and only tensors and containers of them can be lowered")

@@ -1,0 +1,1 @@
+"""Turns all of Inductor's code for one graph into plain Triton, which needs nothing of Inductor to run."""

@@ -1,0 +1,1 @@
+"""Problems of the benchmark suites, each as PyTorch code with a spec."""
