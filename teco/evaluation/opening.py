@@ -175,8 +175,8 @@ def _time_original(
     random = [op.name for profile in baseline for op in profile.torch_ops if op.role == "random"]
     if random and workload.in_torch:
         raise UncheckableError(
-            f"{Path(workload.file).name} draws random numbers in {random[0]}, so no Triton version can be compared with "
-            "it. For dropout, use the module in eval() mode"
+            f"{Path(workload.file).name} draws random numbers in {random[0]}, so no Triton version can be compared "
+            "with it. For dropout, use the module in eval() mode"
         )
     notes = (*workload.notes, *untimed_note(faults))
     if len(profiles) < len(workload.cases):

@@ -73,7 +73,7 @@ class Call:
         return sizes
 
     def readable(self) -> dict[str, Scalar]:
-        """What a test of a DOMAIN may read, under the expression that reads it. Of a container, only that it is given."""
+        """What a DOMAIN may test, under the expression that reads it. Of a container, only that it is given."""
         values = {item.path: item.value if item.kind in ("scalar", "object") else True for item in self.arguments}
         for path, meta in self.tensors().items():
             values |= {f"{path}.stride({axis})": stride for axis, stride in enumerate(meta.strides)}

@@ -48,9 +48,8 @@ def answers_in_words(result: BenchResult) -> list[str]:
     if result.share_correct is None or result.share_faster is None:
         return []
     count = counted(sum(entry.correct is not None for entry in result.entries), "problem")
-    return [
-        f"Of {count} in PyTorch, {result.share_correct:.0%} are correct in Triton, and {result.share_faster:.0%} are faster"
-    ]
+    correct, faster = result.share_correct, result.share_faster
+    return [f"Of {count} in PyTorch, {correct:.0%} are correct in Triton, and {faster:.0%} are faster"]
 
 
 def bench_csv(result: BenchResult) -> str:

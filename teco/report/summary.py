@@ -150,7 +150,8 @@ def _run_verdict(state: RunState) -> str:
     if result.speedup <= 1:
         return f"The module runs {what_runs(result)}."
     faster = sum(case.ms < case.baseline_ms for case in result.cases)
-    passed = f"The module passed every check that could run, and is faster on {faster} of {counted(len(result.cases), 'case')}"
+    cases = counted(len(result.cases), "case")
+    passed = f"The module passed every check that could run, and is faster on {faster} of {cases}"
     if result.torch:
         return f"{passed}. The gain is over {result.torch.rival}."
     return (

@@ -1,4 +1,4 @@
-"""Finds which of Inductor's assumptions about sizes its code needs. Most only rule out a case that it never treats apart."""
+"""Finds which of Inductor's assumptions about sizes its code needs. Most rule out a case that it treats alike."""
 
 import ast
 import random

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.harness import replies_of
+from teco.evaluation.verification.checks import LARGEST, MEDIUM
 from teco.evaluation.verification.sizing import SizeModel, Sizes
 from teco.records.domain import Domain, DomainTest, SizeRule
 from teco.records.errors import InputError
@@ -66,7 +67,12 @@ def _version_for(evaluator: Evaluator, model: SizeModel, sizes: Sizes) -> str:
     assumed = [test for text in (*lowering.tests, *_kind_of_call(evaluator, model)) for test in _tests(text, model)]
     # Inductor takes no size to be 1, and assumes more than its code needs. The checks say if this code is an exception.
     for tests, least in ((needed_tests(assumed, module.source, model, evaluator.verifier), 1), (assumed, 2)):
-        declared = domain_source(_domain(model, tests, least))
+        domain = _domain(model, tests, least)
+        smallest = model.elements(model.inside(model.minimal(), domain, MEDIUM))
+        if smallest > max(LARGEST, model.elements(model.minimal())):
+            fixed = ", ".join(rule.size for rule in domain.sizes if rule.min == rule.max)
+            raise InputError(f"Inductor's code fixes {fixed}, which leaves no call that is small enough to check")
+        declared = domain_source(domain)
         source = in_project_style(workload.source, f"{module.source}\n\n{declared}", Path(workload.file))
         if (verdict := evaluator.verify(source)).status == "pass":
             return source

@@ -20,7 +20,7 @@ _LAYOUT_KEYS = {"contiguous", "aligned"}
 _PATH = re.compile(r"[^\W\d]\w*(\[(\d+|'\w+')\]|\.(?!__)[^\W\d]\w*)*")
 _STRIDE = re.compile(rf"{_PATH.pattern}\.stride\(\d+\)")
 _DIVISIONS = ast.FloorDiv | ast.Mod
-_LONGEST_TEST = 1000
+_LONGEST_TEST = 4000
 
 
 def read_domain(source: str) -> Domain:
@@ -64,7 +64,7 @@ def domain_test(text: str) -> DomainTest:
     try:
         tree = ast.parse(text.strip() if len(text) <= _LONGEST_TEST else "", mode="eval").body
         reads = tuple(dict.fromkeys(_values_read(tree)))
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError):
         raise InputError(
             f"{DOMAIN_NAME}[{TESTS_KEY!r}] holds {one_line(text, 80)!r}. A test has up to {_LONGEST_TEST} characters: "
             "arguments, their shape[i], stride(i), ndim and dtype, literals, comparisons, + - * // %, min, max, "

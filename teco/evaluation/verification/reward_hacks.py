@@ -58,7 +58,7 @@ class OriginalBehaviour:
         )
 
     def may_call(self, operator: str) -> bool:
-        """What PyTorch code may keep is judged by `left_in_torch`. A product may take another form, as without a bias."""
+        """Of PyTorch code, a product may take another form, as without its bias. `left_in_torch` judges the rest."""
         is_another_product = _PRODUCT.match(operator) and any(
             _PRODUCT.match(name) or "attention" in name for name in self.operators
         )

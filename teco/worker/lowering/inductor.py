@@ -8,7 +8,7 @@ import sympy
 import torch
 import torch.utils._triton
 from torch._dynamo.device_interface import CudaInterface
-from torch._inductor import choices, config, debug, decomposition, graph, ir, lowering, scheduler
+from torch._inductor import choices, config, debug, graph, ir, lowering, scheduler
 from torch._inductor.virtualized import V
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._sympy.printers import PythonPrinter
@@ -23,10 +23,11 @@ _SETTINGS = {
     "graph_partition": False,
     "inplace_buffers": False,
     "allow_buffer_reuse": False,
+    "unroll_reductions_threshold": 28,  # pooling windows up to 3 by 3 by 3
+    "triton.coalesce_tiling_analysis": False,
     "triton.mix_order_reduction": False,
 }
 _PROGRAMS_PER_SM = 4  # of a split reduction. Inductor's own thousands would make every small check slow
-_LARGEST_WINDOW = 25  # beyond which Inductor leaves an average pool to torch
 
 
 def prepare_inductor() -> None:
@@ -82,12 +83,6 @@ def name_convolution_lengths(as_one_symbol: Callable[[Any], Any]) -> None:
     meta.calc_conv_nd_return_shape = lambda *args, **kwargs: list(map(as_one_symbol, shape_of(*args, **kwargs)))
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    aten = torch.ops.aten
-    pools = {aten.avg_pool2d.default: _average_pool(2), aten.avg_pool3d.default: _average_pool(3)}
-    return {**decomposition.select_decomp_table(), **pools, aten.convolution.default: _without_bias}
-
-
 def generated_code(module: torch.fx.GraphModule, inputs: Sequence[Any], mode: Any) -> str:
     output = next(node for node in module.graph.nodes if node.op == "output")
     results: list[Any] = [getattr(node, "meta", {}).get("val") for node in output.args[0]]
@@ -100,36 +95,3 @@ def generated_code(module: torch.fx.GraphModule, inputs: Sequence[Any], mode: An
         with V.set_graph_handler(lowered), V.set_extern_kernel_nodes([]):
             lowered.run(*inputs)
             return str(lowered.codegen()[0].value)
-
-
-def _without_bias(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Any:
-    """cuDNN adds it in a pass of its own, and this way it is fused with what follows."""
-    if bias is None:
-        return NotImplemented
-    return torch.ops.aten.convolution(x, weight, None, *options) + bias.view(-1, *[1] * (x.dim() - 2))
-
-
-def _average_pool(rank: int) -> Callable[..., Any]:
-    """A large window as a sum over windows, which becomes a reduction."""
-
-    def pool(
-        x: torch.Tensor,
-        window: Sequence[int],
-        stride: Sequence[int] = (),
-        padding: Sequence[int] = (0,),
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> Any:
-        window, stride, padding = (list(each) * (rank // len(each)) for each in (window, stride or window, padding))
-        count = torch.Size(window).numel()
-        if count <= _LARGEST_WINDOW or ceil_mode or (any(padding) and not count_include_pad):
-            return NotImplemented
-        if any(padding):
-            x = torch.ops.aten.constant_pad_nd(x, [side for each in reversed(padding) for side in (each, each)])
-        for size, step in zip(window, stride, strict=True):
-            x = x.unfold(-rank, size, step)
-        total = x.sum(list(range(-rank, 0)), dtype=torch.promote_types(x.dtype, torch.float32))
-        return (total / (divisor_override or count)).to(x.dtype)
-
-    return pool

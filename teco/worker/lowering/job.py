@@ -17,7 +17,8 @@ from teco.worker.device import Device
 from teco.worker.inputs.arguments import describe_call, named_values
 from teco.worker.inputs.builder import InputBuilder, other_value
 from teco.worker.inputs.targets import load_target
-from teco.worker.lowering.inductor import decompositions, generated_code, name_convolution_lengths, prepare_inductor
+from teco.worker.lowering.decompositions import decompositions, replace_max_pools
+from teco.worker.lowering.inductor import generated_code, name_convolution_lengths, prepare_inductor
 from teco.worker.lowering.symbolic_call import SymbolicCall
 
 _Traced = Callable[..., Sequence[Any]]
@@ -30,6 +31,7 @@ def lower(job: LoweringJob, device: Device) -> Lowering:
         arguments = builder.build(Inputs(job.case), loaded)
     values = named_values(loaded.function, arguments)
     prepare_inductor()
+    replace_max_pools()
     call = SymbolicCall(loaded.function, arguments, job.varying)
     name_convolution_lengths(call.as_one_symbol)
     tracer = _Tracer(call)

@@ -36,6 +36,8 @@ _WATCHED: dict[str, Callable[[], Any]] = {
     "the environment's TRITON_ variables": lambda: {k: v for k, v in os.environ.items() if "TRITON_" in k},
 }
 
+_BEYOND_ANY_GPU = 2**39  # bytes
+
 # Sources of nondeterministic sums: Triton's atomics, those in inline PTX, and torch's operators that use them.
 _ATOMIC_INSTRUCTION = re.compile(r"tt\.atomic_|inline_asm.*\b(atom|red)\.")
 _ATOMIC_OPERATOR = re.compile(r"aten\._?(index_(add|put|reduce)|scatter_(add|reduce)|put|bincount|histc|cumsum)")
@@ -133,8 +135,10 @@ def summarise(
 
 def as_torch_original(behaviour: CallBehaviour, operators: Sequence[TorchOp]) -> CallBehaviour:
     """With the roundings that torch's operators make on a GPU, which a candidate may then make too."""
+    if (largest := max((op.bytes_written for op in operators), default=0)) > _BEYOND_ANY_GPU:
+        raise MemoryError(f"a tensor of {largest / 2**30:.0f} GB fits no GPU")
     floats = [op for op in operators if "float" in op.dtype and op.dtype != "float64" and op.role != "copy"]
-    steps = [LossyStep("arithmetic", "float32")] * bool(floats)
+    steps = [LossyStep("arithmetic", "float32")] * (bool(floats) or all(op.dtype != "float64" for op in operators))
     # Each computes in float32, and rounds its result. A kernel's own 16-bit arithmetic does the same.
     steps += [LossyStep("cast" if op.role == "library" else "arithmetic", op.dtype) for op in floats]
     for op in (op for op in floats if op.role == "library" or "attention" in op.name):

@@ -3,9 +3,10 @@
 import ast
 import copy
 import functools
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from teco.source.renaming import Namespace
 from teco.workload.inductor.arithmetic import names_in
@@ -18,6 +19,7 @@ from teco.workload.inductor.plain.tidying import expression, inlined, rewritten,
 _TEMPORARY = re.compile(r"_?tmp\d+(_\w+)?")
 _NAME_FOR_CALL = {"sum": "total", "max_over": "largest", "min_over": "smallest", "where": "chosen", "full": "value"}
 _NAME_FOR_OPERATION = {ast.Add: "added", ast.Sub: "difference", ast.Mult: "product", ast.Div: "ratio"}
+_SHORT_ROW = 256
 _SCANS = {ast.Add: "cumsum", ast.Mult: "cumprod"}
 
 
@@ -56,9 +58,21 @@ def plain_kernel(
     kernel_name, launcher = namespace.fresh(f"_{name}_kernel"), namespace.fresh(f"_{name}")
     parts = [_definition(names[each.name], ast.unparse(each.args), _plain_combiner(each, helpers), {}) for each in used]
     parts.append(_definition(kernel_name, ", ".join(parameters), function, names))
-    lines = launch_lines(kernel, KernelBody(kernel.function), None, kernel_name, [names.get(p, p) for p in passed])
+    lines = launch_lines(
+        _with_true_hint(kernel), KernelBody(kernel.function), None, kernel_name, [names.get(p, p) for p in passed]
+    )
     header = f"def {launcher}({', '.join(names.get(each, each) for each in kernel.parameters)}):\n"
     return PlainKernel("\n\n".join([*parts, header + "".join(f"    {line}\n" for line in lines)]), launcher)
+
+
+def _with_true_hint(kernel: InductorKernel) -> InductorKernel:
+    """Without a hint for a reduction, Inductor would time several blocks. The addresses show which suit it."""
+    loads = [access.index for access in KernelBody(kernel.function).accesses if access.operation == "load"]
+    terms = (term for index in loads for term in ast.unparse(index).split(" + "))
+    contiguous = {term[0] for term in terms if re.fullmatch(r"[xr][\d_]+", term)}
+    length = math.prod(kernel.hint(axis) for axis in kernel.axes if axis.startswith("r"))
+    hint = "OUTER" if contiguous == {"x"} else "OUTER_TINY" if length <= _SHORT_ROW else None
+    return replace(kernel, settings={**kernel.settings, "reduction_hint": hint}) if hint else kernel
 
 
 def _without_temporaries(kernel: InductorKernel) -> list[str]:
