@@ -56,6 +56,8 @@ class ConditionWriter:
                 if len(wanted) > _LONG_TABLE:
                     wanted = "".join(["\n        ", "\n        or ".join(flags), "\n    "])
                 return f"not (\n    ({wanted})\n    and torch.is_grad_enabled()\n)"
+            case cond.NoAutocast():
+                return "not torch.is_autocast_enabled()"
             case cond.Aligned(paths, declared):
                 tracing, test = "torch.compiler.is_dynamo_compiling()", f"{self.aligned}({', '.join(paths)})"
                 return f"not {tracing} and {test}" if declared else f"({tracing} or {test})"
@@ -82,7 +84,7 @@ class ConditionWriter:
                 tests += [" == ".join([*chain, dtype]) for chain in chains]
             else:
                 tests += map(self, group)
-        return tests
+        return list(dict.fromkeys(tests))
 
     def negation(self, question: Question) -> str:
         match question:

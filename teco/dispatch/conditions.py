@@ -180,6 +180,14 @@ class NoGradient:
 
 
 @dataclass(frozen=True)
+class NoAutocast:
+    """Autocast changes the dtypes of torch's operators, but not those of a kernel. No call is checked under it."""
+
+    def holds(self, facts: CallProperties) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
 class Aligned:
     """These tensors start on a 16-byte boundary. torch.compile cannot test that, so under it a variant that
     `declared` the need is skipped. Any other relies on Triton, which compiles separately for unaligned pointers."""
@@ -254,8 +262,9 @@ class AnyOf:
 
 
 Condition = (
-    IsA | OneOf | Same | Sign | NoGradient | Aligned | Within | MultipleOf | PowerOfTwo | Equal | Declared | AnyOf
-)
+    IsA | OneOf | Same | Sign | NoGradient | NoAutocast | Aligned | Within | MultipleOf | PowerOfTwo | Equal | Declared
+    | AnyOf
+)  # fmt: skip
 Structure = tuple[IsA | OneOf, ...]  # on argument kinds, classes, ranks and lengths
 Question = Within | OneOf | MultipleOf  # the conditions that a decision tree may split on
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from teco.dispatch.boundaries import BoundaryProber
 from teco.dispatch.condition_code import ConditionWriter
-from teco.dispatch.conditions import CallProperties, Within
+from teco.dispatch.conditions import CallProperties, NoAutocast, Within
 from teco.dispatch.decision_tree import Cut, Floats, fit_tree
 from teco.dispatch.features import Features, features_of
 from teco.dispatch.guards import guard_finalist
@@ -65,6 +65,8 @@ def plan_dispatch(
     for name in dict.fromkeys(leaf.name for leaf, _ in leaves(tree) if leaf.name != ORIGINAL):
         probes = [(sample.call, sample.times[name] is not None) for sample in samples if name in sample.times]
         winners.append(guard_finalist(workload.target, by_name[name], calls, probes))
+    if workload.in_torch:
+        winners = [_without_autocast(variant) for variant in winners]
 
     def score(node: Leaf | Split, rows: list[int]) -> Leaf | Split:
         if isinstance(node, Split):
@@ -81,6 +83,11 @@ def plan_dispatch(
 
     tree = score(tree, list(range(len(cases))))
     return DispatchPlan(tree, tuple(winners), notes=notes)
+
+
+def _without_autocast(variant: Variant) -> Variant:
+    forms = (replace(form, conditions=(NoAutocast(), *form.conditions)) for form in variant.forms)
+    return replace(variant, forms=tuple(forms))
 
 
 def _validate(workload: Workload, baseline: Sequence[Duration], finalists: Sequence[Finalist], margin: float) -> None:

@@ -138,9 +138,8 @@ class Evaluator:
         if unbuilt and unbuilt[0].kind in _FAILS_WITHOUT_CHECKS:
             return Verdict("fail", unbuilt)
         verdict = self.verifier.verify(source, domain, tier, extra)
-        pairs = zip(profiles, self.baseline, strict=True)
-        if self.workload.in_torch and (left := [fault for pair in pairs if (fault := left_in_torch(*pair))]):
-            return dataclasses.replace(verdict, status="fail", faults=(left[0], *verdict.faults), verified=())
+        if self.workload.in_torch and (left := left_in_torch(profiles, self.baseline)):
+            return dataclasses.replace(verdict, status="fail", faults=(left, *verdict.faults), verified=())
         if verdict.status != "fail" and tier == "full":
             unbuilt = unbuilt or self._untimed_build_faults(source, domain)
         return Verdict("fail", unbuilt, verdict.not_checked) if unbuilt and verdict.status != "fail" else verdict

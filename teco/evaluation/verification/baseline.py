@@ -138,8 +138,8 @@ class Baseline:
         }
         if item.seen.conduct.rounds_floats and not self.real:
             runs |= {"rounded up": Probe(plain, nudge=1), "rounded down": Probe(plain, nudge=-1)}
-        # A reference seldom knows the sentinels of its kernel.
-        if (self._harness.found.discovery.has_reference or self._harness.in_torch) and not inputs.plants:
+        # A reference seldom knows the sentinels of its kernel. PyTorch code in float64 does.
+        if not inputs.plants if self._harness.found.discovery.has_reference else self._harness.in_torch:
             runs["reference"] = Probe(plain, reference=True)
         if item.check.own and item.seen.conduct.does_work:
             runs["other seed"] = Probe(dataclasses.replace(plain, seed=plain.seed + 1))

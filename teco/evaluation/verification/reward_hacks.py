@@ -97,12 +97,16 @@ def reward_hack_faults(
         yield Fault("host_sync", f"it makes the host wait for the GPU ({', '.join(syncs)}), which a CUDA graph forbids")
 
 
-def left_in_torch(candidate: CaseProfile, original: CaseProfile) -> Fault | None:
-    """For an original in PyTorch. Its library calls may stay, if there is other work and Triton does that."""
-    if not candidate.time:
-        return None
-    if not candidate.launches:
-        return Fault("torch_fallback", "it only calls torch, and launches no Triton kernel", candidate.case)
+def left_in_torch(candidate: Sequence[CaseProfile], original: Sequence[CaseProfile]) -> Fault | None:
+    """On the timed cases of PyTorch code. A case without any launch is one that a dispatcher leaves to the original."""
+    timed = [(ours, theirs) for ours, theirs in zip(candidate, original, strict=True) if ours.time]
+    if timed and not any(ours.launches for ours, _ in timed):
+        return Fault("torch_fallback", "it only calls torch, and launches no Triton kernel", timed[0][0].case)
+    return next(filter(None, (_large_operators(*pair) for pair in timed if pair[0].launches)), None)
+
+
+def _large_operators(candidate: CaseProfile, original: CaseProfile) -> Fault | None:
+    """Library calls may stay, if there is other work and Triton does that."""
     roles = {op.role for op in original.torch_ops}
     wanted = {"arithmetic"} if "arithmetic" in roles else {"arithmetic", *(roles - {"copy"} or roles)}
     largest = max((op.bytes_read for op in original.torch_ops if op.role in wanted), default=0)

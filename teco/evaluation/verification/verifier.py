@@ -115,7 +115,11 @@ class Verifier:
             notes.append(f"{configs - _MOST_CONFIGS} of the autotuner's {configs} configurations")
         if self._allow_lower_precision:
             notes.append("precision: it may be lower than the original's, and tolerances follow the candidate's")
-        matched = _conclusive([outcome.expectation for outcome in outcomes])
+        # Where PyTorch code is left to itself, a match says nothing about a kernel.
+        telling = [outcome for outcome in outcomes if outcome.seen.conduct.launches or not self._workload.in_torch]
+        matched = _conclusive([outcome.expectation for outcome in telling])
+        if outcomes and not matched and self._workload.in_torch:
+            notes.append("its kernels, as it launches none on the calls that are small enough to compare")
         unreachable = any(outcome.faults[0].kind == "unsupported" for outcome in skipped) and self._real is None
         status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
         met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]

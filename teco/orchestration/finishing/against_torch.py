@@ -35,8 +35,9 @@ def against_torch(
                 case, baseline_ms=fastest, ms=ms, eager_ms=eager, compiled_ms=compiled[at], triton_share=share
             )
         )
+    in_triton = bool(estimates) and all(each.launches or each.fault for each in estimates)
     baselines = ("eager", "torch.compile") if any(compiled) else ("eager",)
-    return tuple(updated), TorchComparison(baselines, why_not, all(case.strategy != ORIGINAL for case in cases))
+    return tuple(updated), TorchComparison(baselines, why_not, in_triton)
 
 
 def suite_verdict(evaluator: Evaluator, emitted: EmittedModule) -> SuiteVerdict | None:

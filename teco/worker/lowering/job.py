@@ -22,6 +22,7 @@ from teco.worker.lowering.inductor import generated_code, name_convolution_lengt
 from teco.worker.lowering.symbolic_call import SymbolicCall
 
 _Traced = Callable[..., Sequence[Any]]
+_CUDA, _META = torch.device("cuda", 0), torch.device("meta")
 
 
 def lower(job: LoweringJob, device: Device) -> Lowering:
@@ -40,7 +41,7 @@ def lower(job: LoweringJob, device: Device) -> Lowering:
     differentiable = tuple(at for at, output in enumerate(outputs) if output.requires_grad)
     with call.mode:
         gradients = [outputs[at].new_empty(outputs[at].shape) for at in differentiable]
-    backward = tracer.graph(tracer.backward(differentiable), gradients) if differentiable else None
+    backward = tracer.backward_graph(differentiable, gradients) if differentiable else None
     lowered = tracer.lowered(graph), backward and tracer.lowered(backward, gradients)
     tests = call.assumptions()
     usual = tracer.code_with({})  # again, as lowering may have fixed some sizes
@@ -48,6 +49,16 @@ def lower(job: LoweringJob, device: Device) -> Lowering:
         if math.isfinite(values[path]) and tracer.code_with({path: other_value(values[path])}) != usual:
             tests.append({"True": path, "False": f"not {path}"}.get(repr(values[path]), f"{path} == {values[path]!r}"))
     return Lowering(lowered[0], tuple(call.tensors), result, tuple(tests), lowered[1], differentiable)
+
+
+class _OnMeta(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def moved(value: Any) -> Any:
+            return _META if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+        if function is torch.Tensor.cuda:
+            return args[0]
+        return function(*map(moved, args), **{name: moved(value) for name, value in (kwargs or {}).items()})
 
 
 class _Tracer:
@@ -64,29 +75,41 @@ class _Tracer:
 
         return traced
 
-    def backward(self, differentiable: Sequence[int]) -> _Traced:
-        """It computes again what it needs of the forward pass, so only the arguments have to be saved."""
+    def backward_graph(self, differentiable: Sequence[int], gradients: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+        """It computes again what it needs of the forward pass, so only the arguments have to be saved.
+
+        Autograd would start CUDA even for fake tensors, so this is traced on the meta device.
+        """
 
         def traced(*given: Any) -> Sequence[Any]:
             inputs, first = given[: len(self._inputs)], len(self._call.integers)
             # A buffer that the forward pass updates must not be updated twice.
             tensors = [tensor if tensor.requires_grad else tensor.clone() for tensor in inputs[first:]]
-            outputs = self.forward()(*inputs[:first], *tensors)
+            with _OnMeta():
+                outputs = self.forward()(*inputs[:first], *tensors)
             leaves = [tensor for tensor in tensors if tensor.requires_grad]
             wanted = [outputs[at] for at in differentiable]
             found = iter(torch.autograd.grad(wanted, leaves, given[len(inputs) :], allow_unused=True))
             return [next(found) if tensor.requires_grad else None for tensor in tensors]
 
-        return traced
+        with self._call.mode:
+            given = [*self._call.tensors.values(), *gradients]
+            on_meta = [
+                torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=_META, requires_grad=t.requires_grad)
+                for t in given
+            ]
+        module = self._traced(traced, {}, [*self._call.integers.values(), *on_meta])
+        for node in (node for node in module.graph.nodes if node.kwargs.get("device") == _META):
+            node.update_kwarg("device", _CUDA)
+        module.recompile()
+        return module
 
-    def graph(self, function: _Traced, gradients: Sequence[torch.Tensor] = ()) -> torch.fx.GraphModule:
-        with (
-            self._call.mode,
-            enable_python_dispatcher(),
-            sdpa_kernel(SDPBackend.MATH),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            return _without_constants(make_fx(function, decompositions())(*self._inputs, *gradients))
+    def graph(self, function: _Traced) -> torch.fx.GraphModule:
+        return self._traced(function, decompositions(), self._inputs)
+
+    def _traced(self, function: _Traced, table: Mapping[Any, Any], inputs: Sequence[Any]) -> torch.fx.GraphModule:
+        with self._call.mode, enable_python_dispatcher(), sdpa_kernel(SDPBackend.MATH):
+            return _without_constants(make_fx(function, table)(*inputs))
 
     def code_with(self, options: Mapping[str, Any]) -> str | None:
         try:
@@ -120,7 +143,7 @@ def _without_constants(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
                 raise InputError("it reads a tensor that is no argument, parameter or buffer; pass it as one of those")
             value = tensor.item()
         node.op, node.target = "call_function", torch.ops.aten.full.default
-        node.args, node.kwargs = (list(tensor.shape), value), dict(dtype=tensor.dtype, device=torch.device("cuda", 0))
+        node.args, node.kwargs = (list(tensor.shape), value), dict(dtype=tensor.dtype, device=_CUDA)
     module.recompile()
     return module
 
@@ -131,8 +154,8 @@ def _in_code(result: Any, outputs: list[torch.Tensor]) -> str:
         outputs.append(result)
         return f"{{{len(outputs) - 1}}}"
     if isinstance(result, tuple | list) and (type(result) is list or type(result) is tuple):
-        items = "".join(f"{_in_code(item, outputs)}, " for item in result)
-        return f"[{items}]" if isinstance(result, list) else f"({items})"
+        items = ", ".join(_in_code(item, outputs) for item in result)
+        return f"[{items}]" if isinstance(result, list) else f"({items}{',' * (len(result) == 1)})"
     if type(result) is dict and all(isinstance(key, str) and key.isidentifier() for key in result):
         return f"dict({', '.join(f'{key}={_in_code(item, outputs)}' for key, item in result.items())})"
     if type(result).__module__ == "torch.return_types":

@@ -3,7 +3,7 @@
 import ast
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from teco.records.errors import InputError
@@ -31,7 +31,7 @@ class {name}(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx, {gradients}):
         sizes = ctx.sizes
-        {tensors}, = ctx.saved_tensors
+        {saved} = ctx.saved_tensors
 {backward}
 """
 
@@ -94,7 +94,7 @@ def _with_backward(
     fresh = writer.variables.fresh
     stems = ("_".join(re.findall(r"[^\W_]\w*", path.removeprefix("self."))) for path in lowering.tensors)
     tensors = [path if path.isidentifier() else fresh(stem) for path, stem in zip(lowering.tensors, stems, strict=True)]
-    unpacking = [f"{''.join(f'{name}, ' for name in sizes.values())}= sizes"] * bool(sizes)
+    unpacking = [f"{_items(sizes.values())} = sizes"] * bool(sizes)
     forward = writer.write(lowering.forward, sizes, tensors)
     results = [fresh("result") for _ in forward.outputs]
     gradients = [fresh(f"{name}_grad") for name in results]
@@ -113,16 +113,22 @@ def _with_backward(
     function = _FUNCTION.format(
         name=name,
         tensors=", ".join(tensors),
+        saved=_items(tensors),
         gradients=", ".join(gradients),
         forward=textwrap.indent("\n".join([*forward_lines, f"return {', '.join(results)}"]), " " * 8),
         backward=textwrap.indent("\n".join([*backward_lines, f"return None, {', '.join(backward.outputs)}"]), " " * 8),
     )
-    call = f"{name}.apply(({''.join(f'{key}, ' for key in keys)}), {', '.join(lowering.tensors)})"
+    call = f"{name}.apply(({_items(keys)}), {', '.join(lowering.tensors)})"
     return (
         [f"{', '.join(results)} = {call}", f"return {lowering.result.format(*results)}"],
         [function],
         [forward, backward],
     )
+
+
+def _items(names: Collection[str]) -> str:
+    """Of a tuple. A formatter would give each a line of its own after a last comma."""
+    return ", ".join(names) + "," * (len(names) == 1)
 
 
 def _on_device(graph: PlainGraph, tensor: str) -> list[str]:
