@@ -19,14 +19,14 @@ DEFINITION_FILE, ENTRY = "definition.json", "run"
 
 
 @dataclass(frozen=True)
-class Axis:
+class GivenAxis:
     type: Literal["const", "var", "expr"]
     value: int | None = None
     expression: str | None = None
 
 
 @dataclass(frozen=True)
-class Operand:
+class GivenOperand:
     dtype: str
     shape: tuple[str | int, ...] | None = None  # None for a Python scalar
 
@@ -34,8 +34,8 @@ class Operand:
 @dataclass(frozen=True)
 class ProblemDefinition:
     name: str
-    axes: dict[str, Axis]
-    inputs: dict[str, Operand]
+    axes: dict[str, GivenAxis]
+    inputs: dict[str, GivenOperand]
     reference: str
     constraints: tuple[str, ...] | None = None
     custom_inputs_entrypoint: str | None = None
