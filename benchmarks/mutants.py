@@ -71,7 +71,8 @@ def mutants(source: str) -> Iterator[tuple[str, str, str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("examples", nargs="*", default=sorted(path.stem for path in EXAMPLES.glob("*.py")))
+    with_kernels = sorted(path.stem for path in EXAMPLES.glob("*.py") if "@triton.jit" in path.read_text())
+    parser.add_argument("examples", nargs="*", default=with_kernels)
     equivalent = json.loads(EQUIVALENT.read_text())
     counts: Counter[str] = Counter()
     with WorkerPool(limits=JobLimits(item_seconds=30)) as pool:

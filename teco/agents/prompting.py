@@ -96,7 +96,7 @@ def _argument(argument: Argument) -> str:
 
 
 def _call(call: Call) -> str:
-    return one_line(", ".join(_argument(each) for each in call.arguments if each.kind != "sequence"), 600)
+    return one_line(", ".join(_argument(each) for each in call.telling_first() if each.kind != "sequence"), 600)
 
 
 def _launches(profile: CaseProfile) -> str:

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 def optimize(
-    file: Annotated[Path | None, typer.Argument(help="The kernel file, or an installed module's name.")] = None,
+    file: Annotated[
+        Path | None, typer.Argument(help="A Triton or PyTorch file, a benchmark problem, or an installed module.")
+    ] = None,
     *,
     spec: options.SpecOption = None,
     flags: search_options.RunFlags,

@@ -56,6 +56,11 @@ class Call:
     def tensors(self) -> dict[str, TensorMeta]:
         return {argument.path: argument.tensor for argument in self.arguments if argument.tensor}
 
+    def telling_first(self) -> list[Argument]:
+        """For a description that may be cut short. A module's many options go last."""
+        modules = tuple(f"{item.path}." for item in self.arguments if item.kind == "module")
+        return sorted(self.arguments, key=lambda item: not item.tensor and item.path.startswith(modules))
+
     def options(self) -> list[str]:
         """The flags and floats that a check may change: arguments, and the attributes of a module."""
         owners = {"", *(argument.path for argument in self.arguments if argument.kind == "module")}

@@ -195,7 +195,7 @@ def describe_input(check: Check, call: Call | None) -> str:
             f"{item.path}: {item.tensor.dtype}{list(item.tensor.shape)}"
             if item.tensor
             else f"{item.path}={item.value!r}"
-            for item in call.arguments
+            for item in call.telling_first()
             if item.tensor or item.kind == "scalar"
         ]
     return ", ".join(parts[:12]) + (f"; {check.variation}" if check.variation else "")

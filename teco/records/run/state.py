@@ -232,9 +232,9 @@ class RunState:
 
     def parent_speedups(self, node: Node | None) -> list[float | None]:
         parent = node and node.step.parent
-        return self.speedups([self.nodes[parent]]) if parent else [self.least_speedup] * len(self.baseline)
+        return self.speedups([self.nodes[parent]]) if parent else [1.0] * len(self.baseline)
 
     def won(self, node: Node) -> bool:
         """Whether it beats the original and its own parent on some case, by more than noise."""
         pairs = zip(self.speedups([node]), self.parent_speedups(node), strict=True)
-        return any((new or 0.0) > max(old or 0.0, self.least_speedup) * self.started.margin for new, old in pairs)
+        return any((new or 0.0) > max(old or 1.0, self.least_speedup) * self.started.margin for new, old in pairs)

@@ -118,7 +118,7 @@ def _streams(
             continue
         base, count = visit.pointers.base, float(reached[block].mean())
         buffer, name = (tiles.buffers[base], base.name) if base else (None, "")
-        origins = traffic.first_origins(first, len(neighbours))
+        origins = traffic.first_origins(first, len(neighbours)) - tile.below_start()
         if guess == Guess.ARBITRARY:
             if buffer and not flow.endless.isdisjoint(structure.scopes[block].loops):
                 count = max(count, buffer.nbytes / (programs * tile.fill * tile.elements * tile.element))

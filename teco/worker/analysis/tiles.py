@@ -21,6 +21,7 @@ SECTOR, DRAM_ATOM, LINE = 32, 64, 128  # bytes
 class Axis:
     stride: float  # bytes
     count: float
+    descends: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Tile:
                 axes[index] = Axis(tile.extent(), axes[index].count)
                 tile = replace(tile, axes=(*tile.axes, axes[index]))
         return replace(self, axes=tuple(axes), loops=(Axis(tile.extent(), max(runs, 1.0)),))
+
+    def below_start(self) -> int:
+        """How far its loops move it down from where it starts, in bytes."""
+        return round(sum(loop.stride * max(loop.count - 1, 0) for loop in self.loops if loop.descends))
 
     def extent(self) -> float:
         """From the first byte that one program touches to the last."""
@@ -124,7 +129,7 @@ def _loop_axis(loop: LoopVisit, origins: Array, runs: Array, fullest: tuple[int,
     along = tuple(slice(None) if axis == loop.axis else at for axis, at in enumerate(fullest))
     addresses, numbers = _at(origins, along).tolist(), _at(loop.sampled, along).tolist()
     apart = numbers[-1] - numbers[0]
-    return Axis((max(addresses) - min(addresses)) / apart if apart else 0.0, trips)
+    return Axis((max(addresses) - min(addresses)) / apart if apart else 0.0, trips, addresses[-1] < addresses[0])
 
 
 @functools.lru_cache(maxsize=4096)

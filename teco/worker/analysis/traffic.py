@@ -29,7 +29,7 @@ class AccessStream:
     buffer: Buffer | None
     argument: str
     runs: float  # in an average program
-    origins: Array  # where its first tile starts, in each of the launch's first programs
+    origins: Array  # where its lowest tile starts, in each of the launch's first programs
 
     @property
     def reads(self) -> bool:

@@ -60,7 +60,7 @@ class _ProbeRun:
     def observe(self, prefix: Path) -> Observation:
         probe, subject = self.probe, self.job.subject
         # The virtual GPU checks every address, so only a real one needs guard bands.
-        watch = OperatorWatch(probe.poison, guard_bands=subject.device.real)
+        watch = OperatorWatch(probe.poison, guard_bands=subject.device.real, in_torch=subject.in_torch)
         deadline = time.monotonic() + self.job.probe_seconds
         with (
             self.device.running(contents=not probe.dry, masked_fill=probe.masked_fill, deadline=deadline),

@@ -97,7 +97,7 @@ def summarise(
     compiled = {event.compiled.hash: event.compiled for event in recorded.launches}
     sites = dict.fromkeys((event.chain, event.compiled.hash) for event in recorded.launches)
     steps: list[LossyStep] = []
-    rounds_floats = False
+    rounds_floats = recorded.torch_rounds
     for kernel in compiled.values():
         with contextlib.suppress(interpreter.UnsupportedKernel):
             loaded = interpreter.load_kernel(kernel.asm["ttir"])

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from teco.worker.inputs.arguments import dtype_name, storage_key
+from teco.worker.interpreter.inspection.rounding import NUDGE_ULPS
 from teco.worker.operator_registry import is_triton_op
 from teco.worker.tracing import trace
 from teco.worker.tracing.operator_costs import (
@@ -21,6 +22,7 @@ from teco.worker.tracing.operator_costs import (
 
 _SYNCS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive"}
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_ROUNDINGS = {"round", "floor", "ceil", "trunc"}
 _GUARD_BYTES = 256
 _TORCH_NAMESPACES = {"aten", "prim", "prims", "profiler"}
 _GPU_KEYS = (
@@ -114,8 +116,9 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
 class OperatorWatch(CustomOpInliningMode):
     """A dispatch mode that records operators in the active Trace, poisons allocations and adds guard bands."""
 
-    def __init__(self, poison: int | None = None, *, guard_bands: bool = False) -> None:
+    def __init__(self, poison: int | None = None, *, guard_bands: bool = False, in_torch: bool = False) -> None:
         super().__init__()
+        self._in_torch = in_torch
         self._poison = poison
         self._guard_bands = guard_bands
         self._guarded: list[tuple[torch.Tensor, str]] = []
@@ -126,8 +129,11 @@ class OperatorWatch(CustomOpInliningMode):
             return [name for band, name in self._guarded if not bool((band == self._poison).all())]
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = operator(*args, **kwargs)
         recorded = trace.active()
+        if self._in_torch and recorded is not None and _rounds_floats(operator, args, kwargs):
+            recorded.torch_rounds = True
+            args = (_nudged(args[0], recorded.findings.nudge), *args[1:])
+        result = operator(*args, **kwargs)
         with unwatched():
             if self._poison is not None and operator_name(operator) in ALLOCATORS and not result.is_meta:
                 self._fill_with_poison(result, guard=self._guard_bands and recorded is not None)
@@ -141,6 +147,28 @@ class OperatorWatch(CustomOpInliningMode):
             name = f"a {dtype_name(tensor.dtype)} tensor of shape {list(tensor.shape)}"
             self._guarded.append((storage_bytes(tensor)[-_GUARD_BYTES:], name))
         storage_bytes(tensor).fill_(self._poison)
+
+
+def _rounds_floats(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """To integers. On the edge, another order of arithmetic rounds the other way."""
+    name, dtype = operator_name(operator), kwargs.get("dtype")
+    is_cast = (
+        name == "_to_copy" and dtype not in (None, torch.bool) and not (dtype.is_floating_point or dtype.is_complex)
+    )
+    return (name in _ROUNDINGS or bool(is_cast)) and args[0].is_floating_point()
+
+
+def _nudged(values: torch.Tensor, direction: int) -> torch.Tensor:
+    """An integer has been rounded already, and stays."""
+    if not direction:
+        return values
+    with unwatched():
+        step = values.abs().clamp(min=1) * (direction * NUDGE_ULPS * torch.finfo(torch.float32).eps)
+        if values.itemsize < 4:  # torch rounds each step to 16 bits, which a fused kernel need not
+            step = values.abs() * (direction * torch.finfo(values.dtype).eps)
+        return (
+            values if bool((values == values.round()).all()) else torch.where(values.isfinite(), values + step, values)
+        )
 
 
 def _record(recorded: trace.Trace, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:

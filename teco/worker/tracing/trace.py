@@ -37,6 +37,7 @@ class Trace:
     device_guards: int = 0  # how many `torch.cuda.device` blocks are open
     has_unguarded_launch: bool = False
     findings: Findings = field(default_factory=Findings)
+    torch_rounds: bool = False  # PyTorch code rounds floats to integers
     writes_indirectly: bool = False  # through a pointer from memory, so any storage may have been written
     # Storages, by `storage_key`.
     from_kernels: set[int] = field(default_factory=set)  # hold something that a kernel computed

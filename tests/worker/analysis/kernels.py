@@ -57,6 +57,16 @@ def normalise(x, y, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def normalise_backwards(x, y, n, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64) * n + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, n, BLOCK):
+        total += tl.load(x + row + start)
+    for start in range(0, n, BLOCK):
+        tl.store(y + row + (n - BLOCK - start), tl.load(x + row + (n - BLOCK - start)) / tl.sum(total))
+
+
+@triton.jit
 def softmax(x, y, n, BLOCK: tl.constexpr):
     offsets = tl.arange(0, BLOCK)
     values = tl.load(x + tl.program_id(0) * n + offsets, offsets < n, -float("inf"))

@@ -88,8 +88,9 @@ def test_float64_is_told_apart():
     assert double.phases[0].instructions.fp64 > 0
 
 
-def test_a_second_pass_returns_to_the_same_bytes():
-    work = work_of(kernels.normalise, (64,), Tensor(N), Tensor(N), N // 64, BLOCK=1024)
+@pytest.mark.parametrize("kernel", [kernels.normalise, kernels.normalise_backwards], ids=["forwards", "backwards"])
+def test_a_second_pass_returns_to_the_same_bytes(kernel):
+    work = work_of(kernel, (64,), Tensor(N), Tensor(N), N // 64, BLOCK=1024)
     assert [phase.trips for phase in work.phases] == [1, 256, 256]
     assert (work.unique_bytes, work.working_sets[-1].streamed_bytes) == (8 * N, 12 * N)
 

@@ -14,7 +14,7 @@ from teco.worker.interpreter.parsing.nodes import Op, Value
 
 _ROUNDING_OPS = ("arith.fptosi", "arith.fptoui", "math.floor", "math.ceil", "math.trunc")
 _ROUNDING_CALL = re.compile(r"__nv_((ll)?(rint|round)|nearbyint|floor|ceil|trunc)f?$|__nv_\w+2u?(int|ll)_|cvt\.r\wi\.")
-_NUDGE_ULPS = 32  # as in the tolerance of a float32 result
+NUDGE_ULPS = 32  # as in the tolerance of a float32 result
 
 
 def find_roundings(flow: Dataflow) -> list[Op]:
@@ -39,7 +39,7 @@ def find_roundings(flow: Dataflow) -> list[Op]:
 def nudging(operation: Operation) -> Operation:
     def nudged(inspection: LaunchInspection, value: Array) -> Array:
         if inspection.nudge:
-            step = np.maximum(np.abs(value), 1) * (inspection.nudge * _NUDGE_ULPS * np.finfo(value.dtype).eps)
+            step = np.maximum(np.abs(value), 1) * (inspection.nudge * NUDGE_ULPS * np.finfo(value.dtype).eps)
             value = np.where(np.isfinite(value), value + step, value).astype(value.dtype)
         return operation(value)
 

@@ -1,0 +1,87 @@
+"""Inductor's Triton for PyTorch code. Each must pass the full checks against that code in float64."""
+
+import pytest
+
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.tools.first_version import first_versions
+from teco.tools.knobs import find_knobs
+from teco.workload.domain import read_domain
+from tests.torch_problems import problem
+
+IMAGES = dict(sizes="rows = 32\ncols = 64\nheight, width = 96, 128", shape="rows, cols, height, width")
+CONVOLUTION = "self.body = nn.Sequential(nn.Conv2d(cols, cols, 3), nn.GroupNorm(8, cols), nn.MaxPool2d(2))"
+
+SPEC = """\
+import torch
+from torch import nn
+{code}
+cases = {cases}
+
+def inputs(rows, cols, dtype=torch.float32):
+    return {arguments}
+"""
+
+
+@pytest.fixture
+def lowered(pool, virtual_gpu):
+    def versions(file):
+        with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+            found = first_versions(evaluator)
+            for source in found.sources:
+                verdict = evaluator.verify(source, "full")
+                assert verdict.status == "pass", verdict.faults
+                assert find_knobs(source, evaluator.profile([source])[0], evaluator.workload.target.name, ()).knobs
+            return found
+
+    return versions
+
+
+@pytest.mark.parametrize(
+    ("result", "options"),
+    [
+        ("x.softmax(1).tanh() + F.elu(x - 0.5) * F.softplus(x)", {}),
+        ("(x.cumsum(1), x.argmax(0), (x - 1).square().mean(), x.min(1))", {}),
+        ("(x / (x.abs().amax(1, keepdim=True) / 127)).round().to(torch.int8)", {}),
+        ("self.norm(x)", dict(members="self.norm = nn.BatchNorm1d(cols)")),
+        ("self.linear(x)", dict(members="self.linear = nn.Linear(cols, 512)")),
+        ("self.body(x)", dict(members=CONVOLUTION, **IMAGES)),
+    ],
+    ids=[
+        "pointwise and softmax",
+        "scan and reductions",
+        "rounding",
+        "running statistics",
+        "a product alone",
+        "after a convolution",
+    ],
+)
+def test_it_is_plain_triton_with_its_sizes_as_arguments(tmp_path, lowered, result, options):
+    [source] = lowered(problem(tmp_path, result, **options)).sources
+    assert not any(word in source for word in ("_inductor", "libdevice", "tmp0", "in_ptr0", "ks0"))
+    assert all(rule.max is None for rule in read_domain(source).sizes)
+    assert ("torch.convolution(" in source) == ("body" in result) and "torch.addmm" not in source
+
+
+def test_gradients_come_from_triton_too(tmp_path, lowered):
+    code = "def gate(x, w):\n    return (x * w).sigmoid() * x\ntarget = gate"
+    arguments = "torch.randn(rows, cols, requires_grad=True), torch.randn(cols, requires_grad=True)"
+    (file := tmp_path / "k.py").write_text(
+        SPEC.format(code=code, cases=[dict(rows=4096, cols=512)], arguments=arguments)
+    )
+    [source] = lowered(file).sources
+    assert "def backward" in source
+
+
+def test_each_dtype_gets_a_version_whose_domain_holds_its_layout_and_options(tmp_path, lowered):
+    code = "def scaled(x, by=0.5, unused=2.0):\n    return x.exp() * by\ntarget = scaled"
+    cases = "[dict(rows=4096, cols=512), dict(rows=4096, cols=512, dtype=torch.float16)]"
+    arguments = "(torch.randn(cols, rows, dtype=dtype).t(),)"
+    (file := tmp_path / "k.py").write_text(SPEC.format(code=code, cases=cases, arguments=arguments))
+    tests = [{test.code for test in read_domain(source).tests} for source in lowered(file).sources]
+    assert ["x.dtype == torch.float32" in each for each in tests] == [True, False]
+    assert {"by == 0.5", "x.stride(0) == 1"} <= tests[0] and not any("unused" in code for code in tests[0])
+
+
+def test_a_branch_on_a_size_stays_in_the_domain(tmp_path, lowered):
+    [source] = lowered(problem(tmp_path, "x + 1 if x.shape[0] > 40 else x * 3")).sources
+    assert "x.shape[0] > 40" in [test.code for test in read_domain(source).tests]
