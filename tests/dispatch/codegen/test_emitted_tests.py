@@ -113,6 +113,13 @@ def test_a_variant_that_overwrites_its_input_fails(child, tmp_path):
     assert outcomes(child, tmp_path, *single(source, source.replace("mul", "mul_"), [matrix(3, 17)]))["failed"]
 
 
+def test_a_call_that_no_memory_holds_is_skipped(child, tmp_path):
+    source = "def f(x):\n    return x.mul(2)\n"
+    found = outcomes(child, tmp_path, *single(source, source.replace("mul(2)", "add(x)"), [matrix(2**29, 2**29)]))
+    assert found["failed"] == []
+    assert any("no memory for the call" in reason for reason in found["skipped"])
+
+
 def test_every_kind_of_argument_is_rebuilt(child, tmp_path):
     found = outcomes(child, tmp_path, *norm_plan(), lambda module: module.replace("+ 1", "+ 0"))
     assert found["failed"] == []
