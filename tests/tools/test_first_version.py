@@ -10,6 +10,9 @@ from tests.torch_problems import problem
 
 IMAGES = dict(sizes="rows = 32\ncols = 64\nheight, width = 96, 128", shape="rows, cols, height, width")
 CONVOLUTION = "self.body = nn.Sequential(nn.Conv2d(cols, cols, 3), nn.GroupNorm(8, cols), nn.MaxPool2d(2))"
+VOLUME_NORM = "self.body = nn.Sequential(nn.Conv3d(cols, 16, 3), nn.InstanceNorm3d(16))"
+VOLUMES = "rows = 16\ncols = 8\ndepth, height, width = 24, 32, 40"
+MOSTLY_ZEROS = "self.body = nn.Sequential(nn.Conv2d(cols, cols, 3), nn.ReLU(), nn.Hardswish())"
 
 SPEC = """\
 import torch
@@ -45,6 +48,9 @@ def lowered(pool, virtual_gpu):
         ("self.norm(x)", dict(members="self.norm = nn.BatchNorm1d(cols)")),
         ("self.linear(x)", dict(members="self.linear = nn.Linear(cols, 512)")),
         ("self.body(x)", dict(members=CONVOLUTION, **IMAGES)),
+        ("self.body(x)", dict(members=VOLUME_NORM, sizes=VOLUMES, shape="rows, cols, depth, height, width")),
+        ("self.body(x)", dict(members=MOSTLY_ZEROS, **IMAGES)),
+        ("x * x.shape[1] ** 0.5", {}),
     ],
     ids=[
         "pointwise and softmax",
@@ -53,6 +59,9 @@ def lowered(pool, virtual_gpu):
         "running statistics",
         "a product alone",
         "after a convolution",
+        "windows that leave little room",
+        "rows that a ReLU nearly empties",
+        "the root of a size",
     ],
 )
 def test_it_is_plain_triton_with_its_sizes_as_arguments(tmp_path, lowered, result, options):

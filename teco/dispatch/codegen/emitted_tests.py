@@ -203,6 +203,7 @@ class _TestWriter:
             "original_file": self._has_original,
             "original_kernels": bool(self._tuned),
             "names_cuda": "cuda" in spec,
+            "adds_libdevice": "libdevice." in code and "libdevice." not in self._source + workload.source,
             "dots": "tl.dot" in code,
             "autotunes": "autotune" in code,
             "wraps": "wrap_triton" in code or self._registers,

@@ -16,6 +16,7 @@ DryRun = Callable[[Sequence[Probe]], list[Observation]]
 _FLOORS = (3, 16, 32, 64, 128, 256)  # a size that works at 3 is taken to be free: any value will do
 # For PyTorch code. A convolution or a pool takes any length from some length on, and a group norm some multiples.
 _SHORTEST, _TORCH_FLOORS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128), (4, 8, *_FLOORS[1:])
+_LONGEST_STEP = 4  # of a window, as far as small calls make room for it
 _NARROW = 32  # sizes that never exceed this count batches or heads
 _SEVERAL_BLOCKS = 256
 _ROW_EFFORT = 64
@@ -84,8 +85,13 @@ class SizeModel:
     def minimal(self) -> Sizes:
         """Small in every size, and unequal where it can be, so that swapped sizes show."""
         small = iter([2, 3] * len(self.floors))
+
+        def with_room(least: int, places: int) -> int:
+            """A window that fits only once would leave one value of each row, which a norm refuses."""
+            return least + min(least, _LONGEST_STEP) * (places - 1)
+
         return {
-            name: max(next(small), self.shortest.get(name, 1)) if self.is_free(name) else floor
+            name: with_room(self.least(name), next(small)) if self.is_free(name) else floor
             for name, floor in self.floors.items()
         }
 

@@ -160,7 +160,9 @@ def _scale(values: torch.Tensor, usable: torch.Tensor, floor: float) -> torch.Te
     size = values.abs().nan_to_num(0.0, posinf=0.0)
     counted = torch.where(usable & (size > 0), size, torch.nan)
     typical = counted.nanmedian(dim=1, keepdim=True).values
-    typical = torch.where(typical.isnan(), counted.nanmedian().nan_to_num(0.0), typical)
+    # What a ReLU leaves of a row may be a few values near zero, whose rounding would set the limit for every row.
+    says_little = (~counted.isnan()).sum(1, keepdim=True) < _SHORTEST_ROW
+    typical = torch.where(says_little, torch.fmax(typical, counted.nanmedian()).nan_to_num(0.0), typical)
     return torch.maximum(size, typical).clamp(min=floor)
 
 
@@ -192,7 +194,9 @@ def _corrupted(tensor: torch.Tensor, corruption: Corruption | None) -> torch.Ten
         return torch.zeros_like(tensor)
     if corruption == "last row lost" and tensor.numel():
         damaged = tensor.clone()
-        damaged.view(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)[-1].zero_()
+        rows = damaged.view(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
+        filled = (rows != 0).sum(1)
+        rows[int((filled >= filled.median()).nonzero()[-1])].zero_()  # one that is nearly all zeros has little to lose
         return damaged
     if corruption == "5% scale" and tensor.is_floating_point():
         return (tensor.double() * 1.05).to(tensor.dtype)

@@ -135,6 +135,8 @@ class OperatorWatch(CustomOpInliningMode):
             args = (_nudged(args[0], recorded.findings.nudge), *args[1:])
         result = operator(*args, **kwargs)
         with unwatched():
+            if operator_name(operator) == "convolution" and args[0].numel() and not result.numel():
+                raise RuntimeError("the convolution's window is larger than its input")  # as torch does, but for meta
             if self._poison is not None and operator_name(operator) in ALLOCATORS and not result.is_meta:
                 self._fill_with_poison(result, guard=self._guard_bands and recorded is not None)
             if recorded is not None:

@@ -120,6 +120,13 @@ def test_a_call_that_no_memory_holds_is_skipped(child, tmp_path):
     assert any("no memory for the call" in reason for reason in found["skipped"])
 
 
+def test_the_interpreter_skips_the_values_of_a_variant_that_needs_libdevice(child, tmp_path):
+    source = "def f(x):\n    return x.atan()\n"
+    variant = "from triton.language.extra import libdevice\n\n" + source.replace("x.atan()", "libdevice.atan(x)")
+    found = outcomes(child, tmp_path, *single(source, variant, [matrix(3, 17)]))
+    assert found["passed"] and not found["failed"] and any("libdevice" in reason for reason in found["skipped"])
+
+
 def test_every_kind_of_argument_is_rebuilt(child, tmp_path):
     found = outcomes(child, tmp_path, *norm_plan(), lambda module: module.replace("+ 1", "+ 0"))
     assert found["failed"] == []

@@ -19,6 +19,7 @@ from teco.workload.inductor.plain.tidying import expression, inlined, rewritten,
 _TEMPORARY = re.compile(r"_?tmp\d+(_\w+)?")
 _NAME_FOR_CALL = {"sum": "total", "max_over": "largest", "min_over": "smallest", "where": "chosen", "full": "value"}
 _NAME_FOR_OPERATION = {ast.Add: "added", ast.Sub: "difference", ast.Mult: "product", ast.Div: "ratio"}
+_HALF = re.compile(r"tl\.full\(\[1?\], 0\.5, [\w.]+\)(\.to\([\w.]+\))?")
 _SHORT_ROW = 256
 _SCANS = {ast.Add: "cumsum", ast.Mult: "cumprod"}
 
@@ -95,6 +96,8 @@ def _without_runtime(helpers: HelperLibrary, combiners: Mapping[str, ast.Functio
     match node:
         case ast.Attribute(ast.Name(module), name) if module in RUNTIME_MODULES:
             return expression(helpers.in_place_of(module, name))
+        case ast.Call(ast.Attribute(_, "pow"), [base, exponent], []) if _HALF.fullmatch(ast.unparse(exponent)):
+            return ast.Call(expression("tl.sqrt"), [base], [])
         case ast.Call(ast.Attribute(_, "associative_scan"), [ast.Tuple([value]), axis, ast.Name(name)], []):
             match combiners[name].body:
                 case [ast.Assign(_, ast.BinOp(ast.Name(), operation, ast.Name())), ast.Return()] if (
