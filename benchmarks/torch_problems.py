@@ -24,7 +24,7 @@ from benchmarks.halves import is_held_out
 from benchmarks.served_calls.optimizing import ROOT
 from teco.records import codec
 
-_BUDGET = ["--iterations", "1", "--beam", "1", "--trials", "4", "--no-recall", "--gpu", "a100-sxm4-80gb"]
+BUDGET = ["--iterations", "1", "--beam", "1", "--trials", "4", "--no-recall", "--gpu", "a100-sxm4-80gb"]
 _OF_LEVEL_2 = 15
 
 
@@ -68,7 +68,7 @@ def outcome_of(file: Path, folder: Path) -> ProblemOutcome:
 
 
 def _attempt(file: Path, folder: Path) -> ProblemOutcome:
-    command = [sys.executable, "-m", "teco", "optimize", str(file), "--json", "--knowledge", "store", *_BUDGET]
+    command = [sys.executable, "-m", "teco", "optimize", str(file), "--json", "--knowledge", "store", *BUDGET]
     began, peak, environment = time.monotonic(), 0, os.environ | {"PYTHONPATH": str(ROOT)}
     with (folder / "result.json").open("w") as output, (folder / "stderr.log").open("w") as log:
         run = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=log)

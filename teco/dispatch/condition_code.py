@@ -23,6 +23,11 @@ _CLASSES = {
 }
 _SIGNS = {(-1,): "{} < 0", (0,): "{} == 0", (1,): "{} > 0", (-1, 0): "{} <= 0", (0, 1): "{} >= 0"}
 _LONG_TABLE = 80  # characters
+_NO_TRANSFORM = """not (
+    torch.is_autocast_enabled()
+    or torch._C._are_functorch_transforms_active()
+    or torch.autograd.forward_ad._current_level >= 0
+)"""
 _CHAIN = 4  # dtypes compared on one line
 
 
@@ -56,8 +61,8 @@ class ConditionWriter:
                 if len(wanted) > _LONG_TABLE:
                     wanted = "".join(["\n        ", "\n        or ".join(flags), "\n    "])
                 return f"not (\n    ({wanted})\n    and torch.is_grad_enabled()\n)"
-            case cond.NoAutocast():
-                return "not torch.is_autocast_enabled()"
+            case cond.NoTransform():
+                return _NO_TRANSFORM
             case cond.Aligned(paths, declared):
                 tracing, test = "torch.compiler.is_dynamo_compiling()", f"{self.aligned}({', '.join(paths)})"
                 return f"not {tracing} and {test}" if declared else f"({tracing} or {test})"

@@ -18,7 +18,7 @@ Size = tuple[str, ...]  # a product of keys of Call.sizes(), or of "x.numel()"
 _PATH = re.compile(r"[^\W\d]\w*(\[(\d+|'\w+')\]|\.[^\W\d]\w*)*")
 _ITEM = re.compile(r"(.+)(?:\[(\d+|'\w+')\]|(\.\w+))")
 _SIZE = re.compile(r"\.(shape\[\d+\]|numel\(\)|stride\(\d+\))$")
-_TORCH_CONSTANT = re.compile(r"torch\.\w+")
+_TORCH_CONSTANT = re.compile(r"torch(\.\w+)+")
 _SCALARS: dict[type, Kind] = {bool: "bool", int: "int", float: "float", str: "str"}
 
 
@@ -180,8 +180,11 @@ class NoGradient:
 
 
 @dataclass(frozen=True)
-class NoAutocast:
-    """Autocast changes the dtypes of torch's operators, but not those of a kernel. No call is checked under it."""
+class NoTransform:
+    """Autocast, `torch.func` and forward-mode gradients change what torch's operators do, but not what a kernel does.
+
+    No call is checked under them.
+    """
 
     def holds(self, facts: CallProperties) -> bool:
         return True
@@ -262,7 +265,7 @@ class AnyOf:
 
 
 Condition = (
-    IsA | OneOf | Same | Sign | NoGradient | NoAutocast | Aligned | Within | MultipleOf | PowerOfTwo | Equal | Declared
+    IsA | OneOf | Same | Sign | NoGradient | NoTransform | Aligned | Within | MultipleOf | PowerOfTwo | Equal | Declared
     | AnyOf
 )  # fmt: skip
 Structure = tuple[IsA | OneOf, ...]  # on argument kinds, classes, ranks and lengths

@@ -34,7 +34,7 @@ _STRUCTURE_ASPECTS: dict[str, Aspect] = {"tensor": "rank", "sequence": "length",
 _ONE_VALUE = re.compile(r"(\S+) == -?[\d.e+-]+")  # a declared test that says all there is to say of an option
 
 # A repr that was cut short cannot be compared, and one that shows a tensor would read GPU memory.
-_OPAQUE = re.compile(r"^<.*[^>]$|.{200}| at 0x|tensor\(|array\(", re.DOTALL)
+_OPAQUE = re.compile(r"^<.*[^>]$|^<function |.{200}| at 0x|tensor\(|array\(", re.DOTALL)
 
 
 @dataclass(frozen=True)

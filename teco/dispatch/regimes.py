@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from teco.dispatch.boundaries import BoundaryProber
 from teco.dispatch.condition_code import ConditionWriter
-from teco.dispatch.conditions import CallProperties, NoAutocast, Within
+from teco.dispatch.conditions import CallProperties, NoTransform, Within
 from teco.dispatch.decision_tree import Cut, Floats, fit_tree
 from teco.dispatch.features import Features, features_of
-from teco.dispatch.guards import guard_finalist
+from teco.dispatch.guards import guard_finalist, is_opaque
 from teco.dispatch.plan import ORIGINAL, DispatchPlan, Finalist, Leaf, Probe, Split, Variant, leaves
 from teco.records.text import one_line
 from teco.records.timing import Duration, common_timing, geometric_mean
@@ -66,7 +67,7 @@ def plan_dispatch(
         probes = [(sample.call, sample.times[name] is not None) for sample in samples if name in sample.times]
         winners.append(guard_finalist(workload.target, by_name[name], calls, probes))
     if workload.in_torch:
-        winners = [_without_autocast(variant) for variant in winners]
+        winners = [_without_transforms(variant) for variant in winners]
 
     def score(node: Leaf | Split, rows: list[int]) -> Leaf | Split:
         if isinstance(node, Split):
@@ -85,8 +86,8 @@ def plan_dispatch(
     return DispatchPlan(tree, tuple(winners), notes=notes)
 
 
-def _without_autocast(variant: Variant) -> Variant:
-    forms = (replace(form, conditions=(NoAutocast(), *form.conditions)) for form in variant.forms)
+def _without_transforms(variant: Variant) -> Variant:
+    forms = (replace(form, conditions=(NoTransform(), *form.conditions)) for form in variant.forms)
     return replace(variant, forms=tuple(forms))
 
 
@@ -150,5 +151,12 @@ def _guard_notes(workload: Workload, baseline: Sequence[Duration], guarded: _Gua
                 for condition in form.conditions
                 if not condition.holds(facts)
             )
-            reason = next(failed, "no verified call has such arguments in a form that a guard can recognise")
+            opaque = (
+                f"no guard can recognise the value of {path}"
+                for path, kind in facts.kinds.items()
+                if kind == "object" and is_opaque(str(facts.values[path]))
+            )
+            reason = next(
+                chain(failed, opaque), "no verified call has such arguments in a form that a guard can recognise"
+            )
             yield one_line(f"{finalist.name} is faster on {case.case.label}, but {reason}", 300)

@@ -55,6 +55,10 @@ class Outline:
         """The part of the library that these names depend on."""
         return self._only(_closure(self._library, set(names)))
 
+    def read_by(self, names: Iterable[str]) -> set[str]:
+        """The globals that these definitions read, directly or not."""
+        return {name for item in _closure(self._library, set(names)) for name in item.uses}
+
     def with_hollow_methods(self) -> "Outline":
         """Its classes can still be built, but a method that would reach a kernel raises. Lines stay where they are."""
         lines = self._lines.copy()

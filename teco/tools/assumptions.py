@@ -54,9 +54,10 @@ def _samples(model: SizeModel) -> list[Sizes]:
     chance, least = random.Random(0), {name: model.least(name) for name in model.floors}
     steps = {name: 1 if model.is_free(name) else floor for name, floor in model.floors.items()}
     reaches = [min(2 ** (at // 12), 2**31) for at in range(_SAMPLES)]
-    return [
+    drawn = [
         {name: n + steps[name] * int(reach ** chance.random() - 0.5) for name, n in least.items()} for reach in reaches
     ]
+    return [*drawn, *(least | {name: steps[name] * 2**40} for name in least)]  # and each beyond any 32-bit offset
 
 
 def _numbers_at(model: SizeModel, sizes: Sizes) -> dict[str, Scalar]:

@@ -1,5 +1,6 @@
 """The first Triton version of PyTorch code, which Inductor writes. It is a candidate like any other."""
 
+import ast
 import dataclasses
 import math
 import re
@@ -17,6 +18,9 @@ from teco.records.jobs.lowering import Lowering, VaryingSize
 from teco.records.jobs.protocol import LoweringJob
 from teco.records.run.strategy import Strategy
 from teco.records.text import gist
+from teco.records.workload import Workload
+from teco.source.outline import Outline
+from teco.source.parsing import parse
 from teco.source.style.project_style import in_project_style
 from teco.tools.assumptions import needed_tests
 from teco.workload.domain import domain_source, domain_test, read_domain
@@ -40,6 +44,10 @@ class FirstVersions:
 def first_versions(evaluator: Evaluator) -> FirstVersions:
     """One for the largest case of each kind of call, and more for the cases whose sizes those do not take."""
     sources, failures, cases = list[str](), list[str](), evaluator.workload.cases
+    if changing := _changing_globals(evaluator.workload):
+        return FirstVersions(
+            (), (f"Inductor would compile in {changing[0]}, which the file changes; pass it as an argument",)
+        )
     for model in evaluator.verifier.size_models:
         own = [item for item in cases if item.case in model.origins]
         for item in sorted(own, key=lambda item: -model.elements(model.members[model.origins.index(item.case)])):
@@ -50,6 +58,12 @@ def first_versions(evaluator: Evaluator) -> FirstVersions:
                     failures.append(str(error))
                     break
     return FirstVersions(tuple(sources), tuple(dict.fromkeys(failures)))
+
+
+def _changing_globals(workload: Workload) -> list[str]:
+    statements = (node for node in ast.walk(parse(workload.source)) if isinstance(node, ast.Global))
+    read = Outline(workload.source).read_by([workload.target.name.partition(".")[0]])
+    return sorted(read.intersection(name for node in statements for name in node.names))
 
 
 def _version_for(evaluator: Evaluator, model: SizeModel, sizes: Sizes) -> str:

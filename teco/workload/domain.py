@@ -89,7 +89,9 @@ def _values_read(node: ast.expr) -> Iterator[str]:
     """Raises ValueError for any code but arithmetic."""
     parts: list[ast.expr]
     match node:
-        case ast.Constant(None | int() | float()) | ast.Attribute(ast.Name("torch")):
+        case ast.Constant(None | int() | float()):
+            parts = []
+        case ast.Attribute() if re.fullmatch(r"torch(\.[a-z]\w*)+", ast.unparse(node)):
             parts = []
         case ast.Constant(str() as word) if re.fullmatch(r"\w*", word):
             parts = []

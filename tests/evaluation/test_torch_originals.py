@@ -4,7 +4,7 @@ import pytest
 
 from teco.commands.check_and_profile import check, profile
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
-from teco.records.errors import UncheckableError
+from teco.records.errors import InputError, UncheckableError
 from tests.torch_problems import IMPORTS, problem
 
 ROW_KERNEL = """
@@ -140,14 +140,22 @@ def test_random_code_is_refused_by_the_operators_name(against):
         ("x.mean(1)", "rows = 8192 * 2\ncols = 64\nmore = (512, 512)", "rows, *more", {"rows", "more_0", "more_1"}),
         ("x + x.t()", "rows = cols = 8192", "rows, cols", {"rows"}),
         ("x.exp()", "cols = 8", "4096, 2048", {"size_4096", "size_2048"}),
+        ("x * by", "rows, cols, by = 2**14, 1 << 13, 3", "rows, cols", {"rows", "cols"}),
+        ("x.exp()", "cols = 8\nS = {'a': 4096}\nT = dict(b=512)", "S['a'], T['b']", {"S_a", "T_b"}),
     ],
-    ids=["a tuple", "equal sizes", "literals"],
+    ids=["a tuple", "equal sizes", "literals", "powers, beside a global that the model reads", "dicts"],
 )
 def test_a_problems_sizes_shrink_however_they_are_written(tmp_path, pool, virtual_gpu, result, sizes, shape, expected):
     file = problem(tmp_path, result, sizes=sizes, shape=shape)
     with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
         [model] = evaluator.verifier.size_models
     assert set(model.floors) == expected and model.elements(model.minimal()) < 100
+
+
+def test_sizes_that_cannot_shrink_are_refused_before_any_check(tmp_path, pool, virtual_gpu):
+    file = problem(tmp_path, "x.view(rows, cols).exp()", sizes="rows, cols = 16384, 16384")
+    with pytest.raises(InputError, match="no call under 268,435,456 elements"):
+        check(EvaluatorSetup(file, gpu=virtual_gpu), None, pool=pool)
 
 
 def test_torch_code_is_profiled_by_its_operators(tmp_path, pool, virtual_gpu):

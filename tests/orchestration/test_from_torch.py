@@ -1,19 +1,22 @@
 """Whole runs that start from PyTorch code."""
 
 import dataclasses
+import io
 import json
 import sys
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
-from teco.commands.bench.files import find_kernels
+from teco.commands.bench.suite import Bench
 from teco.evaluation.runner.pool import JobOutcome
 from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import InputError
 from teco.records.jobs.protocol import ProfileJob
 from teco.records.profile import CaseProfile
 from teco.records.timing import Duration
+from teco.report.bench_progress import BenchProgress
 from tests.orchestration.pretend_gpu import PretendCard
 from tests.torch_problems import definition, problem
 
@@ -77,6 +80,40 @@ def test_a_commands_calls_of_a_torch_module_give_a_patch(tmp_path, around, once)
     assert not any(line.startswith("-") for line in Path(result.patch).read_text().splitlines()[2:])
 
 
+TRANSFORMED = """\
+    x = torch.rand(5, 24, requires_grad=True)
+    m.f(x).sum().backward()
+    result = [len(launches)]
+    from torch.autograd import forward_ad
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(m.f(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+    gradients = torch.vmap(torch.func.grad(lambda x: m.f(x).sum()))(x[None])[0]
+    result += [torch.allclose(each, x.grad, atol=1e-5) for each in (tangent, gradients)] + [len(launches)]
+    try:
+        torch.autograd.grad(m.f(x).sum(), x, create_graph=True)
+    except NotImplementedError as error:
+        result.append("second derivative" in str(error))
+"""
+
+
+def test_torchs_transforms_get_the_torch_code_and_a_second_derivative_is_refused(tmp_path, around, once, child):
+    (file := tmp_path / "k.py").write_text(
+        "import torch\n\ndef f(x):\n    return (x * 2).sigmoid() * x\n\n"
+        "target, cases = f, [dict(rows=4096, cols=4096)]\n"
+        "def inputs(rows, cols):\n    return torch.randn(rows, cols, requires_grad=True)\n"
+    )
+    module = Path(optimize(file, once, around).module).read_text()
+    assert child.run(module, COUNTING.format(calls=TRANSFORMED)) == [2, True, True, 2, True]
+
+
+def test_a_guard_knows_torchs_functions_and_names_one_that_it_cannot_know(tmp_path, around, once, child):
+    result = optimize(problem(tmp_path, "self.act(x) * 2 + 1", "self.act = F.mish"), once, around)
+    calls = "    new = m.ModelNew(24)\n    new(x)\n    new.act = torch.tanh\n    new(x)\n    result = len(launches)"
+    assert child.run(Path(result.module).read_text(), COUNTING.format(calls=calls)) == 1
+    result = optimize(problem(tmp_path, "self.act(x) * 2 + 1", "self.act = lambda x: x.exp()"), once, around)
+    assert "no guard can recognise the value of self.act" in result.reason
+
+
 def test_no_gain_is_estimated_over_an_operator_that_is_not_modelled(tmp_path, around, once):
     result = optimize(problem(tmp_path, "(x * 2 + 1).exp().sin().topk(4).values"), once, around)
     assert result.torch.launches_triton and result.speedup == 1.0 and "aten.topk" in result.reason
@@ -110,8 +147,13 @@ def test_torch_compile_is_timed_on_a_real_gpu(tmp_path, around, once):
     assert result.torch.launches_triton and result.cases[0].compiled_ms < result.cases[0].eager_ms
 
 
-def test_a_bench_finds_problems_of_both_suites(tmp_path):
-    problem(tmp_path, "x + 1")
-    (definition(tmp_path / "rows") / "kernel.py").write_text("import triton\n")
-    entries, _ = find_kernels([tmp_path])
-    assert [entry.name for entry in entries] == ["1_Own.py", "rows/definition.json"]
+def test_a_bench_takes_problems_of_both_suites_and_gives_their_shares(tmp_path, around, once):
+    (folder := tmp_path / "problems").mkdir()
+    problem(folder, "x + 1")
+    problem(folder, "x.sort(1).values", name="2_Sort.py")
+    (definition(folder / "rows") / "kernel.py").write_text("import triton\n")
+    progress = BenchProgress(Console(file=io.StringIO()))
+    result = Bench([folder], once, tmp_path / "out", around.store, around.pool, progress).run()
+    outcomes = {entry.name: entry.correct for entry in result.entries}
+    assert outcomes == {"1_Own.py": True, "2_Sort.py": False, "rows/definition.json": True}
+    assert (result.share_correct, result.share_faster) == pytest.approx((2 / 3, 1 / 3))

@@ -6,7 +6,7 @@ from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.tools.first_version import first_versions
 from teco.tools.knobs import find_knobs
 from teco.workload.domain import read_domain
-from tests.torch_problems import problem
+from tests.torch_problems import definition, problem, workload
 
 IMAGES = dict(sizes="rows = 32\ncols = 64\nheight, width = 96, 128", shape="rows, cols, height, width")
 CONVOLUTION = "self.body = nn.Sequential(nn.Conv2d(cols, cols, 3), nn.GroupNorm(8, cols), nn.MaxPool2d(2))"
@@ -71,8 +71,9 @@ def test_it_is_plain_triton_with_its_sizes_as_arguments(tmp_path, lowered, resul
     assert ("torch.convolution(" in source) == ("body" in result) and "torch.addmm" not in source
 
 
-def test_gradients_come_from_triton_too(tmp_path, lowered):
-    code = "def gate(x, w):\n    return (x * w).sigmoid() * x\ntarget = gate"
+@pytest.mark.parametrize("result", ["(x * w).sigmoid() * x", "nn.functional.relu6(x * w) / x.std()"])
+def test_gradients_come_from_triton_too(tmp_path, lowered, result):
+    code = f"def gate(x, w):\n    return {result}\ntarget = gate"
     arguments = "torch.randn(rows, cols, requires_grad=True), torch.randn(cols, requires_grad=True)"
     (file := tmp_path / "k.py").write_text(
         SPEC.format(code=code, cases=[dict(rows=4096, cols=512)], arguments=arguments)
@@ -94,3 +95,37 @@ def test_each_dtype_gets_a_version_whose_domain_holds_its_layout_and_options(tmp
 def test_a_branch_on_a_size_stays_in_the_domain(tmp_path, lowered):
     [source] = lowered(problem(tmp_path, "x + 1 if x.shape[0] > 40 else x * 3")).sources
     assert "x.shape[0] > 40" in [test.code for test in read_domain(source).tests]
+
+
+def flat_file(folder, code):
+    arguments = "torch.randn(rows * cols), torch.randn(rows * cols)"
+    (file := folder / "k.py").write_text(
+        SPEC.format(code=f"{code}\ntarget = f", cases="[dict(rows=2**22)]", arguments=arguments).replace(
+            "rows, cols, dtype=torch.float32", "rows, cols=1"
+        )
+    )
+    return file
+
+
+def test_options_are_fixed_even_where_a_nearby_value_gives_the_same_code(tmp_path, lowered):
+    code = "def f(x, y, limit=1.0, a=False, b=False, top=float('inf')):\n"
+    code += "    return x if limit > 1 or (a and b) else (x * y).clamp(max=top)"
+    [source] = lowered(flat_file(tmp_path, code)).sources
+    assert {"limit == 1.0", "not a", "top > 1e+308"} <= {test.code for test in read_domain(source).tests}
+
+
+def test_an_argument_that_is_changed_and_returned_stays_itself(tmp_path, lowered):
+    [source] = lowered(flat_file(tmp_path, "def f(x, y):\n    return x.add_(y).relu_()")).sources
+    assert "return x\n" in source and read_domain(source).sizes[0].max == 2**31 - 1
+
+
+def test_a_global_that_the_file_changes_is_not_compiled_in(tmp_path, lowered):
+    code = "SCALE = 2.0\ndef rescale(by):\n    global SCALE\n    SCALE = by\ndef f(x, y):\n    return x * y * SCALE"
+    found = lowered(flat_file(tmp_path, code))
+    assert not found.sources and "SCALE" in found.failures[0]
+
+
+def test_workloads_with_another_float_get_a_version_too(tmp_path, lowered):
+    found = lowered(definition(tmp_path / "rows", [workload(7, 0.25), workload(2048)]))
+    tests = {test.code for source in found.sources for test in read_domain(source).tests}
+    assert {"scale == 0.25", "scale == 0.5"} <= tests

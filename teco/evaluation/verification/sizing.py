@@ -34,9 +34,10 @@ class SizeModel:
     origins: tuple[Case, ...] = ()  # of the members, in their order
     guessed: bool = False  # the calls were recorded, so resizing them is a guess
     shortest: Sizes = dataclasses.field(default_factory=dict)  # of free sizes, where that has been tried
+    by_floats: bool = False  # calls with other floats are another group, as Inductor compiles them in
 
     def describes(self, call: Call) -> bool:
-        return _signature(call) == _signature(self.base.call)
+        return _signature(call, self.by_floats) == _signature(self.base.call, self.by_floats)
 
     def refits_indices(self) -> bool:
         return self.guessed and any(m.dtype in ("int32", "int64") for m in self.base.call.tensors().values())
@@ -141,7 +142,7 @@ def learn_sizes(
     """One model per group of cases with the same dtypes, layouts and options, in order of appearance."""
     groups: dict[tuple[object, ...], list[TimedCase]] = {}
     for case in cases:
-        groups.setdefault((*_signature(case.call), *(case.case.sizes if guessed else ())), []).append(case)
+        groups.setdefault((*_signature(case.call, in_torch), *(case.case.sizes if guessed else ())), []).append(case)
     bases = [max(group, key=_rank_as_base) for group in groups.values()]
     floors: list[Sizes] = [{} for _ in bases]
     followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
@@ -182,6 +183,7 @@ def learn_sizes(
             tuple(member.case for member in group),
             guessed,
             least,
+            in_torch,
         )
         for base, group, found, follow, least in zip(bases, groups.values(), floors, followers, shortest, strict=True)
     ]
@@ -215,12 +217,13 @@ def sizes_like(base: Case, member: TimedCase) -> Sizes:
     return {name: known.get(name, value) for name, value in base.sizes.items()}
 
 
-def _signature(call: Call) -> tuple[object, ...]:
+def _signature(call: Call, by_floats: bool) -> tuple[object, ...]:
     """All of a call but its sizes and numbers."""
+    numbers = (int,) if by_floats else (int, float)
     return tuple(
         (item.path, meta.dtype, len(meta.shape), meta.contiguous, meta.requires_grad)
         if (meta := item.tensor)
-        else (item.path, type(item.value) if type(item.value) in (int, float) else item.value)
+        else (item.path, type(item.value) if type(item.value) in numbers else repr(item.value))
         for item in call.arguments
     )
 

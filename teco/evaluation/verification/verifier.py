@@ -16,6 +16,7 @@ from teco.evaluation.verification.special_values import SpecialValues
 from teco.records import codec
 from teco.records.calls import Call
 from teco.records.domain import Domain
+from teco.records.errors import InputError
 from teco.records.jobs.probe import Inputs, Probe
 from teco.records.text import one_line
 from teco.records.verdict import Fault, GuardCoverage, Tier, Verdict
@@ -23,6 +24,7 @@ from teco.records.workload import Case, TimedCase, Workload
 
 _MOST_GROUPS = 8  # of cases that differ in dtype, layout or options, beyond which only own calls are checked
 _MOST_CONFIGS = 32
+_LARGEST_IN_FLOAT64 = 2**25  # elements
 _SANITIZED_CALLS = 4
 
 
@@ -47,7 +49,14 @@ class Verifier:
     def size_models(self) -> list[SizeModel]:
         cases = [*self._workload.cases, *self._declared]
         workload = self._workload
-        return learn_sizes(cases, self._virtual.observe, guessed=workload.guessed_sizes, in_torch=workload.in_torch)
+        models = learn_sizes(cases, self._virtual.observe, guessed=workload.guessed_sizes, in_torch=workload.in_torch)
+        smallest = min((model.elements(model.minimal()) for model in models), default=0)
+        if workload.in_torch and not workload.guessed_sizes and smallest > _LARGEST_IN_FLOAT64:
+            raise InputError(
+                f"its sizes shrink to no call under {smallest:,.0f} elements, and checks take up to "
+                f"{_LARGEST_IN_FLOAT64:,}. Make the sizes arguments of `inputs`, or a problem's plain integer globals"
+            )
+        return models
 
     def soundness(self, tier: Tier = "full") -> Verdict:
         """The verdict on the original itself."""

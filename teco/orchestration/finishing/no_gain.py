@@ -56,12 +56,16 @@ def kernels_out_of_reach(state: RunState) -> list[str]:
 def _beside_torch(state: RunState, cases: Sequence[OptimizedCase]) -> Iterator[Cause]:
     advice = "raise --trials, --beam or --iterations" + f"; or {_WITH_A_MODEL}" * (not state.settings.model)
     if all(case.strategy == ORIGINAL for case in cases):
-        yield Cause("the module has no Triton version, and only calls torch", advice)
+        yield Cause(
+            "the module has no Triton version, and only calls torch", None if state.settings.model else _WITH_A_MODEL
+        )
         yield from _of_failures(state)
     elif not any(unclaimed_gains(state, node) for node in state.nodes.values()):
         ratio = geometric_mean([case.baseline_ms / case.ms for case in cases], state.weights)
         rival = "torch.compile" if any(case.baseline_ms == case.compiled_ms for case in cases) else "eager torch"
-        yield Cause(f"the Triton version is {ratio:.2f}x as fast as {rival} ({state.started.timing})", advice)
+        too_little = f", and a gain is claimed only above {state.started.margin:.2f}x" * (ratio > 1)
+        text = f"the Triton version is {ratio:.2f}x as fast as {rival} ({state.started.timing}){too_little}"
+        yield Cause(text, advice)
 
 
 def _lost_gains(state: RunState, *, explained: bool) -> Iterator[Cause]:

@@ -137,6 +137,8 @@ def _describe(path: str, value: Any) -> Argument:
         return Argument(path, "module", value=type(value).__name__)
     if value is None or type(value) in (bool, int, float, str):
         return Argument(path, "scalar", value=value)
+    if inspect.isroutine(value) and (name := torch.overrides.resolve_name(value)):  # an activation, say
+        return Argument(path, "object", value=name)
     # A default repr holds an address, which differs between processes.
     return Argument(path, "object", value=repr(value).split(" at 0x")[0][:200])
 

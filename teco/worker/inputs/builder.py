@@ -68,10 +68,10 @@ def float_tensors(function: Any, arguments: Arguments) -> dict[str, torch.Tensor
 
 
 def with_other_option(function: Any, arguments: Arguments, name: str) -> Arguments:
-    return with_option(function, arguments, name, other_value(named_values(function, arguments)[name]))
+    return with_option(function, arguments, name, _other_value(named_values(function, arguments)[name]))
 
 
-def other_value(value: float) -> float:
+def _other_value(value: float) -> float:
     if type(value) is int:
         return value + 1
     # A small constant, such as an epsilon, only shows once it is large.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import global_decomposition_table
 from torch._inductor.decomposition import select_decomp_table
 
 aten = torch.ops.aten
@@ -29,6 +30,17 @@ def replace_max_pools() -> None:
         for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
             operator.default.py_kernels.pop(key, None)
             operator.default.py_impl(key)(_max_pool(rank))
+
+
+def keep_gradients_on_meta() -> None:
+    """Autograd sees a composite operator, such as `nll_loss`, only through its parts. A meta kernel would hide them."""
+    keys = torch._C.DispatchKey
+    for operator in {each for table in global_decomposition_table.values() for each in table}:
+        if keys.Meta in operator.py_kernels and torch._C._dispatch_has_kernel(operator.name()):
+            has = operator.has_kernel_for_dispatch_key
+            if has(keys.CompositeImplicitAutograd) and not has(keys.Autograd):
+                del operator.py_kernels[keys.Meta]
+                operator._dispatch_cache.clear()
 
 
 def _without_bias(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Any:

@@ -1,8 +1,7 @@
 """Traces the target into graphs of torch's operators, and has Inductor generate their code."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -15,13 +14,14 @@ from teco.records.jobs.probe import Inputs
 from teco.records.jobs.protocol import LoweringJob
 from teco.worker.device import Device
 from teco.worker.inputs.arguments import describe_call, named_values
-from teco.worker.inputs.builder import InputBuilder, other_value
+from teco.worker.inputs.builder import InputBuilder
 from teco.worker.inputs.targets import load_target
-from teco.worker.lowering.decompositions import decompositions, replace_max_pools
+from teco.worker.lowering.decompositions import decompositions, keep_gradients_on_meta, replace_max_pools
 from teco.worker.lowering.inductor import generated_code, name_convolution_lengths, prepare_inductor
 from teco.worker.lowering.symbolic_call import SymbolicCall
 
 _Traced = Callable[..., Sequence[Any]]
+_ONLY = {"True": "{0}", "False": "not {0}", "inf": "{0} > 1e308", "-inf": "{0} < -1e308", "nan": "{0} != {0}"}
 _CUDA, _META = torch.device("cuda", 0), torch.device("meta")
 
 
@@ -33,6 +33,7 @@ def lower(job: LoweringJob, device: Device) -> Lowering:
     values = named_values(loaded.function, arguments)
     prepare_inductor()
     replace_max_pools()
+    keep_gradients_on_meta()
     call = SymbolicCall(loaded.function, arguments, job.varying)
     name_convolution_lengths(call.as_one_symbol)
     tracer = _Tracer(call)
@@ -45,10 +46,18 @@ def lower(job: LoweringJob, device: Device) -> Lowering:
     lowered = tracer.lowered(graph), backward and tracer.lowered(backward, gradients)
     tests = call.assumptions()
     usual = tracer.code_with({})  # again, as lowering may have fixed some sizes
-    for path in describe_call(values).options():  # last, as other options bring guards of their own
-        if math.isfinite(values[path]) and tracer.code_with({path: other_value(values[path])}) != usual:
-            tests.append({"True": path, "False": f"not {path}"}.get(repr(values[path]), f"{path} == {values[path]!r}"))
+    used = [path for path in describe_call(values).options() if tracer.code_with({path: _Unusable()}) != usual]
+    tests += [_ONLY.get(repr(values[path]), "{0} == {1!r}").format(path, values[path]) for path in used]
     return Lowering(lowered[0], tuple(call.tensors), result, tuple(tests), lowered[1], differentiable)
+
+
+class _Unusable:
+    """Shows whether the code uses an option. Another value would not: it may be on the same side of an `if`."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise RuntimeError("the option is used")
+
+    __bool__ = __eq__ = __getattribute__ = _refuse  # isinstance() reads an attribute
 
 
 class _OnMeta(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -70,7 +79,8 @@ class _Tracer:
     def forward(self, options: Mapping[str, Any] | None = None) -> _Traced:
         def traced(*inputs: Any) -> Sequence[Any]:
             self.outputs = []
-            self.result = _in_code(self._call.call(inputs, options or {}), self.outputs)
+            paths = dict(zip(map(id, inputs[len(self._call.integers) :]), self._call.tensors, strict=True))
+            self.result = _in_code(self._call.call(inputs, options or {}), self.outputs, paths)
             return self.outputs
 
         return traced
@@ -148,20 +158,22 @@ def _without_constants(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return module
 
 
-def _in_code(result: Any, outputs: list[torch.Tensor]) -> str:
-    """With a placeholder for each tensor, which is added to `outputs`."""
+def _in_code(result: Any, outputs: list[torch.Tensor], paths: Mapping[int, str]) -> str:
+    """With a placeholder for each tensor, which is added to `outputs`. An argument, known by its id, stays itself."""
+    if id(result) in paths:
+        return paths[id(result)]
     if isinstance(result, torch.Tensor):
         outputs.append(result)
         return f"{{{len(outputs) - 1}}}"
     if isinstance(result, tuple | list) and (type(result) is list or type(result) is tuple):
-        items = ", ".join(_in_code(item, outputs) for item in result)
+        items = ", ".join(_in_code(item, outputs, paths) for item in result)
         return f"[{items}]" if isinstance(result, list) else f"({items}{',' * (len(result) == 1)})"
     if type(result) is dict and all(isinstance(key, str) and key.isidentifier() for key in result):
-        return f"dict({', '.join(f'{key}={_in_code(item, outputs)}' for key, item in result.items())})"
+        return f"dict({', '.join(f'{key}={_in_code(item, outputs, paths)}' for key, item in result.items())})"
     if type(result).__module__ == "torch.return_types":
-        return f"torch.return_types.{type(result).__name__}({_in_code(tuple(result), outputs)})"
+        return f"torch.return_types.{type(result).__name__}({_in_code(tuple(result), outputs, paths)})"
     if hasattr(result, "_fields"):
-        return f"{type(result).__name__}{_in_code(tuple(result), outputs)}"
+        return f"{type(result).__name__}{_in_code(tuple(result), outputs, paths)}"
     if result is None or type(result) in (bool, int, float):
         return repr(result)
     raise InputError(f"it returns a {type(result).__name__}, and only tensors and containers of them can be lowered")

@@ -18,6 +18,8 @@ _OPERATIONS: dict[object, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
+    ast.Pow: lambda base, exponent: base**exponent if abs(exponent) < 64 and abs(base) < 2**64 else math.inf,
+    ast.LShift: lambda value, bits: value << bits if bits < 64 else math.inf,
     ast.USub: operator.neg,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,

@@ -9,7 +9,7 @@ from pathlib import Path
 from teco.records.workload import CONSTRUCTOR_ARGUMENTS, Problem, SuiteTolerance
 from teco.source.outline import Outline
 from teco.source.parsing import parse
-from teco.source.renaming import Namespace
+from teco.source.renaming import Namespace, slug
 from teco.workload.inductor.arithmetic import names_in, value_of
 
 ANSWER = "ModelNew"
@@ -62,14 +62,13 @@ def with_answer_class(source: str) -> str:
 def kernelbench_spec(source: str, fixed: Collection[str] = (), tied: Mapping[str, str] | None = None) -> str:
     """Each integer that the problem's inputs depend on is a size, unless it is `fixed`, or `tied` to another."""
     outline, lifter = Outline(source), _SizeLifter(Namespace([source]), fixed, tied or {})
-    # The model reads the real globals, so those cannot change.
-    in_model = {name for node in parse(outline.needed_for([ANSWER])).body for name in _assigned(node)}
+    in_model = outline.read_by([ANSWER])  # it reads the real globals, so those cannot change
     body = []
     for node in parse(outline.needed_for(_BUILDERS)).body:
         if isinstance(node, ast.FunctionDef) and not outline.kernels() & {node.name}:
             body.append(lifter.function(node))
-        elif isinstance(node, ast.Assign | ast.AnnAssign) and in_model.isdisjoint(_assigned(node)):
-            body += lifter.assignment(node)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            body += lifter.assignment(node, in_model)
         elif isinstance(node, ast.AugAssign | ast.If | ast.For) and in_model.isdisjoint(_assigned(node)):
             body.append(node)
     used = names_in(*body)
@@ -95,9 +94,11 @@ class _SizeLifter:
         self._literals: dict[int, str] = {}
         self._assigned: set[str] = set()
 
-    def assignment(self, node: ast.Assign | ast.AnnAssign) -> Iterator[ast.stmt]:
+    def assignment(self, node: ast.Assign | ast.AnnAssign, left_alone: set[str]) -> Iterator[ast.stmt]:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         for target, value in (pair for each in targets if node.value for pair in _unpacked(each, node.value)):
+            if names_in(target) & left_alone:
+                continue
             name = target.id if isinstance(target, ast.Name) else "size"
             is_first = isinstance(target, ast.Name) and name not in self._assigned
             self._assigned.add(name)
@@ -105,6 +106,13 @@ class _SizeLifter:
                 value = type(value)(
                     [self._size(item, f"{name}_{at}") for at, item in enumerate(value.elts)], ast.Load()
                 )
+            elif isinstance(value, ast.Dict):
+                labels = (slug(ast.unparse(key or value)) for key in value.keys)
+                sizes = [self._size(item, f"{name}_{label}") for label, item in zip(labels, value.values, strict=True)]
+                value = ast.Dict(value.keys, sizes)
+            elif isinstance(value, ast.Call) and ast.unparse(value.func) == "dict":
+                items = [ast.keyword(each.arg, self._size(each.value, f"{name}_{each.arg}")) for each in value.keywords]
+                value = ast.Call(value.func, value.args, items)
             else:
                 value = self._size(value, name, as_it_is=is_first)
             if ast.unparse(target) != ast.unparse(value):

@@ -28,8 +28,9 @@ class {name}(torch.autograd.Function):
 {forward}
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx, {gradients}):
+        if torch.is_grad_enabled():
+            raise NotImplementedError("these kernels have no second derivative, which create_graph=True asks for")
         sizes = ctx.sizes
         {saved} = ctx.saved_tensors
 {backward}
