@@ -72,7 +72,8 @@ def decode(hint: Any, data: Any) -> Any:
         return float(data)
     if type(data) is hint or (origin is Literal and data in members):
         return data
-    raise DecodeError(f"expected {getattr(hint, '__name__', hint)}, got {str(data)[:80]}")
+    expected = " or ".join(map(repr, members)) if origin is Literal else getattr(hint, "__name__", hint)
+    raise DecodeError(f"expected {expected}, got {repr(data)[:80]}")
 
 
 def prepare(hint: Any) -> None:
@@ -99,7 +100,13 @@ def _decode_union(options: tuple[Any, ...], data: Any) -> Any:
 
 
 def _decode_record(kind: Any, data: dict[str, Any]) -> Any:
-    values = {name: decode(hint, data[name]) for name, hint in _fields(kind).items() if name in data}
+    values = {}
+    for name, hint in _fields(kind).items():
+        try:
+            if name in data:
+                values[name] = decode(hint, data[name])
+        except DecodeError as error:
+            raise DecodeError(f"{name}: {error}") from error
     try:
         return kind(**values)
     except (TypeError, ValueError) as error:

@@ -1,8 +1,9 @@
-"""A capable model's recorded replies on examples/softmax.py, taken through the real agent and evaluator.
+"""A capable model's recorded replies on two of the examples, taken through the real agent and evaluator.
 
-The journal is model-written, and cut down to its first line and the replies. They are found by a hash of the
+Each journal is model-written, and cut down to its first line and the replies. They are found by a hash of the
 prompt, so after a prompt or the example changes, record it again, or serve the same replies, with
-`teco optimize examples/softmax.py --model NAME --iterations 1 --beam 2 --trials 1 --no-recall`.
+`teco optimize examples/softmax.py --model NAME --iterations 1 --beam 2 --trials 1 --no-recall`, or the same for
+examples/gated_norm.py with `--trials 2`.
 """
 
 from pathlib import Path
@@ -31,3 +32,14 @@ def test_a_capable_models_run_replays_with_no_endpoint(tmp_path, pool):
     [split] = (node for node in state.nodes.values() if node.proposed.name == "split_row_chunks")
     revision = "redundant_row_reduce"
     assert revision in JOURNAL.read_text() and split.step.strategy.name != revision and not split.written.cut_short
+
+
+def test_a_capable_models_triton_for_pytorch_code_replays(tmp_path, pool):
+    around, journal = (
+        Services(KnowledgeStore(tmp_path / "store"), pool=pool),
+        JOURNAL.with_name("gated_norm.journal.jsonl"),
+    )
+    result = optimize(kernel_path("gated_norm"), RunSettings(), around, out=tmp_path, replay=str(journal))
+    assert not any("no reply" in note for note in result.notes)
+    assert {case.strategy for case in result.cases} == {"fused_row_tiles"}
+    assert result.torch.launches_triton and result.speedup > 5 and result.patch

@@ -47,6 +47,7 @@ def axes(**changes):
     ("changes", "words"),
     [
         (dict(workloads=[]), "has no workloads"),
+        (axes(rows={"type": "VAR"}), "axes: type: expected .*'var'.*, got 'VAR'"),
         (dict(workloads=[{"axes": {}}]), "no value for the axis rows"),
         (dict(workloads=[workload(1), [1]]), "line 2, is no workload"),
         (dict(workloads=[workload(1, scale="__import__('os')")]), "no finite number"),
