@@ -11,6 +11,7 @@ from mcp import Client, StdioServerParameters
 from teco.knowledge.store import KnowledgeStore
 from tests.rewrites import ROOT
 from tests.small_kernel import kernel_file
+from tests.torch_problems import problem
 
 TWO_BLOCKS = """
 @triton.jit
@@ -121,3 +122,15 @@ def test_it_answers_though_its_worker_cannot_start_and_has_the_tools_that_the_sk
     skill = (ROOT / ".claude" / "skills" / "teco" / "SKILL.md").read_text()
     assert set(re.findall(r"(?:[Cc]all|Ask|with) `(\w+)`", skill)) - {"target"} <= tools
     assert json.loads((ROOT / ".mcp.json").read_text())["mcpServers"]["teco"]["args"][-2:] == ["teco", "mcp"]
+
+
+def test_an_agent_gets_inductors_version_of_pytorch_code_and_may_start_without_one(tmp_path, virtual_gpu):
+    async def conversation(agent):
+        seen = await agent.call("inspect", file=str(problem(tmp_path, "x * x.sigmoid()")))
+        [first] = await agent.call("candidates", run_id=seen["run_id"])
+        assert "PyTorch code" in seen["rules"] and first["verdict"] == "pass"
+        assert (await agent.call("emit", run_id=seen["run_id"]))["torch"]["launches_triton"]
+        seen = await agent.call("inspect", file=str(problem(tmp_path, "x.sort(1).values", name="2_Sort.py")))
+        assert json.loads(await agent.text("candidates", run_id=seen["run_id"])) == []
+
+    talk(tmp_path, conversation, "--gpu", virtual_gpu)
