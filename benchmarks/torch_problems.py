@@ -2,7 +2,7 @@
 
     uv run python -m benchmarks.torch_problems KernelBench/KernelBench out [--half even]
 
-It takes one half of level 1 without the convolutions, and a seeded 15 of level 2. Each is a `teco optimize` of its own,
+It takes one half of level 1 without the convolutions, and some of level 2. Each is a `teco optimize` of its own,
 on a small budget, whose time and peak memory are taken. The emitted test then runs under Triton's interpreter, which
 shares no code with TECO's checks. A second run with the same output folder goes on where the first stopped.
 """
@@ -25,7 +25,6 @@ from benchmarks.served_calls.optimizing import ROOT
 from teco.records import codec
 
 BUDGET = ["--iterations", "1", "--beam", "1", "--trials", "4", "--no-recall", "--gpu", "a100-sxm4-80gb"]
-_OF_LEVEL_2 = 15
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,13 @@ class ProblemOutcome:
     is_faster: bool = False
 
 
-def problems_of(suite: Path, half: str, seed: int) -> dict[str, list[Path]]:
+def problems_of(suite: Path, half: str, seed: int, of_level_2: int) -> dict[str, list[Path]]:
     def level(name: str) -> list[Path]:
         return sorted(file for file in (suite / name).glob("*.py") if is_held_out(file.stem) == (half == "odd"))
 
     second = level("level2")
     random.Random(seed).shuffle(second)
-    return {"level 1": [f for f in level("level1") if "conv" not in f.stem.lower()], "level 2": second[:_OF_LEVEL_2]}
+    return {"level 1": [f for f in level("level1") if "conv" not in f.stem.lower()], "level 2": second[:of_level_2]}
 
 
 def memory_of(pid: int) -> int:
@@ -103,9 +102,11 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder that keeps each problem's run")
     parser.add_argument("--half", choices=("even", "odd"), default="even", help="TECO is developed on the even half")
     parser.add_argument("--order-seed", type=int, default=0)
+    parser.add_argument("--of-level-2", type=int, default=15, help="how many of its problems are taken")
     parser.add_argument("--side-by-side", type=int, default=1, help="how many problems are optimised at once")
     arguments = parser.parse_args()
-    for level, files in problems_of(arguments.suite.resolve(), arguments.half, arguments.order_seed).items():
+    levels = problems_of(arguments.suite.resolve(), arguments.half, arguments.order_seed, arguments.of_level_2)
+    for level, files in levels.items():
         if not files:
             parser.error(f"{arguments.suite} has no problem of {level}")
         outcomes = []
