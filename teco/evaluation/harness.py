@@ -66,9 +66,9 @@ class Harness:
         laid = () if source is None else self.laid
         reuses = real and not laid  # the hooks that lay files stay in a process
         device = dataclasses.replace(self.device, real=real, with_allocator=with_allocator, reuses_process=reuses)
-        target = dataclasses.replace(
-            self.found.discovery.target, own_constructor=self.own_constructor and source is not None
-        )
+        target = self.found.discovery.target
+        if self.own_constructor and source is not None:
+            target = dataclasses.replace(target, own_constructor=True)
         return Subject(code, target, inputs, device, confinement, laid, self.in_torch and source is None)
 
     @contextlib.contextmanager

@@ -83,18 +83,18 @@ def test_a_win_that_the_checks_do_not_cover_is_given_up_and_explained():
 
 
 @pytest.mark.parametrize(
-    "argument",
+    ("argument", "words"),
     [
-        Argument("option", "object", value="<function relu"),
-        Argument("option", "object", value="Holder(tensor([1.]))"),
-        Argument("option[print(1)]", "scalar", value=1),
+        (Argument("option", "object", value="<function <lambda>"), "the value of option"),
+        (Argument("option", "object", value="Holder(tensor([1.]))"), "the value of option"),
+        (Argument("option[print(1)]", "scalar", value=1), "that a guard can recognise"),
     ],
 )
-def test_an_argument_that_no_guard_can_recognise_keeps_the_original(argument):
+def test_an_argument_that_no_guard_can_recognise_keeps_the_original(argument, words):
     calls = [call(x=tensor(5), option=argument)]
     plan = winner(calls, calls, signature="x, option")
     assert not plan.variants
-    assert "that a guard can recognise" in plan.notes[0]
+    assert words in plan.notes[0]
 
 
 def test_tensors_that_always_had_one_shape_must_keep_it():

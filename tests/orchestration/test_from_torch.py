@@ -135,7 +135,8 @@ class FastCompiler(PretendCard):
 
 def test_on_a_gpu_a_gain_must_hold_over_torch_compile_too(tmp_path, around, once, pool):
     around = dataclasses.replace(around, pool=FastCompiler(pool))
-    result = optimize(problem(tmp_path, "x * x.sigmoid() + 1"), dataclasses.replace(once, gpu=None), around)
+    file = problem(tmp_path, "x * x.sigmoid() + 1", sizes="rows, cols = 512, 1024")
+    result = optimize(file, dataclasses.replace(once, gpu=None), around)
     [case] = result.cases
     assert case.eager_ms > 2 * case.ms and case.baseline_ms == case.compiled_ms == 1e-3
     assert result.speedup == 1.0 and result.torch.baselines == ("eager", "torch.compile")
