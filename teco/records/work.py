@@ -1,7 +1,7 @@
 """What a compiled kernel needs and does: the cost model's input."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 # The stored forms of `KernelWork.guesses`, each for a line.
@@ -120,6 +120,7 @@ class TorchOp:
     dtype: str = "float32"
     role: OperatorRole = "arithmetic"
     launches: int = 1
+    line: int = field(default=0, compare=False)  # of the user's code that called it
 
 
 @dataclass(frozen=True)

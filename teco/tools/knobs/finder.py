@@ -98,6 +98,9 @@ class _SiteReader:
                 self._leave(parameter, "follows from the arguments, or from code that TECO cannot trace")
             return None
         use, settings = self._use(parameter, origin)
+        if self._borrows_its_size(use, origin):
+            own = Setting(self.site.arguments[parameter], "replace")
+            return Knob(parameter, "tile", _DOT_SIZES, (replace(use, divides_grid=False),), (own,))
         tuner = None if settings else self.tuner
         is_block = parameter in self.body.block_sizes or (self.body.hidden_blocks and use.divides_grid)
         if settings and parameter in self.body.loop_steps and self._is_grid_axis(origin):
@@ -115,6 +118,16 @@ class _SiteReader:
         elif self._orders_programs(parameter):
             return Knob(parameter, "group", _GROUPS, (use,), settings, tuner)
         return None
+
+    def _borrows_its_size(self, use: KnobUse, origin: ValueOrigin) -> bool:
+        """Whether a dot's side that only steps a loop gets the other side's variable, as in `BLOCK_N=BLOCK`."""
+        parameter, steps = use.parameter, self.body.loop_steps
+        if parameter not in steps or parameter not in self.site.arguments or use.trip_counts or origin.capped:
+            return False
+        sides = [{last_word(dot.m), last_word(dot.n)} for dot in self.body.dots]
+        others = {side for pair in sides if parameter in pair for side in pair} - steps
+        origins = filter(None, map(self._origin, others.intersection(constexprs(self.site.kernel))))
+        return any(set(origin.settings) & set(other.settings) for other in origins)
 
     def _is_grid_axis(self, origin: ValueOrigin) -> bool:
         """Whether the value counts programs, as it does where they share a loop."""

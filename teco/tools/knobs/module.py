@@ -130,6 +130,10 @@ class KernelModule:
                 return value
         return None
 
+    def values_of(self, scope: ast.AST, variable: str) -> list[ast.AST]:
+        """All that the scope assigns to the variable."""
+        return _definitions(scope).get(variable, [])
+
     def sources_of(self, scope: ast.AST, roots: Iterable[ast.AST]) -> list[ast.AST]:
         """The given expressions, and all that the scope's assignments feed into them."""
         found = list(roots)

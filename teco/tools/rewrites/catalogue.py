@@ -16,8 +16,9 @@ from teco.tools.rewrites.memory import pipeline_loops, relax_atomics
 from teco.tools.rewrites.operators import fuse_operators
 from teco.tools.rewrites.passes import keep_row, sum_online
 from teco.tools.rewrites.rows import stack_rows
-from teco.tools.rewrites.scans import split_scans
-from teco.tools.rewrites.split import split_loops
+from teco.tools.rewrites.splitting.loops import split_loops
+from teco.tools.rewrites.splitting.scans import split_scans
+from teco.tools.rewrites.strided import read_through_strides
 
 
 def _strategy(name: str, family: str, confidence: float, idea: str) -> Strategy:
@@ -40,6 +41,9 @@ REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
     ): split_scans,
     _strategy("fused operators", "fusion", 0.8, "do elementwise torch operators in the kernel"): fuse_operators,
     _strategy("no copies", "remove_host_work", 0.75, "drop the copies that the kernel does not need"): drop_copies,
+    _strategy(
+        "strided loads", "remove_host_work", 0.7, "read a tensor through its strides, in place of a contiguous copy"
+    ): read_through_strides,
     _strategy("several rows", "rows_per_program", 0.75, "give each program a block of short rows"): stack_rows,
     _strategy("one pass", "single_pass", 0.65, "load a row once where it fits in a block"): keep_row,
     _strategy("online sum", "single_pass", 0.4, "find a softmax's maximum and its sum in one loop"): sum_online,

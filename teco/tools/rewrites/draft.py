@@ -48,9 +48,10 @@ class RewriteDraft:
         for site, launches in launched.items():
             self.kernels.setdefault(site.kernel, []).extend(launches)
 
-    def may_copy_with(self, operator: str) -> bool:
-        """Whether some call ran this torch operator, and it wrote as much as it read."""
-        copies = [op.name for op in self._torch_ops or () if op.bytes_read <= op.bytes_written]
+    def may_copy_with(self, operator: str, call: ast.Call) -> bool:
+        """Whether some case ran this torch operator on the call's lines, and it wrote no less than it read."""
+        lines = range(call.lineno, (call.end_lineno or 0) + 1)
+        copies = [op.name for op in self._torch_ops or () if op.line in lines and op.bytes_read <= op.bytes_written]
         return self._torch_ops is None or f"aten.{operator}" in copies
 
     def sites(self, kernel: ast.FunctionDef) -> list[LaunchSite]:
@@ -95,19 +96,25 @@ class RewriteDraft:
 
     def insert_before(self, statement: ast.stmt, *lines: str) -> None:
         """The comments above the statement stay with it."""
-        above = self.module.source.split("\n")[: statement.lineno - 1]
+        indent = self.editor.indent(statement)
+        self.insert_above_comments(statement.lineno, "".join(f"{indent}{line}\n" for line in lines))
+
+    def insert_above_comments(self, line: int, text: str) -> None:
+        above = self.module.source.split("\n")[: line - 1]
         while above and above[-1].lstrip().startswith("#"):
             above.pop()
-        self.editor.insert_above(len(above) + 1, "".join(f"{self.editor.indent(statement)}{line}\n" for line in lines))
+        self.editor.insert_above(len(above) + 1, text)
 
     def nest(self, statement: ast.stmt, header: str, *after: str) -> None:
         """Moves the statement under an `if` or a `for`, with more lines after it."""
-        indent = self.editor.indent(statement)
-        step = "\t" if "\t" in indent else "    "
+        indent, step = self.editor.indent(statement), self.indent_step(statement)
         start = f"{header}\n{indent}"
         self.editor.change_lines(statement, lambda text: re.sub(r"\n(?=.)", f"\n{step}", start + text))
         for line in after:
             self.editor.insert_after(statement, step + line)
+
+    def indent_step(self, statement: ast.stmt) -> str:
+        return "\t" if "\t" in self.editor.indent(statement) else "    "
 
     def operand(self, node: ast.expr) -> str:
         """Its text, fit to stand beside any operator."""
@@ -116,7 +123,8 @@ class RewriteDraft:
     def pointers(self, kernel: ast.FunctionDef) -> set[str]:
         """With no launch to tell, a guess: the parameters that an address starts with."""
         sums = [node.left for node in find_all(kernel, ast.BinOp) if isinstance(node.op, ast.Add)]
-        starts = {last_word(node) for node in (*sums, *map(address, calls(kernel, "load", "store")))}
+        bases = [argument(call, 0, "base") or call for call in calls(kernel, "make_block_ptr")]
+        starts = {last_word(node) for node in (*sums, *bases, *map(address, calls(kernel, "load", "store")))}
         seen = {name for launch in self.kernels[kernel] for name in launch.pointers}
         return seen or starts & set(parameters(kernel))
 
@@ -134,6 +142,18 @@ class RewriteDraft:
 
     def variables_behind(self, kernel: ast.FunctionDef, node: ast.AST) -> set[str]:
         return {name for source in self.module.sources_of(kernel, [node]) for name in names(source)}
+
+    def tensors_behind(self, kernel: ast.FunctionDef, node: ast.AST) -> set[str]:
+        """The parameters that an address may point into. Those that only supply its indices do not count."""
+        pending, seen = [node], set[str]()
+        while pending:
+            if isinstance(item := pending.pop(), ast.Name) and item.id not in seen:
+                seen.add(item.id)
+                pending += self.module.values_of(kernel, item.id)
+            elif called(item) != "load":
+                pending += ast.iter_child_nodes(item)
+        # An address that is loaded whole, from a table of pointers, is known only by its table.
+        return seen & self.pointers(kernel) or self.variables_behind(kernel, node) & self.pointers(kernel)
 
     def read_through(self, kernel: ast.FunctionDef) -> set[str]:
         """The variables behind every address that the kernel may read."""

@@ -1,10 +1,22 @@
 """Rewrites of the code around a launch."""
 
 import ast
+import re
+from collections.abc import Collection, Sequence
 
 from teco.tools.knobs.autotune import autotuner
 from teco.tools.knobs.module import KernelModule, LaunchSite
-from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, last_word, parameters, reads, stored
+from teco.tools.knobs.syntax import (
+    argument,
+    called,
+    calls,
+    constant,
+    find_all,
+    last_word,
+    parameters,
+    reads,
+    stored,
+)
 from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address
 
 _UNFILLED = {"zeros": "empty", "zeros_like": "empty_like", "new_zeros": "new_empty"}
@@ -67,11 +79,32 @@ def _overwritten(draft: RewriteDraft, site: LaunchSite, parameter: str, buffer: 
     if parameter not in parameters(kernel) or parameter in draft.read_through(kernel):
         return None
     stores = [store for store in calls(kernel, "store") if parameter in draft.variables_behind(kernel, address(store))]
-    # Where loaded indices or lengths decide what is stored, other inputs than the checks' could leave gaps.
+    return allocation if stores and not stores_depend_on_data(draft, kernel, stores) else None
+
+
+def stores_depend_on_data(draft: RewriteDraft, kernel: ast.FunctionDef, stores: Sequence[ast.Call]) -> bool:
+    """Where loaded indices or lengths decide what is stored, other inputs than the checks' could leave gaps."""
     deciding = [part for store in stores for part in (address(store), argument(store, 2, "mask")) if part]
     branches = [node for node in ast.walk(kernel) if isinstance(node, ast.If | ast.While | ast.For)]
     deciding += [node.iter if isinstance(node, ast.For) else node.test for node in branches]
-    return allocation if stores and not any(draft.depends_on(kernel, part, "load") for part in deciding) else None
+    return any(draft.depends_on(kernel, part, "load") for part in deciding)
+
+
+def writes_only_new_tensors(draft: RewriteDraft, site: LaunchSite, besides: Collection[str] = ()) -> bool:
+    """A caller's tensor may be an operand, which only an operator's own result kept from being overwritten."""
+    kernel = site.kernel
+    targets = [*map(address, calls(kernel, "store", *ATOMICS)), *calls(kernel, *draft.module.kernels)]
+    written = {name for target in targets for name in draft.tensors_behind(kernel, target)}
+    given = [site.arguments.get(parameter) for parameter in written.difference(besides)]
+    return all(each and re.search("empty|zeros|ones|full", called(draft.module.resolved(each))) for each in given)
+
+
+def contiguous_copy(draft: RewriteDraft, buffer: ast.Name) -> ast.Call | None:
+    """The `contiguous()` that gave the variable its value, if it had something to copy."""
+    match made := draft.module.definition(buffer):
+        case ast.Call(ast.Attribute(attr="contiguous"), [], []) if draft.may_copy_with("clone", made):
+            return made
+    return None
 
 
 def drop_copies(draft: RewriteDraft) -> None:
@@ -83,9 +116,9 @@ def drop_copies(draft: RewriteDraft) -> None:
                 continue
             later = [name for name in reads(site.host) if name.lineno > (made.end_lineno or 0) and name is not buffer]
             users = [name for name in later if name.id == buffer.id and draft.module.definition(name) in (made, None)]
-            if called(made) == "contiguous" and draft.may_copy_with("clone"):
+            if contiguous_copy(draft, buffer):
                 _drop_contiguous(draft, site, parameter, made, users)
-            elif called(made) in ("empty", "new_empty", "zeros", "new_zeros") and draft.may_copy_with("sum"):
+            elif called(made) in ("empty", "new_empty", "zeros", "new_zeros"):
                 _skip_sum_of_one(draft, site, parameter, made, users)
 
 
@@ -93,14 +126,23 @@ def _drop_contiguous(
     draft: RewriteDraft, site: LaunchSite, parameter: str, copy: ast.Call, users: list[ast.Name]
 ) -> None:
     module, kernel = draft.module, site.kernel
-    if not isinstance(copy.func, ast.Attribute) or copy.args or copy.keywords:
-        return
+    assert isinstance(copy.func, ast.Attribute)
     # A buffer that is made like it would take on its strides.
     if not all(only_metadata(module, name) and not called(module.parents[name]) for name in users):
         return
     written = [address(call) for call in calls(kernel, "store", *ATOMICS)] + calls(kernel, *module.kernels)
     if any(parameter in draft.variables_behind(kernel, node) for node in written):
         return
+    if loads_by_all_strides(draft, site, parameter):
+        name, statement = last_word(site.arguments[parameter]), module.statement(copy)
+        if ast.unparse(statement) == f"{name} = {name}.contiguous()" and draft.editor.owns_its_lines(statement):
+            draft.editor.remove_lines(statement)
+        else:
+            draft.editor.replace(copy, draft.operand(copy.func.value))
+
+
+def loads_by_all_strides(draft: RewriteDraft, site: LaunchSite, parameter: str) -> bool:
+    kernel = site.kernel
     name = last_word(site.arguments[parameter])
     unpacked = [
         node.targets[0] for node in find_all(site.host, ast.Assign) if ast.unparse(node.value) == f"{name}.shape"
@@ -111,12 +153,7 @@ def _drop_contiguous(
     strides = {
         ast.unparse(value) for key, value in site.arguments.items() if behind and all(key in each for each in behind)
     }
-    if len(ranks) == 1 and all(f"{name}.stride({axis})" in strides for axis in range(ranks.pop())):
-        statement = module.statement(copy)
-        if ast.unparse(statement) == f"{name} = {name}.contiguous()" and draft.editor.owns_its_lines(statement):
-            draft.editor.remove_lines(statement)
-        else:
-            draft.editor.replace(copy, draft.operand(copy.func.value))
+    return len(ranks) == 1 and all(f"{name}.stride({axis})" in strides for axis in range(ranks.pop()))
 
 
 def _skip_sum_of_one(
@@ -133,7 +170,8 @@ def _skip_sum_of_one(
     total = draft.module.parents.get(draft.module.parents[readers[0]])
     if not (isinstance(total, ast.Call) and called(total) == "sum" and len(total.args + total.keywords) == 1):
         return
-    if constant(argument(total, 0, "dim")) == 0 and stored(site.host).count(parts.id) == 1:
+    is_over_parts = constant(argument(total, 0, "dim")) == 0 and stored(site.host).count(parts.id) == 1
+    if is_over_parts and draft.may_copy_with("sum", total):
         choice = f"{readers[0].id}.squeeze(0) if {parts.id} == 1 else {draft.editor.text(total)}"
         outer = draft.module.parents[total]
         if not isinstance(outer, ast.IfExp):

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import re
 from dataclasses import dataclass, field
 
 from teco.source.parsing import parse
@@ -13,14 +12,13 @@ from teco.tools.knobs.syntax import (
     calls,
     find_all,
     last_word,
-    mentioned,
     names,
     parameters,
     reads,
     stored,
 )
 from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, number, require
-from teco.tools.rewrites.host import only_metadata
+from teco.tools.rewrites.host import only_metadata, writes_only_new_tensors
 
 _FUNCTIONS = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sigmoid")},
@@ -85,7 +83,7 @@ def _fuse_into_loads(
         raise DeclinedError
     source, chain = _chain(draft, site, made)
     require(source is not made and chain.dtype in ("", "torch.float32"))
-    require(_writes_only_new_tensors(draft, site))
+    require(writes_only_new_tensors(draft, site))
     later = [name for name in reads(site.host) if name.lineno > (made.end_lineno or 0) and name is not buffer]
     # Whatever else used the result would now see the operand, and the operand must not change before the launch.
     users = [name for name in later if name.id in (buffer.id, *names(source))]
@@ -106,17 +104,6 @@ def _fuse_into_loads(
             value = f"tl.where({editor.text(mask)}, {value}, {editor.text(other) if other else 0.0})"
         editor.replace(load, value)
     return chain.scalars
-
-
-def _writes_only_new_tensors(draft: RewriteDraft, site: LaunchSite) -> bool:
-    """A caller's tensor may be the operand, which only the operator's own result kept from being overwritten."""
-    kernel = site.kernel
-    targets = [*map(address, calls(kernel, "store", *ATOMICS)), *calls(kernel, *draft.module.kernels)]
-    loaded = {node for load in calls(kernel, "load") for node in ast.walk(load)}  # indices, which are only read
-    sources = [node for each in draft.module.sources_of(kernel, targets) for node in ast.walk(each)]
-    written = {mentioned(node) for node in sources if node not in loaded} & draft.pointers(kernel)
-    given = [site.arguments.get(parameter) for parameter in written]
-    return all(each and re.search("empty|zeros|ones|full", called(draft.module.resolved(each))) for each in given)
 
 
 def _fuse_into_stores(

@@ -104,23 +104,23 @@ def _merge(draft: RewriteDraft, kernel: ast.FunctionDef, first: ast.For, second:
     states = [carried(module, loop) for loop in (first, second)]
     require([len(state) for state in states] == [1, 1])
     peaks, sums = accumulator(module, first, states[0][0]), accumulator(module, second, states[1][0])
-    require((peaks.kind, sums.kind, peaks.dtype, sums.dtype) == ("max", "sum", "float32", "float32"))
-    require(peaks.update in first.body and sums.update in second.body and number(sums.fill) == 0)
+    require((peaks.kind, sums.kind, peaks.start.dtype, sums.start.dtype) == ("max", "sum", "float32", "float32"))
+    require(peaks.update in first.body and sums.update in second.body and number(sums.start.fill) == 0)
     between = kernel.body[kernel.body.index(first) + 1 : kernel.body.index(second)]
     zeroing = [each for each in between if stored(each) == [sums.name]]
     reducing = [each for each in between if each not in zeroing]
     peak = peaks.name
-    if peaks.shape:
+    if peaks.start.shape:
         forms = (f"tl.max({peak}{axis})" for axis in ("", ", 0", ", axis=0"))
-        require(len(peaks.shape) == len(reducing) == 1 and ast.unparse(reducing[0]).partition(" = ")[2] in forms)
+        require(len(peaks.start.shape) == len(reducing) == 1 and ast.unparse(reducing[0]).partition(" = ")[2] in forms)
         peak = stored(reducing[0])[0]
         require(peak != peaks.name and len(readers_after(module, first, peaks.name)) == 1)
-    require(len(reducing) == len(peaks.shape) and all(map(editor.owns_its_lines, between)))
+    require(len(reducing) == len(peaks.start.shape) and all(map(editor.owns_its_lines, between)))
     value, shift = _exponent(module, sums.term)
     require([name for name in reads(second) if name.id == peak] == [shift])
     shared = _common_start(first, second)
     block = module.resolved(peaks.term)
-    if isinstance(block, ast.Call) and ast.unparse(block.func) == "tl.max" and block.args and not peaks.shape:
+    if isinstance(block, ast.Call) and ast.unparse(block.func) == "tl.max" and block.args and not peaks.start.shape:
         block = block.args[0]
     require(_loaded_from(module, value, shared) == _loaded_from(module, block, shared))
 

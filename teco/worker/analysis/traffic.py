@@ -138,6 +138,10 @@ def _one_buffer(streams: Sequence[AccessStream], windows: Array) -> tuple[Array,
         lowest, highest = np.minimum(lowest, low), np.maximum(highest, high)
         footprints = [stream.footprint(DRAM_ATOM) for stream in same_start]
         touched = np.minimum(np.minimum(distinct * max(footprints), high - low) * beyond, size)
+        # A program that returns early, or whose loop has no trip, has a start but touches nothing there.
+        touched = np.minimum(
+            touched, windows * sum(stream.footprint(DRAM_ATOM) * min(stream.runs, 1) for stream in same_start)
+        )
         unique += touched
         streamed += touched * sum(stream.streamed(DRAM_ATOM) for stream in same_start) / max(footprints)
     # Passes that start at different places can still overlap, as the taps of a stencil do.

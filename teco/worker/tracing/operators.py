@@ -1,6 +1,9 @@
 """Intercepts torch's operators: records their work, and fills uninitialised allocations with a poison byte."""
 
 import contextlib
+import dataclasses
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from teco.worker.inputs.arguments import dtype_name, storage_key
 from teco.worker.interpreter.inspection.rounding import NUDGE_ULPS
+from teco.worker.loading import is_user_file
 from teco.worker.operator_registry import is_triton_op
 from teco.worker.tracing import trace
 from teco.worker.tracing.operator_costs import (
@@ -183,7 +187,10 @@ def _record(recorded: trace.Trace, operator: Any, args: tuple[Any, ...], kwargs:
     operands = read_operands(operator, args, kwargs)
     sources = {storage_key(tensor) for tensor in operands}
     if work is not None:
-        recorded.torch_ops.append(work)
+        callers = (
+            line for frame, line in traceback.walk_stack(sys._getframe(1)) if is_user_file(frame.f_code.co_filename)
+        )
+        recorded.torch_ops.append(dataclasses.replace(work, line=next(callers, 0)))
         recorded.note_reads(sources)
         recorded.read_by_torch |= sources
     from_kernel = not sources.isdisjoint(recorded.from_kernels)

@@ -208,3 +208,21 @@ def test_a_kernel_that_is_compiled_first_is_tuned_in_its_warmup():
     host = "    compiled = scale.warmup(x, n, 128, num_warps=8, grid=(1,))\n    compiled[(n, 1, 1)](x, n, 128)\n"
     knobs = find_knobs(SCALE_KERNEL + RUN + host, target="run")
     assert knobs.apply({"num_warps": 2}) == SCALE_KERNEL + RUN + host.replace("=8", "=2")
+
+
+def test_a_loops_block_that_borrows_the_grids_variable_is_a_knob_of_its_own():
+    source = """\
+@triton.jit
+def scores(q, k, out, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    rows, dims = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, 16)
+    for start in range(0, n, BLOCK_N):
+        at = start + tl.arange(0, BLOCK_N)
+        tile = tl.dot(tl.load(q + rows[:, None] * 16 + dims), tl.load(k + dims[:, None] + at * 16))
+        tl.store(out + rows[:, None] * n + at, tile)
+
+def run(x, n):
+    BLOCK = 128
+    scores[(triton.cdiv(n, BLOCK),)](x, x, x, n, BLOCK_M=BLOCK, BLOCK_N=BLOCK)
+"""
+    [launch] = launches_of(knobs_of(source).apply({"BLOCK_M": 64, "BLOCK_N": 32}), 1024)
+    assert (launch.grid[0], launch.constants["BLOCK_M"], launch.constants["BLOCK_N"]) == (16, 64, 32)

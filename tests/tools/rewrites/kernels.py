@@ -275,3 +275,130 @@ cases = [dict(n=32768)]
 def inputs(n):
     return (torch.randn(n, 16, dtype=torch.float16),)
 """
+
+WINDOW_ATTENTION = """\
+@triton.jit
+def kernel(q, k, v, out, n, BLOCK: tl.constexpr, D: tl.constexpr):
+    head, dims = tl.program_id(0), tl.arange(0, D)
+    tile = head * 16 * D + tl.arange(0, 16)[:, None] * D + dims
+    queries = tl.load(q + tile)
+    peak = tl.full([16], -float("inf"), tl.float32)
+    total = tl.zeros([16], tl.float32)
+    mixed = tl.zeros([16, D], tl.float32)
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        rows = (head * n + at)[:, None] * D + dims
+        scores = tl.dot(queries, tl.trans(tl.load(k + rows, mask=at[:, None] < n, other=0.0)))
+        scores = tl.where((at < n) & ((at < 4) | (at >= n // 2)), scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))  # the first keys are never masked
+        weights = tl.math.exp2(scores - new_peak[:, None])
+        rescale = tl.math.exp2(peak - new_peak)
+        total = total * rescale + tl.sum(weights, axis=1)
+        mixed *= rescale[:, None]
+        mixed = tl.dot(weights.to(tl.float16), tl.load(v + rows, mask=at[:, None] < n, other=0.0), mixed)
+        peak = new_peak
+    tl.store(out + tile, mixed / total[:, None])
+
+
+def target(q, k, v):
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    out = torch.empty_like(q)
+    kernel[(len(q),)](q, k, v, out, k.shape[1], BLOCK=16, D=16)
+    return out
+
+
+cases = [dict(heads=16, n=65536)]
+checks = [dict(heads=2, n=150)]
+
+
+def inputs(heads, n):
+    return tuple(torch.randn(heads, length, 16, dtype=torch.float16) for length in (16, n, n))
+"""
+
+LOG_SUM_EXP = """\
+@triton.jit
+def kernel(x, order, out, n, BLOCK: tl.constexpr):
+    row = tl.load(order + tl.program_id(0))
+    peak, total = -float("inf"), 0.0
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        values = tl.load(x + row * n + at, mask=at < n, other=-float("inf"))
+        if start != 3 * BLOCK:
+            new_peak = tl.maximum(tl.max(values), peak)
+            shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+            total = tl.sum(tl.exp(values - shift)) + tl.exp(peak - shift) * total
+            peak = new_peak
+    tl.store(out + row, peak + tl.log(total))
+
+
+def target(x):
+    x = x.contiguous()
+    out = x.new_empty(len(x))
+    kernel[(len(x),)](x, torch.arange(len(x), device=x.device), out, x.shape[1], BLOCK=64)
+    return out
+
+
+cases = [dict(rows=4, n=2**18)]
+
+
+def inputs(rows, n):
+    return (torch.randn(rows, n),)
+"""
+
+SKINNY_PRODUCT = """\
+@triton.jit
+def kernel(a, b, c, M, N, K, BLOCK: tl.constexpr):
+    row, column = tl.program_id(0) * BLOCK, tl.program_id(1) * BLOCK
+    left = tl.make_block_ptr(a, (M, K), (K, 1), (row, 0), (BLOCK, 32), (1, 0))
+    right = tl.make_block_ptr(b, (K, N), (N, 1), (0, column), (32, BLOCK), (1, 0))
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for _ in range(tl.cdiv(K, 32)):
+        x = tl.load(left, boundary_check=(0, 1), padding_option="zero")
+        total = tl.dot(x, tl.load(right, boundary_check=(0, 1), padding_option="zero"), total)
+        left = tl.advance(left, (0, 32))
+        right = tl.advance(right, (32, 0))
+    result = tl.make_block_ptr(c, (M, N), (N, 1), (row, column), (BLOCK, BLOCK), (1, 0))
+    tl.store(result, total.to(tl.float16), boundary_check=(0, 1))
+
+
+def target(a, b):
+    a, b = a.contiguous(), b.contiguous()
+    (M, K), N = a.shape, b.shape[1]
+    c = a.new_empty((M, N))
+    kernel[(triton.cdiv(M, 16), triton.cdiv(N, 16))](a, b, c, M, N, K, BLOCK=16)
+    return c
+
+
+cases = [dict(m=16, n=256, k=32768)]
+
+
+def inputs(m, n, k):
+    return torch.randn(m, k, dtype=torch.float16), torch.randn(k, n, dtype=torch.float16)
+"""
+
+SWAPPED_HALVES = """\
+@triton.jit
+def kernel(x_ptr, scales, width, BLOCK: tl.constexpr):
+    lanes = tl.arange(0, BLOCK)
+    x_ptr += tl.program_id(0) * width
+    first, inside = x_ptr + lanes, lanes < width // 2
+    low = tl.load(first, mask=inside)
+    high = tl.load(first + width // 2, mask=inside) * tl.load(scales + lanes, mask=inside)
+    tl.store(first, high.to(x_ptr.dtype.element_ty), mask=inside)
+    tl.store(first + width // 2, low, mask=inside)
+
+
+def target(x, scales):
+    batch, heads, length, width = x.shape
+    scales = scales.contiguous()
+    x = x.transpose(1, 2).contiguous()
+    kernel[(batch * heads * length,)](x, scales, width, BLOCK=triton.next_power_of_2(width))
+    return x
+
+
+cases = [dict(heads=8, length=4096, width=512)]
+
+
+def inputs(heads, length, width):
+    return torch.randn(2, heads, length, width), torch.randn(width)
+"""

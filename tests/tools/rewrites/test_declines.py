@@ -10,11 +10,15 @@ from tests.tools.rewrites.kernels import (
     GATED_STATE,
     IMPORTS,
     LOG_SOFTMAX,
+    LOG_SUM_EXP,
     PREFIX_SOFTMAX,
     QUANTISE_GROUPS,
     RAGGED_SUMS,
     ROW_MEANS,
+    SKINNY_PRODUCT,
     STRIDED_PARTS,
+    SWAPPED_HALVES,
+    WINDOW_ATTENTION,
     WRAPPED_NORMS,
 )
 
@@ -22,6 +26,8 @@ ONLY_INPUT = WRAPPED_NORMS.replace("(out.sqrt() / 3).to(x.dtype)", "out")
 ONLY_OUTPUT = WRAPPED_NORMS.replace("torch.sigmoid(x.contiguous() * scale)", "x")
 ONLY_COPY = STRIDED_PARTS.replace("parts.sum(0)", "parts")
 ONLY_SUM = STRIDED_PARTS.replace("    x = x.contiguous()\n", "")
+ONE_STRIDE = ONLY_COPY.replace("at * column_stride", "at")
+IN_PLACE = SWAPPED_HALVES.replace("    scales = scales.contiguous()\n", "")
 DECLINES = {
     "several rows": [
         (QUANTISE_GROUPS, "        peak = 0.0\n", "        return\n"),
@@ -42,8 +48,24 @@ DECLINES = {
         (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(out + tl.load(x + at).to(tl.int32),"),
         (LOG_SOFTMAX, "[(rows,)]", "[(rows, 2, 2)]"),
         (ROW_MEANS, "pointers += BN", "pointers += block"),
-        (ROW_MEANS, "tl.sum(sums, axis=1)", "tl.max(sums, axis=1)"),
         (ROW_MEANS, "tl.float32", "tl.float16"),
+        (SKINNY_PRODUCT, "total = tl.dot(x,", "total = tl.dot(total.to(x.dtype),"),
+        (SKINNY_PRODUCT, "left, (0, 32)", "left, (0, 32 * _)"),
+        (LOG_SUM_EXP, '"inf"), 0.0\n', '"inf"), 1.0\n'),
+        (LOG_SUM_EXP, "peak = new_peak", "peak = shift"),
+        (LOG_SUM_EXP, "tl.exp(peak - shift) * total", "total"),
+        (LOG_SUM_EXP, "tl.exp(peak - shift)", "tl.exp2(peak - shift)"),
+        (LOG_SUM_EXP, "tl.exp(values - shift)", "tl.exp(values - peak)"),
+        (LOG_SUM_EXP, "tl.exp(values - shift)", "tl.exp(values - shift) + 1"),
+        (LOG_SUM_EXP, "tl.exp(values - shift)", "tl.exp(values - shift) * (values - shift)"),
+        (LOG_SUM_EXP, "0.0, new_peak)", "1.0 + start, new_peak)"),
+        (LOG_SUM_EXP, "peak = new_peak\n", "peak = new_peak\n            tl.store(out + at, total)\n"),
+        (LOG_SUM_EXP, "if start != 3 * BLOCK", "if tl.max(values) > peak - 9"),
+        (LOG_SUM_EXP, "tl.store(out + row,", "tl.store(order + row,"),
+        (WINDOW_ATTENTION, "        mixed *= rescale[:, None]\n", ""),
+        (WINDOW_ATTENTION, "mixed *= rescale[:, None]", "mixed *= rescale[:, None] / total[:, None]"),
+        (WINDOW_ATTENTION, "mixed *= rescale", "if start > 0:\n            mixed *= rescale"),
+        (WINDOW_ATTENTION, "tl.sum(weights, axis=1)", "tl.sum(weights * weights, axis=1)"),
     ],
     "split scan": [
         (GATED_STATE, "keep * state +", "keep * state * state +"),
@@ -93,6 +115,22 @@ DECLINES = {
         (ONLY_OUTPUT, ".to(x.dtype)\n", ".to(x.dtype), out\n"),
         (ONLY_OUTPUT, "tl.store", "tl.atomic_add"),
     ],
+    "strided loads": [
+        (IN_PLACE, "    kernel[", "    x.add_(1)\n    kernel["),
+        (IN_PLACE, "    kernel[", "    for _ in range(2):\n        kernel["),
+        (IN_PLACE, "    kernel[", "    width -= 1\n    kernel["),
+        (IN_PLACE, "low, mask", "tl.load(first), mask"),
+        (IN_PLACE, "    tl.store(first, high", "    for _ in range(2):\n        tl.store(first, high"),
+        (IN_PLACE, "low, mask=inside", "low, mask=inside & (tl.load(scales) > 0)"),
+        (IN_PLACE, "tl.store(first, ", "tl.atomic_add(first, "),
+        (IN_PLACE, "tl.store(first, ", "tl.store(scales + lanes, "),
+        (IN_PLACE, "x_ptr.dtype", "first.dtype"),
+        (IN_PLACE, "    low =", "    if width > 9:\n        first = scales + lanes\n    low ="),
+        (ONE_STRIDE, "return parts", "return parts, x"),
+        (ONE_STRIDE, "row_stride + at,", "row_stride + at * column_stride,"),
+        (ONE_STRIDE, "parts = x.new_empty(count, rows)", "parts = given"),
+        (ONE_STRIDE, "tl.load(x + row * row_stride", "tl.load(tl.where(at > 1, x, parts) + row * row_stride"),
+    ],
     "no copies": [
         (ONLY_COPY, "at * column_stride", "at"),
         (ONLY_COPY, "x.stride(1)", "1"),
@@ -117,7 +155,14 @@ def test_a_rewrite_declines_what_it_could_break(name):
 
 
 @pytest.mark.parametrize(
-    ("source", "name"), [(QUANTISE_GROUPS, "several rows"), (LOG_SOFTMAX, "split loops")], ids=["rows", "split"]
+    ("source", "name"),
+    [
+        (QUANTISE_GROUPS, "several rows"),
+        (LOG_SOFTMAX, "split loops"),
+        (WINDOW_ATTENTION, "split loops"),
+        (SWAPPED_HALVES, "strided loads"),
+    ],
+    ids=["rows", "split", "softmax", "strided"],
 )
 def test_lines_that_move_keep_their_endings(source, name):
     results = {each.name: result for each, result in rewrites((IMPORTS + source).replace("\n", "\r\n")).items()}

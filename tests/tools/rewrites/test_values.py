@@ -103,12 +103,16 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("QUANTISE_GROUPS", ["several rows"]),
         ("LOG_SOFTMAX", ["split loops", "one pass", "online sum"]),
         ("ROW_MEANS", ["split loops"]),
+        ("WINDOW_ATTENTION", ["split loops"]),
+        ("LOG_SUM_EXP", ["split loops"]),
+        ("SKINNY_PRODUCT", ["split loops"]),
         ("GATED_STATE", ["split scan"]),
         ("PRODUCTS_SO_FAR", ["split scan"]),
         ("PREFIX_SOFTMAX", ["loop bounds"]),
         ("RAGGED_SUMS", ["loop bounds"]),
         ("WRAPPED_NORMS", ["fused operators"]),
         ("STRIDED_PARTS", ["no copies"]),
+        ("SWAPPED_HALVES", ["strided loads"]),
     ],
 )
 def test_restructured_kernels_pass_verification(kernel, names, tmp_path, pool):
@@ -118,8 +122,10 @@ def test_restructured_kernels_pass_verification(kernel, names, tmp_path, pool):
             verdict = judge.verify(sources[name])
             assert (name, verdict.status, verdict.faults) == (name, "pass", ())
         assert judge.profile([sources[names[0]]])[0][0].time / judge.baseline[0].time < 1
-        if names[0] in ("fused operators", "no copies"):
+        if names[0] in ("fused operators", "no copies", "strided loads"):
             assert judge.baseline[0].torch_ops and not judge.profile([sources[names[0]]])[0][0].torch_ops
+        if kernel == "SWAPPED_HALVES":  # no case had anything to copy there
+            assert "scales = scales.contiguous()" in sources["strided loads"]
 
 
 def test_a_few_trials_improve_on_poor_numbers(tmp_path, pool):

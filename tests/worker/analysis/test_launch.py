@@ -122,6 +122,11 @@ def test_follows_early_returns_and_while_loops():
     assert work.imbalance == approx(4, rel=0.01)
 
 
+def test_programs_that_return_early_touch_no_memory():
+    work = work_of(kernels.fill_while, (2**14,), Tensor(N), 2**20, 2**10, BLOCK=1024)
+    assert work.unique_bytes == approx(4 * 2**20, rel=0.1)
+
+
 def test_nested_loops_multiply_and_branches_divide():
     work = work_of(kernels.nested_fill, (1,), Tensor(N), 128, 1024, BLOCK=128)
     assert [phase.trips for phase in work.phases] == approx([1, 128, 128 * 1024])

@@ -4,7 +4,18 @@ import ast
 from dataclasses import dataclass
 
 from teco.tools.knobs.module import KernelModule
-from teco.tools.knobs.syntax import argument, assignments, called, find_all, is_variable, last_word, reads, stored
+from teco.tools.knobs.syntax import (
+    argument,
+    assignments,
+    called,
+    calls,
+    find_all,
+    is_variable,
+    last_word,
+    names,
+    reads,
+    stored,
+)
 from teco.tools.rewrites.draft import DeclinedError, number, require
 
 
@@ -21,6 +32,23 @@ class CountedLoop:
 
 
 @dataclass(frozen=True)
+class Advance:
+    """The amount by which a pointer or an offset moves in every trip. A block pointer has one for each axis."""
+
+    sign: str
+    amount: ast.expr
+
+
+@dataclass(frozen=True)
+class StartValue:
+    """What a variable holds before a loop."""
+
+    fill: ast.expr
+    shape: tuple[ast.expr, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Accumulator:
     """A variable that a loop only adds to, or only takes a maximum or a minimum with."""
 
@@ -28,9 +56,7 @@ class Accumulator:
     kind: str  # "sum", "max" or "min"
     update: ast.Assign | ast.AugAssign
     term: ast.expr  # what one trip contributes
-    fill: ast.expr  # the value that it starts with
-    shape: tuple[ast.expr, ...]
-    dtype: str
+    start: StartValue
 
 
 def accumulator(module: KernelModule, loop: ast.For, name: str) -> Accumulator:
@@ -40,31 +66,33 @@ def accumulator(module: KernelModule, loop: ast.For, name: str) -> Accumulator:
     require(all(module.statement(node) is update for node in mentions))
     match update:
         case ast.AugAssign(op=ast.Add(), value=term) if len(mentions) == 1 and update.target in mentions:
-            return Accumulator(name, "sum", update, term, *_first_value(module, loop, name))
+            return Accumulator(name, "sum", update, term, start_value(module, loop, name))
         case ast.Assign(targets=[target], value=value) if len(mentions) == 2 and target in mentions:
-            first = _first_value(module, loop, name)
-            outer = called(value) if ast.unparse(value).startswith(("tl.max(", "tl.min(")) and not first[1] else ""
+            first = start_value(module, loop, name)
+            outer = called(value) if ast.unparse(value).startswith(("tl.max(", "tl.min(")) and not first.shape else ""
             if outer and isinstance(value, ast.Call) and value.args:  # peak = tl.max(tl.maximum(values, peak))
                 value = value.args[0]
             match value:
+                case ast.Call() if called(value) == "dot" and argument(value, 2, "acc") in mentions and not outer:
+                    return Accumulator(name, "sum", update, value, first)
                 case ast.BinOp(a, ast.Add(), b) | ast.Call(args=[a, b], keywords=[]) if a in mentions or b in mentions:
                     kind = {"": "sum", "maximum": "max", "minimum": "min", "max": "max", "min": "min"}.get(
                         called(value)
                     )
                     if kind and outer in ("", kind):
-                        return Accumulator(name, kind, update, b if a in mentions else a, *first)
+                        return Accumulator(name, kind, update, b if a in mentions else a, first)
     raise DeclinedError
 
 
-def _first_value(module: KernelModule, loop: ast.For, name: str) -> tuple[ast.expr, tuple[ast.expr, ...], str]:
-    """Its fill, shape and dtype."""
+def start_value(module: KernelModule, loop: ast.For, name: str) -> StartValue:
+    """Raises DeclinedError unless it is a number, or a block that is filled with one."""
     block = module.block(loop)
     setters = [statement for statement in block[: block.index(loop)] if name in stored(statement)]
     values = [value for each in setters[-1:] for target, value in assignments(each) if is_variable(target, name)]
     require(values)
     value, fill = values[0], None
     if type(number(value)) in (int, float):
-        return value, (), "int32" if isinstance(number(value), int) else "float32"
+        return StartValue(value, (), "int32" if isinstance(number(value), int) else "float32")
     match value:
         case ast.BinOp(zeros, ast.Add() | ast.Sub() as op, offset) if called(zeros) == "zeros":
             value, fill = zeros, offset if isinstance(op, ast.Add) else ast.UnaryOp(ast.USub(), offset)
@@ -73,8 +101,22 @@ def _first_value(module: KernelModule, loop: ast.For, name: str) -> tuple[ast.ex
         fill = argument(value, 1, "value") if is_full else fill or ast.Constant(0)
         shape, dtype = argument(value, 0, "shape"), argument(value, 1 + is_full, "dtype")
         if isinstance(shape, ast.Tuple | ast.List) and dtype and fill and number(fill) is not None:
-            return fill, tuple(shape.elts), last_word(dtype)
+            return StartValue(fill, tuple(shape.elts), last_word(dtype))
     raise DeclinedError
+
+
+def advance_of(loop: ast.For, name: str) -> Advance | None:
+    match [each for each in loop.body if name in stored(each)]:
+        case [ast.AugAssign(op=ast.Add() | ast.Sub() as op, value=amount)]:
+            sign = "+" if isinstance(op, ast.Add) else "-"
+        case [ast.Assign([ast.Name()], ast.BinOp(first, ast.Add(), amount))] if is_variable(first, name):
+            sign = "+"
+        case [ast.Assign([ast.Name()], ast.Call(args=[first, *_]) as call)] if called(call) == "advance":
+            sign, amount = "+", argument(call, 1, "offsets") or call
+            require(is_variable(first, name) and isinstance(amount, ast.Tuple | ast.List))
+        case _:
+            return None
+    return Advance(sign, amount) if names(amount).isdisjoint(stored(loop)) and not calls(amount, "load") else None
 
 
 def counted_loop(node: ast.For) -> CountedLoop:

@@ -22,28 +22,20 @@ from teco.tools.knobs.syntax import (
     names,
     stored,
 )
-from teco.tools.rewrites.analysis.loops import carried
+from teco.tools.rewrites.analysis.loops import Advance, advance_of, carried
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, bracketed, number, program_ids, require
-from teco.tools.rewrites.stages import (
+from teco.tools.rewrites.splitting.stages import (
     PART_DTYPES,
     PartBuffer,
     launch_in_stages,
-    moved_by,
     require_own_elements,
+    skipping,
     sole_grid,
     split_where_starved,
     tensors_of,
 )
 
 _NEW_NAMES = ("SPLITS", "STAGE", "split", "part", "earlier", "trips", "first_trip", "last_trip")
-
-
-@dataclass(frozen=True)
-class _Advance:
-    """The amount by which a pointer or an offset moves in every trip. A block pointer has one for each axis."""
-
-    sign: str
-    amount: ast.expr
 
 
 @dataclass(frozen=True)
@@ -73,7 +65,7 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     require(len(find_all(loop, ast.For)) == len(find_all(kernel, ast.For)))
     bounds = _bounds(loop, footprint(kernel, module.kernels, {}).block_sizes)
     changing = carried(module, loop)
-    advances = {name: each for name in changing if (each := _advance(loop, name))}
+    advances = {name: each for name in changing if (each := advance_of(loop, name))}
     carrying = [name for name in changing if name not in advances]
     tainted = _dependents(loop, carrying)
     require_own_elements(draft, kernel, loop, [last_word(loop.target), *advances])
@@ -110,20 +102,6 @@ def _bounds(loop: ast.For, block_sizes: set[str]) -> tuple[ast.expr, ast.expr, a
             require((constant(size) or 0) > 0 or (isinstance(size, ast.Name) and size.id in block_sizes))
             return start, stop, step
     raise DeclinedError
-
-
-def _advance(loop: ast.For, name: str) -> _Advance | None:
-    match [each for each in loop.body if name in stored(each)]:
-        case [ast.AugAssign(op=ast.Add() | ast.Sub() as op, value=amount)]:
-            sign = "+" if isinstance(op, ast.Add) else "-"
-        case [ast.Assign([ast.Name()], ast.BinOp(first, ast.Add(), amount))] if is_variable(first, name):
-            sign = "+"
-        case [ast.Assign([ast.Name()], ast.Call(args=[first, *_]) as call)] if called(call) == "advance":
-            sign, amount = "+", argument(call, 1, "offsets") or call
-            require(is_variable(first, name) and isinstance(amount, ast.Tuple | ast.List))
-        case _:
-            return None
-    return _Advance(sign, amount) if names(amount).isdisjoint(stored(loop)) and not calls(amount, "load") else None
 
 
 def _dependents(loop: ast.For, states: list[str]) -> set[str]:
@@ -212,10 +190,10 @@ def _take_segment(
     kernel: ast.FunctionDef,
     loop: ast.For,
     bounds: tuple[ast.expr, ast.expr, ast.expr],
-    advances: dict[str, _Advance],
+    advances: dict[str, Advance],
 ) -> None:
     def times(count: str, amount: ast.expr) -> str:
-        return "0" if constant(amount) == 0 else count if constant(amount) == 1 else f"{count} * {operand(amount)}"
+        return count if constant(amount) == 1 else f"{count} * {operand(amount)}"
 
     def operand(node: ast.expr) -> str:
         return str(constant(node)) if constant(node) in (0, 1) else draft.operand(node)
@@ -229,12 +207,7 @@ def _take_segment(
         "first_trip = tl.minimum(split * tl.cdiv(trips, SPLITS), trips)",
         "last_trip = tl.minimum(first_trip + tl.cdiv(trips, SPLITS), trips)",
     ]
-    for name, advance in advances.items():
-        if isinstance(advance.amount, ast.Tuple | ast.List):
-            offsets = ", ".join(times("first_trip", each) for each in advance.amount.elts)
-            lines.append(f"{name} = tl.advance({name}, [{offsets}])")
-        else:
-            lines.append(f"{name} {advance.sign}= {moved_by(draft, kernel, name, 'first_trip', advance.amount)}")
+    lines += [skipping(draft, kernel, name, advance, "first_trip") for name, advance in advances.items()]
     draft.insert_before(loop, *lines)
     origin = f"{operand(start)} {'-' if downwards else '+'} " * (downwards or constant(start) != 0)
     steps = loop.iter
@@ -246,7 +219,7 @@ def _take_segment(
 
 
 def _carry_states(draft: RewriteDraft, loop: ast.For, states: list[_State]) -> None:
-    step = "\t" if "\t" in draft.editor.indent(loop) else "    "
+    step = draft.indent_step(loop)
     places, resets, loads, stores = [], [], [], []
     for state in states:
         name, at, decay = state.name, state.variable("at"), state.variable("decay")

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from teco.records.profile import Launch
 from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, mentioned, names, parameters
 from teco.tools.rewrites.analysis.grids import LaunchGrid, grid_of, set_axis
+from teco.tools.rewrites.analysis.loops import Advance
 from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, require
 
 PART_DTYPES = ("float32", "float64", "int32", "int64")
@@ -72,12 +73,25 @@ def require_own_elements(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast
 def tensors_of(draft: RewriteDraft, kernel: ast.FunctionDef, node: ast.AST) -> set[str]:
     """Those behind an address, as the host spells them: it may pass one tensor for two parameters."""
     given = draft.sites(kernel)[0].arguments
-    behind = draft.variables_behind(kernel, node) & draft.pointers(kernel)
-    return {ast.unparse(given[name]) if name in given else name for name in behind}
+    return {ast.unparse(given[name]) if name in given else name for name in draft.tensors_behind(kernel, node)}
+
+
+def skipping(draft: RewriteDraft, kernel: ast.FunctionDef, variable: str, advance: Advance, trips: str) -> str:
+    """The statement that moves a pointer or an offset on by so many trips."""
+    distance = moved_by(draft, kernel, variable, trips, advance.amount)
+    is_block_pointer = isinstance(advance.amount, ast.Tuple | ast.List)
+    return (
+        f"{variable} = tl.advance({variable}, {distance})"
+        if is_block_pointer
+        else f"{variable} {advance.sign}= {distance}"
+    )
 
 
 def moved_by(draft: RewriteDraft, kernel: ast.FunctionDef, variable: str, trips: str, amount: ast.expr) -> str:
     """How far a pointer or an offset moves in so many trips, which may be more than 32 bits hold."""
+    if isinstance(amount, ast.Tuple | ast.List):
+        offsets = ["0" if constant(each) == 0 else f"{trips} * {draft.operand(each)}" for each in amount.elts]
+        return f"[{', '.join(offsets)}]"
     if constant(amount) == 1:
         return trips
     sources = draft.module.sources_of(kernel, [ast.Name(variable, ast.Load())])

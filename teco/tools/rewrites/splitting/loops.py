@@ -1,0 +1,158 @@
+"""Shares the trips of a kernel's loops among several programs.
+
+Each loop that accumulates ends a stage.
+"""
+
+import ast
+import contextlib
+from dataclasses import dataclass
+
+from teco.tools.knobs.module import decorator
+from teco.tools.knobs.syntax import argument, calls, constant, find_all, stored
+from teco.tools.rewrites.analysis.loops import (
+    Advance,
+    CountedLoop,
+    accumulator,
+    advance_of,
+    carried,
+    counted_loop,
+    readers_after,
+    start_value,
+)
+from teco.tools.rewrites.analysis.softmax import OnlineSoftmax, online_softmax
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, require
+from teco.tools.rewrites.splitting.parts import Part, combining, part_of, peaks_name, shift_line, shift_name, storing
+from teco.tools.rewrites.splitting.stages import (
+    PartBuffer,
+    launch_in_stages,
+    moved_by,
+    require_own_elements,
+    skipping,
+    sole_grid,
+    split_where_starved,
+    tensors_of,
+)
+
+
+@dataclass(frozen=True)
+class _SharedLoop:
+    loop: CountedLoop
+    parts: tuple[Part, ...]
+    advances: dict[str, Advance]
+    softmax: OnlineSoftmax | None = None
+
+
+def split_loops(draft: RewriteDraft) -> None:
+    split_where_starved(draft, _split)
+
+
+def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
+    outermost = [statement for statement in kernel.body if isinstance(statement, ast.For)]
+    nested = [inner for loop in outermost for inner in find_all(loop, ast.For)]
+    require(outermost and len(nested) == len(find_all(kernel, ast.For)))
+    loops = [_shared_loop(draft, kernel, counted_loop(node)) for node in outermost]
+    _require_no_race(draft, kernel, loops)
+    parts = [part for loop in loops for part in loop.parts]
+    require(not (parts and decorator(kernel, "autotune")))
+    added = [part.buffer for part in parts] + ["part"] * any(part.shape[1:] for part in parts)
+    added += [name(each.softmax) for each in loops if each.softmax for name in (peaks_name, shift_name)]
+    grid = sole_grid(draft, kernel, ["SPLITS", "STAGE", "split", "first_part", *added])
+    axis = len(grid.axes)
+    used = [constant(argument(call, 0, "axis")) for call in calls(kernel, "program_id", "num_programs")]
+    while axis and constant(grid.axes[axis - 1]) == 1 and axis - 1 not in used:
+        axis -= 1
+    require(axis < 3 and all(each is not None and each < axis for each in used))
+    buffers = [PartBuffer(part.buffer, f"torch.{part.dtype}", part.shape) for part in parts]
+    launch_in_stages(draft, grid, axis, splits, buffers, stages=sum(bool(shared.parts) for shared in loops) + 1)
+    _edit_kernel(draft, kernel, axis, loops)
+
+
+def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> _SharedLoop:
+    module, node = draft.module, loop.node
+    require(draft.editor.owns_its_lines(node.body[0]))
+    later = {name: readers_after(module, node, name) for name in carried(module, node)}
+    advances = {name: advance for name in later if not later[name] and (advance := advance_of(node, name))}
+    require(all(stored(node).count(name) == 1 for name in advances))
+    require_own_elements(draft, kernel, node, [loop.counter, *advances])
+    states = [name for name in later if name not in advances]
+    with contextlib.suppress(DeclinedError):
+        totals = [accumulator(module, node, name) for name in states]
+        parts = [part_of(draft, each.name, each.kind, each.start, later[each.name]) for each in totals]
+        return _SharedLoop(loop, tuple(parts), advances)
+    softmax = online_softmax(node, states)
+    kinds = {softmax.peak: "max"} | dict.fromkeys(softmax.sums, "sum")
+    parts = [part_of(draft, name, kind, start_value(module, node, name)) for name, kind in kinds.items()]
+    require(all(part.dtype == "float32" for part in parts) and draft.editor.owns_its_lines(softmax.raising))
+    return _SharedLoop(loop, tuple(parts), advances, softmax)
+
+
+def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loops: list[_SharedLoop]) -> None:
+    """Programs of one launch may not meet in a tensor that is written, unless a trip updates its own elements."""
+    accesses = calls(kernel, "load", "store")
+    bases = {each: tensors_of(draft, kernel, address(each)) for each in accesses}
+    place = {
+        each: (sum(bool(before.parts) for before in loops[:index]), index)
+        for index, shared in enumerate(loops)
+        for each in calls(shared.loop.node, "load", "store")
+    }
+    for store in calls(kernel, "store"):
+        statement = draft.module.parents[store]
+        require(store in place or (isinstance(statement, ast.Expr) and draft.editor.owns_its_lines(statement)))
+        for other in accesses:
+            if other is not store and bases[store] & bases[other]:
+                require(store in place and other in place)
+                same = place[store] == place[other] and ast.dump(address(store)) == ast.dump(address(other))
+                require(same or place[store][0] != place[other][0])
+
+
+def _edit_kernel(draft: RewriteDraft, kernel: ast.FunctionDef, axis: int, loops: list[_SharedLoop]) -> None:
+    stages = [shared for shared in loops if shared.parts]
+    buffers = [part.buffer for shared in stages for part in shared.parts]
+    draft.add_parameters(kernel, [*buffers, "SPLITS: tl.constexpr", *["STAGE: tl.constexpr"] * bool(stages)])
+    lines = [f"split = tl.program_id({axis})  # takes every SPLITS-th trip of a loop"]
+    if stages:
+        program = "tl.program_id(0).to(tl.int64)"
+        program = f"({program} * tl.num_programs(1) + tl.program_id(1))" if axis == 2 else program
+        lines.append(f"first_part = {program} * SPLITS" if axis else "first_part = 0")
+    draft.prepend(kernel, *lines)
+    # After the last shared loop one program is enough, and the others need not read the parts.
+    ends_alone = bool(loops[-1].parts)
+    inside = [store for shared in loops for store in calls(shared.loop.node, "store")]
+    for store in (each for each in calls(kernel, "store") if each not in inside):
+        early = bool(stages) and store.lineno < stages[-1].loop.node.lineno
+        if early or not ends_alone:
+            draft.nest(draft.module.statement(store), f"if {f'STAGE == {len(stages)} and ' * early}split == 0:")
+    for shared in loops:
+        node, step = shared.loop.node, draft.indent_step(shared.loop.node)
+        _share_trips(draft, kernel, shared)
+        if shared.softmax:
+            _guard_peak(draft, shared.softmax)
+        if shared.parts:
+            draft.nest(node, f"if STAGE == {stages.index(shared)}:", *map(storing, shared.parts), "return")
+            leaving = ["if split > 0:", f"{step}return"] * (ends_alone and shared is loops[-1])
+            for line in leaving + combining(shared.parts, shared.softmax, step):
+                draft.editor.insert_after(node, line)
+        elif stages and node.lineno < stages[-1].loop.node.lineno:
+            draft.nest(node, f"if STAGE == {sum(loops.index(s) < loops.index(shared) for s in stages)}:")
+
+
+def _guard_peak(draft: RewriteDraft, softmax: OnlineSoftmax) -> None:
+    """The author may rely on a first block that is not all masked, and a split starts further on."""
+    if softmax.unguarded:
+        line = shift_line(softmax, stored(softmax.raising)[0])
+        indent = draft.editor.indent(softmax.raising)
+        draft.editor.change_lines(softmax.raising, lambda text: f"{text}\n{indent}{line}")
+    for name in softmax.unguarded:
+        draft.editor.replace(name, shift_name(softmax))
+
+
+def _share_trips(draft: RewriteDraft, kernel: ast.FunctionDef, shared: _SharedLoop) -> None:
+    loop, editor = shared.loop, draft.editor
+    step = f" * {draft.operand(loop.step)}" if loop.step and constant(loop.step) != 1 else ""
+    start = f"{draft.operand(loop.start)} + " if loop.start and constant(loop.start) != 0 else ""
+    bounds = [f"{start}split{step}", editor.text(loop.stop), f"SPLITS{step}"]
+    options = [f"{item.arg}={editor.text(item.value)}" for item in loop.steps.keywords]
+    editor.replace(loop.steps, f"{editor.text(loop.steps.func)}({', '.join(bounds + options)})")
+    for name, advance in shared.advances.items():
+        draft.insert_before(loop.node, skipping(draft, kernel, name, advance, "split"))
+        editor.replace(advance.amount, moved_by(draft, kernel, name, "SPLITS", advance.amount))

@@ -1,0 +1,103 @@
+"""What each program of a split adds to an accumulator, and the code that hands it to the next launch."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from teco.tools.knobs.syntax import argument, constant
+from teco.tools.rewrites.analysis.loops import StartValue
+from teco.tools.rewrites.analysis.softmax import OnlineSoftmax
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, number, require
+from teco.tools.rewrites.splitting.stages import PART_DTYPES
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one program adds to an accumulator."""
+
+    name: str
+    kind: str  # "sum", "max" or "min"
+    dtype: str
+    shape: tuple[ast.expr, ...]
+    # The author's, after the loop. It is also applied to each part, and the parts take the place of its axis.
+    reduction: ast.Call | None = None
+    reduced_axis: int = 0
+
+    @property
+    def buffer(self) -> str:
+        return f"{self.name.strip('_')}_parts"
+
+
+def part_of(draft: RewriteDraft, name: str, kind: str, start: StartValue, later: Sequence[ast.Name] = ()) -> Part:
+    """`later` holds its readers after the loop."""
+    require(start.dtype in PART_DTYPES and (kind != "sum" or number(start.fill) == 0))
+    shape, reduction = list(start.shape), draft.module.parents[later[0]] if len(later) == 1 else None
+    if isinstance(reduction, ast.Call) and ast.unparse(reduction.func) == f"tl.{kind}":
+        given = argument(reduction, 1, "axis")
+        require(reduction.args[:1] == later and len(reduction.args + reduction.keywords) == 1 + bool(given))
+        axis = constant(given) if given else 0 if len(shape) == 1 else None
+        if axis is None or not -len(shape) <= axis < len(shape) <= 2:
+            raise DeclinedError
+        del shape[axis]
+        return Part(name, kind, start.dtype, tuple(shape), reduction, axis % len(start.shape))
+    require(len(shape) <= (2 if kind == "sum" else 1))
+    return Part(name, kind, start.dtype, tuple(shape))
+
+
+def peaks_name(softmax: OnlineSoftmax) -> str:
+    return f"{softmax.peak.strip('_')}_of_parts"
+
+
+def shift_name(softmax: OnlineSoftmax) -> str:
+    return f"{softmax.peak.strip('_')}_shift"
+
+
+def shift_line(softmax: OnlineSoftmax, peak: str) -> str:
+    return f'{shift_name(softmax)} = tl.where({peak} == -float("inf"), 0.0, {peak})  # a split may be all masked'
+
+
+def storing(part: Part) -> str:
+    value = ast.unparse(part.reduction) if part.reduction else part.name
+    return f"tl.store({_address(part, 'first_part + split')}, {value})"
+
+
+def combining(parts: Sequence[Part], softmax: OnlineSoftmax | None, step: str) -> list[str]:
+    """The statements that give each accumulator its whole value. A softmax's peak is the first part."""
+    lines = []
+    for part in parts:
+        weight = _weight(parts[0], part, softmax) if softmax and part is not parts[0] else ""
+        if len(part.shape) == 2:  # all parts at once would not fit the registers
+            lines.append("for part in range(SPLITS):")
+            lines.append(f"{step}{part.name} += tl.load({_address(part, 'first_part + part')}){weight}")
+        elif softmax and part is parts[0]:
+            peaks = peaks_name(softmax)
+            lines += [f"{peaks} = {_all_of(part)}", f"{part.name} = tl.max({peaks}, axis=0)"]
+            lines.append(shift_line(softmax, part.name))
+        elif part.reduction:
+            lines.append(f"{part.name} = {_all_of(part)}")
+        else:
+            lines.append(f"{part.name} = tl.{part.kind}({_all_of(part)}{weight}, axis=0)")
+    return lines
+
+
+def _weight(peak: Part, total: Part, softmax: OnlineSoftmax) -> str:
+    """Each part was summed under its own peak."""
+    index = softmax.sums[total.name]
+    if len(total.shape) == 2:
+        peaks = f"tl.load({_address(peak, 'first_part + part')})"
+    else:
+        peaks, index = peaks_name(softmax), ":, None" * (len(total.shape) > len(peak.shape))
+    return f" * {softmax.exp}({peaks} - {shift_name(softmax)})" + f"[{index}]" * bool(index)
+
+
+def _all_of(part: Part) -> str:
+    down, across = ("[:, None]", "[None, :]")[:: -1 if part.reduced_axis else 1] if part.shape else ("", "")
+    return f"tl.load({_address(part, f'first_part + tl.arange(0, SPLITS){down}', across)})"
+
+
+def _address(part: Part, which: str, index: str = "") -> str:
+    address = which
+    for size, spread in zip(part.shape, ("[:, None]", "[None, :]") if part.shape[1:] else (index,), strict=False):
+        text = ast.unparse(size)
+        address = f"({address}) * {bracketed(size, text)} + tl.arange(0, {text}){spread}"
+    return f"{part.buffer} + {address}"
