@@ -136,7 +136,7 @@ def _without_remainders(draft: RewriteDraft, site: LaunchSite, copy: _Copy) -> t
 
 
 def _edit(draft: RewriteDraft, site: LaunchSite, copies: list[_Copy]) -> None:
-    editor, passed = draft.editor, {}
+    editor, passed = draft.editor, dict[str, str]()
     for copy in copies:
         source, layout, offset = map(copy.in_kernel, ("source", "layout", "offset"))
         passed |= {source: f"{copy.variable}_source", layout: f"{copy.variable}_layout"}

@@ -89,8 +89,8 @@ class _TripReader:
 
     def _run(self, statement: ast.stmt) -> None:
         match statement:
-            case ast.AugAssign(ast.Name(name) as target, op, value):
-                self.variables[name] = self._trace(ast.BinOp(target, op, value))
+            case ast.AugAssign(ast.Name(name) as own, op, value):
+                self.variables[name] = self._trace(ast.BinOp(own, op, value))
             case ast.Assign() | ast.AnnAssign():
                 for target, traced in [(target, self._trace(value)) for target, value in assignments(statement)]:
                     require(isinstance(target, ast.Name) or traced.role == "free")
