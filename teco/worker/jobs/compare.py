@@ -161,8 +161,8 @@ def _scale(values: torch.Tensor, usable: torch.Tensor, floor: float) -> torch.Te
     counted = torch.where(usable & (size > 0), size, torch.nan)
     typical = counted.nanmedian(dim=1, keepdim=True).values
     # What a ReLU leaves of a row may be a few values near zero, whose rounding would set the limit for every row.
-    says_little = (~counted.isnan()).sum(1, keepdim=True) < _SHORTEST_ROW
-    typical = torch.where(says_little, torch.fmax(typical, counted.nanmedian()).nan_to_num(0.0), typical)
+    if (says_little := (~counted.isnan()).sum(1, keepdim=True) < _SHORTEST_ROW).any():
+        typical = torch.where(says_little, torch.fmax(typical, counted.nanmedian()).nan_to_num(0.0), typical)
     return torch.maximum(size, typical).clamp(min=floor)
 
 
