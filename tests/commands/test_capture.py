@@ -59,6 +59,7 @@ def test_ctrl_c_keeps_the_calls_and_no_file_is_replaced(tmp_path, virtual_gpu):
     assert (tmp_path / "ops_spec.py").read_text() == mine and (tmp_path / "ops_spec_2.npz").is_file()
 
 
+@pytest.mark.slow
 def test_sizes_are_tied_where_the_original_fails_on_free_ones(tmp_path, monkeypatch, pool, virtual_gpu):
     source = ROTATE.replace("width = table.shape[1]", "width = 2 * len(cos)")
     write(tmp_path, {"ops.py": source, "train.py": TRAIN.format(rows=3001, width=1024, seconds=0)})

@@ -6,6 +6,7 @@ import re
 import sys
 
 import anyio
+import pytest
 from mcp import Client, StdioServerParameters
 
 from teco.knowledge.store import KnowledgeStore
@@ -124,6 +125,7 @@ def test_it_answers_though_its_worker_cannot_start_and_has_the_tools_that_the_sk
     assert json.loads((ROOT / ".mcp.json").read_text())["mcpServers"]["teco"]["args"][-2:] == ["teco", "mcp"]
 
 
+@pytest.mark.slow
 def test_an_agent_gets_inductors_version_of_pytorch_code_and_may_start_without_one(tmp_path, virtual_gpu):
     async def conversation(agent):
         seen = await agent.call("inspect", file=str(problem(tmp_path, "x * x.sigmoid()")))

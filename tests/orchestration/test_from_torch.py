@@ -148,6 +148,7 @@ def test_torch_compile_is_timed_on_a_real_gpu(tmp_path, around, once):
     assert result.torch.launches_triton and result.cases[0].compiled_ms < result.cases[0].eager_ms
 
 
+@pytest.mark.slow
 def test_a_bench_takes_problems_of_both_suites_and_gives_their_shares(tmp_path, around, once):
     (folder := tmp_path / "problems").mkdir()
     problem(folder, "x + 1")

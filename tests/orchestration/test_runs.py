@@ -92,6 +92,7 @@ def test_a_budget_stops_the_calls_and_resume_with_a_larger_one_goes_on(tmp_path,
     assert (replayed.speedup, replayed.usage.tokens) == (pytest.approx(second.speedup), 0)
 
 
+@pytest.mark.slow
 def test_a_second_run_tunes_on_from_the_stored_winner(tmp_path, around, small):
     file, one_trial = kernel_file(tmp_path), dataclasses.replace(small, trials=1)
     first, second = (optimize(file, one_trial, around) for _ in range(2))

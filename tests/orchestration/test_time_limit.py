@@ -66,6 +66,7 @@ def test_a_running_job_is_stopped(tmp_path, around, small, monkeypatch):
         around.pool.until(Deadline(time.monotonic() + 0.1)).run_command(["sleep", "1e6"], tmp_path, seconds=1e6)
 
 
+@pytest.mark.slow
 def test_an_original_that_compiles_slowly_is_timed_on_fewer_recorded_calls(
     tmp_path, around, small, monkeypatch, unwidened
 ):

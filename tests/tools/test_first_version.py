@@ -47,8 +47,12 @@ def lowered(pool, virtual_gpu):
         ("(x / (x.abs().amax(1, keepdim=True) / 127)).round().to(torch.int8)", {}),
         ("self.norm(x)", dict(members="self.norm = nn.BatchNorm1d(cols)")),
         ("self.linear(x)", dict(members="self.linear = nn.Linear(cols, 512)")),
-        ("self.body(x)", dict(members=CONVOLUTION, **IMAGES)),
-        ("self.body(x)", dict(members=VOLUME_NORM, sizes=VOLUMES, shape="rows, cols, depth, height, width")),
+        pytest.param("self.body(x)", dict(members=CONVOLUTION, **IMAGES), marks=pytest.mark.slow),
+        pytest.param(
+            "self.body(x)",
+            dict(members=VOLUME_NORM, sizes=VOLUMES, shape="rows, cols, depth, height, width"),
+            marks=pytest.mark.slow,
+        ),
         ("self.body(x)", dict(members=MOSTLY_ZEROS, **IMAGES)),
         ("x * x.shape[1] ** 0.5", {}),
     ],
@@ -71,7 +75,9 @@ def test_it_is_plain_triton_with_its_sizes_as_arguments(tmp_path, lowered, resul
     assert ("torch.convolution(" in source) == ("body" in result) and "torch.addmm" not in source
 
 
-@pytest.mark.parametrize("result", ["(x * w).sigmoid() * x", "nn.functional.relu6(x * w) / x.std()"])
+@pytest.mark.parametrize(
+    "result", ["(x * w).sigmoid() * x", pytest.param("nn.functional.relu6(x * w) / x.std()", marks=pytest.mark.slow)]
+)
 def test_gradients_come_from_triton_too(tmp_path, lowered, result):
     code = f"def gate(x, w):\n    return {result}\ntarget = gate"
     arguments = "torch.randn(rows, cols, requires_grad=True), torch.randn(cols, requires_grad=True)"

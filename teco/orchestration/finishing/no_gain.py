@@ -71,8 +71,13 @@ def _beside_torch(state: RunState, cases: Sequence[OptimizedCase]) -> Iterator[C
 def _lost_gains(state: RunState, *, explained: bool) -> Iterator[Cause]:
     nodes = list(state.nodes.values())
     for node in [node for node in nodes if node.rejections][:1]:
-        fault = one_line(str(next(iter(node.rejections[0].faults), "no values could be compared")), 300)
-        yield Cause(f"the fastest form of {_name(node)} failed the full checks: {fault}", _see_report(state))
+        faults = node.rejections[0].faults
+        fault = one_line(str(next(iter(faults), "no values could be compared")), 300)
+        advice = _see_report(state)
+        if faults and all(each.kind == "special_values" for each in faults):
+            planted = one_line(faults[0].input.rpartition("; ")[2], 100)
+            advice = f"if no caller sends {planted}, say so in the spec's `never`; or {advice}"
+        yield Cause(f"the fastest form of {_name(node)} failed the full checks: {fault}", advice)
     for node, guess in [(each, text) for each in nodes for text in unclaimed_gains(state, each).values()][:1]:
         yield Cause(
             f"the lower estimate of {_name(node)} rests on a guess that the original's does not: {guess}",
@@ -80,7 +85,7 @@ def _lost_gains(state: RunState, *, explained: bool) -> Iterator[Cause]:
         )
     if explained:
         return
-    gain, case = _best(state)
+    gain, case = _best(state, [node for node in nodes if not node.rejections])
     if gain > state.started.margin:
         yield Cause(
             f"a candidate is {gain:.2f}x as fast on {case} ({state.started.timing}), but no rule was found that gives "
@@ -162,7 +167,7 @@ def _of_the_model(nodes: Sequence[Node]) -> Iterator[Cause]:
 
 
 def _of_the_margin(state: RunState) -> Cause:
-    started, (gain, case) = state.started, _best(state)
+    started, (gain, case) = state.started, _best(state, list(state.nodes.values()))
     advice = "raise --trials, --beam or --iterations" + f"; or {_WITH_A_MODEL}" * (not state.settings.model)
     if gain < 1.005:
         return Cause(f"nothing that passed the checks is faster than the original ({started.timing})", advice)
@@ -173,9 +178,9 @@ def _of_the_margin(state: RunState) -> Cause:
     return Cause(f"the best gain, {best}, is inside {margin} of {started.margin:.2f}x", advice)
 
 
-def _best(state: RunState) -> tuple[float, str]:
+def _best(state: RunState, nodes: Sequence[Node]) -> tuple[float, str]:
     labels = [item.case.label for item in state.started.workload.cases]
-    return max(zip((gain or 0.0 for gain in state.speedups(state.nodes.values())), labels, strict=True))
+    return max(zip((gain or 0.0 for gain in state.speedups(nodes)), labels, strict=True))
 
 
 def _see_report(state: RunState) -> str:

@@ -27,6 +27,7 @@ def changed_lines(result):
     return [line[0] + line[1:].strip() for line in result.diff.splitlines()[2:] if line[0] in "+-"]
 
 
+@pytest.mark.slow
 def test_a_knob_is_estimated_once_and_then_measured_on_the_same_kernel(store, pool, virtual_gpu, tmp_path, monkeypatch):
     store.add_hypothesis(replace(WIDER, text="For other kernels.", conditions=Conditions(("matmul",))))
     path = store.add_hypothesis(WIDER)

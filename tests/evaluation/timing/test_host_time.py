@@ -66,7 +66,7 @@ def test_added_host_time_counts_only_where_it_sets_the_pace(device_us, host_us, 
     assert Confirmation(gain, host_us).is_taken_back == is_taken_back
 
 
-@pytest.mark.parametrize("cuda_graph", [False, True])
+@pytest.mark.parametrize("cuda_graph", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_two_more_launches_are_worth_three_microseconds_only_in_a_graph(tmp_path, around, small, cuda_graph):
     costs = SLOW_HOST.replace("= 0.3", "= 0.012").replace("0.1 if event.grid[0] == 1 << 15 else 0.05", COSTS)
 

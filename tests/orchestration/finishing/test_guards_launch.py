@@ -109,7 +109,10 @@ def assert_admitted_calls_launch(evaluator, edits, too_much, folder, child, spec
     assert {tuple(case.sizes.values()) for case in small} <= compared
 
 
-@pytest.mark.parametrize("kernel", VARIANTS)
+@pytest.mark.parametrize(
+    "kernel",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("head_gate", "decay_scan"))) for name in VARIANTS],
+)
 def test_calls_inside_a_guard_launch_and_match(kernel, evaluator_for, virtual_gpu, tmp_path, child):
     assert_admitted_calls_launch(evaluator_for(kernel, virtual_gpu), *VARIANTS[kernel], tmp_path, child)
 

@@ -70,6 +70,12 @@ def test_each_cause_is_named_alone_with_advice(cause):
     assert "What to try: " in text and "roofline" not in text
 
 
+def test_a_failure_on_a_planted_value_names_it_and_the_way_to_exclude_it():
+    fault = Fault("special_values", "off", f"{'q: float16[4], ' * 30}n=4; -inf in whole rows of q")
+    text = reason(*tuned(0.5), journal.Rejected("n1", {"BLOCK": 0}, (fault,)))
+    assert "if no caller sends -inf in whole rows of q, say so in the spec's `never`" in text
+
+
 def test_a_config_that_is_passed_by_stars_is_tuned(around, small):
     result = optimize(kernel_path("star_config"), dataclasses.replace(small, trials=1), around)
     assert result.speedup > 2 and result.reason is None

@@ -2,11 +2,14 @@
 
 import dataclasses
 
+import pytest
+
 from teco.orchestration.finishing.file_change import apply_result
 from teco.orchestration.optimize import optimize
 from tests.small_kernel import kernel_file
 
 
+@pytest.mark.slow
 def test_a_second_gpu_joins_the_table_and_a_repeated_run_changes_nothing(tmp_path, around, small):
     file = kernel_file(tmp_path)
     lines = file.read_text().count("\n")
