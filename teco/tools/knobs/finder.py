@@ -104,7 +104,9 @@ class _SiteReader:
         tuner = None if settings else self.tuner
         is_block = parameter in self.body.block_sizes or (self.body.hidden_blocks and use.divides_grid)
         if settings and parameter in self.body.loop_steps and self._is_grid_axis(origin):
-            return Knob(parameter, "tile", _SPLITS, (replace(use, multiplies_grid=True),), settings)
+            return Knob(
+                parameter, "tile", _SPLITS, (replace(use, multiplies_grid=True),), settings, capped=origin.capped
+            )
         made_up_for = use.divides_grid or (is_block and (use.trip_counts or parameter in self.body.loop_steps))
         if made_up_for and not self._host_relies_on(origin):
             in_dot = any(parameter == last_word(size) for dot in self.body.dots for size in (dot.m, dot.k, dot.n))

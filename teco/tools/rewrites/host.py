@@ -17,6 +17,7 @@ from teco.tools.knobs.syntax import (
     reads,
     stored,
 )
+from teco.tools.rewrites.analysis.paths import always_launches, always_reaches, may_write_before
 from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address
 
 _UNFILLED = {"zeros": "empty", "zeros_like": "empty_like", "new_zeros": "new_empty"}
@@ -28,7 +29,9 @@ def only_metadata(module: KernelModule, tensor: ast.Name, dtype: bool = True) ->
     user = module.parents[tensor]
     if isinstance(user, ast.Call) and called(user) in ("empty_like", "zeros_like"):
         return dtype or bool(argument(user, None, "dtype"))
-    return last_word(user) in _METADATA or (dtype and last_word(user) in ("dtype", "new_empty", "new_zeros"))
+    return last_word(user) in _METADATA or (
+        dtype and last_word(user) in ("dtype", "element_size", "new_empty", "new_zeros")
+    )
 
 
 def fix_config(draft: RewriteDraft) -> None:
@@ -49,13 +52,14 @@ def fix_config(draft: RewriteDraft) -> None:
 
 def drop_fills(draft: RewriteDraft) -> None:
     """Leaves a buffer unfilled, or uncopied, when a kernel that only writes it is the first to use it."""
-    allocations = [
-        allocation
-        for site in draft.launched
-        for parameter, value in site.arguments.items()
-        if isinstance(value, ast.Name) and (allocation := _overwritten(draft, site, parameter, value))
-    ]
-    for allocation in dict.fromkeys(allocations):
+    writers: dict[ast.Call, list[LaunchSite]] = {}
+    for site in draft.module.sites:
+        for parameter, value in site.arguments.items():
+            if isinstance(value, ast.Name) and (allocation := _overwritten(draft, site, parameter, value)):
+                writers.setdefault(allocation, []).append(site)
+    for allocation, sites in writers.items():
+        if draft.launched.keys().isdisjoint(sites) or not always_launches(draft.module, allocation, sites):
+            continue
         assert isinstance(allocation.func, ast.Attribute)
         owner = draft.editor.text(allocation.func.value)
         if called(allocation) == "clone":
@@ -79,11 +83,17 @@ def _overwritten(draft: RewriteDraft, site: LaunchSite, parameter: str, buffer: 
     if parameter not in parameters(kernel) or parameter in draft.read_through(kernel):
         return None
     stores = [store for store in calls(kernel, "store") if parameter in draft.variables_behind(kernel, address(store))]
-    return allocation if stores and not stores_depend_on_data(draft, kernel, stores) else None
+    return allocation if stores and not may_leave_gaps(draft, kernel, stores) else None
 
 
-def stores_depend_on_data(draft: RewriteDraft, kernel: ast.FunctionDef, stores: Sequence[ast.Call]) -> bool:
-    """Where loaded indices or lengths decide what is stored, other inputs than the checks' could leave gaps."""
+def may_leave_gaps(draft: RewriteDraft, kernel: ast.FunctionDef, stores: Sequence[ast.Call]) -> bool:
+    """Where an option, loaded indices or lengths decide what is stored, other inputs than the checks' could."""
+
+    def follows_sizes(block: ast.stmt) -> bool:
+        return not isinstance(block, ast.If) or draft.depends_on(kernel, block.test, "program_id")
+
+    if not always_reaches(kernel.body, stores, follows_sizes):
+        return True
     deciding = [part for store in stores for part in (address(store), argument(store, 2, "mask")) if part]
     branches = [node for node in ast.walk(kernel) if isinstance(node, ast.If | ast.While | ast.For)]
     deciding += [node.iter if isinstance(node, ast.For) else node.test for node in branches]
@@ -99,12 +109,12 @@ def writes_only_new_tensors(draft: RewriteDraft, site: LaunchSite, besides: Coll
     return all(each and re.search("empty|zeros|ones|full", called(draft.module.resolved(each))) for each in given)
 
 
-def contiguous_copy(draft: RewriteDraft, buffer: ast.Name) -> ast.Call | None:
-    """The `contiguous()` that gave the variable its value, if it had something to copy."""
-    match made := draft.module.definition(buffer):
-        case ast.Call(ast.Attribute(attr="contiguous"), [], []) if draft.may_copy_with("clone", made):
-            return made
-    return None
+def makes_contiguous_copy(draft: RewriteDraft, node: ast.AST) -> bool:
+    """Whether it is a `contiguous()` that had something to copy."""
+    match node:
+        case ast.Call(ast.Attribute(attr="contiguous"), [], []):
+            return draft.may_copy_with("clone", node)
+    return False
 
 
 def drop_copies(draft: RewriteDraft) -> None:
@@ -116,7 +126,7 @@ def drop_copies(draft: RewriteDraft) -> None:
                 continue
             later = [name for name in reads(site.host) if name.lineno > (made.end_lineno or 0) and name is not buffer]
             users = [name for name in later if name.id == buffer.id and draft.module.definition(name) in (made, None)]
-            if contiguous_copy(draft, buffer):
+            if makes_contiguous_copy(draft, made):
                 _drop_contiguous(draft, site, parameter, made, users)
             elif called(made) in ("empty", "new_empty", "zeros", "new_zeros"):
                 _skip_sum_of_one(draft, site, parameter, made, users)
@@ -133,7 +143,7 @@ def _drop_contiguous(
     written = [address(call) for call in calls(kernel, "store", *ATOMICS)] + calls(kernel, *module.kernels)
     if any(parameter in draft.variables_behind(kernel, node) for node in written):
         return
-    if loads_by_all_strides(draft, site, parameter):
+    if loads_by_all_strides(draft, site, parameter) and not may_write_before(module, copy, site):
         name, statement = last_word(site.arguments[parameter]), module.statement(copy)
         if ast.unparse(statement) == f"{name} = {name}.contiguous()" and draft.editor.owns_its_lines(statement):
             draft.editor.remove_lines(statement)

@@ -17,6 +17,7 @@ from teco.tools.knobs.syntax import (
     reads,
     stored,
 )
+from teco.tools.rewrites.analysis.paths import may_write_before
 from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, number, require
 from teco.tools.rewrites.host import only_metadata, writes_only_new_tensors
 
@@ -83,7 +84,7 @@ def _fuse_into_loads(
         raise DeclinedError
     source, chain = _chain(draft, site, made)
     require(source is not made and chain.dtype in ("", "torch.float32"))
-    require(writes_only_new_tensors(draft, site))
+    require(writes_only_new_tensors(draft, site) and not may_write_before(module, made, site))
     later = [name for name in reads(site.host) if name.lineno > (made.end_lineno or 0) and name is not buffer]
     # Whatever else used the result would now see the operand, and the operand must not change before the launch.
     users = [name for name in later if name.id in (buffer.id, *names(source))]

@@ -15,19 +15,19 @@ from teco.tools.knobs.syntax import (
     constant,
     divisions,
     find_all,
-    is_variable,
     last_word,
     names,
     reads,
     stored,
 )
+from teco.tools.rewrites.analysis.paths import always_launches, may_write_before
 from teco.tools.rewrites.analysis.pointers import PointerUses, pointer_uses
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, require
 from teco.tools.rewrites.host import (
-    contiguous_copy,
     loads_by_all_strides,
+    makes_contiguous_copy,
+    may_leave_gaps,
     only_metadata,
-    stores_depend_on_data,
     writes_only_new_tensors,
 )
 
@@ -42,7 +42,7 @@ def without_copy(tensor):
 
 @triton.jit
 def strided(offset, layout):
-    """Turns an offset into a contiguous copy into one into the tensor itself."""
+    """Turns an offset into a contiguous copy into one into the tensor itself. Tuples need Triton 3.3."""
     if layout is not None:
         rest, offset = offset.to(tl.int32), tl.zeros_like(offset)
         for axis in tl.static_range(len(layout[0]) - 1, 0, -1):
@@ -58,12 +58,12 @@ def strided(offset, layout):
 @dataclass(frozen=True)
 class _Copy:
     parameter: str
-    variable: str  # the host's
     call: ast.Call
+    statement: ast.stmt  # that makes it, with any `if not x.is_contiguous():` around it
     uses: PointerUses
     conditions: tuple[str, ...] = ()  # in the host's words: where one fails, the copy is still made
 
-    def in_kernel(self, suffix: str) -> str:
+    def variable(self, suffix: str) -> str:
         return f"{self.parameter.removesuffix('_ptr')}_{suffix}"
 
 
@@ -83,27 +83,22 @@ def read_through_strides(draft: RewriteDraft) -> None:
     if edited:
         first = min(edited, key=lambda kernel: kernel.lineno)
         line = min(each.lineno for each in first.decorator_list)
-        draft.insert_above_comments(line, _HELPERS)
+        draft.insert_above_comments(line, _HELPERS.replace("    ", draft.indent_step(first.body[0])))
 
 
 def _copy(draft: RewriteDraft, site: LaunchSite, parameter: str) -> _Copy:
-    module, kernel, buffer = draft.module, site.kernel, site.arguments[parameter]
-    if not (isinstance(buffer, ast.Name) and (call := contiguous_copy(draft, buffer))):
-        raise DeclinedError
-    copy = _Copy(parameter, buffer.id, call, uses := pointer_uses(module, kernel, parameter))
+    module, kernel = draft.module, site.kernel
+    call, statement, links = _origin(draft, site.arguments[parameter])
+    copy = _Copy(parameter, call, statement, uses := pointer_uses(module, kernel, parameter))
     require(uses.loads and draft.sites(kernel) == [site] and not site.compiled_launch and kernel in module.tree.body)
-    require(draft.can_extend(kernel, *map(copy.in_kernel, ("source", "layout", "offset"))))
-    require({f"{buffer.id}_source", f"{buffer.id}_layout"}.isdisjoint([*names(site.host), *stored(site.host)]))
-    statement = module.statement(call)
-    require(
-        isinstance(statement, ast.Assign) and [is_variable(each, buffer.id) for each in statement.targets] == [True]
-    )
-    require(_loops_around(draft, site.call) <= _loops_around(draft, call))
-    # Nothing else may need the copy's values before the kernel has written them, or change the original before then.
+    added = list(map(copy.variable, ("copy", "source", "layout", "offset")))
+    require(draft.can_extend(kernel, *added) and {*names(site.host), *stored(site.host)}.isdisjoint(added))
+    require(draft.editor.owns_its_lines(statement) and not _is_in_loop(draft, site.call))
+    require(not may_write_before(module, call, site))
+    # Nothing else may need the copy's values before the kernel has written them.
     last = (site.call.end_lineno or 0) if uses.stores else len(module.source)
-    later = [name for name in reads(site.host) if name.lineno > (call.end_lineno or 0) and name is not buffer]
-    users = [name for name in later if name.id == buffer.id and name.lineno <= last]
-    users += [name for name in later if name.id in names(call) and name.lineno < site.call.lineno]
+    later = [name for name in reads(site.host) if (statement.end_lineno or 0) < name.lineno <= last]
+    users = [name for name in later if name.id in {link.id for link in links} and name not in links]
     require(all(only_metadata(module, name) for name in users))
     if not uses.stores:
         require(not loads_by_all_strides(draft, site, parameter))  # there, dropping the copy is enough
@@ -111,13 +106,47 @@ def _copy(draft: RewriteDraft, site: LaunchSite, parameter: str) -> _Copy:
     # A load must not be meant to see a store.
     first = min(uses.stores, key=lambda store: store.lineno)
     require(all(load.lineno < first.lineno or load in ast.walk(first) for load in uses.loads))
-    require(not any(_loops_around(draft, store) for store in uses.stores))
-    require(not stores_depend_on_data(draft, kernel, uses.stores))
+    require(not any(_is_in_loop(draft, store) for store in uses.stores))
+    require(always_launches(module, statement, [site]) and not may_leave_gaps(draft, kernel, uses.stores))
     return replace(copy, conditions=_without_remainders(draft, site, copy))
 
 
-def _loops_around(draft: RewriteDraft, node: ast.AST) -> set[ast.AST]:
-    return {each for each in draft.module.ancestors(node) if isinstance(each, ast.For | ast.While)}
+def _origin(draft: RewriteDraft, node: ast.expr) -> tuple[ast.Call, ast.stmt, list[ast.Name]]:
+    """The copy behind an argument, its statement, and the variables on the way. Another shape moves no element."""
+    module, links = draft.module, list[ast.Name]()
+    while True:
+        match node:
+            case ast.Call() if makes_contiguous_copy(draft, node):
+                statement = module.statement(node)
+                require(not isinstance(statement, ast.Assign) or len(statement.targets) == 1)
+                return node, statement, links
+            case ast.Call(ast.Attribute(inner, "view" | "reshape" | "flatten"), sizes, []):
+                require(not any("torch" in names(size) or last_word(size).endswith("dtype") for size in sizes))
+                node = inner
+            case ast.Name(name) if isinstance(value := module.definition(node), ast.expr):
+                links.append(node)
+                node = value
+            case ast.Name(name):
+                earlier = (
+                    each
+                    for block in module.earlier(module.statement(node))
+                    if isinstance(block, list)
+                    for each in block[::-1]
+                )
+                setter = next((each for each in earlier if name in stored(each)), None)
+                if (
+                    not setter
+                    or ast.unparse(setter) != f"if not {name}.is_contiguous():\n    {name} = {name}.contiguous()"
+                ):
+                    raise DeclinedError
+                require(makes_contiguous_copy(draft, call := calls(setter, "contiguous")[0]))
+                return call, setter, [*links, node]
+            case _:
+                raise DeclinedError
+
+
+def _is_in_loop(draft: RewriteDraft, node: ast.AST) -> bool:
+    return any(isinstance(each, ast.For | ast.While) for each in draft.module.ancestors(node))
 
 
 def _without_remainders(draft: RewriteDraft, site: LaunchSite, copy: _Copy) -> tuple[str, ...]:
@@ -138,16 +167,9 @@ def _without_remainders(draft: RewriteDraft, site: LaunchSite, copy: _Copy) -> t
 def _edit(draft: RewriteDraft, site: LaunchSite, copies: list[_Copy]) -> None:
     editor, passed = draft.editor, dict[str, str]()
     for copy in copies:
-        source, layout, offset = map(copy.in_kernel, ("source", "layout", "offset"))
-        passed |= {source: f"{copy.variable}_source", layout: f"{copy.variable}_layout"}
-        assert isinstance(copy.call.func, ast.Attribute)
-        tensor = editor.text(copy.call.func.value)
-        if copy.conditions:
-            tensor += f" if {' and '.join(copy.conditions)} else {editor.text(copy.call)}"
-        given = f"without_copy({tensor})"
-        editor.replace(
-            draft.module.statement(copy.call), f"{copy.variable}, {passed[source]}, {passed[layout]} = {given}"
-        )
+        source, layout, offset = map(copy.variable, ("source", "layout", "offset"))
+        passed |= {source: source, layout: layout}
+        _edit_host(draft, copy)
         draft.prepend(site.kernel, f"{offset} = tl.zeros((), tl.int64)")
         for load in copy.uses.loads:
             editor.change(address(load), f"{source} + strided({{}}, {layout})".format)
@@ -155,5 +177,21 @@ def _edit(draft: RewriteDraft, site: LaunchSite, copies: list[_Copy]) -> None:
             editor.change(address(store), f"{copy.parameter} + {{}}".format)
         for name in copy.uses.mentions:
             editor.replace(name, offset)
+        for name in copy.uses.dtype_reads:
+            editor.replace(name, copy.parameter)
     draft.add_parameters(site.kernel, passed)
     editor.add_keywords(site.call, passed)
+
+
+def _edit_host(draft: RewriteDraft, copy: _Copy) -> None:
+    assert isinstance(copy.call.func, ast.Attribute)
+    tensor = draft.editor.text(copy.call.func.value)
+    if copy.conditions:
+        tensor += f" if {' and '.join(copy.conditions)} else {draft.editor.text(copy.call)}"
+    rest = f"{copy.variable('source')}, {copy.variable('layout')} = without_copy({tensor})"
+    match draft.module.parents[copy.call]:
+        case ast.Assign([ast.Name(name)]):
+            draft.editor.replace(copy.statement, f"{name}, {rest}")
+        case _:
+            draft.insert_before(copy.statement, f"{copy.variable('copy')}, {rest}")
+            draft.editor.replace(copy.call, copy.variable("copy"))

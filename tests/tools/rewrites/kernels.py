@@ -283,7 +283,7 @@ def kernel(q, k, v, out, n, BLOCK: tl.constexpr, D: tl.constexpr):
     tile = head * 16 * D + tl.arange(0, 16)[:, None] * D + dims
     queries = tl.load(q + tile)
     peak = tl.full([16], -float("inf"), tl.float32)
-    total = tl.zeros([16], tl.float32)
+    total = tl.zeros([16], tl.float32) + 1
     mixed = tl.zeros([16, D], tl.float32)
     for start in range(0, n, BLOCK):
         at = start + tl.arange(0, BLOCK)
@@ -319,16 +319,21 @@ LOG_SUM_EXP = """\
 @triton.jit
 def kernel(x, order, out, n, BLOCK: tl.constexpr):
     row = tl.load(order + tl.program_id(0))
+    if row == 1:
+        tl.store(out + row, 0.0)
+        return
+    positive = 0.0
     peak, total = -float("inf"), 0.0
     for start in range(0, n, BLOCK):
         at = start + tl.arange(0, BLOCK)
         values = tl.load(x + row * n + at, mask=at < n, other=-float("inf"))
+        positive += tl.sum(tl.maximum(values, 0.0))
         if start != 3 * BLOCK:
             new_peak = tl.maximum(tl.max(values), peak)
             shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
             total = tl.sum(tl.exp(values - shift)) + tl.exp(peak - shift) * total
             peak = new_peak
-    tl.store(out + row, peak + tl.log(total))
+    tl.store(out + row, peak + tl.log(total) + positive / n)
 
 
 def target(x):
@@ -356,7 +361,7 @@ def kernel(a, b, c, M, N, K, BLOCK: tl.constexpr):
         x = tl.load(left, boundary_check=(0, 1), padding_option="zero")
         total = tl.dot(x, tl.load(right, boundary_check=(0, 1), padding_option="zero"), total)
         left = tl.advance(left, (0, 32))
-        right = tl.advance(right, (32, 0))
+        right = right.advance((32, 0))
     result = tl.make_block_ptr(c, (M, N), (N, 1), (row, column), (BLOCK, BLOCK), (1, 0))
     tl.store(result, total.to(tl.float16), boundary_check=(0, 1))
 

@@ -107,6 +107,8 @@ def test_the_number_that_a_rewrite_brings_is_a_knob(source, family, knob):
         ("remove_host_work", COPY, "tl.load(x", "tl.load(out"),
         ("remove_host_work", COPY, "out + offsets", "out + tl.load(x + offsets)"),
         ("remove_host_work", COPY, "    copy[", "    out.add_(1)\n    copy["),
+        ("remove_host_work", COPY, "    copy[", "    if n != 7:\n        copy["),
+        ("remove_host_work", COPY, "    for start", "    if n == 7:\n        return\n    for start"),
         ("native_dot_inputs", UPCAST, "< N).to(tl.float32)", "< N) * 0.5"),
         ("native_dot_inputs", UPCAST, "        total +=", "        left *= 0.3\n        total +="),
         ("mask_elision", SCALE, "triton.cdiv(n, BLOCK)", "triton.cdiv(n, BLOCK) + 1"),

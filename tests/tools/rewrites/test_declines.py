@@ -1,6 +1,7 @@
 """Small changes to a kernel that would make a rewrite wrong. Only the source is read."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,6 +63,7 @@ DECLINES = {
         (LOG_SUM_EXP, "peak = new_peak\n", "peak = new_peak\n            tl.store(out + at, total)\n"),
         (LOG_SUM_EXP, "if start != 3 * BLOCK", "if tl.max(values) > peak - 9"),
         (LOG_SUM_EXP, "tl.store(out + row,", "tl.store(order + row,"),
+        (WINDOW_ATTENTION, "mixed = tl.zeros([16, D], tl.float32)", "mixed = tl.zeros([16, D], tl.float32) + 1"),
         (WINDOW_ATTENTION, "        mixed *= rescale[:, None]\n", ""),
         (WINDOW_ATTENTION, "mixed *= rescale[:, None]", "mixed *= rescale[:, None] / total[:, None]"),
         (WINDOW_ATTENTION, "mixed *= rescale", "if start > 0:\n            mixed *= rescale"),
@@ -109,6 +111,7 @@ DECLINES = {
         (ONLY_INPUT, "scale: float = 0.5", "scale"),
         (ONLY_INPUT, "torch.sigmoid(", "torch.flipud("),
         (ONLY_INPUT, "    out = ", "    x.zero_()\n    out = "),
+        (ONLY_INPUT, "    out = ", "    view_of_x += 1\n    out = "),
         (ONLY_INPUT, "    tl.store(out", "    tl.store(x, 0.0)\n    tl.store(out"),
         (ONLY_INPUT, "torch.empty(rows, dtype=torch.float32, device=x.device)", "given"),
         (ONLY_OUTPUT, "torch.empty(", "torch.zeros("),
@@ -124,7 +127,13 @@ DECLINES = {
         (IN_PLACE, "low, mask=inside", "low, mask=inside & (tl.load(scales) > 0)"),
         (IN_PLACE, "tl.store(first, ", "tl.atomic_add(first, "),
         (IN_PLACE, "tl.store(first, ", "tl.store(scales + lanes, "),
-        (IN_PLACE, "x_ptr.dtype", "first.dtype"),
+        (IN_PLACE, "x_ptr.dtype", "first.type"),
+        (IN_PLACE, "    kernel[", "    if batch != 5:\n        kernel["),
+        (IN_PLACE, "    kernel[", "    if scales is None:\n        return None\n    kernel["),
+        (IN_PLACE, "    low =", "    if width == 5:\n        return\n    low ="),
+        (ONE_STRIDE, "    kernel[", "    view_of_x.add_(1)\n    kernel["),
+        (ONE_STRIDE, "    kernel[", "    for _ in range(2):\n        x = x.contiguous()\n        kernel["),
+        (ONE_STRIDE, "x.contiguous()", "x.contiguous().view(torch.int8)"),
         (IN_PLACE, "    low =", "    if width > 9:\n        first = scales + lanes\n    low ="),
         (ONE_STRIDE, "return parts", "return parts, x"),
         (ONE_STRIDE, "row_stride + at,", "row_stride + at * column_stride,"),
@@ -134,6 +143,7 @@ DECLINES = {
     "no copies": [
         (ONLY_COPY, "at * column_stride", "at"),
         (ONLY_COPY, "x.stride(1)", "1"),
+        (ONLY_COPY, "    kernel[", "    view_of_x[0] = 1\n    kernel["),
         (ONLY_COPY, "    tl.store(parts", "    tl.store(x, 0.0)\n    tl.store(parts"),
         (ONLY_COPY, "return parts", "return parts, torch.empty_like(x)"),
         (ONLY_SUM, "parts.sum(0)", "parts.sum(1)"),
@@ -175,7 +185,31 @@ def test_a_comment_on_an_early_return_stays():
 
 def test_the_buffer_of_a_split_follows_the_tuned_numbers():
     tuned = find_knobs(rewritten(ROW_MEANS, "split loops")).apply({"BM": 16, "SPLITS": 2})
-    assert "BM = 16\n    SPLITS = 2\n    sums_parts = torch.empty(triton.cdiv(m, BM), SPLITS, BM," in tuned
+    assert (
+        "BM = 16\n    SPLITS = min(2, " in tuned and "sums_parts = torch.empty(triton.cdiv(m, BM), SPLITS, BM," in tuned
+    )
+
+
+@pytest.mark.parametrize(("m", "splits"), [(0, 32), (64, 32), (2**12, 16), (2**30, 1)])
+def test_a_call_with_many_programs_is_split_less(m, splits):
+    [line] = re.findall(r"SPLITS = (min.*)", rewritten(ROW_MEANS, "split loops"))
+    triton = SimpleNamespace(cdiv=lambda a, b: -(-a // b), next_power_of_2=lambda n: 1 << (n - 1).bit_length())
+    assert eval(line, {"triton": triton, "m": m, "BM": 16}) == splits
+
+
+@pytest.mark.parametrize(
+    "copying",
+    [
+        "x = x.contiguous().view(-1, x.shape[-1])",
+        "y = x.contiguous()\n    x = y.reshape(-1, y.shape[-1])",
+        "if not x.is_contiguous():\n        x = x.contiguous()",
+        "x, size = x.contiguous(), x.element_size()",
+    ],
+)
+def test_a_copy_is_found_however_it_is_written(copying):
+    result = rewritten(ONE_STRIDE.replace("x = x.contiguous()", copying), "strided loads")
+    host = result[result.index("def target") :]
+    assert "x_source, x_layout = without_copy(x)" in host and "contiguous" not in host
 
 
 @pytest.mark.parametrize(

@@ -111,8 +111,10 @@ def advance_of(loop: ast.For, name: str) -> Advance | None:
             sign = "+" if isinstance(op, ast.Add) else "-"
         case [ast.Assign([ast.Name()], ast.BinOp(first, ast.Add(), amount))] if is_variable(first, name):
             sign = "+"
-        case [ast.Assign([ast.Name()], ast.Call(args=[first, *_]) as call)] if called(call) == "advance":
-            sign, amount = "+", argument(call, 1, "offsets") or call
+        case [ast.Assign([ast.Name()], ast.Call(ast.Attribute(owner, "advance")) as call)]:
+            is_method = is_variable(owner, name)
+            first = owner if is_method else argument(call, 0, "base") or call
+            sign, amount = "+", argument(call, 0 if is_method else 1, "offsets") or call
             require(is_variable(first, name) and isinstance(amount, ast.Tuple | ast.List))
         case _:
             return None

@@ -4,13 +4,14 @@ import ast
 from dataclasses import dataclass
 
 from teco.tools.knobs.module import KernelModule
-from teco.tools.knobs.syntax import assignments, called, find_all, is_variable, parameters, stored
+from teco.tools.knobs.syntax import assignments, called, find_all, parameters, stored
 from teco.tools.rewrites.draft import DeclinedError, address, require
 
 
 @dataclass(frozen=True)
 class PointerUses:
     mentions: tuple[ast.Name, ...]  # of the parameter itself, but for those that ask for its dtype
+    dtype_reads: tuple[ast.Name, ...]  # of the parameter, or of a pointer that is made from it
     loads: tuple[ast.Call, ...]
     stores: tuple[ast.Call, ...]
 
@@ -23,13 +24,16 @@ def pointer_uses(module: KernelModule, kernel: ast.FunctionDef, parameter: str) 
         pointers |= more
     require(pointers.intersection(parameters(kernel)) == {parameter})
     moved = {target: value for target, value in pairs if isinstance(target, ast.Name) and _moves(value, pointers)}
-    mentions, accesses = [], []
+    mentions, dtype_reads, accesses = [], [], []
     for name in (each for each in find_all(kernel, ast.Name) if each.id in pointers):
         whole: ast.AST = name
         while isinstance(user := module.parents[whole], ast.expr) and _moves(user, pointers):
             whole = user
         match user:
-            case ast.Attribute(attr="dtype" | "type") if is_variable(whole, parameter):
+            case ast.Attribute(attr=word) if whole is name and (
+                word == "dtype" or (word, name.id) == ("type", parameter)
+            ):
+                dtype_reads.append(name)
                 continue
             case ast.AugAssign(target, ast.Add() | ast.Sub()) if target is name:
                 pass
@@ -39,7 +43,7 @@ def pointer_uses(module: KernelModule, kernel: ast.FunctionDef, parameter: str) 
                 raise DeclinedError
         mentions += [name] * (name.id == parameter)
     loads, stores = (tuple(each for each in accesses if called(each) == word) for word in ("load", "store"))
-    return PointerUses(tuple(mentions), loads, stores)
+    return PointerUses(tuple(mentions), tuple(dtype_reads), loads, stores)
 
 
 def _moves(node: ast.expr, pointers: set[str]) -> bool:

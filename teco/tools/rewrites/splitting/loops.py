@@ -5,10 +5,11 @@ Each loop that accumulates ends a stage.
 
 import ast
 import contextlib
+import math
 from dataclasses import dataclass
 
 from teco.tools.knobs.module import decorator
-from teco.tools.knobs.syntax import argument, calls, constant, find_all, stored
+from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, stored
 from teco.tools.rewrites.analysis.loops import (
     Advance,
     CountedLoop,
@@ -17,11 +18,19 @@ from teco.tools.rewrites.analysis.loops import (
     carried,
     counted_loop,
     readers_after,
-    start_value,
 )
 from teco.tools.rewrites.analysis.softmax import OnlineSoftmax, online_softmax
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, require
-from teco.tools.rewrites.splitting.parts import Part, combining, part_of, peaks_name, shift_line, shift_name, storing
+from teco.tools.rewrites.splitting.parts import (
+    Part,
+    combining,
+    part_of,
+    peaks_name,
+    shift_line,
+    shift_name,
+    softmax_parts,
+    storing,
+)
 from teco.tools.rewrites.splitting.stages import (
     PartBuffer,
     launch_in_stages,
@@ -75,15 +84,16 @@ def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop
     require(all(stored(node).count(name) == 1 for name in advances))
     require_own_elements(draft, kernel, node, [loop.counter, *advances])
     states = [name for name in later if name not in advances]
-    with contextlib.suppress(DeclinedError):
-        totals = [accumulator(module, node, name) for name in states]
-        parts = [part_of(draft, each.name, each.kind, each.start, later[each.name]) for each in totals]
-        return _SharedLoop(loop, tuple(parts), advances)
-    softmax = online_softmax(node, states)
-    kinds = {softmax.peak: "max"} | dict.fromkeys(softmax.sums, "sum")
-    parts = [part_of(draft, name, kind, start_value(module, node, name)) for name, kind in kinds.items()]
-    require(all(part.dtype == "float32" for part in parts) and draft.editor.owns_its_lines(softmax.raising))
-    return _SharedLoop(loop, tuple(parts), advances, softmax)
+    plain: dict[str, Part] = {}
+    for name in states:
+        with contextlib.suppress(DeclinedError):
+            total = accumulator(module, node, name)
+            plain[name] = part_of(draft, name, total.kind, total.start, later[name])
+    if len(plain) == len(states):
+        return _SharedLoop(loop, tuple(plain.values()), advances)
+    softmax = online_softmax(node, [name for name in states if name not in plain])
+    require(draft.editor.owns_its_lines(softmax.raising))
+    return _SharedLoop(loop, (*softmax_parts(draft, node, softmax), *plain.values()), advances, softmax)
 
 
 def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loops: list[_SharedLoop]) -> None:
@@ -95,11 +105,14 @@ def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loops: list[_
         for index, shared in enumerate(loops)
         for each in calls(shared.loop.node, "load", "store")
     }
+    # One program makes all the stores outside the loops, in their order, and may run the kernel's end alone.
+    end = (loops[-1].loop.node.end_lineno or 0) if loops[-1].parts else math.inf
+    alone = {each for each in accesses if each not in place and (called(each) == "store" or each.lineno > end)}
     for store in calls(kernel, "store"):
         statement = draft.module.parents[store]
         require(store in place or (isinstance(statement, ast.Expr) and draft.editor.owns_its_lines(statement)))
         for other in accesses:
-            if other is not store and bases[store] & bases[other]:
+            if other is not store and bases[store] & bases[other] and not {store, other} <= alone:
                 require(store in place and other in place)
                 same = place[store] == place[other] and ast.dump(address(store)) == ast.dump(address(other))
                 require(same or place[store][0] != place[other][0])

@@ -1,11 +1,12 @@
 """What each program of a split adds to an accumulator, and the code that hands it to the next launch."""
 
 import ast
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from teco.tools.knobs.syntax import argument, constant
-from teco.tools.rewrites.analysis.loops import StartValue
+from teco.tools.rewrites.analysis.loops import StartValue, start_value
 from teco.tools.rewrites.analysis.softmax import OnlineSoftmax
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, number, require
 from teco.tools.rewrites.splitting.stages import PART_DTYPES
@@ -22,6 +23,7 @@ class Part:
     # The author's, after the loop. It is also applied to each part, and the parts take the place of its axis.
     reduction: ast.Call | None = None
     reduced_axis: int = 0
+    keeps_start: bool = False  # a softmax's sum that starts above 0, which counts only where there is no trip
 
     @property
     def buffer(self) -> str:
@@ -42,6 +44,21 @@ def part_of(draft: RewriteDraft, name: str, kind: str, start: StartValue, later:
         return Part(name, kind, start.dtype, tuple(shape), reduction, axis % len(start.shape))
     require(len(shape) <= (2 if kind == "sum" else 1))
     return Part(name, kind, start.dtype, tuple(shape))
+
+
+def softmax_parts(draft: RewriteDraft, loop: ast.For, softmax: OnlineSoftmax) -> list[Part]:
+    """The peak, and then its sums."""
+    peak = start_value(draft.module, loop, softmax.peak)
+    parts = [part_of(draft, softmax.peak, "max", peak)]
+    for name in softmax.sums:
+        start = start_value(draft.module, loop, name)
+        if keeps_start := number(start.fill) != 0:  # the first trip rescales it to 0
+            require(number(peak.fill) == -math.inf and softmax.unguarded and len(start.shape) == len(peak.shape))
+        parts.append(
+            replace(part_of(draft, name, "sum", replace(start, fill=ast.Constant(0))), keeps_start=keeps_start)
+        )
+    require(all(part.dtype == "float32" for part in parts))
+    return parts
 
 
 def peaks_name(softmax: OnlineSoftmax) -> str:
@@ -65,7 +82,7 @@ def combining(parts: Sequence[Part], softmax: OnlineSoftmax | None, step: str) -
     """The statements that give each accumulator its whole value. A softmax's peak is the first part."""
     lines = []
     for part in parts:
-        weight = _weight(parts[0], part, softmax) if softmax and part is not parts[0] else ""
+        weight = _weight(parts[0], part, softmax) if softmax and part.name in softmax.sums else ""
         if len(part.shape) == 2:  # all parts at once would not fit the registers
             lines.append("for part in range(SPLITS):")
             lines.append(f"{step}{part.name} += tl.load({_address(part, 'first_part + part')}){weight}")
@@ -76,7 +93,10 @@ def combining(parts: Sequence[Part], softmax: OnlineSoftmax | None, step: str) -
         elif part.reduction:
             lines.append(f"{part.name} = {_all_of(part)}")
         else:
-            lines.append(f"{part.name} = tl.{part.kind}({_all_of(part)}{weight}, axis=0)")
+            whole = f"tl.{part.kind}({_all_of(part)}{weight}, axis=0)"
+            if part.keeps_start:
+                whole = f'tl.where({parts[0].name} == -float("inf"), {part.name}, {whole})'
+            lines.append(f"{part.name} = {whole}")
     return lines
 
 

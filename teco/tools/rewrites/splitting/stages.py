@@ -21,6 +21,7 @@ PART_DTYPES = ("float32", "float64", "int32", "int64")
 _ENOUGH_PROGRAMS = 512  # a few for each SM
 _LONG_PROGRAM_BYTES = 2**17  # a shorter one ends in about the time that another launch takes
 _MOST_SPLITS = 128
+_MOST_PARTS = 4096  # within a factor of two, unless there are more programs than that
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,9 @@ def launch_in_stages(
         require(tensors := [value.id for value in given if isinstance(value, ast.Name)])
         host = _HostSizes(grid)
         programs = [host.text(count, is_kernels=False) for count in grid.axes if constant(count) != 1]
+        if programs and any(each.shape for each in buffers):  # a large call would fill the memory with parts
+            count = " * ".join(text if text.isidentifier() or len(programs) == 1 else f"({text})" for text in programs)
+            setup = [f"SPLITS = min({splits}, triton.next_power_of_2({_MOST_PARTS} // max(1, {count}) or 1))"]
         for each in buffers:
             size = ", ".join([*programs, "SPLITS", *(host.text(size, is_kernels=True) for size in each.shape)])
             allocations.append(f"{each.name} = torch.empty({size}, dtype={each.dtype}, device={tensors[0]}.device)")
