@@ -3,6 +3,7 @@
 Every step first asks the journal what is already done, so a resumed run takes the same path.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -18,7 +19,7 @@ from teco.orchestration import policy
 from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.measuring.node_tuner import NodeTuner, leaders_of
-from teco.orchestration.planners import Proposal, built_in_proposal, model_proposal, repair_steps
+from teco.orchestration.planners import Proposal, built_in_proposal, fallback_proposal, model_proposal, repair_steps
 from teco.records.errors import ModelError
 from teco.records.profile import CaseProfile, Finding
 from teco.records.run.journal import Leader, Planned, Rejected, Step, Tuned, Written
@@ -134,6 +135,15 @@ class BeamSearch:
         nodes = self._record_plan(max(self.context.iterations, default=0) + 1, [proposal])
         self._write_verify_tune(nodes)
         return nodes
+
+    def fall_back(self) -> bool:
+        """One more step, for when nothing could be emitted. Returns whether there was one to take."""
+        proposal = fallback_proposal(self.context)
+        if not proposal.steps or self.budget.stop_reason():
+            return False
+        with contextlib.suppress(OutOfTimeError):
+            self._write_verify_tune(self._record_plan(max(self.context.iterations), [proposal]))
+        return True
 
     def interrupt(self) -> None:
         """The first Ctrl-C ends the search with the best so far. The second is raised again."""

@@ -13,7 +13,7 @@ from teco.orchestration.policy import Beam
 from teco.records.run.journal import PassedOver, Step
 from teco.records.run.state import Node, RunState
 from teco.records.run.strategy import TUNING_FAMILIES, Strategy
-from teco.tools.builtin_strategies import builtin_moves
+from teco.tools.builtin_strategies import builtin_moves, tuning_strategy
 from teco.tools.diagnosis import diagnose
 from teco.tools.steering import Offer, steered
 
@@ -98,6 +98,17 @@ def more_trials(node: Node) -> Step:
     idea = "go on tuning, first near the best configs"
     strategy = Strategy("more trials", "tile_sizes", idea, _MORE_TRIALS, origin="built_in")
     return Step("", strategy, node.id, None, node.written.source, node.step.knobs)
+
+
+def fallback_proposal(state: RunState) -> Proposal:
+    """Where other block sizes failed the full checks, the original's own may still gain from warps and stages."""
+    own = [node for node in state.nodes.values() if node.iteration and node.step.strategy.origin == "built_in"]
+    strategy = tuning_strategy("warps_and_stages", 0.5)
+    was_tried = any(node.step.strategy.name == strategy.name for node in own)
+    if was_tried or not any(node.rejections and node.step.strategy.family == "tile_sizes" for node in own):
+        return Proposal()
+    source = state.started.workload.source
+    return Proposal((Step("", strategy, None, None, source, (strategy.family,), trials=state.trials_per_step),))
 
 
 def model_proposal(

@@ -126,7 +126,7 @@ class Run:
     def search_and_finish(self) -> CompletedRun:
         try:
             if self.searches or not (earlier := self.context.finished):
-                return self.finish(self._search())
+                return self.finish(self._search(), may_fall_back=True)
             if earlier.result.interrupted:
                 self.budget.interrupted.set()
             return self.finish(earlier.result.stopped)
@@ -142,13 +142,23 @@ class Run:
             timer.start()
         return self.search.run(self.known)
 
-    def finish(self, stopped: str | None = None) -> CompletedRun:
+    def _fall_back(self) -> bool:
+        deadline = self.evaluator.harness.pool.deadline
+        deadline.at = self.budget.search_end.at
+        try:
+            return self.search.fall_back()
+        finally:
+            deadline.at = None
+
+    def finish(self, stopped: str | None = None, *, may_fall_back: bool = False) -> CompletedRun:
         """Emits the best so far, and stores the run with its lessons."""
         context = self.context
         for key in list(context.outdated_profiles):
             self.evaluator.answers.profiles.pop(key, None)
         try:
             emitted = finish_in_time(context, self.evaluator, self.budget)
+            if may_fall_back and not emitted.plan.variants and self._fall_back():
+                emitted = finish_in_time(context, self.evaluator, self.budget)
         except KeyboardInterrupt:
             self.search.interrupt()
             emitted = finish_in_time(context, self.evaluator, self.budget)  # what has been checked is remembered

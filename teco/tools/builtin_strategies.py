@@ -32,9 +32,9 @@ def builtin_moves(
     strategies = []
     if "tile_sizes" in families:
         # The best number of warps depends on the tile, so the two are tuned together.
-        strategies.append(_tuning(source, "tile_sizes", 0.7 * discount, families))
+        strategies.append(BuiltinStrategy(tuning_strategy("tile_sizes", 0.7 * discount), source, families))
     elif families:
-        strategies.append(_tuning(source, "warps_and_stages", 0.5 * discount, families))
+        strategies.append(BuiltinStrategy(tuning_strategy("warps_and_stages", 0.5 * discount), source, families))
     for strategy, result in rewrites(source, profiles).items():
         if knobs.module.may_become(result, workload.edit, workload.target.name):
             strategies.append(BuiltinStrategy(strategy, result, None))
@@ -47,6 +47,5 @@ def promise(strategy: Strategy, findings: Sequence[Finding]) -> float:
     return strategy.confidence * (_UNDIAGNOSED_GAIN.get(strategy.family, _SMALL_GAIN) + severity)
 
 
-def _tuning(source: str, family: str, confidence: float, tuned: frozenset[str]) -> BuiltinStrategy:
-    strategy = Strategy(family.replace("_", " "), family, FAMILIES[family], confidence, origin="built_in")
-    return BuiltinStrategy(strategy, source, tuned)
+def tuning_strategy(family: str, confidence: float) -> Strategy:
+    return Strategy(family.replace("_", " "), family, FAMILIES[family], confidence, origin="built_in")

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from teco.evaluation.evaluator import Evaluator
 from teco.orchestration.context import SilentObserver
 from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import DiskFullError
 from teco.records.run.journal import Planned, RunSettings, Verified, read_journal
 from teco.records.run.state import RunState
+from teco.records.verdict import Fault, Verdict
 from tests import scripted_server as scripted
 from tests.small_kernel import kernel_file
 
@@ -82,3 +84,17 @@ def test_a_full_disk_names_the_path_records_no_verdict_and_leaves_a_run_to_resum
     assert journal.read_bytes() == saved
     assert resume("latest", lambda old: old, around).stopped is None
     assert RunState(read_journal(journal)).nodes["n1"].leaders
+
+
+def test_warps_are_tuned_alone_once_other_block_sizes_fail_the_full_checks(tmp_path, around, small, monkeypatch):
+    verify = Evaluator.verify
+
+    def only_the_given_block(evaluator, source, tier="quick", extra=()):
+        if tier == "full" and "BLOCK = 32\n" not in source:
+            return Verdict("fail", (Fault("special_values", "the result depends on the block"),))
+        return verify(evaluator, source, tier, extra)
+
+    monkeypatch.setattr(Evaluator, "verify", only_the_given_block)
+    file = kernel_file(tmp_path, ("BLOCK=BLOCK)", "BLOCK=BLOCK, num_warps=32)"))
+    result = optimize(file, dataclasses.replace(small, trials=2), around)
+    assert [case.strategy for case in result.cases] == ["warps and stages"] and result.speedup > 1.25
