@@ -141,6 +141,7 @@ class BeamSearch:
         proposal = fallback_proposal(self.context)
         if not proposal.steps or self.budget.stop_reason():
             return False
+        self.evaluator.harness.pool.deadline.at = self.budget.search_end.at  # finishing sets its own
         with contextlib.suppress(OutOfTimeError):
             self._write_verify_tune(self._record_plan(max(self.context.iterations), [proposal]))
         return True

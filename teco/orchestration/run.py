@@ -142,14 +142,6 @@ class Run:
             timer.start()
         return self.search.run(self.known)
 
-    def _fall_back(self) -> bool:
-        deadline = self.evaluator.harness.pool.deadline
-        deadline.at = self.budget.search_end.at
-        try:
-            return self.search.fall_back()
-        finally:
-            deadline.at = None
-
     def finish(self, stopped: str | None = None, *, may_fall_back: bool = False) -> CompletedRun:
         """Emits the best so far, and stores the run with its lessons."""
         context = self.context
@@ -157,7 +149,7 @@ class Run:
             self.evaluator.answers.profiles.pop(key, None)
         try:
             emitted = finish_in_time(context, self.evaluator, self.budget)
-            if may_fall_back and not emitted.plan.variants and self._fall_back():
+            if may_fall_back and not emitted.plan.variants and self.search.fall_back():
                 emitted = finish_in_time(context, self.evaluator, self.budget)
         except KeyboardInterrupt:
             self.search.interrupt()

@@ -125,7 +125,7 @@ class KernelModule:
 
     def sole_value(self, scope: ast.AST, variable: str) -> ast.expr | None:
         """What the variable holds, if it is assigned just once."""
-        match _definitions(scope).get(variable):
+        match self.values_of(scope, variable):
             case [ast.expr() as value] if _is_assigned_once(scope, variable):
                 return value
         return None
@@ -139,7 +139,7 @@ class KernelModule:
         found = list(roots)
         for node in found:
             for variable in sorted(syntax.names(node)):
-                found += [value for value in _definitions(scope).get(variable, []) if value not in found]
+                found += [value for value in self.values_of(scope, variable) if value not in found]
         return found
 
     def divisors(self, scope: ast.AST, root: ast.AST) -> set[str]:
@@ -157,7 +157,7 @@ class KernelModule:
             pending += [(child, below) for child in ast.iter_child_nodes(node)]
             if name := syntax.mentioned(node):
                 found |= {name} if below else set()
-                values = _definitions(scope).get(name, [])
+                values = self.values_of(scope, name)
                 pending += [(value, below) for value in values if self._may_reach(value, node, scope)]
         return found
 

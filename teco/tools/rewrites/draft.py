@@ -169,6 +169,10 @@ def address(access: ast.Call) -> ast.expr:
     return argument(access, 0, "pointer") or access
 
 
+def addresses_and_masks(stores: Iterable[ast.Call]) -> list[ast.expr]:
+    return [part for store in stores for part in (address(store), argument(store, 2, "mask")) if part]
+
+
 def program_axis(node: ast.AST) -> int | None:
     """The axis of a `tl.program_id(...)`."""
     return constant(argument(node, 0, "axis")) if isinstance(node, ast.Call) and called(node) == "program_id" else None

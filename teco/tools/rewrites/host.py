@@ -18,7 +18,7 @@ from teco.tools.knobs.syntax import (
     stored,
 )
 from teco.tools.rewrites.analysis.paths import always_launches, always_reaches, may_write_before
-from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address
+from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address, addresses_and_masks
 
 _UNFILLED = {"zeros": "empty", "zeros_like": "empty_like", "new_zeros": "new_empty"}
 _METADATA = {"shape", "size", "stride", "numel", "device", "ndim", "dim", "is_cuda", "is_contiguous"}
@@ -94,7 +94,7 @@ def may_leave_gaps(draft: RewriteDraft, kernel: ast.FunctionDef, stores: Sequenc
 
     if not always_reaches(kernel.body, stores, follows_sizes):
         return True
-    deciding = [part for store in stores for part in (address(store), argument(store, 2, "mask")) if part]
+    deciding = addresses_and_masks(stores)
     branches = [node for node in ast.walk(kernel) if isinstance(node, ast.If | ast.While | ast.For)]
     deciding += [node.iter if isinstance(node, ast.For) else node.test for node in branches]
     return any(draft.depends_on(kernel, part, "load") for part in deciding)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from teco.tools.knobs.module import LaunchSite
 from teco.tools.knobs.syntax import (
-    argument,
     calls,
     constant,
     divisions,
@@ -22,7 +21,7 @@ from teco.tools.knobs.syntax import (
 )
 from teco.tools.rewrites.analysis.paths import always_launches, may_write_before
 from teco.tools.rewrites.analysis.pointers import PointerUses, pointer_uses
-from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, require
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, addresses_and_masks, require
 from teco.tools.rewrites.host import (
     loads_by_all_strides,
     makes_contiguous_copy,
@@ -123,26 +122,24 @@ def _origin(draft: RewriteDraft, node: ast.expr) -> tuple[ast.Call, ast.stmt, li
             case ast.Call(ast.Attribute(inner, "view" | "reshape" | "flatten"), sizes, []):
                 require(not any("torch" in names(size) or last_word(size).endswith("dtype") for size in sizes))
                 node = inner
-            case ast.Name(name) if isinstance(value := module.definition(node), ast.expr):
+            case ast.Name() if isinstance(value := module.definition(node), ast.expr):
                 links.append(node)
                 node = value
-            case ast.Name(name):
-                earlier = (
-                    each
-                    for block in module.earlier(module.statement(node))
-                    if isinstance(block, list)
-                    for each in block[::-1]
-                )
-                setter = next((each for each in earlier if name in stored(each)), None)
-                if (
-                    not setter
-                    or ast.unparse(setter) != f"if not {name}.is_contiguous():\n    {name} = {name}.contiguous()"
-                ):
-                    raise DeclinedError
-                require(makes_contiguous_copy(draft, call := calls(setter, "contiguous")[0]))
-                return call, setter, [*links, node]
+            case ast.Name():
+                return *_conditional_copy(draft, node), [*links, node]
             case _:
                 raise DeclinedError
+
+
+def _conditional_copy(draft: RewriteDraft, variable: ast.Name) -> tuple[ast.Call, ast.stmt]:
+    """The call and the `if` of `if not x.is_contiguous(): x = x.contiguous()`, which must be the last to set it."""
+    module, name = draft.module, variable.id
+    blocks = (block for block in module.earlier(module.statement(variable)) if isinstance(block, list))
+    setter = next((each for block in blocks for each in reversed(block) if name in stored(each)), None)
+    if not setter or ast.unparse(setter) != f"if not {name}.is_contiguous():\n    {name} = {name}.contiguous()":
+        raise DeclinedError
+    require(makes_contiguous_copy(draft, call := calls(setter, "contiguous")[0]))
+    return call, setter
 
 
 def _is_in_loop(draft: RewriteDraft, node: ast.AST) -> bool:
@@ -151,10 +148,9 @@ def _is_in_loop(draft: RewriteDraft, node: ast.AST) -> bool:
 
 def _without_remainders(draft: RewriteDraft, site: LaunchSite, copy: _Copy) -> tuple[str, ...]:
     """A kernel that cuts a size into halves or groups leaves the remainder as the copy had it."""
-    places = [part for store in copy.uses.stores for part in (address(store), argument(store, 2, "mask")) if part]
     blocks = {node for call in calls(site.kernel, "arange") for node in ast.walk(call)}
     conditions = []
-    for source in draft.module.sources_of(site.kernel, places):
+    for source in draft.module.sources_of(site.kernel, addresses_and_masks(copy.uses.stores)):
         for size, divisor in divisions(source):
             given = site.arguments.get(last_word(size))
             if size not in blocks and given and constant(divisor) and not constant(given):
