@@ -59,6 +59,20 @@ def test_an_unsound_original_is_named_and_still_compared(edit, kind, tmp_path, o
         assert evaluator.verify(source.replace("x * 3", "x * 4")).status == "fail"
 
 
+def test_an_original_that_overruns_only_its_smallest_case_is_checked_where_it_does_not(tmp_path, opened):
+    spec = SPEC.replace("dict(size=1 << 20)", "dict(rows=4, cols=8), dict(rows=512, cols=512)")
+    spec = spec.replace("(size):", "(rows, cols):").replace("randn(size)", "randn(256, rows, cols)")
+    weighted = (
+        ("size, BLOCK: tl", "size, w_ptr, BLOCK: tl"),
+        ("x * 3", "x * tl.sum(tl.load(w_ptr + tl.arange(0, BLOCK)))"),
+        ("(), BLOCK=", "(), x[0, 0].clone(), BLOCK="),
+    )
+    with opened(kernel_file(tmp_path, *weighted, spec=spec)) as evaluator:
+        source = evaluator.workload.source
+        assert evaluator.verify(source + "# the same\n").status == "pass"
+        assert evaluator.verify(source.replace("x * tl.sum", "2 * x * tl.sum")).status == "fail"
+
+
 def test_an_original_that_disagrees_with_its_reference_is_unsound(tmp_path, opened):
     with opened(kernel_file(tmp_path, then="def reference(x):\n    return x * 2")) as evaluator:
         assert "off the spec's reference" in evaluator.verifier.soundness("quick").faults[0].message

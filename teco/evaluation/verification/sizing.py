@@ -143,7 +143,10 @@ def learn_sizes(
     groups: dict[tuple[object, ...], list[TimedCase]] = {}
     for case in cases:
         groups.setdefault((*_signature(case.call, in_torch), *(case.case.sizes if guessed else ())), []).append(case)
-    bases = [max(group, key=_rank_as_base) for group in groups.values()]
+    # The floors are looked for below the base's sizes, so one at which the original goes wrong would be kept.
+    as_given = dry_run([Probe(Inputs(item.case), dry=True) for item in cases])
+    clean = [item for item, each in zip(cases, as_given, strict=True) if runs_cleanly(each)]
+    bases = [max(group, key=lambda item: (item in clean, _rank_as_base(item))) for group in groups.values()]
     floors: list[Sizes] = [{} for _ in bases]
     followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
     shortest: list[Sizes] = [{} for _ in bases]
