@@ -51,6 +51,16 @@ def test_a_plain_result_is_secured_before_guards_are_widened(tmp_path, around, s
     assert any("not widened" in note for note in result.notes) and "checking the emitted module" in clock.seen
 
 
+def test_without_a_limit_slow_last_checks_give_the_plain_result(tmp_path, around, small, monkeypatch):
+    clock = Clock(monkeypatch, {"other dtypes": 11 * 60})
+    settings = dataclasses.replace(small, trials=1)
+    result = optimize(kernel_file(tmp_path), settings, dataclasses.replace(around, observer=clock))
+    assert (result.stopped, result.speedup > 1.25) == (None, True)
+    assert any("not done after 10 minutes" in note for note in result.notes)
+    again = resume(result.run_id, lambda old: dataclasses.replace(old, max_minutes=60), around)
+    assert again.speedup > 1.25 and not any("not widened" in note for note in again.notes)
+
+
 def test_checks_that_the_limit_stops_reject_nothing(tmp_path, around, small, monkeypatch, unwidened):
     result = run(tmp_path, around, small, Clock(monkeypatch, {"checking the emitted module": 2 * LIMIT}))
     assert (result.speedup, result.patch) == (1.0, None) and "before the last checks ended" in result.reason

@@ -14,6 +14,10 @@ class Deadline:
 
     at: float | None = None  # of time.monotonic(), which is the same in every process of a machine
 
+    @staticmethod
+    def after(seconds: float) -> "Deadline":
+        return Deadline(time.monotonic() + seconds)
+
     def seconds_left(self, most: float = float("inf")) -> float:
         return most if self.at is None else min(most, self.at - time.monotonic())
 

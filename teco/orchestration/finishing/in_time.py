@@ -3,15 +3,20 @@
 import contextlib
 
 from teco.evaluation.evaluator import Evaluator
-from teco.evaluation.runner.deadline import OutOfTimeError
+from teco.evaluation.runner.deadline import Deadline, OutOfTimeError
 from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finishing.finisher import EmittedModule, Finisher
 from teco.orchestration.finishing.no_gain import Cause
 
+_MINUTES_WITHOUT_LIMIT = 10  # a wide guard has many corners, and a kernel that spills takes a minute for each
 _HURRIED = (
     "the time limit left room for only the best candidate, with a guard that is not widened beyond the calls that "
     "ran. --resume with a higher limit gives the rest"
+)
+_SLOW = (
+    f"the last checks were not done after {_MINUTES_WITHOUT_LIMIT} minutes, so only the best candidate is used, with "
+    "a guard that is not widened beyond the calls that ran. --resume with --max-minutes gives the rest that much time"
 )
 _UNFINISHED = Cause("the time limit came before the last checks ended, so no candidate could be used")
 
@@ -19,7 +24,8 @@ _UNFINISHED = Cause("the time limit came before the last checks ended, so no can
 def finish_in_time(context: OptimizationContext, evaluator: Evaluator, budget: Budget) -> EmittedModule:
     """When time is short it secures a plain result first, whose checks the thorough one then reuses."""
     deadline, secured = evaluator.harness.pool.deadline, None
-    deadline.at = budget.end.at
+    is_unlimited = context.settings.max_minutes is None
+    deadline.at = (Deadline.after(60 * _MINUTES_WITHOUT_LIMIT) if is_unlimited else budget.end).at
     try:
         with contextlib.suppress(OutOfTimeError):
             if budget.is_short_of_time:
@@ -27,6 +33,9 @@ def finish_in_time(context: OptimizationContext, evaluator: Evaluator, budget: B
             return Finisher(context, evaluator).finish()
     finally:
         deadline.at = None  # writing the files takes a few short jobs
+    if is_unlimited:
+        context.note(_SLOW, until_resumed=True)
+        return Finisher(context, evaluator, hurried=True).finish()
     if secured and secured.plan.variants:
         context.note(_HURRIED, until_resumed=True)
         return secured
