@@ -45,6 +45,11 @@ class Expectation:
         """Whether a wrong result would pass on every effect."""
         return bool(self.blind) and len(self.blind) == len(self.comparisons)
 
+    @property
+    def skips_kernels(self) -> bool:
+        """Whether another value of an option makes the original return early, or leave the work to torch."""
+        return self.check.means == "ignored_option" and not self.seen.conduct.does_work
+
     def tolerance(self, effect: Effect, lowered_to: float = 0.0) -> Tolerance:
         """`lowered_to` is the candidate's working precision, where the user allows a lower one."""
         assert effect.tensor is not None and self.seen.call is not None
@@ -214,7 +219,7 @@ def _screened(check: Check, seen: Observation, tolerated: set[FaultKind]) -> Exp
         dropped = dataclasses.replace(seen.fault, input=where)
     elif 0 in check.probe.inputs.case.sizes.values() and seen.conduct.does_work:
         dropped = Fault("unsupported", "the size of 0 leaves it work to do, whose result is seldom defined", where)
-    elif not seen.conduct.does_work and not _is_empty(seen.call):
+    elif not (seen.conduct.does_work or _is_empty(seen.call) or check.means == "ignored_option"):
         dropped = Fault("unsupported", "it launches no Triton kernel", where)
     elif not check.own:
         dropped = next((hazard for hazard in hazards if hazard.kind not in tolerated), None)
@@ -242,7 +247,7 @@ def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], tole
     dropped = None
     plants_nan = any(each.pattern == "unread" or math.isnan(each.value) for each in item.check.probe.inputs.plants)
     if not item.seen.conduct.does_work:
-        pass  # an empty call has only to return what the original does
+        pass  # a call without a launch has only to return what the original does
     elif not plain:
         dropped = Fault("unsupported", "it returns no tensor and changes no argument", where)
     elif len(blind) == len(plain):

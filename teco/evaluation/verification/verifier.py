@@ -98,14 +98,16 @@ class Verifier:
         """`extra` are further calls to check, by value if they are small enough and by address if not."""
         outcomes: list[CheckOutcome] = []
         expectations: list[Expectation] = []
-        for baseline, planned in self._plan(domain, tier, extra):
+        for baseline, planned in self._plan(domain, tier, extra, source):
             expectations += planned
-            if not any(fault.kind != "unsupported" for outcome in outcomes for fault in outcome.faults):
-                # The virtual GPU's runs count on a real one too, where some of the original's syncs go unseen.
-                behaviour = OriginalBehaviour.of([item.seen.conduct for item in expectations if not item.dropped])
-                outcomes += self._run_candidate(
-                    source, baseline, [item for item in planned if not item.dropped], behaviour, tier
-                )
+            if any(fault.kind != "unsupported" for outcome in outcomes for fault in outcome.faults):
+                continue
+            # The virtual GPU's runs count on a real one too, where some of the original's syncs go unseen.
+            usable = [item for item in expectations if not item.dropped]
+            for skips in (False, True):  # the original's fallback to torch excuses none where it launches
+                behaviour = OriginalBehaviour.of([i.seen.conduct for i in usable if skips or not i.skips_kernels])
+                if chosen := [item for item in planned if not item.dropped and item.skips_kernels == skips]:
+                    outcomes += self._run_candidate(source, baseline, chosen, behaviour, tier)
         notes = list(self._gaps(expectations, tier))
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
         notes += [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
@@ -159,7 +161,9 @@ class Verifier:
     def _all_expectations(self, tier: Tier) -> list[Expectation]:
         return [item for _, items in self._plan(Domain(), tier, ()) for item in items]
 
-    def _plan(self, domain: Domain, tier: Tier, extra: Sequence[Case]) -> list[tuple[Baseline, list[Expectation]]]:
+    def _plan(
+        self, domain: Domain, tier: Tier, extra: Sequence[Case], candidate: str = ""
+    ) -> list[tuple[Baseline, list[Expectation]]]:
         planners = [CheckPlanner(model, domain, self._seed) for model in self.size_models]
         declared = as_given([item.case for item in self._declared if total_elements(item.call) <= LARGEST])
         own = [check for planner in planners for check in planner.own_calls(tier)]
@@ -169,6 +173,8 @@ class Verifier:
         if (domain, tier) not in self._planned:
             self._planned[domain, tier] = list(self._derived(planners[:_MOST_GROUPS], tier))
         checks = [*own, *as_given(timed, dry=True), *self._planned[domain, tier], *self._extra(extra)]
+        for planner, model in zip(planners[: _MOST_GROUPS if tier == "full" else 1], self.size_models, strict=False):
+            checks += self._special.from_options(self._base(planner), model, (self._workload.source, candidate))
         expected = self._virtual.expect(checks)
         on_virtual = _inside(domain, expected)
         if self._real is None:
