@@ -221,6 +221,8 @@ def _screened(check: Check, seen: Observation, tolerated: set[FaultKind]) -> Exp
         dropped = Fault("unsupported", "the size of 0 leaves it work to do, whose result is seldom defined", where)
     elif not (seen.conduct.does_work or _is_empty(seen.call) or check.means == "ignored_option"):
         dropped = Fault("unsupported", "it launches no Triton kernel", where)
+    elif seen.conduct.has_infinite_dot and any(math.isinf(each.value) for each in check.probe.inputs.plants):
+        dropped = Fault("special_values", "a dot multiplies the infinity, so other signs or a 0 would give NaN", where)
     elif not check.own:
         dropped = next((hazard for hazard in hazards if hazard.kind not in tolerated), None)
     return Expectation(check, seen, dropped=dropped, unsound=hazards)

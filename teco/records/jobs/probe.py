@@ -111,6 +111,7 @@ class CallBehaviour:
     rounds_floats: bool = False  # to integers
     uses_infinity: bool = False  # a kernel has -inf among its constants
     torch_steps: int = 0  # of an original that is PyTorch code
+    has_infinite_dot: bool = False  # an operand of a dot held an infinity
 
     @property
     def does_work(self) -> bool:

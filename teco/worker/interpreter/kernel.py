@@ -21,6 +21,7 @@ from teco.worker.interpreter.inspection.state import LaunchInspection
 from teco.worker.interpreter.launch import LaunchState
 from teco.worker.interpreter.memory import Argument, Buffer, Pointer
 from teco.worker.interpreter.number_formats import Operation, scalar
+from teco.worker.interpreter.ops import dot
 from teco.worker.interpreter.ops.descriptors import Descriptor
 from teco.worker.interpreter.parsing.nodes import Op
 from teco.worker.interpreter.parsing.parser import ParseError, parse_module
@@ -63,7 +64,8 @@ class IrKernel:
 
     @cached_property
     def _program_with_coverage(self) -> Program:
-        return Program(self._flow, {guard.op: guard.watching for guard in self.guards} | self._inspectors)
+        dots = {op: dot.watching for op in self._flow.outer_ops() if op.name == "tt.dot"}
+        return Program(self._flow, {**{guard.op: guard.watching for guard in self.guards}, **dots, **self._inspectors})
 
     @property
     def _inspectors(self) -> dict[Op, Callable[[Operation], Operation]]:

@@ -128,6 +128,7 @@ def summarise(
         false_hints=tuple(recorded.findings.false_hints.values()),
         rounds_floats=rounds_floats,
         uses_infinity=any(_MINUS_INFINITY.search(kernel.asm["ttir"]) for kernel in compiled.values()),
+        has_infinite_dot=recorded.findings.has_infinite_dot,
         atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
         or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),
     )

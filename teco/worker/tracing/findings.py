@@ -23,6 +23,7 @@ class Findings:
     covers_guards: bool = False
     nudge: int = 0
     tracks_reads: bool = False
+    has_infinite_dot: bool = False
     false_hints: dict[str, FalseHint] = field(default_factory=dict)
     reads: dict[int, np.ndarray[Any, Any]] = field(default_factory=dict)  # a flag for each byte
     _guards: dict[GuardSite, tuple[Location, Outcomes, set[int]]] = field(default_factory=dict)
@@ -38,6 +39,7 @@ class Findings:
             is_own = kernel.location is not None and place.file == kernel.location.file
             return Location(file if is_own else place.file, place.line, kernel.name)
 
+        self.has_infinite_dot |= inspection.has_infinite_dot
         for op, problem in inspection.false_hints.items():
             code = _code_at(place_of(op))
             self.false_hints[code] = FalseHint(code, f"{kernel.name}, line {op.line}: {problem}")

@@ -56,6 +56,13 @@ def test_a_reported_bug_gets_its_verdict(name, tier, kinds, pool):
     assert len(verdict.warnings) == (name == "autotune_key_too_fine")
 
 
+def test_an_infinity_that_a_dot_multiplies_is_no_input(pool):
+    """With -inf in q, the masked keys outweigh the others, and the block decides how many there are."""
+    with open_evaluator(EvaluatorSetup(ROOT / "tests" / "kernels" / "finite_mask.py"), pool=pool) as evaluator:
+        verdict = evaluator.verify(evaluator.workload.source.replace("BLOCK = 64", "BLOCK = 32"), "full")
+    assert (verdict.status, verdict.faults) == ("pass", ())
+
+
 def test_a_descriptor_needs_an_allocator_and_an_aligned_tensor(opened, tmp_path):
     with opened() as evaluator:
         lacking, unaligned, honest = (

@@ -25,6 +25,7 @@ class LaunchInspection:
     covers_guards: bool = False
     nudge: int = 0  # +1 or -1 moves each float a little before it is rounded to an integer
     tracks_reads: bool = False
+    has_infinite_dot: bool = False  # seen only with `covers_guards`
     outcomes: dict[Op, Outcomes] = field(default_factory=dict)
     false_hints: dict[Op, str] = field(default_factory=dict)  # what is wrong with each
     reads: dict[Buffer, np.ndarray[Any, Any]] = field(default_factory=dict)  # a flag for each byte

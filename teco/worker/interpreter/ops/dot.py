@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from teco.worker.interpreter.inspection.state import LaunchInspection
 from teco.worker.interpreter.number_formats import Array, Operation, rounder
 from teco.worker.interpreter.ops.shapes import fill_out
 from teco.worker.interpreter.parsing.nodes import Op
@@ -45,6 +46,14 @@ def _multiply_add(op: Op) -> Operation:
     if input_precision(op) == "bf16x3":
         return lambda a, b, c: _product_in_three_bfloats(a, b) + c
     return lambda a, b, c: a @ b + c
+
+
+def watching(operation: Operation) -> Operation:
+    def watched(inspection: LaunchInspection, a: Array, b: Array, c: Array) -> Array:
+        inspection.has_infinite_dot |= bool(np.isinf(a).any() or np.isinf(b).any())
+        return operation(a, b, c)
+
+    return watched
 
 
 def build(op: Op) -> Operation:
