@@ -51,7 +51,7 @@ def bench(
     from teco.commands.bench.suite import Bench
     from teco.commands.settings import settings_from_flags
     from teco.evaluation.runner.cluster import open_pool
-    from teco.orchestration.run import DEFAULT_OUT, require_withheld
+    from teco.orchestration.opening import DEFAULT_OUT, require_withheld
     from teco.records.results.bench import read_bench
     from teco.report.bench import show_bench
     from teco.report.bench_progress import BenchProgress

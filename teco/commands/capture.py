@@ -11,7 +11,7 @@ from typing import get_args
 from teco.evaluation.opening import EvaluatorSetup
 from teco.evaluation.runner.pool import WorkerPool
 from teco.hardware.gpus import DEFAULT_GPU
-from teco.orchestration.spec_trial import first_sound, next_command
+from teco.orchestration.specs.trial import first_sound, next_command
 from teco.records.errors import InputError
 from teco.records.results.capture import GeneratedWorkload, RecordedCase
 from teco.workload.recorded.recording import nothing_recorded, parse_watch, record

@@ -14,7 +14,7 @@ from teco.evaluation.verification.baseline import Expectation
 from teco.evaluation.verification.gaps import VIRTUAL_GPU_LIMITS
 from teco.hardware.roofline import roofline
 from teco.orchestration.finishing.result import estimate_error
-from teco.orchestration.run import DEFAULT_OUT, make_folder, saved_note
+from teco.orchestration.opening import DEFAULT_OUT, make_folder, saved_note
 from teco.records.errors import InputError, UncheckableError
 from teco.records.kernel import Location
 from teco.records.results import CheckResult, Explanation, ProfiledCase, ProfileResult, SuiteVerdict

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from teco.evaluation.opening import EvaluatorSetup
 from teco.evaluation.runner.pool import WorkerPool
-from teco.orchestration.spec_trial import first_sound, next_command
+from teco.orchestration.specs.trial import first_sound, next_command
 from teco.records.errors import InputError
 from teco.records.results.capture import GeneratedWorkload, KernelList, ListedKernel
 from teco.records.text import one_line

@@ -20,8 +20,9 @@ from teco.orchestration.context import Observer
 from teco.orchestration.experience import find_journal
 from teco.orchestration.measuring.measurement import compiled_code, measurement_of, original_as_leader
 from teco.orchestration.model_connection import ModelConnection
+from teco.orchestration.opening import new_run, reopened_run
 from teco.orchestration.planners import Proposal, built_in_proposal, more_trials
-from teco.orchestration.run import Run, Services, guarding_journal, new_run, reopened_run
+from teco.orchestration.run import Run, Services, guarding_journal
 from teco.records.errors import DiskFullError, InputError
 from teco.records.results import CheckResult, OptimizeResult, ProfileResult
 from teco.records.results.mcp import BaselineCase, Candidate, Inspection

@@ -8,8 +8,9 @@ from teco.dispatch.plan import ORIGINAL, DispatchPlan
 from teco.orchestration.entry_folders import entry_folder, journals_with
 from teco.orchestration.finishing.file_change import FileChange, check_module
 from teco.orchestration.finishing.tables import FinishedEntry, is_table_note
-from teco.orchestration.run import CompletedRun, Services, reopened_run
-from teco.orchestration.spec_drafting import new_run_with_spec
+from teco.orchestration.opening import reopened_run
+from teco.orchestration.run import CompletedRun, Services
+from teco.orchestration.specs.drafting import new_run_with_spec
 from teco.records.errors import Interrupted, TecoError
 from teco.records.results import OptimizedCase, OptimizeResult
 from teco.records.run.journal import JOURNAL_SUFFIX, RunSettings

@@ -8,8 +8,9 @@ from teco.orchestration import experience
 from teco.orchestration.entry_points import optimize_other_entries
 from teco.orchestration.finishing.file_change import apply_result
 from teco.orchestration.model_connection import ModelConnection
-from teco.orchestration.run import CompletedRun, Services, new_run, reopened_run, with_recorded_spec
-from teco.orchestration.spec_drafting import new_run_with_spec
+from teco.orchestration.opening import new_run, reopened_run, with_recorded_spec
+from teco.orchestration.run import CompletedRun, Services
+from teco.orchestration.specs.drafting import new_run_with_spec
 from teco.records.errors import StaleRunError, TecoError
 from teco.records.results import OptimizeResult
 from teco.records.run.journal import RunSettings, Step, read_journal

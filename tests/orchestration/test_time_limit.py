@@ -69,7 +69,7 @@ def test_checks_that_the_limit_stops_reject_nothing(tmp_path, around, small, mon
 
 
 def test_a_running_job_is_stopped(tmp_path, around, small, monkeypatch):
-    monkeypatch.setattr("teco.orchestration.run.deadline_of", lambda *_: Deadline(time.monotonic() + 1))
+    monkeypatch.setattr("teco.orchestration.opening.deadline_of", lambda *_: Deadline(time.monotonic() + 1))
     with pytest.raises(TecoError, match="before the search"):
         optimize(kernel_file(tmp_path, then="import time\ntime.sleep(1e6)"), small, around)
     with pytest.raises(OutOfTimeError):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from teco.commands.bench.files import is_torch_or_problem
 from teco.orchestration import optimize as runs
-from teco.orchestration.run import has_work_for_model
+from teco.orchestration.opening import has_work_for_model
 from teco.records import codec
 from teco.records.errors import DiskFullError, InputError, StaleRunError, TecoError
 from teco.records.files import write_atomically

@@ -23,7 +23,8 @@ from teco.llm.spending import Spending
 from teco.orchestration.context import Observer
 from teco.orchestration.entry_points import with_every_entry
 from teco.orchestration.model_connection import ModelConnection
-from teco.orchestration.run import Services, without_secrets
+from teco.orchestration.opening import without_secrets
+from teco.orchestration.run import Services
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
 from teco.records.files import explaining_full_disk, write_atomically

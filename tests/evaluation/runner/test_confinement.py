@@ -14,7 +14,7 @@ from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.project_tests import run_own_tests
 from teco.evaluation.runner.confinement import ConfinementPolicy, read_setting
 from teco.evaluation.timing.confirmation import confirm_gains
-from teco.orchestration.spec_trial import try_spec
+from teco.orchestration.specs.trial import try_spec
 from teco.records.errors import InputError, TecoError
 from teco.records.jobs.confinement import ConfinedCommand, Confinement
 from teco.records.jobs.probe import Inputs, Probe

@@ -9,8 +9,9 @@ from teco.evaluation.opening import EvaluatorSetup
 from teco.evaluation.runner.pool import WorkerPool
 from teco.orchestration.budget import spending_of
 from teco.orchestration.model_connection import ModelConnection
-from teco.orchestration.run import DEFAULT_OUT, Run, Services, new_run
-from teco.orchestration.spec_trial import try_spec
+from teco.orchestration.opening import DEFAULT_OUT, new_run
+from teco.orchestration.run import Run, Services
+from teco.orchestration.specs.trial import try_spec
 from teco.records.errors import InputError, NoWorkloadError, TecoError
 from teco.records.run.journal import RunSettings
 from teco.records.run.state import RunState
