@@ -17,6 +17,7 @@ says and never by the order of arrival:
     assert len(server.requests) == 5
 
 The server answers the preflight itself, and leaves it out of `requests`, unless `script_preflight` is set.
+It chooses no examples, unless `chooses` is a script for that.
 With `key`, it refuses any other. An exception in the script is raised again when the server closes.
 When advice was recalled, "propose" is asked twice; giving the same list both times is fine.
 """
@@ -30,7 +31,7 @@ from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 100, "prompt_tokens_details": {"cached_tokens": 400}}
-_TASKS = {"propose_strategies": "propose", "replace_module": "write", "decide": "review"}
+_TASKS = {"propose_strategies": "propose", "replace_module": "write", "decide": "review", "choose_examples": "choose"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Request:
 
     @property
     def task(self):
-        """One of "propose", "write", "review" and "preflight"."""
+        """One of "propose", "write", "review", "choose" and "preflight"."""
         return next((_TASKS[name] for name in self.tools if name in _TASKS), "preflight")
 
     @property
@@ -130,6 +131,10 @@ def proposes(*strategies):
     return calls(("propose_strategies", {"strategies": strategies}))
 
 
+def picks(*numbers):
+    return calls(("choose_examples", {"examples": [{"evidence": "Line 9.", "number": each} for each in numbers]}))
+
+
 def writes(source):
     """A whole module."""
     return calls(("replace_module", {"source": source}))
@@ -197,8 +202,8 @@ def drops():
 class ScriptedServer:
     model = "scripted"
 
-    def __init__(self, script, *, key=None, script_preflight=False):
-        self.requests = []
+    def __init__(self, script, *, key=None, script_preflight=False, chooses=lambda request: picks()):
+        self.requests, self._chooses = [], chooses
         self._script, self._key, self._script_preflight = script, key, script_preflight
         self._errors = []
         self._closing = threading.Event()
@@ -231,7 +236,7 @@ class ScriptedServer:
             return with_usage(says("OK"), {"prompt_tokens": 10, "completion_tokens": 1})
         self.requests.append(request)
         try:
-            return self._script(request)
+            return (self._chooses if request.task == "choose" else self._script)(request)
         except BaseException as error:
             self._errors.append(error)
             return fails(400, "The script failed.")

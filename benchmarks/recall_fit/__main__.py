@@ -2,12 +2,14 @@
 
     uv run python -m benchmarks.recall_fit TritonBench/data/TritonBench_G_v1 out [--half even] [--teco OTHER_CHECKOUT]
 
+With `--model NAME [--base-url URL]` that model chooses among the examples, as it does in a run.
 labels.json says, for each kernel, which of the labelled examples apply. A model wrote it from `--sheets`, which prints
 the kernels and the examples. A checkout that has no examples recalls patterns from the same runs instead. Each of those
 counts as applying if any example of its family does.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -23,10 +25,16 @@ from benchmarks.served_calls.optimizing import ROOT
 from teco.agents.optimizer.strategist import Brief
 from teco.agents.prompting import build_prompt, excerpt
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.timing.statistics import margin_for
 from teco.hardware.gpus import DEFAULT_GPU
 from teco.knowledge.examples import sheets_of
 from teco.knowledge.starter import STARTER_STORE, starter_runs
+from teco.knowledge.store import KnowledgeStore
+from teco.llm.client import connect
+from teco.llm.settings import ModelSettings
+from teco.orchestration.experience import chosen_advice
 from teco.records import codec
+from teco.records.run.model_calls import Exchange, Usage
 from teco.records.run.strategy import TUNING_FAMILIES
 from teco.tools.diagnosis import diagnose
 
@@ -35,6 +43,7 @@ LABELS = Path(__file__).with_name("labels.json")
 _SHEETS = [each for run in starter_runs() for each in sheets_of(run) if each.diff and (each.won or each.symptoms)]
 # By a name that survives a rebuild of the store, which the number of a step may not.
 EXAMPLES = {f"{Path(sheet.path).stem.partition('--')[0]}/{sheet.technique}": sheet for sheet in _SHEETS}
+NAMES = {f"starter/{sheet.path}": name for name, sheet in EXAMPLES.items()}
 
 
 def diagnosed(file: Path, folder: Path) -> Path:
@@ -47,19 +56,36 @@ def diagnosed(file: Path, folder: Path) -> Path:
     return saved
 
 
+def brief_of(path: Path) -> Brief:
+    kernel, margin = codec.loads(Diagnosed, path.read_bytes()), margin_for(DEFAULT_GPU, "estimated")
+    return Brief(
+        kernel.gpu, "", kernel.triton_version, kernel.workload, kernel.baseline, kernel.findings, margin=margin
+    )
+
+
+def chosen_by(settings: ModelSettings, kernels: Sequence[Path]) -> dict[str, list[set[str]]]:
+    """In the form of `recalled_by`."""
+    exchanges: list[Exchange] = []
+    model = connect(settings, recorded={}, on_exchange=exchanges.append, before_call=lambda: None)
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(model):
+        store = KnowledgeStore(Path(folder))
+        advice = {path.stem: chosen_advice(model, store, brief_of(path), lambda _: None) for path in kernels}
+    usage = sum((each.usage for each in exchanges), Usage())
+    print(f"{len(exchanges)} calls took {usage.input_tokens:,} tokens in and {usage.output_tokens:,} out")
+    return {kernel: [{NAMES[each.path]} for each in items] for kernel, items in advice.items()}
+
+
 def sheets_for_labelling(kernels: Sequence[Path]) -> Iterator[str]:
     yield from (f"EXAMPLE {name}\n{sheet.page()}" for name, sheet in EXAMPLES.items())
     for path in kernels:
-        kernel = codec.loads(Diagnosed, path.read_bytes())
-        brief = Brief(kernel.gpu, "", kernel.triton_version, kernel.workload, kernel.baseline, kernel.findings)
-        code = excerpt(brief, kernel.workload.source).text
+        brief = brief_of(path)
+        code = excerpt(brief, brief.workload.source).text
         prompt = build_prompt("propose", brief, original=code, count=0, advice=(), taken=(), mistakes=())
         yield f"KERNEL {path.stem}\n{prompt.user.rpartition('Propose')[0]}"
 
 
 def recalled_by(checkout: Path, kernels: Sequence[Path]) -> dict[str, list[set[str]]]:
     """By kernel and recalled item, the examples that it stands for."""
-    names = {f"starter/{sheet.path}": name for name, sheet in EXAMPLES.items()}
     with tempfile.TemporaryDirectory() as store:
         environment = os.environ | {"PYTHONPATH": str(checkout)}
         if not (checkout / STARTER_STORE.relative_to(ROOT)).exists():
@@ -70,7 +96,7 @@ def recalled_by(checkout: Path, kernels: Sequence[Path]) -> dict[str, list[set[s
         answer = json.loads(subprocess.check_output(command, env=environment))
     return {
         kernel: [
-            {names[path]} if path in names else {name for name, each in EXAMPLES.items() if each.family == family}
+            {NAMES[path]} if path in NAMES else {name for name, each in EXAMPLES.items() if each.family == family}
             for path, family in items
             if family not in TUNING_FAMILIES
         ]
@@ -85,6 +111,8 @@ def main() -> None:
     parser.add_argument("--half", choices=("even", "odd"), default="odd", help="recall is developed on the even half")
     parser.add_argument("--teco", type=Path, default=ROOT, help="the checkout that recalls (default: this one)")
     parser.add_argument("--sheets", action="store_true", help="print what there is to label, and score nothing")
+    parser.add_argument("--model", help="the model that chooses (default: the rules alone)")
+    parser.add_argument("--base-url")
     arguments = parser.parse_args()
     labels = json.loads(LABELS.read_text(encoding="utf-8"))
     applying = {name: set(each) for name, each in labels["applies"].items()}
@@ -95,7 +123,10 @@ def main() -> None:
         return
     if unlabelled := EXAMPLES.keys() - set(labels["examples"]):
         parser.error(f"the starter store has changed: {min(unlabelled)} has no labels")
-    recalled = recalled_by(arguments.teco.resolve(), kernels)
+    if arguments.model:
+        recalled = chosen_by(ModelSettings(arguments.model, arguments.base_url), kernels)
+    else:
+        recalled = recalled_by(arguments.teco.resolve(), kernels)
     hits = {name: [bool(item & applying[name]) for item in items] for name, items in recalled.items()}
     for name, items in recalled.items():
         shown = [f"{'+' if hit else '-'}{min(item, default='')}" for item, hit in zip(items, hits[name], strict=True)]

@@ -64,6 +64,12 @@ class ExampleSheet:
             return f"{gain} over {self.parent} ({self.timing}): {self.why_not.rstrip('.')}"
         return f"up to {max(each.gain or 0.0 for each in self.shapes):.2f}x {self.timing} over {self.parent}"
 
+    def headline(self) -> str:
+        """Enough to tell whether it applies to another kernel."""
+        outcome = one_line(self.result, 160) if self.won else f"a dead end, as {one_line(self.why_not, 160)}"
+        change = f"{self.technique} ({self.family}) in {self.kernel}: {one_line(self.idea, _LONGEST_IDEA).rstrip('.')}"
+        return one_line(f"{change}. That kernel had {'; '.join(self.conditions)}. Result: {outcome}.", 1000)
+
     def summary(self) -> str:
         sides = (("It won on", True), ("It did not on", False)) if self.won else ()
         where = [

@@ -127,6 +127,16 @@ class KnowledgeStore:
                 correction=recall.choose_correction(index, question, load),
             )
 
+    def shortlist(
+        self, gpu: str, triton_version: str, characteristics: KernelCharacteristics, findings: Sequence["Finding"]
+    ) -> list[ExampleSheet]:
+        """The examples among which a model chooses."""
+        from teco.knowledge.retrieval import recall
+
+        question = Question(gpu_name(gpu), triton_version, kernel=characteristics, findings=findings)
+        with self._reading() as index:
+            return recall.choose_shortlist(index, question, self._shelf(index))
+
     def problems(self) -> tuple[SkippedFile, ...]:
         """The files that every other call skips. Show them to the user."""
         with self._reading() as index:

@@ -22,8 +22,9 @@ from teco.orchestration.measuring.node_tuner import NodeTuner, leaders_of
 from teco.orchestration.planners import Proposal, built_in_proposal, fallback_proposal, model_proposal, repair_steps
 from teco.records.errors import ModelError
 from teco.records.profile import CaseProfile, Finding
-from teco.records.run.journal import Leader, Planned, Rejected, Step, Tuned, Written
+from teco.records.run.journal import Advised, Leader, Planned, Rejected, Step, Tuned, Written
 from teco.records.run.state import Node
+from teco.records.run.strategy import Advice
 from teco.records.text import one_line
 from teco.records.verdict import Tier, Verdict
 from teco.tools.diagnosis import diagnose
@@ -40,6 +41,7 @@ class BeamSearch:
     ncu: Ncu
     agent: Strategist | None = None
     on_interrupt: Callable[[], None] = lambda: None
+    choose_advice: Callable[[Brief], tuple[Advice, ...]] | None = None
 
     def run(self, known: Sequence[Step]) -> str | None:
         """Iteration 0 checks the `known` winners of earlier runs. Returns why the search ended early, if it did."""
@@ -168,12 +170,23 @@ class BeamSearch:
             proposals.append(built_in_proposal(context, self.evaluator, iteration, beam))
         model_planned = False if iteration and self.agent else None
         if iteration and self.agent and not self.budget.spent_reason():
+            self._let_model_choose_advice()
             try:
                 proposals.append(model_proposal(context, self.agent, self._brief, iteration, beam))
                 model_planned = True
             except ModelError as error:
                 self._note_outage(f"plan iteration {iteration}", str(error))
         self._record_plan(iteration, proposals, model_planned)
+
+    def _let_model_choose_advice(self) -> None:
+        """Only before its first plan: other advice later would change requests that have been paid for."""
+        context = self.context
+        has_planned = any(node.proposed.origin == "model" for node in context.nodes.values())
+        if self.choose_advice and not (context.is_advice_chosen or has_planned):
+            try:
+                context.record(Advised(self.choose_advice(self._brief)))
+            except ModelError as error:
+                context.observer.agent_step(f"choose examples: {error}. Those that the rules recall are kept")
 
     def _record_plan(
         self, iteration: int, proposals: Sequence[Proposal], model_planned: bool | None = None
@@ -263,11 +276,15 @@ class BeamSearch:
             return f"every case is at {share:.0%} of the roofline or more ({self.evaluator.timing})"
         return None
 
-    @functools.cached_property
+    @property
     def _brief(self) -> Brief:
+        return dataclasses.replace(self._brief_without_advice, advice=self.context.advice)
+
+    @functools.cached_property
+    def _brief_without_advice(self) -> Brief:
         started, settings = self.context.started, self.context.settings
         lower = settings.allow_lower_precision
-        brief = brief_for(self.evaluator, started.findings, started.advice, allow_lower_precision=lower)
+        brief = brief_for(self.evaluator, started.findings, allow_lower_precision=lower)
         return dataclasses.replace(brief, margin=started.margin, revisions=settings.revisions)
 
 

@@ -1,9 +1,11 @@
 """What a run recalls from the knowledge store, and the record that the store keeps of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from teco.agents.optimizer.strategist import Brief
 from teco.evaluation.evaluator import Evaluator
 from teco.knowledge import schema
 from teco.knowledge.characterize import characterize, fingerprint
@@ -14,10 +16,13 @@ from teco.orchestration.measuring.measurement import profiles_of
 from teco.orchestration.policy import unclaimed_gains
 from teco.records.errors import InputError
 from teco.records.profile import Finding
-from teco.records.run.journal import JOURNAL_SUFFIX, Chosen, Started, Step, Times
+from teco.records.run.journal import JOURNAL_SUFFIX, Chosen, Step, Times
 from teco.records.run.state import Node, RunState
-from teco.records.run.strategy import Config, Provenance
+from teco.records.run.strategy import Advice, Config, Provenance
 from teco.records.timing import Duration
+
+if TYPE_CHECKING:
+    from teco.llm.client import ChatModel
 
 
 def recall(store: KnowledgeStore, evaluator: Evaluator, findings: Sequence[Finding]) -> schema.Recall:
@@ -28,11 +33,22 @@ def recall(store: KnowledgeStore, evaluator: Evaluator, findings: Sequence[Findi
     return store.recall(evaluator.gpu, triton, kernel, fingerprint(workload), calls, findings, target)
 
 
-def recalled_by(started: Started) -> schema.Recall:
+def recalled_by(run: RunState) -> schema.Recall:
     """For a replay, which must take the same path whatever the store holds now."""
-    return schema.Recall(
-        started.advice, started.hints, (), started.track_records, started.has_examples, started.correction
-    )
+    started = run.started
+    return schema.Recall(run.advice, started.hints, (), started.track_records, started.has_examples, started.correction)
+
+
+def chosen_advice(
+    model: "ChatModel", store: KnowledgeStore, brief: Brief, on_step: Callable[[str], None]
+) -> tuple[Advice, ...]:
+    """The brief's advice, with the examples that the model picks in place of those that the rules did."""
+    from teco.agents.optimizer.choosing import choose_examples
+    from teco.knowledge.retrieval.recall import with_examples
+
+    kernel = characterize(brief.workload, brief.baseline, brief.findings)
+    shortlist = store.shortlist(brief.gpu, brief.triton_version, kernel, brief.findings)
+    return with_examples(brief.advice, choose_examples(model, brief, shortlist, on_step) if shortlist else ())
 
 
 def stored_steps(winners: Sequence[schema.Winner]) -> list[Step]:
@@ -86,7 +102,7 @@ def run_record(state: RunState, journal: Path) -> schema.RunRecord:
         ),
         attempts=attempts,
         winners=tuple(_winner(state, each) for each in (state.finished.chosen if state.finished else ())),
-        advice=schema.assess_advice(started.advice, attempts) if state.settings.model else (),
+        advice=schema.assess_advice(state.advice, attempts) if state.settings.model else (),
         cost=cost_of(state),
         margin=started.margin,
         guesses=tuple(sorted(guesses)),
@@ -106,7 +122,7 @@ def assessed_advice(state: RunState) -> tuple[schema.AdviceUse, ...]:
     if not state.settings.model:
         return ()
     attempts = [schema.Attempt(credit.strategy, _outcome(node, credit)) for node, credit in _credits(state)]
-    return schema.assess_advice(state.started.advice, attempts)
+    return schema.assess_advice(state.advice, attempts)
 
 
 def _credits(state: RunState) -> list[tuple[Node, Credit]]:

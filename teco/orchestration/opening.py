@@ -89,7 +89,7 @@ def new_run(
         note = notes.append  # until there is a journal
         counters = _counters_of_original(evaluator, ncu)
         findings = diagnose(evaluator.gpu, evaluator.baseline, counters)
-        recalled = experience.recalled_by(replayed.started) if replayed else Recall()
+        recalled = experience.recalled_by(replayed) if replayed else Recall()
         if settings.recall and not replayed:
             recalled = experience.recall(around.store, evaluator, findings)
         started = Started(

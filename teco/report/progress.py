@@ -89,6 +89,8 @@ def _lines_for(event: journal.Event, state: RunState, *, verbose: bool) -> list[
             details = [f"finding: {each.name}: {each.evidence}" for each in event.findings]
             details += [f"recalled for the model: {each.path}" for each in event.advice if event.settings.model]
             return [f"run {event.run_id}", *(details if verbose else [])]
+        case journal.Advised() if verbose:
+            return [f"kept by the model: {', '.join(each.path for each in event.advice) or 'nothing'}"]
         case journal.Planned() if verbose:
             return [
                 f"{_title(state.nodes[step.id])}, from {step.parent or 'the original'}, "

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
 
 from teco.knowledge.examples import ExampleSheet
 from teco.knowledge.names import gpu_trust, normal_tag, triton_trust
-from teco.knowledge.retrieval.fit import KernelAsked, fit
+from teco.knowledge.retrieval.fit import KernelAsked, closeness, fit
 from teco.knowledge.retrieval.ranking import Question
 from teco.knowledge.retrieval.shelf import ExampleShelf, ShelvedExample
 from teco.knowledge.structure import TRAITS
@@ -13,6 +14,7 @@ from teco.knowledge.vocabulary import OPERATION_WORDS, TAGS, USE_WORDS
 from teco.records.run.strategy import FAMILIES, TUNING_FAMILIES
 
 _WORTH_A_PLACE = 0.33  # of the best example's fit
+_SHORTLIST, _OF_ONE_FAMILY = 40, 6
 _BY_A_MODEL = 1.2  # it shows what the built-in strategies, which run anyway, do not
 
 
@@ -23,6 +25,23 @@ def examples_for_model(shelf: ExampleShelf, question: Question, kernel: KernelAs
     least = _WORTH_A_PLACE * max((score for score, _ in scored), default=0.0)
     families = dict.fromkeys(each.digest.family for score, each in scored if score >= least)
     return _read(shelf, (_typical([each for _, each in scored if each.digest.family == name]) for name in families))
+
+
+def shortlist_for_model(shelf: ExampleShelf, question: Question, kernel: KernelAsked) -> Iterator[ExampleSheet]:
+    """For it to choose from: those that fit, and then the closest others. One for each kernel and family."""
+
+    def order(each: ShelvedExample) -> tuple[float, ...]:
+        worth = _trust(question, each) * (_BY_A_MODEL if each.digest.origin == "model" else 1)
+        fits, near = fit(kernel, each.digest, each.run), closeness(kernel, each.digest, each.run)
+        return bool(fits), each.run.timing == "measured", each.digest.won, worth * (fits or near)
+
+    rewrites = [each for each in shelf.examples if each.digest.family not in TUNING_FAMILIES and _is_wanted(each, ())]
+    by_family: dict[str, dict[str, ShelvedExample]] = {}
+    for each in sorted(rewrites, key=order, reverse=True):
+        if len(kept := by_family.setdefault(each.digest.family, {})) < _OF_ONE_FAMILY:
+            kept.setdefault(each.run.fingerprint, each)
+    turns = zip_longest(*(kept.values() for kept in by_family.values()))  # so that every family has a place
+    return _read(shelf, islice(filter(None, chain.from_iterable(turns)), _SHORTLIST))
 
 
 def examples_like(shelf: ExampleShelf, question: Question, kernel: KernelAsked) -> Iterator[ExampleSheet]:

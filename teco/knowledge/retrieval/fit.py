@@ -73,9 +73,15 @@ def fit(kernel: KernelAsked, example: ExampleDigest, run: RunDigest) -> float:
         return 0.0
     if not (example.won or likeness >= _DEAD_END_LIKENESS):
         return 0.0
-    kinship = _overlap({*kernel.characteristics.operation}, {*run.characteristics.operation})
     promise = 1 - 1 / math.sqrt(max(example.gain, 1.0)) if example.won else _DEAD_END_WORTH
-    return severity * promise * (0.25 + likeness + kinship / 2) ** 2
+    return severity * promise * closeness(kernel, example, run) ** 2
+
+
+def closeness(kernel: KernelAsked, example: ExampleDigest, run: RunDigest) -> float:
+    """Of their structure and, less so, of what they compute."""
+    own = kernel.characteristics
+    kinship = _overlap({*own.operation}, {*run.characteristics.operation})
+    return 0.25 + _overlap({*own.structure}, {*example.structure}) + kinship / 2
 
 
 def _severity(findings: Sequence[Finding], example: ExampleDigest, *, any_finding: bool) -> float:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
 
+from teco.knowledge.examples import ExampleSheet
 from teco.knowledge.names import gpu_trust, triton_trust
 from teco.knowledge.retrieval.configs import observe, rank_configs, sm_count
 from teco.knowledge.retrieval.correction import fit_correction
-from teco.knowledge.retrieval.examples import examples_for_model
+from teco.knowledge.retrieval.examples import examples_for_model, shortlist_for_model
 from teco.knowledge.retrieval.fit import KernelAsked
 from teco.knowledge.retrieval.ranking import Question, RankedResult, advice_factor, rank
-from teco.knowledge.retrieval.shelf import ExampleShelf, Loader
+from teco.knowledge.retrieval.shelf import STARTER, ExampleShelf, Loader
 from teco.knowledge.schema import RunRecord, Shape, Winner
 from teco.knowledge.starter import starter_entries, starter_runs
 from teco.knowledge.storage.index import StoreIndex
@@ -53,7 +54,21 @@ def choose_advice(
         for each in reversed(useful)
         if each.kind == "pattern" and each.wins and (each.family not in shown or _has_own_words(each))
     }
-    kinds = _examples(index, question, shelf), map(_advice, claims), map(_advice, reversed(patterns.values()))
+    examples = map(_example_advice, _examples(index, question, shelf, examples_for_model))
+    return _in_turn(examples, map(_advice, claims), map(_advice, reversed(patterns.values())))
+
+
+def choose_shortlist(index: StoreIndex, question: Question, shelf: ExampleShelf) -> list[ExampleSheet]:
+    return list(_examples(index, question, shelf, shortlist_for_model))
+
+
+def with_examples(advice: Sequence[Advice], examples: Sequence[ExampleSheet]) -> tuple[Advice, ...]:
+    """With these in place of the examples that it has."""
+    others = (each for each in advice if not each.path.removeprefix(STARTER).startswith("examples/"))
+    return _in_turn(map(_example_advice, examples), others)
+
+
+def _in_turn(*kinds: Iterator[Advice]) -> tuple[Advice, ...]:
     return tuple(islice(filter(None, chain.from_iterable(zip_longest(*kinds))), MAX_ADVICE))
 
 
@@ -66,12 +81,21 @@ def _advice(result: RankedResult) -> Advice:
     return Advice(result.path, f"{text} [{'; '.join(result.why)}]", result.family)
 
 
-def _examples(index: StoreIndex, question: Question, shelf: ExampleShelf | None) -> Iterator[Advice]:
+def _examples(
+    index: StoreIndex,
+    question: Question,
+    shelf: ExampleShelf | None,
+    ranked: Callable[[ExampleShelf, Question, KernelAsked], Iterator[ExampleSheet]],
+) -> Iterator[ExampleSheet]:
     if not (shelf and question.kernel):
         return
-    for sheet in examples_for_model(shelf, question, KernelAsked(question.kernel, question.findings or ())):
+    for sheet in ranked(shelf, question, KernelAsked(question.kernel, question.findings or ())):
         if advice_factor(sheet.path, index.runs, sheet.timing)[0] >= _MIN_ADVICE_FACTOR:
-            yield Advice(sheet.path, sheet.summary(), sheet.family if sheet.won else None, sheet.diff * sheet.won)
+            yield sheet
+
+
+def _example_advice(sheet: ExampleSheet) -> Advice:
+    return Advice(sheet.path, sheet.summary(), sheet.family if sheet.won else None, sheet.diff * sheet.won)
 
 
 def track_records(shelf: ExampleShelf) -> tuple[TrackRecord, ...]:

@@ -89,6 +89,13 @@ class Resumed:
 
 
 @dataclass(frozen=True)
+class Advised:
+    """The model has chosen its examples. This replaces the advice that the run started with."""
+
+    advice: tuple[Advice, ...]
+
+
+@dataclass(frozen=True)
 class Step:
     """A strategy that is to be tried."""
 
@@ -211,6 +218,7 @@ class Finished:
 Event = (
     Started
     | Resumed
+    | Advised
     | Planned
     | PassedOver
     | Written

@@ -87,6 +87,8 @@ class RunState:
         self.started = started
         self.settings = started.settings
         self.basis = started.basis
+        self.advice = started.advice
+        self.is_advice_chosen = False  # by the model
         self.nodes: dict[str, Node] = {}
         self.iterations: set[int] = set()
         self.missed_iterations: set[int] = set()  # which the model has not planned
@@ -106,6 +108,8 @@ class RunState:
         match event:
             case journal.Resumed():
                 self._resume(event)
+            case journal.Advised():
+                self.advice, self.is_advice_chosen = event.advice, True
             case journal.Planned():
                 if event.steps or not event.iteration:
                     self.iterations.add(event.iteration)
