@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.halves import is_held_out
@@ -38,6 +39,7 @@ from teco.records.run.model_calls import Exchange, Usage
 from teco.records.run.strategy import TUNING_FAMILIES
 from teco.tools.diagnosis import diagnose
 
+_CALLS_AT_ONCE = 8
 LABELS = Path(__file__).with_name("labels.json")
 # A dead end that no diagnosis called for is never recalled, and neither is tuning.
 _SHEETS = [each for run in starter_runs() for each in sheets_of(run) if each.diff and (each.won or each.symptoms)]
@@ -69,10 +71,11 @@ def chosen_by(settings: ModelSettings, kernels: Sequence[Path]) -> dict[str, lis
     model = connect(settings, recorded={}, on_exchange=exchanges.append, before_call=lambda: None)
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(model):
         store = KnowledgeStore(Path(folder))
-        advice = {path.stem: chosen_advice(model, store, brief_of(path), lambda _: None) for path in kernels}
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
+            advice = list(threads.map(lambda path: chosen_advice(model, store, brief_of(path), print), kernels))
     usage = sum((each.usage for each in exchanges), Usage())
     print(f"{len(exchanges)} calls took {usage.input_tokens:,} tokens in and {usage.output_tokens:,} out")
-    return {kernel: [{NAMES[each.path]} for each in items] for kernel, items in advice.items()}
+    return {path.stem: [{NAMES[each.path]} for each in items] for path, items in zip(kernels, advice, strict=True)}
 
 
 def sheets_for_labelling(kernels: Sequence[Path]) -> Iterator[str]:

@@ -35,7 +35,8 @@ def shortlist_for_model(shelf: ExampleShelf, question: Question, kernel: KernelA
         fits, near = fit(kernel, each.digest, each.run), closeness(kernel, each.digest, each.run)
         return bool(fits), each.run.timing == "measured", each.digest.won, worth * (fits or near)
 
-    rewrites = [each for each in shelf.examples if each.digest.family not in TUNING_FAMILIES and _is_wanted(each, ())]
+    telling = (each for each in shelf.examples if each.digest.won or each.digest.symptoms)
+    rewrites = [each for each in telling if each.digest.family not in TUNING_FAMILIES]
     by_family: dict[str, dict[str, ShelvedExample]] = {}
     for each in sorted(rewrites, key=order, reverse=True):
         if len(kept := by_family.setdefault(each.digest.family, {})) < _OF_ONE_FAMILY:
