@@ -101,11 +101,12 @@ def more_trials(node: Node) -> Step:
 
 
 def fallback_proposal(state: RunState) -> Proposal:
-    """Where other block sizes failed the full checks, the original's own may still gain from warps and stages."""
+    """Where other block sizes failed the checks, the original's own may still gain from warps and stages."""
     own = [node for node in state.nodes.values() if node.iteration and node.step.strategy.origin == "built_in"]
     strategy = tuning_strategy("warps_and_stages", 0.5)
     was_tried = any(node.step.strategy.name == strategy.name for node in own)
-    if was_tried or not any(node.rejections and node.step.strategy.family == "tile_sizes" for node in own):
+    faulted = [node for node in own if node.rejections or (node.tuned and node.tuned.faults)]
+    if was_tried or not any(node.step.strategy.family == "tile_sizes" for node in faulted):
         return Proposal()
     source = state.started.workload.source
     return Proposal((Step("", strategy, None, None, source, (strategy.family,), trials=state.trials_per_step),))

@@ -86,11 +86,13 @@ def test_a_full_disk_names_the_path_records_no_verdict_and_leaves_a_run_to_resum
     assert RunState(read_journal(journal)).nodes["n1"].leaders
 
 
-def test_warps_are_tuned_alone_once_other_block_sizes_fail_the_full_checks(tmp_path, around, small, monkeypatch):
+@pytest.mark.usefixtures("unwidened")
+@pytest.mark.parametrize("failing", ["quick", "full"])
+def test_warps_are_tuned_alone_once_other_block_sizes_fail_the_checks(failing, tmp_path, around, small, monkeypatch):
     verify = Evaluator.verify
 
     def only_the_given_block(evaluator, source, tier="quick", extra=()):
-        if tier == "full" and "BLOCK = 32\n" not in source:
+        if tier == failing and "BLOCK = 32\n" not in source:
             return Verdict("fail", (Fault("special_values", "the result depends on the block"),))
         return verify(evaluator, source, tier, extra)
 
