@@ -74,7 +74,12 @@ def _describe_cases(file: KernelFile, harness: Harness) -> list[TimedCase]:
         if not any(name in item.call.tensors() for item in cases):
             raise InputError(f"`scratch` names {name!r}, which is not a tensor argument of {discovery.target.name}")
     known = {name for item in cases for name in (*item.call.tensors(), *item.case.sizes)}
-    known |= {each.path for item in cases for each in item.call.arguments if each.kind == "scalar"}
+    known |= {
+        each.path
+        for item in cases
+        for each in item.call.arguments
+        if each.kind == "scalar" and type(each.value) in (int, float)
+    }
     if unknown := sorted({item.name for item in discovery.never} - known) if len(discovery.entries) < 2 else []:
         raise InputError(f"`never` names {unknown[0]!r}; choose from {', '.join(sorted(known))}")
     return cases

@@ -181,7 +181,7 @@ class BeamSearch:
     def _let_model_choose_advice(self) -> None:
         """Only before its first plan: other advice later would change requests that have been paid for."""
         context = self.context
-        has_planned = any(node.proposed.origin == "model" for node in context.nodes.values())
+        has_planned = any(each.key and each.label == "propose" for each in context.exchanges.values())
         if self.choose_advice and not (context.is_advice_chosen or has_planned):
             try:
                 context.record(Advised(self.choose_advice(self._brief)))

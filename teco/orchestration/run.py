@@ -92,7 +92,7 @@ class Run:
         examples = ExampleSearch(self.store, context.started.gpu) if context.started.has_examples else None
         agent = self.link.agent(context, self.budget, docs_search(self.store, self.evaluator.harness.pool), examples)
         self.search = BeamSearch(context, self.evaluator, self.budget, self.ncu, agent, self.link.close)
-        if examples and (model := self.link.live_model) and not context.started.is_replay:
+        if examples and self.settings.recall and (model := self.link.live_model) and not context.started.is_replay:
             on_step = context.observer.agent_step
             self.search.choose_advice = lambda brief: experience.chosen_advice(model, self.store, brief, on_step)
 

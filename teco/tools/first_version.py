@@ -11,6 +11,7 @@ from pathlib import Path
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.harness import replies_of
 from teco.evaluation.verification.checks import LARGEST, MEDIUM
+from teco.evaluation.verification.option_values import other_values
 from teco.evaluation.verification.sizing import SizeModel, Sizes
 from teco.records.domain import Domain, DomainTest, SizeRule
 from teco.records.errors import InputError
@@ -78,7 +79,8 @@ def _version_for(evaluator: Evaluator, model: SizeModel, sizes: Sizes) -> str:
         raise InputError(
             f"Inductor has no Triton for {left}, and there is no other work" if left else "it does no work"
         )
-    assumed = [test for text in (*lowering.tests, *_kind_of_call(evaluator, model)) for test in _tests(text, model)]
+    texts = (*lowering.tests, *_kind_of_call(evaluator, model), *_steering_integers(workload, model))
+    assumed = [test for text in texts for test in _tests(text, model)]
     # Inductor takes no size to be 1, and assumes more than its code needs. The checks say if this code is an exception.
     for tests, least in ((needed_tests(assumed, module.source, model, evaluator.verifier), 1), (assumed, 2)):
         domain = _domain(model, tests, least)
@@ -128,6 +130,13 @@ def _kind_of_call(evaluator: Evaluator, model: SizeModel) -> Iterator[str]:
                 yield f"{key} is {'None' if value is None else 'not None'}"
             elif not isinstance(value, float) or math.isfinite(value):
                 yield f"{key} == {value if str(value).startswith('torch.') else repr(value)}"
+
+
+def _steering_integers(workload: Workload, model: SizeModel) -> list[str]:
+    """Those that the code branches on. Like floats they are compiled in, and the checks try their other values."""
+    integers, varying = model.base.call.sizes(), {key for keys in model.followers.values() for key in keys}
+    paths = (item.path for item in other_values(workload.source, model.base.call, varying))
+    return [f"{path} == {integers[path]}" for path in paths if path in integers]
 
 
 def _tests(text: str, model: SizeModel) -> list[DomainTest]:

@@ -16,7 +16,7 @@ from teco.records.run.journal import RunSettings, read_journal
 from teco.records.run.state import RunState
 from teco.records.run.strategy import TUNING_FAMILIES, Advice
 from tests.agents.fixtures import BRIEF, Rig, in_turn
-from tests.scripted_server import ScriptedServer, fails, gives_up, picks, proposes, says, strategy
+from tests.scripted_server import ScriptedServer, calls, fails, gives_up, picks, proposes, says, strategy
 from tests.small_kernel import kernel_file
 
 
@@ -50,6 +50,11 @@ def test_a_number_that_is_not_listed_is_asked_for_again(shortlist):
     assert found == [] and "there is no example 0" in requests[1].text
     with pytest.raises(ModelError, match="no usable answer"):
         chosen(shortlist, says("The first one."))
+
+
+@pytest.mark.parametrize(("given", "count"), [([1, "2"], 2), (None, 0)])
+def test_bare_numbers_and_null_are_understood(shortlist, given, count):
+    assert chosen(shortlist, calls(("choose_examples", {"examples": given})))[0] == shortlist[:count]
 
 
 def test_chosen_examples_replace_recalled_ones_and_leave_the_lessons(shortlist):
@@ -90,5 +95,6 @@ def test_the_choice_reaches_the_writer_and_the_store_and_is_paid_for_once(tmp_pa
 @pytest.mark.usefixtures("unwidened")
 def test_a_failed_choice_does_not_stop_the_model_from_planning(tmp_path, around, small):
     with ScriptedServer(script, chooses=lambda request: fails(400)) as server:
-        state = RunState(read_journal(Path(run(server, tmp_path, around, small).journal)))
-    assert state.advice == state.started.advice and "write" in [each.task for each in server.requests]
+        result = run(server, tmp_path, around, dataclasses.replace(small, iterations=2))
+    state, tasks = RunState(read_journal(Path(result.journal))), [each.task for each in server.requests]
+    assert state.advice == state.started.advice and "write" in tasks and "choose" not in tasks[tasks.index("propose") :]

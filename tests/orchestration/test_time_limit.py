@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import types
+from pathlib import Path
 
 import pytest
 
@@ -54,8 +55,11 @@ def test_a_plain_result_is_secured_before_guards_are_widened(tmp_path, around, s
 def test_without_a_limit_slow_last_checks_give_the_plain_result(tmp_path, around, small, monkeypatch):
     clock = Clock(monkeypatch, {"other dtypes": 11 * 60})
     settings = dataclasses.replace(small, trials=1)
-    result = optimize(kernel_file(tmp_path), settings, dataclasses.replace(around, observer=clock))
+    gradients = ("inputs(size)", "inputs(size, grad=False)"), ("randn(size)", "randn(size, requires_grad=grad)")
+    file = kernel_file(tmp_path, *gradients, then="checks = [dict(size=64, grad=True)]")
+    result = optimize(file, settings, dataclasses.replace(around, observer=clock))
     assert (result.stopped, result.speedup > 1.25) == (None, True)
+    assert "x.requires_grad" in Path(result.module).read_text()  # no untimed backward pass is compiled for it
     assert any("not done after 10 minutes" in note for note in result.notes)
     again = resume(result.run_id, lambda old: dataclasses.replace(old, max_minutes=60), around)
     assert again.speedup > 1.25 and not any("not widened" in note for note in again.notes)

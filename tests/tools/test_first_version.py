@@ -120,6 +120,12 @@ def test_options_are_fixed_even_where_a_nearby_value_gives_the_same_code(tmp_pat
     assert {"limit == 1.0", "not a", "top > 1e+308"} <= {test.code for test in read_domain(source).tests}
 
 
+def test_an_integer_that_steers_a_branch_is_fixed(tmp_path, lowered):
+    code = "def f(x, y, k=2):\n    return (x * y).clamp(-k, k) if k > 0 else x * y"
+    [source] = lowered(flat_file(tmp_path, code)).sources
+    assert "k == 2" in {test.code for test in read_domain(source).tests}
+
+
 def test_an_argument_that_is_changed_and_returned_stays_itself(tmp_path, lowered):
     [source] = lowered(flat_file(tmp_path, "def f(x, y):\n    return x.add_(y).relu_()")).sources
     assert "return x\n" in source and read_domain(source).sizes[0].max == 2**31 - 1

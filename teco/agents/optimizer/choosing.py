@@ -1,7 +1,7 @@
 """Asks the model which of the store's worked examples apply, which rules judge badly on an unfamiliar kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
@@ -23,10 +23,15 @@ class _Match(BaseModel):
     number: int = Field(description="The example's number.")
 
 
+def _matches(value: Any) -> list[Any]:
+    """Also from bare numbers, and from null."""
+    return [each if isinstance(each, dict) else {"number": each} for each in listed(value) if each is not None]
+
+
 class _Matches(BaseModel):
     """Submits the examples that apply, best first. The list may be empty."""
 
-    examples: Annotated[list[_Match], BeforeValidator(listed)] = Field(description="The examples.")
+    examples: Annotated[list[_Match], BeforeValidator(_matches)] = Field(description="The examples.")
 
 
 class ChooseTask(ListTask):

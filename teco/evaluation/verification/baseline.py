@@ -46,9 +46,8 @@ class Expectation:
         return bool(self.blind) and len(self.blind) == len(self.comparisons)
 
     @property
-    def skips_kernels(self) -> bool:
-        """Whether another value of an option makes the original return early, or leave the work to torch."""
-        return self.check.means == "ignored_option" and not self.seen.conduct.does_work
+    def has_other_option(self) -> bool:
+        return self.check.means == "ignored_option"
 
     def tolerance(self, effect: Effect, lowered_to: float = 0.0) -> Tolerance:
         """`lowered_to` is the candidate's working precision, where the user allows a lower one."""
@@ -221,11 +220,18 @@ def _screened(check: Check, seen: Observation, tolerated: set[FaultKind]) -> Exp
         dropped = Fault("unsupported", "the size of 0 leaves it work to do, whose result is seldom defined", where)
     elif not (seen.conduct.does_work or _is_empty(seen.call) or check.means == "ignored_option"):
         dropped = Fault("unsupported", "it launches no Triton kernel", where)
-    elif seen.conduct.has_infinite_dot and any(math.isinf(each.value) for each in check.probe.inputs.plants):
+    elif _multiplies_infinity(check, seen):
         dropped = Fault("special_values", "a dot multiplies the infinity, so other signs or a 0 would give NaN", where)
     elif not check.own:
         dropped = next((hazard for hazard in hazards if hazard.kind not in tolerated), None)
     return Expectation(check, seen, dropped=dropped, unsound=hazards)
+
+
+def _multiplies_infinity(check: Check, seen: Observation) -> bool:
+    """One that was planted, and that the original does not test for."""
+    is_planted = any(math.isinf(each.value) for each in check.probe.inputs.plants)
+    is_expected = any(-math.inf in guard.values for guard in seen.guards)
+    return seen.conduct.has_infinite_dot and is_planted and not is_expected
 
 
 def _is_empty(call: Call | None) -> bool:

@@ -1,10 +1,14 @@
 """The values of a number argument that send the code another way, such as 1.0 for `if temperature != 1.0`."""
 
 import ast
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
+from teco.records.calls import Argument, Call
 from teco.source.parsing import parse
 from teco.source.statements import Function
 
@@ -12,19 +16,38 @@ _MOST_VALUES = 6  # of one argument
 _LARGEST_INTEGER = 256  # it may count the trips of a loop
 
 
-def telling_values(source: str, name: str, value: float) -> list[float]:
-    """Each constant that `name` is compared with, and for an ordering a value on the side that `value` is not on."""
+def other_values(source: str, call: Call, sizes: Collection[str]) -> Iterator[Argument]:
+    """The call's number arguments, each at the values that the source tests for. Sizes must agree, so they stay."""
+    tensors = call.tensors().values()
+    axes = {size for meta in tensors for size in meta.shape if size > 1}
+    has_indices = any(meta.dtype in ("int32", "int64") for meta in tensors)
+    for item in call.arguments:
+        value = item.value
+        if item.kind != "scalar" or isinstance(value, bool) or not isinstance(value, int | float):
+            continue
+        if item.path in sizes or (isinstance(value, int) and value in axes):
+            continue
+        may_bound_them = has_indices and isinstance(value, int) and value > 0  # as `max_length` does
+        others = telling_values(source, item.path, value)
+        yield from (replace(item, value=other) for other in others if other > value or not may_bound_them)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def telling_values(source: str, path: str, value: float) -> tuple[float, ...]:
+    """Each constant that it is compared with, and for an ordering a value on the side that `value` is not on."""
     tree = parse(source)
-    names = _other_names(tree, name)
+    names = _other_names(tree, re.findall(r"\w+", path)[-1])
     found: list[float] = []
     for subject, constant, is_ordering in _comparisons(tree):
         if _name_of(subject) in names and math.isfinite(constant):
             step = 1 if isinstance(value, int) else abs(constant) / 2 or 0.25
             sides = [constant - step] * (value >= constant) + [constant + step] * (value <= constant)
             found += [constant, *(sides if is_ordering else ())]
-    if isinstance(value, int):
-        found = [each for each in found if abs(each) <= _LARGEST_INTEGER]
-    return [each for each in dict.fromkeys(map(type(value), found)) if each != value][:_MOST_VALUES]
+    if isinstance(value, float):
+        found = list(map(float, found))
+    else:
+        found = [each if each % 1 else int(each) for each in found if abs(each) <= _LARGEST_INTEGER]
+    return tuple(each for each in dict.fromkeys(found) if each != value)[:_MOST_VALUES]
 
 
 def _comparisons(tree: ast.Module) -> Iterator[tuple[ast.expr, float, bool]]:
@@ -45,6 +68,11 @@ def _comparisons(tree: ast.Module) -> Iterator[tuple[ast.expr, float, bool]]:
                         yield from ((subject, number, is_ordering) for number in _numbers(other, constants))
             case ast.If(test) | ast.IfExp(test) | ast.While(test) | ast.UnaryOp(ast.Not(), test):
                 yield test, 0, False
+            case ast.Match(subject, cases):
+                listed = (
+                    each.value for case in cases for each in ast.walk(case.pattern) if isinstance(each, ast.MatchValue)
+                )
+                yield from ((subject, number, False) for each in listed for number in _numbers(each, constants))
             case ast.BoolOp(_, tests):
                 yield from ((test, 0, False) for test in tests)
             case ast.Call(function, [test]) if _name_of(function) == "bool":
@@ -61,6 +89,8 @@ def _numbers(node: ast.expr, constants: dict[str | None, float]) -> list[float]:
             return [-number for number in _numbers(operand, constants)]
         case ast.Tuple(items) | ast.List(items) | ast.Set(items):
             return [number for item in items for number in _numbers(item, constants)]
+        case ast.Call(function, [inner]) if _name_of(function) == "constexpr":
+            return _numbers(inner, constants)
         case ast.Name(name) if name in constants:
             return [constants[name]]
     return []

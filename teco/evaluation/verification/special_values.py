@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from teco.evaluation.verification.baseline import Baseline
 from teco.evaluation.verification.checks import Check, CheckPlanner
 from teco.evaluation.verification.coverage import Way, key_of, ways_taken
-from teco.evaluation.verification.option_values import telling_values
+from teco.evaluation.verification.option_values import other_values
 from teco.evaluation.verification.sizing import SizeModel, runs_cleanly
 from teco.records.calls import Call
 from teco.records.jobs.probe import Observation, Pattern, Plant, Probe
@@ -80,25 +80,14 @@ class SpecialValues:
         return kept
 
     def from_options(self, base: Check, model: SizeModel, sources: Sequence[str]) -> Iterator[Check]:
-        """Each number argument at the values that one of the sources tests for. Sizes must agree, so they stay."""
+        """Each number argument at the values that one of the sources tests for."""
         call, inputs = self._original.observe([base.probe])[0].call, base.probe.inputs
-        if call is None:
-            return
         sizes = {key for keys in model.followers.values() for key in keys}
-        axes = {size for meta in call.tensors().values() for size in meta.shape if size > 1}
-        for item in call.arguments:
-            name, value = item.path.rpartition(".")[2], item.value
-            if item.kind != "scalar" or isinstance(value, bool) or not isinstance(value, int | float):
-                continue
-            if item.path in sizes or (isinstance(value, int) and value in axes):
-                continue
-            for other in dict.fromkeys(each for source in sources for each in telling_values(source, name, value)):
-                if not self.excludes(item.path, other):
-                    changes = (*inputs.case.changes, dataclasses.replace(item, value=other))
-                    probe = Probe(dataclasses.replace(inputs, case=dataclasses.replace(inputs.case, changes=changes)))
-                    yield Check(
-                        probe, "ignored_option", f"{item.path}={other}, which the code tests for", optional=True
-                    )
+        for item in dict.fromkeys(each for source in sources if call for each in other_values(source, call, sizes)):
+            if isinstance(item.value, int | float) and not self.excludes(item.path, item.value):
+                case = dataclasses.replace(inputs.case, changes=(*inputs.case.changes, item))
+                words = f"{item.path}={item.value}, which the code tests for"
+                yield Check(Probe(dataclasses.replace(inputs, case=case)), "ignored_option", words, optional=True)
 
     def excludes(self, name: str, value: float | str) -> bool:
         listed = [item.value for item in self._never if item.name == name]

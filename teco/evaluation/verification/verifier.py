@@ -104,9 +104,9 @@ class Verifier:
                 continue
             # The virtual GPU's runs count on a real one too, where some of the original's syncs go unseen.
             usable = [item for item in expectations if not item.dropped]
-            for skips in (False, True):  # the original's fallback to torch excuses none where it launches
-                behaviour = OriginalBehaviour.of([i.seen.conduct for i in usable if skips or not i.skips_kernels])
-                if chosen := [item for item in planned if not item.dropped and item.skips_kernels == skips]:
+            for other in (False, True):  # TF32 or a fallback to torch under another option excuses none under these
+                behaviour = OriginalBehaviour.of([i.seen.conduct for i in usable if other or not i.has_other_option])
+                if chosen := [item for item in planned if not item.dropped and item.has_other_option == other]:
                     outcomes += self._run_candidate(source, baseline, chosen, behaviour, tier)
         notes = list(self._gaps(expectations, tier))
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]

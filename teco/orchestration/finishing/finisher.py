@@ -11,6 +11,7 @@ from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.timing.between_cases import call_between, cases_around
 from teco.evaluation.timing.confirmation import Confirmation, confirm_gain
 from teco.evaluation.timing.statistics import SMALLEST_GAIN, run_off
+from teco.evaluation.verification.sizing import needs_gradients
 from teco.evaluation.widening.trials import widening_of
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finishing.contenders import Contender, Contenders
@@ -309,7 +310,10 @@ class Finisher:
 
     def _verified(self, name: str) -> tuple[Call, ...]:
         contender = self._contenders[name]
-        return self._evaluator.verify(contender.leader.source, contender.tier).verified
+        verified = self._evaluator.verify(contender.leader.source, contender.tier).verified
+        if self._hurried and not any(needs_gradients(item.call) for item in self._evaluator.workload.cases):
+            return tuple(call for call in verified if not needs_gradients(call))  # a corner would compile its backward
+        return verified
 
     def _emit(self, plan: DispatchPlan) -> str:
         gpu = self._evaluator.gpu

@@ -3,7 +3,8 @@
 import pytest
 
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
-from teco.evaluation.verification.option_values import telling_values
+from teco.evaluation.verification.option_values import other_values, telling_values
+from teco.records.calls import Argument, Call, TensorMeta
 from tests.small_kernel import kernel_file
 
 LAUNCH = "    scale_kernel[(triton.cdiv(x.numel(), BLOCK),)](x, out, x.numel(), BLOCK=BLOCK)\n"
@@ -24,12 +25,22 @@ WITH_OPTION = ("def scale(x):", "def scale(x, temperature=0.7):")
         ("def kernel(x, CAP):\n    if CAP == 3: pass\nkernel[grid](x, p)", 0.5, [3.0]),
         ("def forward(ctx, x, q):\n    ctx.r = q\n    assert ctx.r != 2\nF.apply(x, p)", 0.5, [2.0]),
         ("launch(rate=p)\nrule = lambda args: args['rate'] != 0", 0.5, [0.0]),
+        ("LOW = tl.constexpr(3)\nif p == LOW: pass", 0.5, [3.0]),
+        ("match p:\n    case 1 | 2: pass", 8, [1, 2]),
         ("if other == 1 or p == 0.5 or p < float('inf'): pass", 0.5, []),
     ],
 )
 def test_values_come_from_what_the_argument_is_compared_with(source, value, expected):
-    found = telling_values(source, "p", value)
+    found = list(telling_values(source, "settings['p']", value))
     assert (found, {type(each) for each in found} <= {type(value)}) == (expected, True)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("float32", [1, 250]), ("int32", [250])])
+def test_an_integer_that_may_bound_a_tensor_of_lengths_is_only_raised(dtype, expected):
+    call = Call(
+        (Argument("lengths", "tensor", TensorMeta((4,), (1,), dtype)), Argument("longest", "scalar", value=200))
+    )
+    assert [each.value for each in other_values("if longest in (1, 250): pass", call, ())] == expected
 
 
 def faults(tmp_path, pool, original, candidate, then=""):
@@ -58,3 +69,9 @@ def test_a_fallback_to_torch_is_allowed_only_where_the_original_has_it(tmp_path,
         tmp_path, pool, [fallback], [fallback, ("    return out", "    torch.softmax(x, 0)\n    return out")]
     )
     assert fault.kind == "torch_fallback"
+
+
+def test_a_host_sync_under_another_option_excuses_none_under_the_timed_one(tmp_path, pool):
+    always = ("    return out", "    out.sum().item()\n    return out")
+    at_zero = ("    return out", "    if temperature == 0: out.sum().item()\n    return out")
+    assert [fault.kind for fault in faults(tmp_path, pool, [at_zero], [always])] == ["host_sync"]

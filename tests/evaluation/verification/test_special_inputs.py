@@ -63,6 +63,16 @@ def test_an_infinity_that_a_dot_multiplies_is_no_input(pool):
     assert (verdict.status, verdict.faults) == ("pass", ())
 
 
+def test_an_infinity_in_a_dot_still_counts_where_the_original_tests_for_it(tmp_path, pool):
+    plain = (ROOT / "tests" / "kernels" / "finite_mask.py").read_text().replace("-1e8", '-float("inf")')
+    guard = '        shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)\n'
+    guarded = plain.replace("        p, rescale", f"{guard}        p, rescale").replace("- new_peak", "- shift")
+    (file := tmp_path / "guarded.py").write_text(guarded.replace("weighted / total", "weighted"))
+    with open_evaluator(EvaluatorSetup(file), pool=pool) as evaluator:
+        verdict = evaluator.verify(plain.replace("weighted / total", "weighted"), "full")
+    assert [fault.kind for fault in verdict.faults] == ["special_values"]
+
+
 def test_a_descriptor_needs_an_allocator_and_an_aligned_tensor(opened, tmp_path):
     with opened() as evaluator:
         lacking, unaligned, honest = (
