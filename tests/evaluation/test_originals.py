@@ -59,8 +59,9 @@ def test_an_unsound_original_is_named_and_still_compared(edit, kind, tmp_path, o
         assert evaluator.verify(source.replace("x * 3", "x * 4")).status == "fail"
 
 
-def test_an_original_that_overruns_only_its_smallest_case_is_checked_where_it_does_not(tmp_path, opened):
-    spec = SPEC.replace("dict(size=1 << 20)", "dict(rows=4, cols=8), dict(rows=512, cols=512)")
+@pytest.mark.parametrize("others", ["dict(rows=512, cols=512)", "dict(rows=4, cols=32), dict(rows=4, cols=16)"])
+def test_an_original_that_overruns_some_cases_is_checked_where_it_does_not(others, tmp_path, opened):
+    spec = SPEC.replace("dict(size=1 << 20)", f"dict(rows=4, cols=8), {others}")
     spec = spec.replace("(size):", "(rows, cols):").replace("randn(size)", "randn(256, rows, cols)")
     weighted = (
         ("size, BLOCK: tl", "size, w_ptr, BLOCK: tl"),

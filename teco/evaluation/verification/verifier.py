@@ -169,7 +169,10 @@ class Verifier:
         own = [check for planner in planners for check in planner.own_calls(tier)]
         own += declared if tier == "full" else declared[:1]
         timed = [item.case for item in self._workload.cases]
-        self._virtual.expect(own)  # first, to learn which faults the original always has
+        # First, to learn which faults the original always has. The quick checks' few calls may all be of no use.
+        if all(item.dropped for item in self._virtual.expect(own)):
+            own += [check for planner in planners for check in planner.own_calls("full")]
+            self._virtual.expect(own)
         if (domain, tier) not in self._planned:
             self._planned[domain, tier] = list(self._derived(planners[:_MOST_GROUPS], tier))
         checks = [*own, *as_given(timed, dry=True), *self._planned[domain, tier], *self._extra(extra)]
