@@ -249,10 +249,11 @@ def test_a_stopped_bench_goes_on_without_paying_twice(tmp_path, pool, virtual_gp
         assert (second.returncode, json.loads(output)["pending"]) == (130, 1) and "--resume" in errors
         stopped, store = read_bench(tmp_path / "out"), KnowledgeStore(tmp_path / "store")
         result = Bench([file], stopped.settings, tmp_path / "out", store, pool, quiet()).run()
-        assert [request.task for request in server.requests] == ["propose", "write", "write"]  # one was never answered
+        tasks = [request.task for request in server.requests]
+        assert tasks == ["choose", "propose", "write", "write"]  # one was never answered
     [entry] = result.entries
     assert (entry.status, entry.journal) == ("improved", stopped.entries[0].journal)
-    assert 2 * 1100 <= stopped.usage.tokens <= result.usage.tokens < 3 * 1100
+    assert 3 * 1100 <= stopped.usage.tokens <= result.usage.tokens < 4 * 1100
 
 
 def test_a_run_that_a_limit_cut_short_goes_on_once_it_is_lifted(tmp_path, pool, virtual_gpu):
