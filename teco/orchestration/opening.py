@@ -247,7 +247,7 @@ def _counters_of_original(evaluator: Evaluator, ncu: Ncu) -> list[CaseCounters |
     """Of as many cases as a small share of the time limit allows."""
     deadline, counters = evaluator.harness.pool.deadline, list[CaseCounters | None]()
     end = deadline.at
-    deadline.at = end and time.monotonic() + deadline.seconds_left() * _SHARE_FOR_NCU
+    deadline.at = deadline.share(_SHARE_FOR_NCU).at
     with contextlib.suppress(OutOfTimeError):
         for index, item in enumerate(evaluator.workload.cases):
             counters.append(ncu.profile(None, item.case, f"original-{index}"))

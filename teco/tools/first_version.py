@@ -120,7 +120,7 @@ def _varying(model: SizeModel) -> Iterator[VaryingSize]:
 
 def _kind_of_call(evaluator: Evaluator, model: SizeModel) -> Iterator[str]:
     """What sets these calls apart from the workload's others, such as a dtype. The code is written for one of them."""
-    own, varying = model.base.call.readable(), {key for keys in model.followers.values() for key in keys}
+    own, varying = model.base.call.readable(), model.varying()
     others = [each.base.call.readable() for each in evaluator.verifier.size_models if each is not model]
     others += [item.call.readable() for item in evaluator.workload.cases if model.describes(item.call)]
     kinds = {item.path: item.kind for item in model.base.call.arguments}
@@ -134,7 +134,7 @@ def _kind_of_call(evaluator: Evaluator, model: SizeModel) -> Iterator[str]:
 
 def _steering_integers(workload: Workload, model: SizeModel) -> list[str]:
     """Those that the code branches on. Like floats they are compiled in, and the checks try their other values."""
-    integers, varying = model.base.call.sizes(), {key for keys in model.followers.values() for key in keys}
+    integers, varying = model.base.call.sizes(), model.varying()
     paths = (item.path for item in other_values(workload.source, model.base.call, varying))
     return [f"{path} == {integers[path]}" for path in paths if path in integers]
 

@@ -42,6 +42,10 @@ class SizeModel:
     def refits_indices(self) -> bool:
         return self.guessed and any(m.dtype in ("int32", "int64") for m in self.base.call.tensors().values())
 
+    def varying(self) -> set[str]:
+        """The keys of Call.sizes() that change with any of its sizes."""
+        return {key for keys in self.followers.values() for key in keys}
+
     def largest(self, name: str) -> int:
         return max(member[name] for member in self.members)
 

@@ -82,7 +82,7 @@ class SpecialValues:
     def from_options(self, base: Check, model: SizeModel, sources: Sequence[str]) -> Iterator[Check]:
         """Each number argument at the values that one of the sources tests for."""
         call, inputs = self._original.observe([base.probe])[0].call, base.probe.inputs
-        sizes = {key for keys in model.followers.values() for key in keys}
+        sizes = model.varying()
         for item in dict.fromkeys(each for source in sources if call for each in other_values(source, call, sizes)):
             if isinstance(item.value, int | float) and not self.excludes(item.path, item.value):
                 case = dataclasses.replace(inputs.case, changes=(*inputs.case.changes, item))

@@ -64,7 +64,7 @@ class _Trials:
         inputs, call = self._verifier.small_call(model, self._domain)
         if call is None:
             return
-        others, varied = OtherCalls(inputs, call), {key for keys in model.followers.values() for key in keys}
+        others, varied = OtherCalls(inputs, call), model.varying()
         fixed = {key: n for key, n in call.sizes().items() if key not in varied}
         integers = {argument.path for argument in call.arguments}
         axes = {n for key, n in fixed.items() if key not in integers}
