@@ -13,7 +13,7 @@ from teco.records.workload import Case
 FARTHEST = 16  # times the timed size, or that many times smaller
 _LOSS = 1.05  # an estimate this much above the original's
 _SPARE_REGISTERS = 8
-_LARGEST_TILE = 2**16  # beyond it a compile takes minutes
+_LARGEST_TILE, _MOST_PER_THREAD = 2**16, 512  # elements; beyond either, a compile takes minutes
 _WIDE_ROW = 2**14  # a tile that shrinks on one axis as this one grows has stopped doing so by here
 
 
@@ -60,24 +60,30 @@ class FarSizes:
 
     def unbounded(self, directions: Sequence[Direction]) -> list[bool]:
         """For each, whether a still larger size would take no more of an SM, nor a taller grid than the original."""
-        starts = self.launcher.profiles(self.source, [each.start for each in directions])
+        starts, originals = self.launcher.side_by_side(self.source, [each.start for each in directions])
         follows = compiled_in = [_is_compiled_in(each, start) for each, start in zip(directions, starts, strict=True)]
+        timed = list(map(_Step, starts, originals))
+        held = [_held_per_thread(each, start, None) for each, start in zip(directions, timed, strict=True)]
 
         def rung(factor: int, wanted: Sequence[bool]) -> list[_Step | None]:
             cases = [
                 each.at(factor)
-                if is_wanted and not (tiled and factor > 2 and (each.is_fixed or each.value * factor > _LARGEST_TILE))
+                if is_wanted
+                and elements * factor <= _MOST_PER_THREAD
+                and not (tiled and factor > 2 and (each.is_fixed or each.value * factor > _LARGEST_TILE))
                 else None
-                for each, is_wanted, tiled in zip(directions, wanted, follows, strict=True)
+                for each, is_wanted, tiled, elements in zip(directions, wanted, follows, held, strict=True)
             ]
             steps = iter(self._steps([case for case in cases if case]))
             return [next(steps) if case else None for case in cases]
 
-        doubled = rung(2, follows)  # a size that is compiled in may set a tile, or merely an address
+        # A size that is compiled in may set a tile, or merely an address.
+        doubled = rung(2, [tiled or elements > 0 for tiled, elements in zip(follows, held, strict=True)])
         follows = [
             tiled and not (step and _takes_no_more(step.ours, start))
             for tiled, step, start in zip(follows, doubled, starts, strict=True)
         ]
+        held = list(map(_held_per_thread, directions, timed, doubled))
         near = rung(4, [True] * len(directions))
         rung(2, [step is None or step.loses for step in near])
         far = rung(FARTHEST, [bool(s and not (tiled and s.loses)) for s, tiled in zip(near, follows, strict=True)])
@@ -132,6 +138,21 @@ class FarSizes:
 def _is_compiled_in(direction: Direction, profile: CaseProfile) -> bool:
     constants = [value for launch in profile.launches for value in launch.constants.values() if type(value) is int]
     return direction.grows and any(direction.value <= value < 2 * direction.value for value in constants)
+
+
+def _held_per_thread(direction: Direction, start: _Step, doubled: _Step | None) -> int:
+    """The most elements of a block that may grow with the size, in the variant or in the original."""
+    pairs = ((start.ours, doubled and doubled.ours), (start.theirs, doubled and doubled.theirs))
+    growing = [
+        before
+        for before, after in pairs
+        if _is_compiled_in(direction, before) and not (after and _per_thread(after) <= _per_thread(before))
+    ]
+    return max(map(_per_thread, growing), default=0)
+
+
+def _per_thread(profile: CaseProfile) -> int:
+    return max((each.elements_per_thread for launch in profile.launches for each in launch.work.accesses), default=0)
 
 
 def _takes_no_more(larger: CaseProfile, smaller: CaseProfile) -> bool:

@@ -9,7 +9,17 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from teco.tools.knobs.syntax import argument, assignments, bind, called, constant, divisions, names, parameters
+from teco.tools.knobs.syntax import (
+    argument,
+    assignments,
+    bind,
+    called,
+    constant,
+    divisions,
+    mentioned,
+    names,
+    parameters,
+)
 
 Shape = tuple[ast.expr, ...]
 
@@ -55,6 +65,7 @@ class Footprint:
     accesses: list[BlockAccess] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
     spans: dict[str, ast.expr] = field(default_factory=dict)  # block size -> the length that it tiles
+    shape_of: dict[ast.expr, Shape] = field(default_factory=dict)
     hidden_blocks: bool = False  # it uses a descriptor whose block the file does not show
 
     @property
@@ -65,8 +76,9 @@ class Footprint:
     def loop_steps(self) -> set[str]:
         """The parameters that shorten a loop as they grow."""
         bounds = [bound for loop in self.loops for bound in (loop.start, loop.stop)]
-        steps = [loop.step for loop in self.loops] + [by for bound in bounds for _, by in divisions(bound)]
-        return {name for step in steps for name in names(step)}
+        divisors = {name for bound in bounds for _, by in divisions(bound) for name in names(by)}
+        # A step may be capped by the length itself.
+        return divisors.union(*(names(loop.step) - {mentioned(loop.stop)} for loop in self.loops))
 
 
 @dataclass(frozen=True)
@@ -164,6 +176,12 @@ class _FootprintReader:
                 self._assign(part, item)
 
     def value(self, node: ast.expr | None) -> _Value:
+        result = self._evaluated(node)
+        if node:
+            self.found.shape_of[node] = result.shape
+        return result
+
+    def _evaluated(self, node: ast.expr | None) -> _Value:
         match node:
             case ast.Name(id=name):
                 return self.variables.get(name, _Value(ast.Name(name, ast.Load())))
@@ -189,6 +207,8 @@ class _FootprintReader:
                 return _transpose(self.value(inner))
             case ast.Call():
                 return self._call(node)
+            case ast.IfExp() if limit := _as_limit(node):
+                return self.value(limit)
             case ast.Compare() | ast.BoolOp() | ast.IfExp():
                 parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
                 return self._combine(list(map(self.value, parts)))
@@ -278,6 +298,17 @@ class _FootprintReader:
     def _note_span(self, size: ast.expr, length: ast.expr) -> None:
         if isinstance(size, ast.Name) and not names(length) & {_UNKNOWN.id, PROGRAM_ID, size.id}:
             self.found.spans.setdefault(size.id, length)
+
+
+def _as_limit(choice: ast.IfExp) -> ast.Call | None:
+    """`a if a < b else b` as `min(a, b)`. Kernels spell it so, as older Tritons make a tensor of the call."""
+    match choice.test:
+        case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as op], [right]):
+            sides, arms = [ast.dump(left), ast.dump(right)], [ast.dump(choice.body), ast.dump(choice.orelse)]
+            if sorted(sides) == sorted(arms):
+                is_smaller = (sides == arms) == isinstance(op, ast.Lt | ast.LtE)
+                return ast.Call(ast.Name("min" if is_smaller else "max", ast.Load()), [left, right], [])
+    return None
 
 
 def _index(value: _Value, index: ast.expr) -> _Value:

@@ -16,9 +16,10 @@ from teco.tools.rewrites.memory import pipeline_loops, relax_atomics
 from teco.tools.rewrites.operators import fuse_operators
 from teco.tools.rewrites.passes import keep_row, sum_online
 from teco.tools.rewrites.rows import stack_rows
-from teco.tools.rewrites.splitting.loops import split_loops
+from teco.tools.rewrites.splitting.loops import split_loops, split_rows
 from teco.tools.rewrites.splitting.scans import split_scans
 from teco.tools.rewrites.strided import read_through_strides
+from teco.tools.rewrites.tiling.rows import tile_rows
 
 
 def _strategy(name: str, family: str, confidence: float, idea: str) -> Strategy:
@@ -36,6 +37,7 @@ REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
         "loop bounds", "skip_work", 0.9, "end a loop where a causal mask or a length hides the rest"
     ): bound_loops,
     _strategy("split loops", "split_reduction", 0.8, "share a long loop among several programs"): split_loops,
+    _strategy("split rows", "split_reduction", 0.8, "share a row in one block among several programs"): split_rows,
     _strategy(
         "split scan", "split_reduction", 0.8, "cut a loop that carries a state into segments that run in parallel"
     ): split_scans,
@@ -45,6 +47,7 @@ REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
         "strided loads", "remove_host_work", 0.7, "read a tensor through its strides, in place of a contiguous copy"
     ): read_through_strides,
     _strategy("several rows", "rows_per_program", 0.75, "give each program a block of short rows"): stack_rows,
+    _strategy("tiled rows", "register_pressure", 0.6, "loop over a row that is too long for one block"): tile_rows,
     _strategy("one pass", "single_pass", 0.65, "load a row once where it fits in a block"): keep_row,
     _strategy("online sum", "single_pass", 0.4, "find a softmax's maximum and its sum in one loop"): sum_online,
     _strategy("relaxed atomics", "fewer_atomics", 0.45, "accumulate without memory fences"): relax_atomics,

@@ -1,6 +1,8 @@
 import ast
+import contextlib
+import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from teco.records.profile import Launch
 from teco.records.work import TorchOp
@@ -22,7 +24,7 @@ from teco.tools.knobs.syntax import (
 
 
 class DeclinedError(Exception):
-    """A rewrite cannot show that it is right for a kernel. It is raised before any edit is made."""
+    """A rewrite cannot show that it is right for a kernel. It is raised before any edit, or within an `attempt`."""
 
 
 def require(condition: object) -> None:
@@ -42,11 +44,33 @@ class RewriteDraft:
         launched: Mapping[LaunchSite, list[Launch]],
         torch_ops: Sequence[TorchOp] | None = None,
     ) -> None:
-        self.module, self.launched, self._torch_ops = module, launched, torch_ops
+        self._torch_ops = torch_ops
+        self._open(module, launched)
+
+    def _open(self, module: KernelModule, launched: Mapping[LaunchSite, list[Launch]]) -> None:
+        self.module, self.launched = module, launched
         self.editor = SourceEditor(module.source)
         self.kernels: dict[ast.FunctionDef, list[Launch]] = {}
         for site, launches in launched.items():
             self.kernels.setdefault(site.kernel, []).extend(launches)
+
+    def apply_edits(self, kernel: ast.FunctionDef) -> ast.FunctionDef:
+        """Reads the edited file, for a rewrite that works in steps. It returns the kernel as it is there."""
+        if (source := self.editor.result()) != self.module.source:
+            module = KernelModule(source)
+            moved = dict(zip(self.module.sites, module.sites, strict=True))
+            self._open(module, {moved[site]: launches for site, launches in self.launched.items()})
+        return self.module.kernels[kernel.name]
+
+    @contextlib.contextmanager
+    def attempt(self, kernel: ast.FunctionDef) -> Iterator[ast.FunctionDef]:
+        """Gives the kernel as it is now. If the rewrite then declines, all its steps are taken back."""
+        kernel = self.apply_edits(kernel)
+        before = self.module, self.launched
+        try:
+            yield kernel
+        except DeclinedError:
+            self._open(*before)
 
     def may_copy_with(self, operator: str, call: ast.Call) -> bool:
         """Whether some case ran this torch operator on the call's lines, and it wrote no less than it read."""
@@ -100,10 +124,11 @@ class RewriteDraft:
         self.insert_above_comments(statement.lineno, "".join(f"{indent}{line}\n" for line in lines))
 
     def insert_above_comments(self, line: int, text: str) -> None:
-        above = self.module.source.split("\n")[: line - 1]
-        while above and above[-1].lstrip().startswith("#"):
-            above.pop()
-        self.editor.insert_above(len(above) + 1, text)
+        self.editor.insert_above(line - len(self.comments_above(line)), text)
+
+    def comments_above(self, line: int) -> list[str]:
+        above = reversed(self.module.source.split("\n")[: line - 1])
+        return [*itertools.takewhile(lambda text: text.startswith("#"), map(str.strip, above))][::-1]
 
     def nest(self, statement: ast.stmt, header: str, *after: str) -> None:
         """Moves the statement under an `if` or a `for`, with more lines after it."""

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Collection, Sequence
 
-from teco.tools.knobs.autotune import autotuner
+from teco.tools.knobs.autotune import Autotuner, autotuner
 from teco.tools.knobs.module import KernelModule, LaunchSite
 from teco.tools.knobs.syntax import (
     argument,
@@ -37,17 +37,23 @@ def only_metadata(module: KernelModule, tensor: ast.Name, dtype: bool = True) ->
 def fix_config(draft: RewriteDraft) -> None:
     """Passes the config that the autotuner chose for the last case, and removes the autotuner."""
     for kernel, launches in draft.kernels.items():
-        sites = draft.sites(kernel)
-        if not (tuner := autotuner(draft.module, sites[0], launches)):
+        tuner = autotuner(draft.module, draft.sites(kernel)[0], launches)
+        if not tuner or remove_autotuner(draft, kernel, tuner):
             continue
-        hooked = tuner.pre_hook or any(argument(tuner.decorator, None, hook) for hook in ("pre_hook", "post_hook"))
-        if not (hooked or tuner.other_keys) and draft.can_extend(kernel):
-            draft.editor.remove_lines(tuner.decorator)
-            for site in sites:
-                keywords = {key: repr(value) for key, value in {**tuner.chosen, **tuner.options}.items()}
-                draft.editor.add_keywords(site.call, keywords)
-        elif not (isinstance(tuner.configs, ast.List) and len(tuner.configs.elts) == 1):
+        if not (isinstance(tuner.configs, ast.List) and len(tuner.configs.elts) == 1):
             tuner.pin(draft.editor, tuner.chosen)
+
+
+def remove_autotuner(draft: RewriteDraft, kernel: ast.FunctionDef, tuner: Autotuner) -> bool:
+    """False where it has hooks, or values that a launch could not spell."""
+    hooked = tuner.pre_hook or any(argument(tuner.decorator, None, hook) for hook in ("pre_hook", "post_hook"))
+    if hooked or tuner.other_keys or not draft.can_extend(kernel):
+        return False
+    draft.editor.remove_lines(tuner.decorator)
+    keywords = {key: repr(value) for key, value in {**tuner.chosen, **tuner.options}.items()}
+    for site in draft.sites(kernel):
+        draft.editor.add_keywords(site.call, keywords)
+    return True
 
 
 def drop_fills(draft: RewriteDraft) -> None:

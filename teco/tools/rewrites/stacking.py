@@ -10,20 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from teco.tools.knobs.module import constexprs
 from teco.tools.knobs.syntax import argument, assignments, called, constant, names, parameters, stored
+from teco.tools.rewrites.analysis.elementwise import is_elementwise
+from teco.tools.rewrites.analysis.paths import is_static
 from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, bracketed, number, program_axis, require
 
 ROWS = "ROWS_PER_PROGRAM"
 NEW_NAMES = (ROWS, "row_count", "row_numbers", "row_exists")
 _REDUCTIONS = ("sum", "max", "min", "argmax", "argmin")
 _SCANS = ("cumsum", "cumprod")
-_ELEMENTWISE = {
-    *("to", "cast", "where", "minimum", "maximum", "clamp", "abs", "floor", "ceil", "cdiv", "fdiv", "div_rn", "fma"),
-    *("exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "pow"),
-    *("zeros_like", "rand", "randn", "randint", "umulhi", "float", "int", "constexpr", "static_assert"),
-    "debug_barrier",
-}
 
 
 @dataclass(frozen=True)
@@ -76,7 +71,7 @@ class _Stacker:
                     before_loop = dict(self.variables)
                     self.variables[counter] = _StackedValue()
                     self.run(statement.body)
-                    self._merge(before_loop, is_static=False)
+                    self._merge(before_loop, is_settled=False)
                 case ast.Expr(value=node):
                     self.value(node)
                 case ast.Return(value=None) | ast.Pass():
@@ -98,7 +93,7 @@ class _Stacker:
             self.run(branch.body)
             taken, self.variables = self.variables, before
             self.run(branch.orelse)
-            self._merge(taken, self._is_static(branch.test))
+            self._merge(taken, is_static(self.kernel, branch.test))
             return
         tests = branch.test.values if isinstance(branch.test, ast.BoolOp) else [branch.test]
         require(all(isinstance(test, ast.Compare) for test in tests))
@@ -163,23 +158,18 @@ class _Stacker:
             value = _StackedValue(max(old.rank, value.rank), per_row=True)
         self.variables[name.id] = replace(value, start=None)
 
-    def _is_static(self, test: ast.expr) -> bool:
-        if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is | ast.IsNot):
-            return True
-        return names(test) & self.variables.keys() <= set(constexprs(self.kernel))
-
-    def _merge(self, other: dict[str, _StackedValue], is_static: bool) -> None:
+    def _merge(self, other: dict[str, _StackedValue], is_settled: bool) -> None:
         for name, value in other.items():
-            self.variables[name] = self._either(value, self.variables.get(name, value), is_static)
+            self.variables[name] = self._either(value, self.variables.get(name, value), is_settled)
 
-    def _either(self, a: _StackedValue, b: _StackedValue, is_static: bool) -> _StackedValue:
+    def _either(self, a: _StackedValue, b: _StackedValue, is_settled: bool) -> _StackedValue:
         """Unless the compiler takes just one of two paths, a value must have the same shape on both."""
         require(a.rank == b.rank or max(a.rank, b.rank) == 1)
         if a.per_row != b.per_row:
             start = (b if a.per_row else a).start
             if start:
                 self.starts.add(start)
-            require(start or is_static)
+            require(start or is_settled)
         return _StackedValue(max(a.rank, b.rank), a.per_row or b.per_row, a.start if a.start is b.start else None)
 
     def value(self, node: ast.expr) -> _StackedValue:
@@ -196,7 +186,7 @@ class _Stacker:
                 return result
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 require(not self.value(test).per_row)
-                return self._either(self.value(body), self.value(orelse), self._is_static(test))
+                return self._either(self.value(body), self.value(orelse), is_static(self.kernel, test))
             case ast.Attribute(value=owner, attr=attribute):
                 require(attribute != "T" and (not self.value(owner).per_row or attribute == "dtype"))
                 return _StackedValue()
@@ -239,7 +229,7 @@ class _Stacker:
         if word in ("min", "max") and result.per_row:
             require(len(operands) == 2)
             self._change(call.func, lambda _: f"tl.{word}imum")
-        require(word in ("min", "max") or _is_elementwise(self.draft, call))
+        require(word in ("min", "max") or is_elementwise(self.draft, call))
         return replace(result, start=None)
 
     def _filled(self, call: ast.Call) -> _StackedValue:
@@ -320,16 +310,3 @@ def _lifting(rank: int, wanted: int) -> str:
 
 def _indexed(node: ast.expr, index: str, text: str) -> str:
     return bracketed(node, text) + index
-
-
-def _is_elementwise(draft: RewriteDraft, call: ast.Call) -> bool:
-    own = draft.module.kernels.get(ast.unparse(call.func))
-    helpers = [own, *draft.helpers(own)] if own else []
-    inside = [node for helper in helpers for statement in helper.body for node in ast.walk(statement)]
-    if any(isinstance(node, ast.If | ast.IfExp | ast.For | ast.While | ast.Subscript) for node in inside):
-        return False
-    known = {*_ELEMENTWISE, *(helper.name for helper in helpers)}
-    every = [call, *(node for node in inside if isinstance(node, ast.Call))]
-    return all(
-        called(each) in known or re.search(r"\b(libdevice|math)\.\w+$", ast.unparse(each.func)) for each in every
-    )

@@ -407,3 +407,102 @@ cases = [dict(heads=8, length=4096, width=512)]
 def inputs(heads, length, width):
     return torch.randn(2, heads, length, width), torch.randn(width)
 """
+
+WHOLE_ROW_SOFTMAX = """\
+@triton.jit
+def kernel(x, out, totals, n, BLOCK: tl.constexpr):
+    x += tl.program_id(0) * n
+    # The block covers the row.
+    at = tl.arange(0, BLOCK)
+    values = tl.load(x + at, mask=at < n,
+                     other=-float("inf")).to(tl.float32)
+    weights = tl.exp(values - tl.max(values, axis=0))  # at most 1
+    total = tl.sum(weights, axis=0)
+    tl.store(totals + tl.program_id(0), total)
+    tl.store(out + tl.program_id(0) * n + at, weights / total, mask=at < n)
+
+
+def target(x):
+    x = x.contiguous()
+    rows, n = x.shape
+    out, totals = torch.empty_like(x), x.new_empty(rows)
+    kernel[(rows,)](x, out, totals, n, BLOCK=triton.next_power_of_2(n), num_warps=32)
+    return out, totals
+
+
+cases = [dict(rows=2, n=60_000)]
+
+
+def inputs(rows, n):
+    return (torch.randn(rows, n),)
+"""
+
+WHOLE_ROW_NORM = """\
+@triton.heuristics({"BN": lambda args: triton.next_power_of_2(args["n"])})
+@triton.jit
+def kernel(x, added, m, n, CENTRED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
+    columns = tl.arange(0, BN)[None, :]
+    inside = (rows < m) & (columns < n)
+    values = tl.load(x + rows * n + columns, inside, 0.0)
+    if added is not None:
+        values += tl.load(added + columns, columns < n, 0.0) * inside
+    if CENTRED:
+        mean = values.sum(axis=1) / n
+        values = tl.where(inside, values - mean[:, None], 0.0)
+    squares = tl.sum(values * values, axis=1)
+    peak = tl.max(tl.abs(values), 1)
+    if n < 2:
+        tl.store(x + rows * n + columns, values, inside)
+        return
+    tl.store(x + rows * n + columns, values / (tl.sqrt(squares / n) + peak + 1)[:, None], inside)
+
+
+def target(x, added, centred=True):
+    assert x.is_contiguous()
+    m, n = x.shape
+    kernel[(triton.cdiv(m, 2),)](x, added.contiguous(), m, n, centred, BM=2)
+    return x
+
+
+cases = [dict(m=4, n=10_000)]
+
+
+def inputs(m, n):
+    return torch.randn(m, n), torch.randn(n)
+"""
+
+SCALED_BATCHES = """\
+@triton.autotune([triton.Config({"BM": 16, "BN": 16}), triton.Config({"BM": 16, "BN": 32})], key=[])
+@triton.jit
+def kernel(a, b, scales, c, M, N, K, PER_STEP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
+    columns = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    batch = tl.program_id(2)
+    scale = tl.load(scales)
+    total = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, 32):
+        inner = start + tl.arange(0, 32)
+        left = tl.load(a + (batch * M + rows) * K + inner[None, :], (rows < M) & (inner[None, :] < K), 0.0)
+        right = tl.load(b + inner[:, None] * N + columns, (inner[:, None] < K) & (columns < N), 0.0)
+        if PER_STEP:
+            scale = tl.load(scales + start)
+        total += tl.dot(left, right) * scale
+    tl.store(c + (batch * M + rows) * N + columns, total, mask=(rows < M) & (columns < N))
+
+
+def target(a, b, scales):
+    a, b, scales = a.contiguous(), b.contiguous(), scales.contiguous()
+    (batches, M, K), N = a.shape, b.shape[1]
+    c = a.new_empty((batches, M, N))
+    grid = lambda meta: (triton.cdiv(M, meta["BM"]), triton.cdiv(N, meta["BN"]), batches)
+    kernel[grid](a, b, scales, c, M, N, K, True)
+    return c
+
+
+cases = [dict(batches=2, m=32, n=64, k=16384)]
+
+
+def inputs(batches, m, n, k):
+    return torch.randn(batches, m, k, dtype=torch.float16), torch.randn(k, n, dtype=torch.float16), torch.rand(k)
+"""

@@ -16,9 +16,12 @@ from tests.tools.rewrites.kernels import (
     QUANTISE_GROUPS,
     RAGGED_SUMS,
     ROW_MEANS,
+    SCALED_BATCHES,
     SKINNY_PRODUCT,
     STRIDED_PARTS,
     SWAPPED_HALVES,
+    WHOLE_ROW_NORM,
+    WHOLE_ROW_SOFTMAX,
     WINDOW_ATTENTION,
     WRAPPED_NORMS,
 )
@@ -40,6 +43,25 @@ DECLINES = {
         (QUANTISE_GROUPS, "peak = 0.0", "peak = tl.load(peaks)"),
         (QUANTISE_GROUPS, "(tokens,)\n", '(tokens // meta["WIDTH"],)\n'),
     ],
+    "split rows": [(WHOLE_ROW_SOFTMAX, "tl.store(totals +", "tl.atomic_add(totals +")],
+    "tiled rows": [
+        (WHOLE_ROW_SOFTMAX, "weights / total", "tl.cumsum(weights, 0) / total"),
+        (WHOLE_ROW_SOFTMAX, "weights / total", "tl.flip(weights, 0) / total"),
+        (WHOLE_ROW_SOFTMAX, "weights / total", "max(weights, 0.0) / total"),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum((weights > 0.5).to(tl.int32), axis=0)"),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum(weights.to(tl.float64), axis=0)"),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.max(weights, 0, True)[1]"),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum(weights[:, None] * weights[None, :])"),
+        (WHOLE_ROW_SOFTMAX, "    total = ", "    x += n\n    total = "),
+        (WHOLE_ROW_SOFTMAX, "tl.store(totals + tl.program_id(0),", "tl.store(x,"),
+        (WHOLE_ROW_SOFTMAX, "mask=at < n)\n", "mask=at < n)\n    tl.store(totals, tl.load(out))\n"),
+        (WHOLE_ROW_SOFTMAX, "tl.store(out + tl.program_id(0) * n + at,", "tl.store(x + at + 1,"),
+        (WHOLE_ROW_SOFTMAX, "    values = tl.load(x + at,", "    x += at\n    values = tl.load(x,"),
+        (WHOLE_ROW_SOFTMAX, "(x, out, totals, n, BLOCK=", "(x, out, x, n, BLOCK="),
+        (WHOLE_ROW_SOFTMAX, "tl.arange(0, BLOCK)", "tl.arange(0, BLOCK // 2)"),
+        (WHOLE_ROW_NORM, "if CENTRED:", "if m > 1:"),
+        (WHOLE_ROW_NORM, "if n < 2:", "if tl.sum(values) < 2:"),
+    ],
     "split loops": [
         (LOG_SOFTMAX, "total += ", "total = total / 2 + "),
         (LOG_SOFTMAX, "total = 0.0", "total = 1.0"),
@@ -47,7 +69,11 @@ DECLINES = {
         (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(x + row * n + at + 1,"),
         (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(out + row * n + tl.arange(0, BLOCK),"),
         (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(out + tl.load(x + at).to(tl.int32),"),
-        (LOG_SOFTMAX, "[(rows,)]", "[(rows, 2, 2)]"),
+        (SCALED_BATCHES, "range(0, K, 32)", "range(tl.program_id(0), K, 32)"),
+        (SCALED_BATCHES, "batch = tl.program_id(2)", "batch = tl.num_programs(0) - tl.program_id(2)"),
+        (SCALED_BATCHES, "if PER_STEP:", "if start % 64 == 0:"),
+        (SCALED_BATCHES, "scale = tl.load(scales + start)", "scale *= tl.load(scales + start)"),
+        (SCALED_BATCHES, "key=[])", "key=[], pre_hook=print)"),
         (ROW_MEANS, "pointers += BN", "pointers += block"),
         (ROW_MEANS, "tl.float32", "tl.float16"),
         (SKINNY_PRODUCT, "total = tl.dot(x,", "total = tl.dot(total.to(x.dtype),"),
@@ -171,12 +197,35 @@ def test_a_rewrite_declines_what_it_could_break(name):
         (LOG_SOFTMAX, "split loops"),
         (WINDOW_ATTENTION, "split loops"),
         (SWAPPED_HALVES, "strided loads"),
+        (WHOLE_ROW_SOFTMAX, "split rows"),
     ],
-    ids=["rows", "split", "softmax", "strided"],
+    ids=["rows", "split", "softmax", "strided", "whole row"],
 )
 def test_lines_that_move_keep_their_endings(source, name):
     results = {each.name: result for each, result in rewrites((IMPORTS + source).replace("\n", "\r\n")).items()}
     assert results[name] == rewritten(source, name).replace("\n", "\r\n")
+
+
+def test_the_tuner_sets_the_tile_of_a_row_and_leaves_its_block():
+    knobs = find_knobs(rewritten(WHOLE_ROW_SOFTMAX, "split rows")).knobs
+    assert {knob.name for knob in knobs} == {"MAX_ROW_TILE", "SPLITS", "num_warps"}
+
+
+def test_reductions_share_a_loop_unless_an_early_return_lies_between():
+    guarded = WHOLE_ROW_NORM.replace("    peak = ", "    if m < 0:\n        return\n    peak = ")
+    assert [rewritten(each, "tiled rows").count("for tile_start") for each in (WHOLE_ROW_NORM, guarded)] == [4, 5]
+
+
+def test_a_split_that_declines_leaves_no_step_behind():
+    other = WHOLE_ROW_NORM.replace("kernel", "norm").replace("target", "normalise")
+    assert IMPORTS + other in rewritten(other + WHOLE_ROW_SOFTMAX, "split rows")
+
+
+def test_the_parts_of_a_split_follow_a_config_that_is_unpacked():
+    unpacking = SKINNY_PRODUCT.replace("BLOCK=16", "**config").replace(
+        "    c = a.", '    config = {"BLOCK": 16}\n    c = a.'
+    )
+    assert "SPLITS, config['BLOCK'], config['BLOCK']," in rewritten(unpacking, "split loops")
 
 
 def test_a_comment_on_an_early_return_stays():

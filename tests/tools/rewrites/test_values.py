@@ -4,6 +4,7 @@ import pytest
 
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.tools.builtin_strategies import builtin_moves
+from teco.tools.knobs import find_knobs
 from teco.tools.rewrites import rewrites
 from teco.tools.tuner import tune
 from tests.tools.rewrites import kernels
@@ -106,6 +107,8 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("WINDOW_ATTENTION", ["split loops"]),
         ("LOG_SUM_EXP", ["split loops"]),
         ("SKINNY_PRODUCT", ["split loops"]),
+        ("SCALED_BATCHES", ["split loops"]),
+        ("WHOLE_ROW_SOFTMAX", ["split rows"]),
         ("GATED_STATE", ["split scan"]),
         ("PRODUCTS_SO_FAR", ["split scan"]),
         ("PREFIX_SOFTMAX", ["loop bounds"]),
@@ -126,6 +129,13 @@ def test_restructured_kernels_pass_verification(kernel, names, tmp_path, pool):
             assert judge.baseline[0].torch_ops and not judge.profile([sources[names[0]]])[0][0].torch_ops
         if kernel == "SWAPPED_HALVES":  # no case had anything to copy there
             assert "scales = scales.contiguous()" in sources["strided loads"]
+
+
+def test_a_row_in_tiles_keeps_its_branches_and_its_update_in_place(tmp_path, pool):
+    with evaluator_of(kernels.WHOLE_ROW_NORM, tmp_path, pool) as judge:
+        [tiled] = [source for each, source in rewrites(judge.workload.source).items() if each.name == "tiled rows"]
+        verdict = judge.verify(find_knobs(tiled).apply({"MAX_ROW_TILE": 16}))  # small checks then take several trips
+    assert (verdict.status, verdict.faults) == ("pass", ())
 
 
 def test_a_few_trials_improve_on_poor_numbers(tmp_path, pool):

@@ -16,6 +16,7 @@ from teco.tools.knobs.syntax import (
     reads,
     stored,
 )
+from teco.tools.rewrites.analysis.paths import is_static
 from teco.tools.rewrites.draft import DeclinedError, number, require
 
 
@@ -141,7 +142,20 @@ def carried(module: KernelModule, loop: ast.For) -> list[str]:
     defined = {name.id for name in earlier} | {parameter.arg for parameter in find_all(kernel, ast.arg)}
     assigned = dict.fromkeys(name for statement in loop.body for name in stored(statement) if name in defined)
     changed = [name for name in assigned if not is_variable(loop.target, name)]
-    return [name for name in changed if _readers(loop.body, name) or readers_after(module, loop, name)]
+    return [
+        name
+        for name in changed
+        if _readers(_where_it_changes(kernel, loop, name), name) or readers_after(module, loop, name)
+    ]
+
+
+def _where_it_changes(kernel: ast.AST, loop: ast.For, variable: str) -> list[ast.stmt]:
+    """The loop's body. If only one arm of a compile-time branch sets the variable, all trips take that arm or none."""
+    match [each for each in loop.body if variable in stored(each)]:
+        case [ast.If(test, arm, []) as branch] if isinstance(kernel, ast.FunctionDef) and is_static(kernel, test):
+            place = loop.body.index(branch)
+            return loop.body[:place] + arm + loop.body[place + 1 :]
+    return loop.body
 
 
 def readers_after(module: KernelModule, loop: ast.For, variable: str) -> list[ast.Name]:
@@ -159,8 +173,18 @@ def _readers(statements: list[ast.stmt], variable: str) -> list[ast.Name]:
             found += [name for name in reads(statement.iter) if name.id == variable]
             found += [] if is_variable(statement.target, variable) else _readers(statement.body, variable)
             continue
+        if isinstance(statement, ast.If):
+            found += [name for name in reads(statement.test) if name.id == variable]
+            found += _readers(statement.body, variable) + _readers(statement.orelse, variable)
+            if all(_always_sets(arm, variable) for arm in (statement.body, statement.orelse)):
+                break
+            continue
         updated = [node.target for node in find_all(statement, ast.AugAssign) if isinstance(node.target, ast.Name)]
         found += [name for name in reads(statement) + updated if name.id == variable]
-        if any(variable in stored(target) for target, _ in assignments(statement)):
+        if _always_sets([statement], variable):
             break
     return found
+
+
+def _always_sets(statements: list[ast.stmt], variable: str) -> bool:
+    return any(variable in stored(target) for each in statements for target, _ in assignments(each))

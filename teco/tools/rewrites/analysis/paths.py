@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Callable, Collection, Sequence
 
-from teco.tools.knobs.module import KernelModule, LaunchSite
-from teco.tools.knobs.syntax import argument, called, find_all
+from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs
+from teco.tools.knobs.syntax import argument, called, find_all, names, parameters, stored
 
 
 def always_reaches(
@@ -54,3 +54,10 @@ def may_write_before(module: KernelModule, made: ast.expr, site: LaunchSite) -> 
                 if is_launch or called(call).endswith("_") or argument(call, None, "out"):
                     return True
     return False
+
+
+def is_static(kernel: ast.FunctionDef, test: ast.expr) -> bool:
+    """Whether the compiler settles the condition, and so sees just one arm."""
+    if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is | ast.IsNot):
+        return True
+    return names(test) & {*parameters(kernel), *stored(kernel)} <= set(constexprs(kernel))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from teco.tools.knobs.module import decorator
 from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, stored
+from teco.tools.rewrites.analysis.accesses import shared_tensors
 from teco.tools.rewrites.analysis.loops import (
     Advance,
     CountedLoop,
@@ -36,11 +37,14 @@ from teco.tools.rewrites.splitting.stages import (
     launch_in_stages,
     moved_by,
     require_own_elements,
+    share_first_axis,
     skipping,
     sole_grid,
     split_where_starved,
-    tensors_of,
 )
+from teco.tools.rewrites.tiling.rows import loop_over_row
+
+_GRID_AXES = 3
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,11 @@ class _SharedLoop:
 
 def split_loops(draft: RewriteDraft) -> None:
     split_where_starved(draft, _split)
+
+
+def split_rows(draft: RewriteDraft) -> None:
+    """For a kernel that has no loop, because it holds a whole row in one block."""
+    split_where_starved(draft, lambda draft, kernel, splits: _split(draft, loop_over_row(draft, kernel), splits))
 
 
 def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
@@ -70,9 +79,13 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     used = [constant(argument(call, 0, "axis")) for call in calls(kernel, "program_id", "num_programs")]
     while axis and constant(grid.axes[axis - 1]) == 1 and axis - 1 not in used:
         axis -= 1
-    require(axis < 3 and all(each is not None and each < axis for each in used))
+    require(all(each is not None and each < axis for each in used))
+    if axis == _GRID_AXES:  # the first axis is then numbered anew, which an expression that is copied would miss
+        copied = [node for each in loops for node in (each.loop.steps, *(a.amount for a in each.advances.values()))]
+        require(not calls(kernel, "num_programs") and not any(calls(node, "program_id") for node in copied))
     buffers = [PartBuffer(part.buffer, f"torch.{part.dtype}", part.shape) for part in parts]
-    launch_in_stages(draft, grid, axis, splits, buffers, stages=sum(bool(shared.parts) for shared in loops) + 1)
+    stages = sum(bool(shared.parts) for shared in loops) + 1
+    launch_in_stages(draft, grid, axis % _GRID_AXES, splits, buffers, stages)
     _edit_kernel(draft, kernel, axis, loops)
 
 
@@ -99,7 +112,6 @@ def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop
 def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loops: list[_SharedLoop]) -> None:
     """Programs of one launch may not meet in a tensor that is written, unless a trip updates its own elements."""
     accesses = calls(kernel, "load", "store")
-    bases = {each: tensors_of(draft, kernel, address(each)) for each in accesses}
     place = {
         each: (sum(bool(before.parts) for before in loops[:index]), index)
         for index, shared in enumerate(loops)
@@ -111,23 +123,20 @@ def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loops: list[_
     for store in calls(kernel, "store"):
         statement = draft.module.parents[store]
         require(store in place or (isinstance(statement, ast.Expr) and draft.editor.owns_its_lines(statement)))
-        for other in accesses:
-            if other is not store and bases[store] & bases[other] and not {store, other} <= alone:
-                require(store in place and other in place)
-                same = place[store] == place[other] and ast.dump(address(store)) == ast.dump(address(other))
-                require(same or place[store][0] != place[other][0])
+    for store, other in shared_tensors(draft, kernel):
+        if not {store, other} <= alone:
+            require(store in place and other in place)
+            same = place[store] == place[other] and ast.dump(address(store)) == ast.dump(address(other))
+            require(same or place[store][0] != place[other][0])
 
 
 def _edit_kernel(draft: RewriteDraft, kernel: ast.FunctionDef, axis: int, loops: list[_SharedLoop]) -> None:
     stages = [shared for shared in loops if shared.parts]
     buffers = [part.buffer for shared in stages for part in shared.parts]
     draft.add_parameters(kernel, [*buffers, "SPLITS: tl.constexpr", *["STAGE: tl.constexpr"] * bool(stages)])
-    lines = [f"split = tl.program_id({axis})  # takes every SPLITS-th trip of a loop"]
-    if stages:
-        program = "tl.program_id(0).to(tl.int64)"
-        program = f"({program} * tl.num_programs(1) + tl.program_id(1))" if axis == 2 else program
-        lines.append(f"first_part = {program} * SPLITS" if axis else "first_part = 0")
-    draft.prepend(kernel, *lines)
+    split, first_part = _numbering(draft, kernel, axis)
+    lines = [f"split = {split}  # takes every SPLITS-th trip of a loop", f"first_part = {first_part}"]
+    draft.prepend(kernel, *lines[: 1 + bool(stages)])
     # After the last shared loop one program is enough, and the others need not read the parts.
     ends_alone = bool(loops[-1].parts)
     inside = [store for shared in loops for store in calls(shared.loop.node, "store")]
@@ -147,6 +156,15 @@ def _edit_kernel(draft: RewriteDraft, kernel: ast.FunctionDef, axis: int, loops:
                 draft.editor.insert_after(node, line)
         elif stages and node.lineno < stages[-1].loop.node.lineno:
             draft.nest(node, f"if STAGE == {sum(loops.index(s) < loops.index(shared) for s in stages)}:")
+
+
+def _numbering(draft: RewriteDraft, kernel: ast.FunctionDef, axis: int) -> tuple[str, str]:
+    """Which split a program is, and where its parts begin. `axis` is the first that the author left free."""
+    if axis == _GRID_AXES:
+        return "tl.program_id(0) % SPLITS", f"{share_first_axis(draft, kernel, axis)} - split"
+    program = "tl.program_id(0).to(tl.int64)"
+    program = f"({program} * tl.num_programs(1) + tl.program_id(1))" if axis == 2 else program
+    return f"tl.program_id({axis})", f"{program} * SPLITS" if axis else "0"
 
 
 def _guard_peak(draft: RewriteDraft, softmax: OnlineSoftmax) -> None:

@@ -22,17 +22,18 @@ from teco.tools.knobs.syntax import (
     names,
     stored,
 )
+from teco.tools.rewrites.analysis.accesses import overwrites, shared_tensors, tensors_of
 from teco.tools.rewrites.analysis.loops import Advance, advance_of, carried
-from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, bracketed, number, program_ids, require
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, bracketed, number, require
 from teco.tools.rewrites.splitting.stages import (
     PART_DTYPES,
     PartBuffer,
     launch_in_stages,
     require_own_elements,
+    share_first_axis,
     skipping,
     sole_grid,
     split_where_starved,
-    tensors_of,
 )
 
 _NEW_NAMES = ("SPLITS", "STAGE", "split", "part", "earlier", "trips", "first_trip", "last_trip")
@@ -84,7 +85,8 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     launch_in_stages(draft, grid, 0, splits, buffers, stages=2)
 
     draft.add_parameters(kernel, [*(buffer.name for buffer in buffers), "SPLITS: tl.constexpr", "STAGE: tl.constexpr"])
-    _number_programs(draft, kernel, len(grid.axes))
+    part = share_first_axis(draft, kernel, len(grid.axes))
+    draft.prepend(kernel, "split = tl.program_id(0) % SPLITS  # takes one segment of the loop", f"part = {part}")
     for store in calls(kernel, "store"):
         outside = "STAGE == 1 and split == 0" if store.lineno < loop.lineno else "split == SPLITS - 1"
         draft.nest(module.statement(store), f"if {'STAGE == 1' if store in calls(loop, 'store') else outside}:")
@@ -161,28 +163,11 @@ def _dtype(draft: RewriteDraft, site: LaunchSite, loop: ast.For, name: str) -> s
 
 def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> None:
     """Programs may not meet in a tensor that is written, unless a trip updates its own elements."""
-    tensors = {each: tensors_of(draft, kernel, address(each)) for each in calls(kernel, "load", "store")}
     inside = calls(loop, "load", "store")
-    for store in calls(kernel, "store"):
-        statement = draft.module.parents[store]
+    for statement in map(draft.module.parents.__getitem__, calls(kernel, "store")):
         require(isinstance(statement, ast.Expr) and draft.editor.owns_its_lines(statement))
-        for other in (each for each in tensors if each is not store and tensors[each] & tensors[store]):
-            require(store in inside and other in inside and ast.dump(address(store)) == ast.dump(address(other)))
-            between = [each for each in find_all(loop, ast.Name) if other.lineno < each.lineno < store.lineno]
-            changed = {each.id for each in between if isinstance(each.ctx, ast.Store)}
-            require(other.lineno <= store.lineno and changed.isdisjoint(names(address(store))))
-
-
-def _number_programs(draft: RewriteDraft, kernel: ast.FunctionDef, axes: int) -> None:
-    """The segments share the first axis with the author's programs, as no other need be free."""
-    for call in program_ids(kernel, 0):
-        is_operand = isinstance(draft.module.parents[call], ast.BinOp | ast.Attribute | ast.UnaryOp | ast.Subscript)
-        text = f"{draft.editor.text(call)} // SPLITS"
-        draft.editor.replace(call, f"({text})" if is_operand else text)
-    part = f"tl.program_id({axes - 1}).to(tl.int64)"
-    for axis in reversed(range(axes - 1)):
-        part = f"{f'({part})' if '+' in part else part} * tl.num_programs({axis}) + tl.program_id({axis})"
-    draft.prepend(kernel, "split = tl.program_id(0) % SPLITS  # takes one segment of the loop", f"part = {part}")
+    for store, other in shared_tensors(draft, kernel):
+        require(store in inside and other in inside and overwrites(kernel, store, other))
 
 
 def _take_segment(

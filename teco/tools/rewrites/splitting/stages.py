@@ -5,17 +5,19 @@ atomics, so repeated calls give equal bits.
 """
 
 import ast
-import contextlib
 import copy
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from teco.records.profile import Launch
+from teco.tools.knobs.autotune import autotuner
+from teco.tools.knobs.module import decorator, heuristics
 from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, mentioned, names, parameters
 from teco.tools.rewrites.analysis.grids import LaunchGrid, grid_of, set_axis
 from teco.tools.rewrites.analysis.loops import Advance
-from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, require
+from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, program_ids, require
+from teco.tools.rewrites.host import remove_autotuner
 
 PART_DTYPES = ("float32", "float64", "int32", "int64")
 _ENOUGH_PROGRAMS = 512  # a few for each SM
@@ -35,14 +37,22 @@ class PartBuffer:
 
 def split_where_starved(draft: RewriteDraft, split: Callable[[RewriteDraft, ast.FunctionDef, int], None]) -> None:
     """Calls `split` with a number of splits, for each kernel that leaves most SMs idle."""
-    for kernel, launches in draft.kernels.items():
+    for original, launches in list(draft.kernels.items()):
         starved = [launch for launch in launches if _is_starved(launch)]
-        if starved or not launches:
-            fewest = min((math.prod(launch.grid) for launch in starved), default=16)
-            with contextlib.suppress(DeclinedError):
+        if launches and not starved:
+            continue
+        fewest = min((math.prod(launch.grid) for launch in starved), default=16)
+        splits = min(1 << (_ENOUGH_PROGRAMS // fewest).bit_length() - 1, _MOST_SPLITS)
+        # The host sizes the buffers of the parts, so it may have to know what an autotuner would choose.
+        for keeps_autotuner in (True, False):
+            with draft.attempt(original) as kernel:
                 require(not calls(kernel, *ATOMICS, "debug_barrier") and not find_all(kernel, ast.While))
                 require(not any(calls(each, "load", "store", "program_id", *ATOMICS) for each in draft.helpers(kernel)))
-                split(draft, kernel, min(1 << (_ENOUGH_PROGRAMS // fewest).bit_length() - 1, _MOST_SPLITS))
+                if not keeps_autotuner:
+                    tuner = autotuner(draft.module, draft.sites(kernel)[0], starved)
+                    require(tuner and remove_autotuner(draft, kernel, tuner))
+                split(draft, draft.apply_edits(kernel), splits)
+                break
 
 
 def _is_starved(launch: Launch) -> bool:
@@ -71,10 +81,16 @@ def require_own_elements(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast
         require(not any(draft.variables_behind(kernel, each).intersection(moving) for each in folded))
 
 
-def tensors_of(draft: RewriteDraft, kernel: ast.FunctionDef, node: ast.AST) -> set[str]:
-    """Those behind an address, as the host spells them: it may pass one tensor for two parameters."""
-    given = draft.sites(kernel)[0].arguments
-    return {ast.unparse(given[name]) if name in given else name for name in draft.tensors_behind(kernel, node)}
+def share_first_axis(draft: RewriteDraft, kernel: ast.FunctionDef, axes: int) -> str:
+    """Makes room for the splits on the grid's first axis. It returns the number of a program among all of them."""
+    for call in program_ids(kernel, 0):
+        is_operand = isinstance(draft.module.parents[call], ast.BinOp | ast.Attribute | ast.UnaryOp | ast.Subscript)
+        text = f"{draft.editor.text(call)} // SPLITS"
+        draft.editor.replace(call, f"({text})" if is_operand else text)
+    part = f"tl.program_id({axes - 1}).to(tl.int64)"
+    for axis in reversed(range(axes - 1)):
+        part = f"{f'({part})' if '+' in part else part} * tl.num_programs({axis}) + tl.program_id({axis})"
+    return part
 
 
 def skipping(draft: RewriteDraft, kernel: ast.FunctionDef, variable: str, advance: Advance, trips: str) -> str:
@@ -157,9 +173,19 @@ class _HostSizes(ast.NodeTransformer):
 
     def _argument(self, parameter: str) -> ast.expr:
         site = self.grid.site
-        require(parameter in site.arguments)
+        if parameter not in site.arguments:
+            return self._unpacked(parameter)
         if isinstance(value := site.arguments[parameter], ast.Name):
             return value
         require(parameter not in [name.id for name in find_all(site.host, ast.Name)])
         self.literals[parameter] = None
         return ast.Name(parameter)
+
+    def _unpacked(self, parameter: str) -> ast.expr:
+        """From the launch's `**config`, where nothing else can give it."""
+        kernel, call = self.grid.site.kernel, self.grid.site.call
+        require(parameters(kernel).get(parameter, True) is None and parameter not in heuristics(kernel))
+        require(not decorator(kernel, "autotune") and not find_all(call, ast.Starred))
+        tables = [item.value for item in call.keywords if item.arg is None]
+        require(len(tables) == 1 and isinstance(tables[0], ast.Name))
+        return ast.Subscript(tables[0], ast.Constant(parameter))

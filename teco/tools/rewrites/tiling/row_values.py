@@ -1,0 +1,99 @@
+"""Which of a kernel's values have an element for each lane of one block, and where they are reduced over it."""
+
+import ast
+
+from teco.tools.knobs.footprint import Shape, footprint
+from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, is_variable, names, parameters, stored
+from teco.tools.rewrites.analysis.elementwise import is_elementwise
+from teco.tools.rewrites.draft import RewriteDraft, address, require
+
+_REDUCTIONS = ("sum", "max", "min")
+MAKERS = ("arange", "zeros", "full")  # of a block, from its size
+
+
+class RowValues:
+    """The values along the axis that `block` sizes. It declines unless their lanes meet only in reductions."""
+
+    def __init__(self, draft: RewriteDraft, kernel: ast.FunctionDef, block: str) -> None:
+        self._draft, self._kernel, self.block = draft, kernel, block
+        self._shapes = footprint(kernel, draft.module.kernels, {}).shape_of
+        self.reductions = [call for call in calls(kernel, *_REDUCTIONS) if self._reduces_row(call)]
+        self.variables: set[str] = set()
+        statements = simple_statements(kernel)
+        while new := {name for each in statements if self.varies(each) for name in stored(each)} - self.variables:
+            self.variables |= new
+        require(self.variables.isdisjoint(parameters(kernel)))
+        require(not any(self.varies(each.test) or self.reductions_in(each.test) for each in find_all(kernel, ast.If)))
+        require(all(sum(block in names(size) for size in shape) <= 1 for shape in self._shapes.values()))
+        require(all(self._keeps_lanes_apart(call) for call in find_all(kernel, ast.Call) if self.varies(call)))
+        require(not any(argument(call, None, "return_indices") or call.args[2:] for call in self.reductions))
+
+    def varies(self, node: ast.AST) -> bool:
+        """Whether it has to be worked out for each lane."""
+        if node in self.reductions:
+            return False
+        if isinstance(node, ast.Name):
+            return node.id in self.variables
+        if isinstance(node, ast.Call) and called(node) in MAKERS and self._spans_row(node):
+            return True
+        return any(map(self.varies, ast.iter_child_nodes(node)))
+
+    def is_in_loop(self, node: ast.expr) -> bool:
+        """Whether it is part of a statement that varies, or of what a reduction takes."""
+        module = self._draft.module
+        return self.varies(module.statement(node)) or any(outer in self.reductions for outer in module.ancestors(node))
+
+    def reductions_in(self, node: ast.AST) -> list[ast.Call]:
+        return [call for call in calls(node, *_REDUCTIONS) if call in self.reductions]
+
+    def shape(self, node: ast.expr) -> Shape:
+        return self._shapes.get(node, ())
+
+    def is_float(self, node: ast.AST, seen: frozenset[str] = frozenset()) -> bool:
+        """One float operand makes the result a float. With no launch to tell, a load is taken for one."""
+        match node:
+            case ast.Name(name):
+                values = self._draft.module.values_of(self._kernel, name) if name not in seen else []
+                return any(self.is_float(value, seen | {name}) for value in values)
+            case ast.Constant(float()) | ast.BinOp(op=ast.Div()):
+                return True
+            case ast.Compare():
+                return False
+            case ast.Call() if called(node) == "load":
+                tensors = self._draft.tensors_behind(self._kernel, address(node))
+                launches = self._draft.kernels[self._kernel]
+                return all("float" in launch.pointers.get(name, "") for launch in launches for name in tensors)
+            case ast.Call(args=[*_, dtype]) if called(node) in ("to", "cast") and "int" in ast.unparse(dtype):
+                return False
+            case ast.Call(args=[*_, dtype]) if called(node) in ("to", "cast") and "float" in ast.unparse(dtype):
+                return True
+            case ast.Call(args=[_, *arms]) if called(node) == "where":
+                return any(self.is_float(arm, seen) for arm in arms)
+        return any(self.is_float(child, seen) for child in ast.iter_child_nodes(node))
+
+    def _spans_row(self, node: ast.expr) -> bool:
+        return any(self.block in names(size) for size in self.shape(node))
+
+    def _reduces_row(self, call: ast.Call) -> bool:
+        return isinstance(call.func, ast.Attribute) and self._spans_row(operand_of(call)) and not self._spans_row(call)
+
+    def _keeps_lanes_apart(self, call: ast.Call) -> bool:
+        if called(call) == "arange":
+            return len(call.args) == 2 and constant(call.args[0]) == 0 and is_variable(call.args[1], self.block)
+        if called(call) in MAKERS:
+            sizes = getattr(argument(call, 0, "shape"), "elts", ())
+            return any(is_variable(size, self.block) for size in sizes)
+        if called(call) in ("store", *_REDUCTIONS):  # a reduction that is left runs along another axis
+            return self._spans_row(address(call) if called(call) == "store" else call)
+        return called(call) == "load" or is_elementwise(self._draft, call)
+
+
+def operand_of(reduction: ast.Call) -> ast.expr:
+    match reduction.func:
+        case ast.Attribute(owner) if not is_variable(owner, "tl"):
+            return owner
+    return argument(reduction, 0, "input") or reduction
+
+
+def simple_statements(kernel: ast.FunctionDef) -> list[ast.stmt]:
+    return [each for each in find_all(kernel, ast.stmt) if each is not kernel and not isinstance(each, ast.If)]
