@@ -121,6 +121,13 @@ class Harness:
 
         return self.cards.use(self.pool, measure, prefer=self.yardstick.cards_with(cases[0]))
 
+    def compile_configs(self, case: Case, mode: Mode) -> None:
+        """Fills Triton's cache with the original's autotune list on all cores, where its autotuner would use one."""
+        subject, shares = self.subject(None, real=False), self.pool.width
+        jobs = [ProfileJob(subject, (case,), mode, share=(index, shares)) for index in range(shares)]
+        with ThreadPoolExecutor(shares) as threads:
+            list(threads.map(lambda job: self.pool.run(job, patience=_ORIGINAL_TIME_FACTOR), jobs))
+
     def _profile(
         self,
         pool: WorkerPool,

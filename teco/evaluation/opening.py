@@ -37,6 +37,7 @@ from teco.workload.recorded.recording import Recording
 from teco.workload.recorded.spec import RecordedWorkload
 
 _SHARE_FOR_RECORDING, _SHARE_FOR_TIMING = 0.3, 0.1  # of the time until the deadline
+_LONG_AUTOTUNE_LIST = 6
 
 # Gives the workload with a working copy as its source, from the frames and kernels of its launches.
 Gather = Callable[[Workload, Sequence[Location]], Workload]
@@ -190,15 +191,27 @@ def _time_original(
 def _profiles_begun_by(last_start: Deadline, harness: Harness, workload: Workload, gpu: Gpu) -> dict[int, CaseProfile]:
     """By case, the largest and the smallest first. An autotuner compiles all its configs again for most cases."""
     by_size = sorted(range(len(workload.cases)), key=lambda index: total_elements(workload.cases[index].call))
+    order, has_long_list = by_size[-1:] + by_size[:-1], _has_long_autotune_list(harness, workload)
     profiles: dict[int, CaseProfile] = {}
 
     def profile(index: int) -> None:
-        if last_start.seconds_left() > 0 or all(_unusable(each, gpu, workload) for each in list(profiles.values())):
+        is_needed = index in order[:2] or all(_unusable(each, gpu, workload) for each in list(profiles.values()))
+        if is_needed or last_start.seconds_left() > 0:
+            if has_long_list:
+                harness.compile_configs(workload.cases[index].case, workload.mode)
             [profiles[index]] = profile_on(harness, None, [workload.cases[index].case], workload)
 
-    with ThreadPoolExecutor(harness.pool.width) as threads:
-        list(threads.map(profile, by_size[-1:] + by_size[:-1]))
+    with ThreadPoolExecutor(1 if has_long_list else harness.pool.width) as threads:
+        list(threads.map(profile, order))
     return profiles
+
+
+def _has_long_autotune_list(harness: Harness, workload: Workload) -> bool:
+    """Then the cores share its configs. If each took a case, they might all compile the same ones."""
+    if harness.pool.width == 1 or "autotun" not in workload.source + workload.host_source:
+        return False
+    [seen] = harness.observe(None, [Probe(Inputs(workload.cases[0].case), dry=True)])
+    return seen.conduct.autotune_configs >= _LONG_AUTOTUNE_LIST
 
 
 def _unusable(profile: CaseProfile, gpu: Gpu, workload: Workload) -> Fault | None:

@@ -3,8 +3,11 @@
 import pytest
 
 from teco.commands.check_and_profile import check, verdict_on
+from teco.evaluation.harness import replies_of
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.records.errors import InputError
+from teco.records.jobs.protocol import ProfileJob
+from teco.records.profile import CaseProfile
 from tests.rewrites import ROOT, kernel_path
 from tests.small_kernel import KERNEL, SPEC, kernel_file
 
@@ -333,3 +336,30 @@ def test_a_files_own_names_are_not_a_separate_specs(preamble, tmp_path, opened):
         assert (workload.has_reference, workload.has_compare, workload.tests) == (False, False, None)
         assert (workload.checks, workload.scratch, workload.edit) == ((), (), ())
         assert [(item.case.label, item.weight) for item in workload.cases] == [("size=4096", 2.0)]
+
+
+def test_checks_shrink_where_a_few_elements_take_many_lanes(tmp_path, opened):
+    one_each = ("tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)", "tl.program_id(0) + size * tl.arange(0, BLOCK)")
+    edits = one_each, ("BLOCK = 32", "BLOCK = 1024"), ("triton.cdiv(x.numel(), BLOCK)", "len(x)")
+    with opened(kernel_file(tmp_path, *edits)) as wasteful, opened(kernel_file(tmp_path, name="plain.py")) as plain:
+        models = [each.verifier.size_models[0] for each in (wasteful, plain)]
+    assert [model.shrunk({"size": 2**20}, 2**16)["size"] for model in models] == [2**13, 2**16]
+
+
+def test_the_cores_share_a_long_autotune_list_and_the_whole_list_is_timed(tmp_path, pool, opened, monkeypatch):
+    configs = '[triton.Config({"BLOCK": 2**power}) for power in range(5, 11)]'
+    edits = [("@triton.jit", f"@triton.autotune({configs}, key=[])\n@triton.jit"), (", BLOCK=BLOCK)", ")")]
+    edits.append(("(triton.cdiv(x.numel(), BLOCK),)", 'lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)'))
+    blocks, run = {}, pool.run
+
+    def watched(job, **options):
+        outcome = run(job, **options)
+        if isinstance(job, ProfileJob):
+            blocks[job.share] = replies_of(outcome, CaseProfile)[0].launches[0].constants["BLOCK"]
+        return outcome
+
+    monkeypatch.setattr(pool, "width", 2)
+    monkeypatch.setattr(pool, "run", watched)
+    with opened(kernel_file(tmp_path, *edits)) as evaluator:
+        assert blocks[0, 2] in (32, 128, 512) and blocks[1, 2] in (64, 256, 1024)
+        assert evaluator.baseline[0].launches[0].constants["BLOCK"] == blocks[0, 1] >= 256

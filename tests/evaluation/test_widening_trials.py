@@ -11,6 +11,7 @@ from teco.evaluation.widening.trials import widening_of
 from teco.records.calls import Argument, Call
 from teco.records.domain import Domain
 from tests.dispatch.builders import tensor
+from tests.small_kernel import kernel_file
 
 KERNEL = """
 import torch
@@ -71,3 +72,12 @@ def test_a_call_is_served_only_with_evidence(plan_and_call, change, is_served):
     plan, call = plan_and_call
     changed = Call(tuple(change if each.path == change.path else each for each in call.arguments))
     assert (plan.choose(changed) == "fast") == is_served, plan.why_not(changed)
+
+
+def test_a_row_is_not_grown_to_where_it_would_take_minutes_to_compile(tmp_path, pool, virtual_gpu):
+    edits = ("BLOCK = 32", "BLOCK = triton.next_power_of_2(len(x))"), ("BLOCK=BLOCK", "BLOCK=BLOCK, num_warps=1")
+    file = kernel_file(tmp_path, *edits, ("1 << 20", "4096"))
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        source, cases = evaluator.workload.source.replace("x * 3", "3 * x"), evaluator.workload.cases
+        widening = widening_of(evaluator, CornerLauncher(evaluator), source, cases, same_code=True)
+    assert max(call.tensors()["x"].numel for call in widening.launched) == 512 * 32

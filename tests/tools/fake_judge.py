@@ -98,6 +98,8 @@ def settings(launches):
 class FakeJudge:
     """`time(settings, sizes)` gives milliseconds or a kind of fault, and `right(settings)` the verdict."""
 
+    wrong = "wrong_values"
+
     def __init__(self, source, cases, time=lambda values, sizes: 1.0, right=lambda values: True, dtype="float16"):
         self.cases, self.time, self.right, self.dtype = cases, time, right, dtype
         timed = tuple(TimedCase(Case(str(sizes), "cases", index), Call(())) for index, sizes in enumerate(cases))
@@ -120,4 +122,4 @@ class FakeJudge:
         self.verified.append(source)
         if self.right(settings(launches_of(source, *self.cases[-1]))):
             return Verdict("pass")
-        return Verdict("fail", (Fault("wrong_values", "as scripted"),))
+        return Verdict("fail", (Fault(self.wrong, "as scripted"),))

@@ -174,7 +174,7 @@ class CheckPlanner:
         model = self._model
         budget, whole_up_to = (MEDIUM, LARGEST) if tier == "full" else (SMALL, MEDIUM)
         refits = model.refits_indices()
-        small = sizes if refits and model.effort(sizes) <= whole_up_to else model.shrunk(sizes, budget)
+        small = sizes if refits and model.fits(sizes, whole_up_to) else model.shrunk(sizes, budget)
         check = self._plain(small, own=True)
         if not model.guessed:
             return check

@@ -21,6 +21,10 @@ _NARROW = 32  # sizes that never exceed this count batches or heads
 _SEVERAL_BLOCKS = 256
 _ROW_EFFORT = 64
 _ENOUGH_VALUES = 256
+_ROUGHLY = 0.1
+# By the budget of elements. Only a kernel whose blocks are nearly all masked runs more, at about 20 ns each.
+_MOST_LANES = {2**16: 2**23, 2**18: 3 * 2**25, math.inf: 2**28}
+_FEW_PROGRAMS = 9
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class SizeModel:
     guessed: bool = False  # the calls were recorded, so resizing them is a guess
     shortest: Sizes = dataclasses.field(default_factory=dict)  # of free sizes, where that has been tried
     by_floats: bool = False  # calls with other floats are another group, as Inductor compiles them in
+    lanes: int = 0  # that the original runs on the base
+    spreading: frozenset[str] = frozenset()  # the sizes that the lanes grow with
 
     def describes(self, call: Call) -> bool:
         return _signature(call, self.by_floats) == _signature(self.base.call, self.by_floats)
@@ -87,6 +93,13 @@ class SizeModel:
         ]
         return max(self.elements(sizes), _ROW_EFFORT * max(rows, default=0))
 
+    def fits(self, sizes: Sizes, budget: int) -> bool:
+        return self.effort(sizes) <= budget and not self._has_too_many_lanes(sizes, budget)
+
+    def _has_too_many_lanes(self, sizes: Sizes, budget: int) -> bool:
+        lanes = self.lanes * math.prod(sizes[name] / self.base.case.sizes[name] for name in self.spreading)
+        return lanes > next(most for elements, most in _MOST_LANES.items() if budget <= elements)
+
     def minimal(self) -> Sizes:
         """Small in every size, and unequal where it can be, so that swapped sizes show."""
         small = iter([2, 3] * len(self.floors))
@@ -109,11 +122,17 @@ class SizeModel:
             {name: minimal[name] for name in names if self.largest(name) <= _NARROW},
             {name: minimal[name] for name in names},
         )
-        for lowest in stages:
-            while self.effort(sizes) > budget and (above := [n for n in lowest if sizes[n] > lowest[n]]):
+
+        def halve(lowest: Sizes, is_too_large: Callable[[], bool]) -> None:
+            while is_too_large() and (above := [name for name in lowest if sizes[name] > lowest[name]]):
                 name = max(above, key=sizes.__getitem__)
                 half = sizes[name] // 2 | sizes[name] % 2  # odd stays odd
                 sizes[name] = max(lowest[name], half if self.is_free(name) else half - half % self.floors[name])
+
+        for lowest in stages:
+            halve(lowest, lambda: self.effort(sizes) > budget)
+        spreading = {name: _FEW_PROGRAMS for name in names if name in self.spreading and self.is_free(name)}
+        halve(spreading, lambda: self._has_too_many_lanes(sizes, budget))
         return sizes
 
     def stretched(self, name: str, value: int, budget: int) -> Sizes:
@@ -154,6 +173,8 @@ def learn_sizes(
     floors: list[Sizes] = [{} for _ in bases]
     followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
     shortest: list[Sizes] = [{} for _ in bases]
+    lanes = [as_given[cases.index(base)].conduct.lanes for base in bases]
+    spreading: list[set[str]] = [set() for _ in bases]
 
     def running_at(floor: int, *others: int) -> list[tuple[int, str]]:
         """Of the sizes that have no floor yet, each with the index of its group."""
@@ -165,7 +186,7 @@ def learn_sizes(
         ]
         tries = [(size, _changed(bases[size[0]].case, size[1], n)) for size in sizes for n in (floor, *others)]
         failed = set()
-        for ((index, name), _), seen in zip(
+        for ((index, name), case), seen in zip(
             tries, dry_run([Probe(Inputs(c), dry=True) for _, c in tries]), strict=True
         ):
             if seen.call:
@@ -173,6 +194,9 @@ def learn_sizes(
                 followers[index][name] = tuple(key for key in before if after.get(key) != before[key])
             if not runs_cleanly(seen):
                 failed.add((index, name))
+            elif lanes[index] and bases[index].case.sizes[name]:
+                share, own_share = seen.conduct.lanes / lanes[index], case.sizes[name] / bases[index].case.sizes[name]
+                spreading[index] |= {name} if math.isclose(share, own_share, rel_tol=_ROUGHLY) else set()
         return [size for size in sizes if size not in failed]
 
     for length in _SHORTEST if in_torch else ():
@@ -186,13 +210,15 @@ def learn_sizes(
             base,
             tuple(sizes_like(base.case, member) for member in group),
             {name: found.get(name, value) for name, value in base.case.sizes.items()},
-            follow,
+            followers[index],
             tuple(member.case for member in group),
             guessed,
-            least,
+            shortest[index],
             in_torch,
+            lanes[index],
+            frozenset(spreading[index]),
         )
-        for base, group, found, follow, least in zip(bases, groups.values(), floors, followers, shortest, strict=True)
+        for index, (base, group, found) in enumerate(zip(bases, groups.values(), floors, strict=True))
     ]
 
 

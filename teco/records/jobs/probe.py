@@ -112,6 +112,7 @@ class CallBehaviour:
     uses_infinity: bool = False  # a kernel has -inf among its constants
     torch_steps: int = 0  # of an original that is PyTorch code
     has_infinite_dot: bool = False  # an operand of a dot held an infinity
+    lanes: int = 0  # the programs of each launch times its largest block, which the interpreter's time follows
 
     @property
     def does_work(self) -> bool:

@@ -120,6 +120,10 @@ class ProfileJob:
     mode: Mode
     reference: bool = False  # time the spec's torch reference instead of the target
     compiled: bool = False  # time the target under torch.compile, on a real GPU
+    share: tuple[int, int] = (
+        0,
+        1,
+    )  # of an autotuner's configs, which of how many; for jobs that compile them side by side
 
 
 @dataclass(frozen=True)

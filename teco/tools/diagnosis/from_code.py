@@ -37,6 +37,7 @@ _LIMITS: dict[Unit, tuple[Limit, ...]] = {
 }
 _NARROW_BYTES, _WIDEST_BYTES = 4, 16
 _FEWEST_TRIPS = 4  # a shorter loop has nothing to overlap
+_LEAST_PRODUCT_FLOPS = 1e8  # fewer take no longer than a launch
 _PRODUCT_REUSE, _PRODUCT_FLOPS_PER_BYTE = 4, 20  # a sum of products reads its inputs many times
 
 
@@ -254,8 +255,9 @@ def _fma_products(work: KernelWork) -> Fact:
         text = f"runs {work.fma_dot_flops / 1e9:.3g} GFLOP of {work.dot_bits}-bit dots on the FMA units"
         return Fact(work.fma_dot_flops / work.flops, text, _source_of_counts(work), line)
     is_product = (
-        not work.tensor_flops
+        not (work.dot_bits or work.tensor_flops)  # a dot that these inputs never reach counts too
         and not work.fp64_flops
+        and work.flops > _LEAST_PRODUCT_FLOPS
         and work.bytes_moved > _PRODUCT_REUSE * work.unique_bytes
         and work.flops > _PRODUCT_FLOPS_PER_BYTE * work.unique_bytes
     )

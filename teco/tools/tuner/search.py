@@ -249,9 +249,13 @@ class ConfigSearch:
         columns = range(len(row)) if tiles_are_sound else self.space.tiles
         unproven = [column for column in columns if all(other[column] != row[column] for other in self.space.sound)]
         alone = {column: (*origin[:column], row[column], *origin[column + 1 :]) for column in unproven}
-        failing = [column for column in unproven if not self._passes(alone[column])]
-        for column in failing:
-            self.space.bound(column, row[column])
+        failing = []
+        for column in (each for each in unproven if not self._passes(alone[each])):
+            failing.append(column)
+            if self.faults and self.faults[-1].kind == "wrong_structure":  # the result's shape follows it
+                self.space.freeze(column, origin[column])
+            else:
+                self.space.bound(column, row[column])
         if not tiles_are_sound:
             self.space.forbid_tiles(row)
             self.space.entangled |= not failing

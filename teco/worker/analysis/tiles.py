@@ -22,6 +22,7 @@ class Axis:
     stride: float  # bytes
     count: float
     descends: bool = False
+    most: float = 0.0  # of a loop: the trips of the longest program, where `count` is their mean
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ class Tile:
                 axes[index] = Axis(tile.extent(), axes[index].count)
                 tile = replace(tile, axes=(*tile.axes, axes[index]))
         return replace(self, axes=tuple(axes), loops=(Axis(tile.extent(), max(runs, 1.0)),))
+
+    def at_longest(self) -> "Tile":
+        return replace(self, loops=tuple(replace(loop, count=max(loop.count, loop.most)) for loop in self.loops))
 
     def below_start(self) -> int:
         """How far its loops move it down from where it starts, in bytes."""
@@ -99,7 +103,9 @@ def measure_tile(visit: AccessVisit, pointer: Type, steps: int) -> Tile | None:
     addresses, lanes = _at(visit.pointers.array, fullest), _at(mask, fullest)
     axes = tuple(_axis(addresses, lanes, axis, size, steps) for axis, size in enumerate(pointer.shape))
     origins = visit.pointers.array[(0,) * rank]
-    loops = tuple(_loop_axis(loop, origins, runs, fullest) for loop in visit.loops)
+    # A program with a single trip, as the first is under a causal mask, does not show how a loop moves the tile.
+    longest = tuple(map(int, np.unravel_index(np.where(executed == executed.max(), runs, 0).argmax(), shape)))
+    loops = tuple(_loop_axis(loop, origins, runs, longest) for loop in visit.loops)
     fill = float((executed * runs).sum() / runs.sum()) / math.prod(axis.count for axis in axes)
     return Tile(item_size(pointer), axes, loops, int(addresses.flat[0]), fill)
 
@@ -122,14 +128,16 @@ def _axis(addresses: Array, lanes: Array, axis: int, size: int, steps: int) -> A
     return Axis(float(stride), count)
 
 
-def _loop_axis(loop: LoopVisit, origins: Array, runs: Array, fullest: tuple[int, ...]) -> Axis:
-    trips = float(np.broadcast_to(loop.trips, runs.shape)[runs > 0].mean())
+def _loop_axis(loop: LoopVisit, origins: Array, runs: Array, sample: tuple[int, ...]) -> Axis:
+    counts = np.broadcast_to(loop.trips, runs.shape)[runs > 0]
+    trips = float(counts.mean())
     if loop.axis >= origins.ndim - 1 or origins.shape[loop.axis] == 1:
         return Axis(0.0, trips)
-    along = tuple(slice(None) if axis == loop.axis else at for axis, at in enumerate(fullest))
+    along = tuple(slice(None) if axis == loop.axis else at for axis, at in enumerate(sample))
     addresses, numbers = _at(origins, along).tolist(), _at(loop.sampled, along).tolist()
     apart = numbers[-1] - numbers[0]
-    return Axis((max(addresses) - min(addresses)) / apart if apart else 0.0, trips, addresses[-1] < addresses[0])
+    stride = (max(addresses) - min(addresses)) / apart if apart else 0.0
+    return Axis(stride, trips, addresses[-1] < addresses[0], float(counts.max()))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,6 +39,12 @@ class AccessStream:
     def full_tiles(self) -> float:
         """The number of full tiles that an average program's executions add up to."""
         return self.runs * self.tile.fill
+
+    def at_longest(self) -> "AccessStream":
+        """In the program whose loops have the most trips."""
+        tile = self.tile.at_longest()
+        ratios = (new.count / old.count for new, old in zip(tile.loops, self.tile.loops, strict=True) if old.count)
+        return replace(self, tile=tile, runs=self.runs * math.prod(ratios))
 
     def footprint(self, granule: int) -> float:
         """The distinct bytes of one program."""
@@ -134,10 +140,13 @@ def _one_buffer(streams: Sequence[AccessStream], windows: Array) -> tuple[Array,
         first_seen = np.sort(np.unique(origins // DRAM_ATOM, return_index=True)[1])
         distinct = np.searchsorted(first_seen, last, side="right")
         low = np.minimum.accumulate(origins)[last]
-        high = np.maximum.accumulate(origins)[last] + max(stream.tile.extent() for stream in same_start)
+        # Programs that share a start together touch what the longest does, as under a causal mask.
+        longest = [stream.at_longest() for stream in same_start]
+        high = np.maximum.accumulate(origins)[last] + max(stream.tile.extent() for stream in longest)
         lowest, highest = np.minimum(lowest, low), np.maximum(highest, high)
         footprints = [stream.footprint(DRAM_ATOM) for stream in same_start]
-        touched = np.minimum(np.minimum(distinct * max(footprints), high - low) * beyond, size)
+        shared = distinct * max(stream.footprint(DRAM_ATOM) for stream in longest)
+        touched = np.minimum(np.minimum(shared, high - low) * beyond, size)
         # A program that returns early, or whose loop has no trip, has a start but touches nothing there.
         touched = np.minimum(
             touched, windows * sum(stream.footprint(DRAM_ATOM) * min(stream.runs, 1) for stream in same_start)

@@ -27,7 +27,7 @@ from teco.worker.interpreter.parsing.nodes import Op
 from teco.worker.interpreter.parsing.parser import ParseError, parse_module
 from teco.worker.interpreter.pointers import PointerOrigins, item_size
 from teco.worker.interpreter.precision import find_lossy_steps
-from teco.worker.interpreter.schedule import Grouping
+from teco.worker.interpreter.schedule import Grouping, largest_block
 
 _RISKY_INTEGER = 1 << 16  # two of these multiply to something that wraps all the way round
 
@@ -40,6 +40,7 @@ class IrKernel:
         self.name = flow.module.entry.name
         self.location = flow.module.entry.location
         self.parameters = flow.module.entry.arguments
+        self.largest_block = largest_block(flow)
         writes = [op for op in flow.ops if op.name in STORES or op.name in ATOMICS]
         reads = [op for op in flow.ops if op.name in LOADS]
         # "Indirectly" is through addresses held as integers, which may lead to any tensor at all.

@@ -42,6 +42,10 @@ def hoist(block: Block) -> Block:
     return Block(block.label, block.arguments, ops)
 
 
+def largest_block(flow: Dataflow) -> int:
+    return max((result.type.size for op in flow.ops for result in op.results), default=1)
+
+
 class Grouping:
     """Splits a grid into lockstep groups: programs that take the same path, and do not read each other's results."""
 
@@ -55,8 +59,7 @@ class Grouping:
         communicates = flow.has_volatile_loads or any(
             flow.users[result] for op in flow.ops if op.name in ATOMICS for result in op.results
         )
-        largest = max((result.type.size for op in flow.ops for result in op.results), default=1)
-        self._size = 1 if communicates else max(LANES_AT_ONCE // largest, 1)
+        self._size = 1 if communicates else max(LANES_AT_ONCE // largest_block(flow), 1)
 
     def groups(self, grid: ProgramId) -> Iterator[Array]:
         """Arrays with a row of three ids for each program. Alone, programs run in the hardware's order."""

@@ -25,6 +25,7 @@ from teco.worker.inputs.targets import LoadedTarget, load_target
 from teco.worker.tracing import trace
 from teco.worker.tracing.effects import Snapshot, differentiable
 from teco.worker.tracing.launch_records import describe_launch
+from teco.worker.tracing.launches import share_of_configs
 from teco.worker.tracing.operator_costs import distinct_bytes, tensors_among
 from teco.worker.tracing.operators import OperatorWatch, unwatched
 from teco.worker.triton_versions import benchmark_cache
@@ -67,7 +68,7 @@ def profile(job: ProfileJob, device: Device) -> Iterator[CaseProfile]:
     timed = builder.spec["reference"] if job.reference else loaded.function
     for case in job.cases:
         try:
-            with device.running(contents=job.subject.device.real):
+            with device.running(contents=job.subject.device.real), share_of_configs(*job.share):
                 call = _prepare(builder, loaded, timed, Inputs(case), job.mode)
                 found = (_profile_compiled if job.compiled else _profile)(call, case, device, job.subject.device)
                 del call  # it holds GPU memory

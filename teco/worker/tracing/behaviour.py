@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import operator
 import os
 import re
@@ -97,12 +98,13 @@ def summarise(
     compiled = {event.compiled.hash: event.compiled for event in recorded.launches}
     sites = dict.fromkeys((event.chain, event.compiled.hash) for event in recorded.launches)
     steps: list[LossyStep] = []
-    rounds_floats = recorded.torch_rounds
-    for kernel in compiled.values():
+    rounds_floats, blocks = recorded.torch_rounds, {}
+    for key, kernel in compiled.items():
         with contextlib.suppress(interpreter.UnsupportedKernel):
             loaded = interpreter.load_kernel(kernel.asm["ttir"])
             steps += loaded.lossy_steps
             rounds_floats |= bool(loaded.roundings)
+            blocks[key] = loaded.largest_block
     floats = [dtype for dtype in sorted(recorded.intermediate_dtypes) if "float" in dtype and dtype != "float64"]
     steps += [LossyStep("cast", dtype) for dtype in floats]
     bypassing = [name for name, output in outputs.items() if storage_key(output) not in recorded.from_kernels]
@@ -129,6 +131,7 @@ def summarise(
         rounds_floats=rounds_floats,
         uses_infinity=any(_MINUS_INFINITY.search(kernel.asm["ttir"]) for kernel in compiled.values()),
         has_infinite_dot=recorded.findings.has_infinite_dot,
+        lanes=sum(math.prod(event.grid) * blocks.get(event.compiled.hash, 0) for event in recorded.launches),
         atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
         or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),
     )

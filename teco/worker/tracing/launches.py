@@ -91,6 +91,16 @@ def forced_autotuning(index: int, *, trial_runs: bool) -> Iterator[None]:
         yield
 
 
+def share_of_configs(index: int, shares: int) -> contextlib.AbstractContextManager[None]:
+    """Autotuners try only every `shares`th configuration."""
+
+    def choose(prune: Callable[..., Any], tuner: Any, kwargs: Any) -> list[Any]:
+        configs = list(prune(tuner, kwargs))
+        return configs[index % len(configs) :: shares]
+
+    return patched(Autotuner, "prune_configs", choose) if shares > 1 else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def patched(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Temporarily replaces a method with `wrapper(original, self, ...)`."""

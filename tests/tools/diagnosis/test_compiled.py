@@ -187,3 +187,11 @@ def test_the_examples(profiled, example, mode, expected):
     assert next(iter(findings)) in expected
     for name, words in expected.items():
         assert words in findings[name].evidence
+
+
+@pytest.mark.parametrize("change", [{"dot_bits": 16}, {"flops": 5e7, "unique_bytes": 1e3}], ids=["idle dot", "tiny"])
+def test_a_hand_written_product_is_reported_only_without_a_dot_and_with_work_to_speak_of(case, change):
+    gpu, [profile] = case("multiply_and_sum")
+    [launch] = profile.launches
+    launch = dataclasses.replace(launch, work=dataclasses.replace(launch.work, **change))
+    assert "idle_tensor_cores" not in by_name(gpu, [dataclasses.replace(profile, launches=(launch,))])

@@ -95,6 +95,14 @@ def test_a_knob_that_changes_the_answer_is_bounded_and_the_budget_goes_elsewhere
     assert sum(trial.config["BK"] > 32 for trial in tuning.trials) <= 6
 
 
+def test_a_knob_that_shapes_the_result_is_left_alone_after_one_failure():
+    judge = FakeJudge(MATMUL, [(4096,)], bowl(BM=128, BN=128, BK=128), right=lambda values: values["BK"] == 32)
+    judge.wrong = "wrong_structure"
+    trials = run(MATMUL, judge, trials=24).trials
+    changed = [place for place, trial in enumerate(trials) if trial.config["BK"] != 32]
+    assert changed and changed[-1] - changed[0] < 3  # one batch
+
+
 def test_knobs_that_are_wrong_only_together_never_lead():
     judge = FakeJudge(MATMUL, [(4096,)], bowl(BM=128, BN=128), right=lambda values: values["BM"] * values["BN"] <= 8192)
     config = run(MATMUL, judge, trials=24).leaders[0].config

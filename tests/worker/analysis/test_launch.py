@@ -101,6 +101,11 @@ def test_trips_that_depend_on_the_program_are_averaged():
     assert work.imbalance == approx(2, rel=0.01)
 
 
+def test_programs_that_read_a_growing_prefix_touch_all_of_it():
+    work = work_of(kernels.prefix_sums, (16,), Tensor(16 * 128), Tensor(16 * 128), BLOCK=128)
+    assert work.unique_bytes == approx(2 * 16 * 128 * 4)
+
+
 def test_lengths_in_a_small_tensor_give_the_trips():
     lengths = Tensor(4, "i32", [128, 0, 1280, 640])
     work = work_of(kernels.ragged_sums, (4,), Tensor(8192), Tensor(4), lengths, 2048, BLOCK=128)
