@@ -4,7 +4,8 @@ import ast
 
 from teco.tools.knobs.module import decorator
 from teco.tools.knobs.syntax import argument, called, calls, constant, find_all
-from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address
+from teco.tools.rewrites.analysis.accesses import shared_tensors
+from teco.tools.rewrites.draft import ATOMICS, RewriteDraft
 
 _STAGES = "3"
 
@@ -14,8 +15,7 @@ def pipeline_loops(draft: RewriteDraft) -> None:
     for kernel in draft.kernels:
         if calls(kernel, "dot", *ATOMICS, *draft.module.kernels) or not draft.can_extend(kernel, "num_stages"):
             continue
-        pointers = draft.pointers(kernel)
-        early = [loop for loop in find_all(kernel, ast.For) if _may_load_early(draft, kernel, loop, pointers)]
+        early = [loop for loop in find_all(kernel, ast.For) if _may_load_early(draft, kernel, loop)]
         loops = [loop.iter for loop in early if isinstance(loop.iter, ast.Call)]
         sites = draft.sites(kernel)
         if not loops or not all(item.arg for site in sites for item in site.call.keywords):
@@ -32,15 +32,13 @@ def pipeline_loops(draft: RewriteDraft) -> None:
                 draft.editor.add_keywords(site.call, {"num_stages": _STAGES})
 
 
-def _may_load_early(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For, pointers: set[str]) -> bool:
-    """An innermost loop that loads, and stores through none of the pointers that it loads through."""
+def _may_load_early(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> bool:
+    """An innermost loop that loads, and stores to none of the tensors that it loads."""
     plain = isinstance(loop.iter, ast.Call) and called(loop.iter) == "range" and not loop.iter.keywords
     innermost = sum(isinstance(node, ast.For | ast.While) for node in ast.walk(loop)) == 1
-    read, written = (
-        {name for access in calls(loop, word) for name in draft.variables_behind(kernel, address(access))}
-        for word in ("load", "store")
-    )
-    return plain and innermost and bool(read) and not read & written & pointers
+    loads, stores = calls(loop, "load"), calls(loop, "store")
+    rereads = any(store in stores and other in loads for store, other in shared_tensors(draft, kernel))
+    return plain and innermost and bool(loads) and not rereads
 
 
 def relax_atomics(draft: RewriteDraft) -> None:

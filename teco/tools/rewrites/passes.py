@@ -118,6 +118,7 @@ def _merge(draft: RewriteDraft, kernel: ast.FunctionDef, first: ast.For, second:
     require(len(reducing) == len(peaks.start.shape) and all(map(editor.owns_its_lines, between)))
     value, shift = _exponent(module, sums.term)
     require([name for name in reads(second) if name.id == peak] == [shift])
+    require(not any(peak in draft.variables_behind(kernel, each) for each in find_all(second, ast.Compare)))
     shared = _common_start(first, second)
     block = module.resolved(peaks.term)
     if isinstance(block, ast.Call) and ast.unparse(block.func) == "tl.max" and block.args and not peaks.start.shape:
@@ -146,8 +147,10 @@ def _exponent(module: KernelModule, term: ast.expr) -> tuple[ast.expr, ast.expr]
             return _exponent(module, inner)
         case ast.Call(args=[_, inner, masked]) if called(term) == "where" and number(masked) == 0:
             return _exponent(module, inner)
-        case ast.Call(args=[ast.BinOp(left, ast.Sub(), right)]) if called(term) == "exp":
-            return left, right
+        case ast.Call(args=[inner]) if called(term) == "exp":
+            match module.resolved(inner):
+                case ast.BinOp(left, ast.Sub(), right):
+                    return left, right
     raise DeclinedError
 
 

@@ -475,12 +475,12 @@ def inputs(m, n):
 SCALED_BATCHES = """\
 @triton.autotune([triton.Config({"BM": 16, "BN": 16}), triton.Config({"BM": 16, "BN": 32})], key=[])
 @triton.jit
-def kernel(a, b, scales, c, M, N, K, PER_STEP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+def kernel(a, b, scales, c, M, N, K, SUM: tl.constexpr, PER_STEP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
     rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
     columns = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
     batch = tl.program_id(2)
     scale = tl.load(scales)
-    total = tl.zeros((BM, BN), tl.float32)
+    total = tl.zeros((BM, BN), SUM)
     for start in range(0, K, 32):
         inner = start + tl.arange(0, 32)
         left = tl.load(a + (batch * M + rows) * K + inner[None, :], (rows < M) & (inner[None, :] < K), 0.0)
@@ -496,7 +496,7 @@ def target(a, b, scales):
     (batches, M, K), N = a.shape, b.shape[1]
     c = a.new_empty((batches, M, N))
     grid = lambda meta: (triton.cdiv(M, meta["BM"]), triton.cdiv(N, meta["BN"]), batches)
-    kernel[grid](a, b, scales, c, M, N, K, True)
+    kernel[grid](a, b, scales, c, M, N, K, tl.float32 if a.is_floating_point() else tl.int32, True)
     return c
 
 

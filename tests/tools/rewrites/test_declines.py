@@ -71,6 +71,7 @@ DECLINES = {
         (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(out + tl.load(x + at).to(tl.int32),"),
         (SCALED_BATCHES, "range(0, K, 32)", "range(tl.program_id(0), K, 32)"),
         (SCALED_BATCHES, "batch = tl.program_id(2)", "batch = tl.num_programs(0) - tl.program_id(2)"),
+        (SCALED_BATCHES, "else tl.int32", "else tl.float16"),
         (SCALED_BATCHES, "if PER_STEP:", "if start % 64 == 0:"),
         (SCALED_BATCHES, "scale = tl.load(scales + start)", "scale *= tl.load(scales + start)"),
         (SCALED_BATCHES, "key=[])", "key=[], pre_hook=print)"),
@@ -209,6 +210,20 @@ def test_lines_that_move_keep_their_endings(source, name):
 def test_the_tuner_sets_the_tile_of_a_row_and_leaves_its_block():
     knobs = find_knobs(rewritten(WHOLE_ROW_SOFTMAX, "split rows")).knobs
     assert {knob.name for knob in knobs} == {"MAX_ROW_TILE", "SPLITS", "num_warps"}
+
+
+def test_a_tiled_softmax_can_find_its_maximum_and_its_sum_in_one_loop():
+    source = WHOLE_ROW_SOFTMAX.replace(
+        "weights = tl.exp(values - tl.max(values, axis=0))",
+        "low = values - tl.max(values, axis=0)\n    weights = tl.exp(low)",
+    )
+    tiled = rewritten(source, "tiled rows").removeprefix(IMPORTS)
+    assert [each.count("for tile_start") for each in (tiled, rewritten(tiled, "online sum"))] == [3, 2]
+
+
+def test_a_loop_that_stores_at_loaded_indices_may_load_early():
+    scattering = LOG_SOFTMAX.replace("tl.store(out + row * n + at,", "tl.store(out + tl.load(peaks + at).to(tl.int32),")
+    assert rewritten(scattering, "pipelined loop").count("tl.range(") == 3
 
 
 def test_reductions_share_a_loop_unless_an_early_return_lies_between():

@@ -46,7 +46,7 @@ class StartValue:
 
     fill: ast.expr
     shape: tuple[ast.expr, ...]
-    dtype: str
+    dtype: str  # the last word of it, or the parameter that holds it
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def start_value(module: KernelModule, loop: ast.For, name: str) -> StartValue:
         fill = argument(value, 1, "value") if is_full else fill or ast.Constant(0)
         shape, dtype = argument(value, 0, "shape"), argument(value, 1 + is_full, "dtype")
         if isinstance(shape, ast.Tuple | ast.List) and dtype and fill and number(fill) is not None:
-            return StartValue(fill, tuple(shape.elts), last_word(dtype))
+            return StartValue(fill, tuple(shape.elts), last_word(module.resolved(dtype)))
     raise DeclinedError
 
 

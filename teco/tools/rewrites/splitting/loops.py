@@ -8,7 +8,7 @@ import contextlib
 import math
 from dataclasses import dataclass
 
-from teco.tools.knobs.module import decorator
+from teco.tools.knobs.module import LaunchSite, constexprs, decorator
 from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, stored
 from teco.tools.rewrites.analysis.accesses import shared_tensors
 from teco.tools.rewrites.analysis.loops import (
@@ -33,6 +33,7 @@ from teco.tools.rewrites.splitting.parts import (
     storing,
 )
 from teco.tools.rewrites.splitting.stages import (
+    PART_DTYPES,
     PartBuffer,
     launch_in_stages,
     moved_by,
@@ -83,10 +84,22 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     if axis == _GRID_AXES:  # the first axis is then numbered anew, which an expression that is copied would miss
         copied = [node for each in loops for node in (each.loop.steps, *(a.amount for a in each.advances.values()))]
         require(not calls(kernel, "num_programs") and not any(calls(node, "program_id") for node in copied))
-    buffers = [PartBuffer(part.buffer, f"torch.{part.dtype}", part.shape) for part in parts]
+    buffers = [PartBuffer(part.buffer, _host_dtype(draft, grid.site, part.dtype), part.shape) for part in parts]
     stages = sum(bool(shared.parts) for shared in loops) + 1
     launch_in_stages(draft, grid, axis % _GRID_AXES, splits, buffers, stages)
     _edit_kernel(draft, kernel, axis, loops)
+
+
+def _host_dtype(draft: RewriteDraft, site: LaunchSite, dtype: str) -> str:
+    """A quantised matmul is often told whether to accumulate in int32 or float32."""
+    if dtype in PART_DTYPES:
+        return f"torch.{dtype}"
+    require(dtype in constexprs(site.kernel) and dtype in site.arguments)
+    given = site.arguments[dtype]
+    choices = draft.module.resolved(given)
+    arms = [choices.body, choices.orelse] if isinstance(choices, ast.IfExp) else [choices]
+    require({ast.unparse(arm) for arm in arms} <= {"tl.int32", "tl.float32"})
+    return f"torch.int32 if {draft.operand(given)} == tl.int32 else torch.float32"
 
 
 def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> _SharedLoop:

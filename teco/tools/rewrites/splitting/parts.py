@@ -9,7 +9,6 @@ from teco.tools.knobs.syntax import argument, constant
 from teco.tools.rewrites.analysis.loops import StartValue, start_value
 from teco.tools.rewrites.analysis.softmax import OnlineSoftmax
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, number, require
-from teco.tools.rewrites.splitting.stages import PART_DTYPES
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Part:
 
 def part_of(draft: RewriteDraft, name: str, kind: str, start: StartValue, later: Sequence[ast.Name] = ()) -> Part:
     """`later` holds its readers after the loop."""
-    require(start.dtype in PART_DTYPES and (kind != "sum" or number(start.fill) == 0))
+    require(kind != "sum" or number(start.fill) == 0)
     shape, reduction = list(start.shape), draft.module.parents[later[0]] if len(later) == 1 else None
     if isinstance(reduction, ast.Call) and ast.unparse(reduction.func) == f"tl.{kind}":
         given = argument(reduction, 1, "axis")
