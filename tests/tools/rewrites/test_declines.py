@@ -219,6 +219,7 @@ def test_a_tiled_softmax_can_find_its_maximum_and_its_sum_in_one_loop():
     )
     tiled = rewritten(source, "tiled rows").removeprefix(IMPORTS)
     assert [each.count("for tile_start") for each in (tiled, rewritten(tiled, "online sum"))] == [3, 2]
+    assert rewritten(tiled.replace("+= weights", "+= tl.where(low > -5, weights, 0.0)"), "online sum") is None
 
 
 def test_a_loop_that_stores_at_loaded_indices_may_load_early():
