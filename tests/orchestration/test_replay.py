@@ -1,9 +1,9 @@
-"""A capable model's recorded replies on two of the examples, taken through the real agent and evaluator.
+"""A capable model's recorded replies on three of our kernels, taken through the real agent and evaluator.
 
 Each journal is model-written, and cut down to its first line and the replies. They are found by a hash of the
 prompt, so after a prompt or the example changes, record it again, or serve the same replies, with
 `teco optimize examples/softmax.py --model NAME --iterations 1 --beam 2 --trials 1 --no-recall`, or the same for
-examples/gated_norm.py with `--trials 2`.
+examples/gated_norm.py with `--trials 2`, or for the int8 matmul with `--gpu h100`.
 """
 
 from pathlib import Path
@@ -14,7 +14,7 @@ from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.optimize import Services, optimize
 from teco.records.run.journal import RunSettings, read_journal
 from teco.records.run.state import RunState
-from tests.rewrites import kernel_path
+from tests.rewrites import ROOT, kernel_path
 
 pytestmark = pytest.mark.usefixtures("unwidened")
 
@@ -32,6 +32,19 @@ def test_a_capable_models_run_replays_with_no_endpoint(tmp_path, pool):
     [split] = (node for node in state.nodes.values() if node.proposed.name == "split_row_chunks")
     revision = "redundant_row_reduce"
     assert revision in JOURNAL.read_text() and split.step.strategy.name != revision and not split.written.cut_short
+
+
+def test_a_capable_model_repairs_a_version_and_then_revises_it_for_speed(tmp_path, pool):
+    file = ROOT / "benchmarks" / "starter_store" / "kernels" / "int8_dequant_matmul.py"
+    around, journal = Services(KnowledgeStore(tmp_path / "store"), pool=pool), JOURNAL.with_stem(f"{file.stem}.journal")
+    result = optimize(file, RunSettings(), around, out=tmp_path, replay=str(journal))
+    assert not any("no reply" in note for note in result.notes)
+    assert result.cases[-1].strategy == "transposed_tma_dequant" and result.speedup > 1.5
+    state = RunState(read_journal(Path(result.journal)))
+    [node] = (node for node in state.nodes.values() if node.proposed.name == "vector_scale_tiles")
+    # It first scaled the weights in float16. After the repair it fetched the scales a trip ahead, which was faster.
+    assert [(each.fault.kind, each.repaired) for each in node.written.setbacks] == [("lower_precision", True)]
+    assert node.step.strategy.name == "prefetched_scale_tiles"
 
 
 def test_a_capable_models_triton_for_pytorch_code_replays(tmp_path, pool):

@@ -252,7 +252,8 @@ def _repeats(work: KernelWork) -> tuple[Fact | None, bool]:
 def _fma_products(work: KernelWork) -> Fact:
     line = max(work.phases, key=lambda phase: phase.instructions.fp32).line if work.phases else 0
     if work.fma_dot_flops:
-        text = f"runs {work.fma_dot_flops / 1e9:.3g} GFLOP of {work.dot_bits}-bit dots on the FMA units"
+        dots = "its dots" if work.tensor_flops else f"{work.dot_bits}-bit dots"  # the narrowest may be another
+        text = f"runs {work.fma_dot_flops / 1e9:.3g} GFLOP of {dots} on the FMA units"
         return Fact(work.fma_dot_flops / work.flops, text, _source_of_counts(work), line)
     is_product = (
         not (work.dot_bits or work.tensor_flops)  # a dot that these inputs never reach counts too
