@@ -54,3 +54,17 @@ def test_a_revision_that_an_outage_cut_short_is_made_on_resume_and_its_twin_is_n
     assert all(not leader.source.count("BLOCK = 32") for leader in wider.leaders) and state.won(wider)
     assert not twin.trials and any(f"{twin.id} is the same program as" in note for note in second.notes)
     assert "one_too_many" in [each.strategy.name for each in state.passed_over]
+
+
+def test_the_model_is_told_why_a_trial_has_no_time(tmp_path, around, small):
+    def script(request):
+        if request.task == "propose":
+            return scripted.proposes(scripted.strategy("fussy"))
+        edit = {"old": "    at = ", "new": '    tl.static_assert(BLOCK == 32, "one size only")\n    at = '}
+        return scripted.calls(("edit_text", {"edits": [edit]}) if request.step == 1 else ("finish", {}))
+
+    with scripted.ScriptedServer(script) as server:
+        settings = dataclasses.replace(small, model=server.model, base_url=server.url, trials=3, revisions=1)
+        optimize(kernel_file(tmp_path), dataclasses.replace(settings, recall=False), around)
+    measured = [each.text for each in server.requests if each.strategy == "fussy"][1]
+    assert re.search(r"n/a \(compile_error: .*one size only", measured, re.DOTALL)

@@ -62,7 +62,7 @@ def measurement_of(
     return Measurement(
         timing=state.started.timing,
         cases=tuple(cases),
-        trials=tuple(TrialMeasurement(each.config, tuple(state.best_of([each.times]))) for each in trials),
+        trials=tuple(TrialMeasurement(each.config, tuple(state.best_of([each.times])), each.fault) for each in trials),
         findings=tuple(findings),
         score=geometric_mean(worth, [state.weights[case] for case in aimed]),
         at_roofline=policy.is_at_roofline(state, min(cases[case].roofline_share for case in aimed)),

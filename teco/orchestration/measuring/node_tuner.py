@@ -12,10 +12,11 @@ from teco.records.run.journal import Leader, Times, Tried
 from teco.records.run.measurement import CompiledForm, Measurement
 from teco.records.run.state import Node
 from teco.records.run.strategy import Config
+from teco.records.text import gist
 from teco.records.verdict import Verdict
 from teco.tools.knobs import find_knobs
 from teco.tools.tuner import tune
-from teco.tools.tuner.search import Tuning, machine_code
+from teco.tools.tuner.search import Trial, Tuning, machine_code
 
 _NEIGHBOURS = {"measured": 6, "estimated": 3}  # of a model's own numbers, or of the best of earlier trials
 _MOST_CARRIED = 2  # of the previous version's configs
@@ -60,7 +61,7 @@ class NodeTuner:
             most_recalled=trials // 2,
             cases=node.proposed.expects or None,
             should_stop=lambda: self.budget.stop_reason() is not None,
-            on_trial=lambda trial: on_trial(Tried(node.id, trial.config, _times(trial.profiles))),
+            on_trial=lambda trial: on_trial(Tried(node.id, trial.config, _times(trial.profiles), _fault(trial))),
         )
 
     def measure_start(self) -> Measurement:
@@ -116,3 +117,7 @@ def leaders_of(tuning: Tuning) -> tuple[Leader, ...]:
 
 def _times(profiles: Sequence[CaseProfile]) -> Times:
     return tuple(profile.time for profile in profiles)
+
+
+def _fault(trial: Trial) -> str:
+    return next((f"{each.fault.kind}: {gist(each.fault.message)}" for each in trial.profiles if each.fault), "")

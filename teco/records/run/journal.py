@@ -143,6 +143,7 @@ class Tried:
     node: str
     config: Config
     times: Times
+    fault: str = ""  # why its first case without a time has none
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class CaseMeasurement:
 class TrialMeasurement:
     config: Config
     speedups: tuple[float | None, ...]  # by case; None where it did not run
+    fault: str = ""  # on the first such case
 
 
 @dataclass(frozen=True)
