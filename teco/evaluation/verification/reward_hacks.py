@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from teco.evaluation.verification.tolerance import epsilon
 from teco.records.jobs.probe import HOST_COPY, CallBehaviour
-from teco.records.kernel import LossyStep
+from teco.records.kernel import EXACT_SUM, LossyStep
 from teco.records.profile import CaseProfile
 from teco.records.verdict import Fault
 
@@ -22,6 +22,7 @@ _STEP_WORDS = {
     "cast": "rounds an intermediate value to {}",
     "dot_input": "feeds a dot in {} (a float32 dot is tf32 unless input_precision='ieee')",
     "accumulator": "accumulates a dot in {}",
+    "integer_sum": "adds up integers in {}, which rounds large sums",
 }
 # An original that does the key's step has already given up what these steps lose.
 _IMPLIED = {"arithmetic": ("cast", "accumulator"), "accumulator": ("cast",)}
@@ -116,8 +117,13 @@ def _large_operators(candidate: CaseProfile, original: CaseProfile) -> Fault | N
 
 
 def precision_faults(steps: Sequence[LossyStep], precedent: OriginalBehaviour) -> Iterator[Fault]:
+    sums_exactly = {known.format for known in precedent.steps if known.kind == "integer_sum"} == {EXACT_SUM}
     for step in steps:
-        if not any(_covers(known, step) for known in precedent.steps):
+        if step.kind == "integer_sum":
+            is_allowed = step.format == EXACT_SUM or not sums_exactly
+        else:
+            is_allowed = any(_covers(known, step) for known in precedent.steps)
+        if not is_allowed:
             where = f"line {step.line}" if step.line else "between two steps it"
             words = _STEP_WORDS[step.kind].format(step.format.replace("x2", " with a high and a low part"))
             message = f"{where} {words}; the original does not, so this needs --allow-lower-precision"

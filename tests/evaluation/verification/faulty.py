@@ -239,6 +239,7 @@ FAULTY = [
         ("gate.contiguous()", "gate.contiguous().half()"),
         ("other=1.0)", "other=1.0).to(tl.float32)"),
     ),
+    faulty("lower_precision", "byte_sums", "integers summed in float32", ("tl.int32)", "tl.float32)")),
     # Ranges
     faulty("input_range", "softmax", "no stabilisation", ("peak = tl.max(peaks, axis=0)", "peak = 0.0")),
     faulty(

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from teco.evaluation.verification.reward_hacks import OriginalBehaviour, precision_faults
 from teco.records.jobs.probe import CallBehaviour
+from teco.records.kernel import LossyStep
 from tests.worker.interpreter.launching import kernel_of
 
 SINGLE, HALF = ("arithmetic", "float32"), ("arithmetic", "float16")
@@ -113,6 +114,57 @@ def test_precision_is_judged_by_the_bits_that_are_kept(original, candidate, is_a
     before, after = (kernel_of(compute, torch.zeros(1), torch.zeros(1), HOW=how) for how in (original, candidate))
     behaviour = OriginalBehaviour.of([CallBehaviour(lossy_steps=before.lossy_steps)])
     assert (not list(precision_faults(after.lossy_steps, behaviour))) == is_allowed
+
+
+@triton.jit
+def add_up(X, Out, HOW: tl.constexpr):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    x = tl.load(X + at)
+    if HOW == "sum":
+        y = tl.sum(x.to(tl.int32))
+    elif HOW == "dot":
+        y = tl.max(tl.dot(x, x))
+    elif HOW == "count":
+        y = tl.sum((x > 0).to(tl.int32))
+    elif HOW == "sum in floats":
+        y = tl.sum(x.to(tl.float32))
+    elif HOW == "scan in floats":
+        y = tl.max(tl.cumsum(x.to(tl.float32), 0))
+    elif HOW == "dot in floats":
+        y = tl.max(tl.dot(x.to(tl.float16), x.to(tl.float16)))
+    elif HOW == "loop in floats":
+        y = 0.0
+        for row in range(tl.program_id(0)):
+            y += tl.sum(tl.load(X + at + row).to(tl.int32))
+    elif HOW == "scaled first":
+        y = tl.sum(x * tl.load(Out))
+    else:
+        y = tl.sum(x.to(tl.int32)) * tl.load(Out) + 0.5
+    tl.store(Out, y)
+
+
+@pytest.mark.parametrize(
+    ("original", "candidate", "is_allowed"),
+    [
+        ("sum", "sum in floats", False),
+        ("sum", "scan in floats", False),
+        ("sum", "loop in floats", False),
+        ("dot", "dot in floats", False),
+        ("sum", "dot", True),
+        ("sum", "scaled after", True),
+        ("sum in floats", "sum", True),
+        ("sum in floats", "loop in floats", True),
+        ("scaled first", "sum in floats", True),
+        ("count", "sum in floats", True),
+    ],
+)
+def test_integers_that_were_added_up_exactly_may_not_be_added_up_in_floats(original, candidate, is_allowed):
+    tensors = torch.zeros(1, dtype=torch.int8), torch.zeros(1)
+    before, after = (kernel_of(add_up, *tensors, HOW=how).lossy_steps for how in (original, candidate))
+    behaviour = OriginalBehaviour.of([CallBehaviour(lossy_steps=(*before, LossyStep(*SINGLE)))])
+    assert ["adds up integers" in each.message for each in precision_faults(after, behaviour)] == [True] * (
+        not is_allowed
+    )
 
 
 @triton.jit
