@@ -135,11 +135,12 @@ class KernelModule:
         return _definitions(scope).get(variable, [])
 
     def sources_of(self, scope: ast.AST, roots: Iterable[ast.AST]) -> list[ast.AST]:
-        """The given expressions, and all that the scope's assignments feed into them."""
+        """The given expressions, and all that the scope's assignments and updates feed into them."""
         found = list(roots)
         for node in found:
             for variable in sorted(syntax.names(node)):
-                found += [value for value in self.values_of(scope, variable) if value not in found]
+                feeding = [*self.values_of(scope, variable), *_updates(scope).get(variable, [])]
+                found += [value for value in feeding if value not in found]
         return found
 
     def divisors(self, scope: ast.AST, root: ast.AST) -> set[str]:
@@ -242,6 +243,15 @@ def _definitions(scope: ast.AST) -> dict[str, list[ast.AST]]:
                 found.setdefault(variable, []).append(value)
         if isinstance(node, ast.FunctionDef) and node is not scope:
             found.setdefault(node.name, []).append(node)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _updates(scope: ast.AST) -> dict[str, list[ast.AugAssign]]:
+    found: dict[str, list[ast.AugAssign]] = {}
+    for node in scope.body if isinstance(scope, ast.Module) else ast.walk(scope):
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            found.setdefault(node.target.id, []).append(node)
     return found
 
 

@@ -165,8 +165,8 @@ class RewriteDraft:
         """Whether a call of one of these functions feeds into the expression."""
         return any(calls(source, *words) for source in self.module.sources_of(kernel, [node]))
 
-    def variables_behind(self, kernel: ast.FunctionDef, node: ast.AST) -> set[str]:
-        return {name for source in self.module.sources_of(kernel, [node]) for name in names(source)}
+    def variables_behind(self, scope: ast.FunctionDef | ast.For, node: ast.AST) -> set[str]:
+        return {name for source in self.module.sources_of(scope, [node]) for name in names(source)}
 
     def tensors_behind(self, kernel: ast.FunctionDef, node: ast.AST) -> set[str]:
         """The parameters that an address may point into. Those that only supply its indices do not count."""

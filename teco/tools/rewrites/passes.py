@@ -118,7 +118,8 @@ def _merge(draft: RewriteDraft, kernel: ast.FunctionDef, first: ast.For, second:
     require(len(reducing) == len(peaks.start.shape) and all(map(editor.owns_its_lines, between)))
     value, shift = _exponent(module, sums.term)
     require([name for name in reads(second) if name.id == peak] == [shift])
-    require(not any(peak in draft.variables_behind(kernel, each) for each in find_all(second, ast.Compare)))
+    conditions = [argument(call, 0, "condition") or call for call in calls(second, "where")]
+    require(not any(peak in draft.variables_behind(kernel, each) for each in conditions))
     shared = _common_start(first, second)
     block = module.resolved(peaks.term)
     if isinstance(block, ast.Call) and ast.unparse(block.func) == "tl.max" and block.args and not peaks.start.shape:

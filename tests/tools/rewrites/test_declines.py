@@ -59,6 +59,19 @@ DECLINES = {
         (WHOLE_ROW_SOFTMAX, "    values = tl.load(x + at,", "    x += at\n    values = tl.load(x,"),
         (WHOLE_ROW_SOFTMAX, "(x, out, totals, n, BLOCK=", "(x, out, x, n, BLOCK="),
         (WHOLE_ROW_SOFTMAX, "tl.arange(0, BLOCK)", "tl.arange(0, BLOCK // 2)"),
+        (WHOLE_ROW_SOFTMAX, "    total = ", "    weights = weights.to(tl.int32)\n    total = "),
+        (WHOLE_ROW_SOFTMAX, "    total = ", "    if n > 2:\n        weights = at\n    total = "),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(weights.to(dtype=tl.int32),"),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(weights.to(tl.int32, True),"),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(weights.to(at.dtype),"),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(libdevice.llrint(weights),"),
+        (WHOLE_ROW_SOFTMAX, "weights / total", "weights / total / weights.shape[0]"),
+        (WHOLE_ROW_SOFTMAX, "weights / total", "weights / total / weights.numel"),
+        (WHOLE_ROW_SOFTMAX, "weights / total", "weights / tl.broadcast_to(total, [BLOCK])"),
+        (WHOLE_ROW_NORM, "tl.arange(0, BN)[", "tl.minimum(tl.arange(0, BN), n - 1)["),
+        (WHOLE_ROW_NORM, "    inside = ", "    columns = columns % n\n    inside = "),
+        (WHOLE_ROW_NORM, "    inside = ", "    columns %= n\n    inside = "),
+        (WHOLE_ROW_NORM, "if CENTRED:", "if tl.program_id(0) == 0:"),
         (WHOLE_ROW_NORM, "if CENTRED:", "if m > 1:"),
         (WHOLE_ROW_NORM, "if n < 2:", "if tl.sum(values) < 2:"),
     ],
@@ -69,6 +82,7 @@ DECLINES = {
         (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(x + row * n + at + 1,"),
         (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(out + row * n + tl.arange(0, BLOCK),"),
         (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(out + tl.load(x + at).to(tl.int32),"),
+        (LOG_SOFTMAX, "tl.store(out + row * n + at,", "tl.store(out + row * n + tl.minimum(at, 7),"),
         (SCALED_BATCHES, "range(0, K, 32)", "range(tl.program_id(0), K, 32)"),
         (SCALED_BATCHES, "batch = tl.program_id(2)", "batch = tl.num_programs(0) - tl.program_id(2)"),
         (SCALED_BATCHES, "else tl.int32", "else tl.float16"),
@@ -219,7 +233,20 @@ def test_a_tiled_softmax_can_find_its_maximum_and_its_sum_in_one_loop():
     )
     tiled = rewritten(source, "tiled rows").removeprefix(IMPORTS)
     assert [each.count("for tile_start") for each in (tiled, rewritten(tiled, "online sum"))] == [3, 2]
-    assert rewritten(tiled.replace("+= weights", "+= tl.where(low > -5, weights, 0.0)"), "online sum") is None
+    for condition in ("low > -5", "libdevice.finitef(low)"):
+        assert rewritten(tiled.replace("+= weights", f"+= tl.where({condition}, weights, 0.0)"), "online sum") is None
+
+
+def test_a_tile_changes_the_size_of_a_filled_block_and_not_its_value():
+    source = WHOLE_ROW_SOFTMAX.replace("weights / total", "weights / tl.full([BLOCK], BLOCK, tl.float32)")
+    assert "tl.full([ROW_TILE], BLOCK, tl.float32)" in rewritten(source, "tiled rows")
+
+
+def test_a_row_is_split_however_its_reductions_and_casts_are_spelt():
+    source = WHOLE_ROW_SOFTMAX.replace("tl.max(values, axis=0)", "values.max(axis=0)").replace(".to(", ".to(dtype=")
+    assert rewritten(source, "split rows") == rewritten(WHOLE_ROW_SOFTMAX, "split rows").replace(
+        ".to(tl.f", ".to(dtype=tl.f"
+    )
 
 
 def test_a_loop_that_stores_at_loaded_indices_may_load_early():

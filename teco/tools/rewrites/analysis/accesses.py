@@ -1,10 +1,12 @@
 """Which of a kernel's loads and stores may touch the same memory."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from teco.tools.knobs.syntax import calls, find_all, names
+from teco.tools.knobs.syntax import called, calls, find_all, names
 from teco.tools.rewrites.draft import RewriteDraft, address
+
+_KEEP_APART = ("arange", "to", "cast", "multiple_of", "max_contiguous", "make_block_ptr", "advance")
 
 
 def shared_tensors(draft: RewriteDraft, kernel: ast.FunctionDef) -> Iterator[tuple[ast.Call, ast.Call]]:
@@ -19,6 +21,18 @@ def overwrites(kernel: ast.FunctionDef, store: ast.Call, other: ast.Call) -> boo
     changed = stored_between(kernel, other.lineno, store.lineno)
     is_same = ast.dump(address(store)) == ast.dump(address(other)) and changed.isdisjoint(names(address(store)))
     return is_same and other.lineno <= store.lineno
+
+
+def may_repeat(draft: RewriteDraft, kernel: ast.FunctionDef, store: ast.Call, moves: Callable[[ast.AST], bool]) -> bool:
+    """Whether it may come to one address twice, because an index that `moves` is loaded, wrapped or clamped."""
+
+    def folds(node: ast.AST) -> bool:
+        if isinstance(node, ast.BinOp | ast.AugAssign):
+            return not isinstance(node.op, ast.Add | ast.Sub | ast.Mult | ast.LShift)
+        return isinstance(node, ast.Call) and called(node) not in _KEEP_APART
+
+    sources = [node for each in draft.module.sources_of(kernel, [address(store)]) for node in ast.walk(each)]
+    return any(map(moves, filter(folds, sources)))
 
 
 def stored_between(kernel: ast.FunctionDef, first_line: int, line_after: int) -> set[str]:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Collection, Sequence
 
 from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs
-from teco.tools.knobs.syntax import argument, called, find_all, names, parameters, stored
+from teco.tools.knobs.syntax import argument, called, calls, find_all, names, parameters, stored
 
 
 def always_reaches(
@@ -60,4 +60,5 @@ def is_static(kernel: ast.FunctionDef, test: ast.expr) -> bool:
     """Whether the compiler settles the condition, and so sees just one arm."""
     if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is | ast.IsNot):
         return True
-    return names(test) & {*parameters(kernel), *stored(kernel)} <= set(constexprs(kernel))
+    is_known = names(test) & {*parameters(kernel), *stored(kernel)} <= set(constexprs(kernel))
+    return is_known and not calls(test, "program_id", "num_programs")

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from teco.records.profile import Launch
 from teco.tools.knobs.autotune import autotuner
 from teco.tools.knobs.module import decorator, heuristics
-from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, mentioned, names, parameters
+from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, mentioned, names, parameters, stored
+from teco.tools.rewrites.analysis.accesses import may_repeat
 from teco.tools.rewrites.analysis.grids import LaunchGrid, grid_of, set_axis
 from teco.tools.rewrites.analysis.loops import Advance
 from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, program_ids, require
@@ -72,13 +73,13 @@ def sole_grid(draft: RewriteDraft, kernel: ast.FunctionDef, new_names: Sequence[
 
 
 def require_own_elements(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For, moving: Collection[str]) -> None:
-    """Each trip must store to elements of its own, which loaded, divided or wrapped indices cannot promise."""
+    """Each trip must store to elements of its own."""
+
+    def moves(node: ast.AST) -> bool:
+        return not {*draft.variables_behind(loop, node), *stored(node)}.isdisjoint(moving)
+
     for store in calls(loop, "store"):
-        sources = [node for each in draft.module.sources_of(kernel, [address(store)]) for node in ast.walk(each)]
-        require(draft.variables_behind(kernel, address(store)).intersection(moving))
-        require(set(calls(loop, "load")).isdisjoint(sources))
-        folded = [n.left for n in sources if isinstance(n, ast.BinOp) and isinstance(n.op, ast.FloorDiv | ast.Mod)]
-        require(not any(draft.variables_behind(kernel, each).intersection(moving) for each in folded))
+        require(moves(address(store)) and not may_repeat(draft, kernel, store, moves))
 
 
 def share_first_axis(draft: RewriteDraft, kernel: ast.FunctionDef, axes: int) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from teco.tools.knobs.module import constexprs
-from teco.tools.knobs.syntax import called, calls, find_all, names, parameters, stored
+from teco.tools.knobs.syntax import argument, called, calls, find_all, names, parameters, stored
 from teco.tools.rewrites.analysis.accesses import stored_between
 from teco.tools.rewrites.analysis.paths import is_static
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, require
@@ -92,7 +92,8 @@ class LoopWriter:
     def _accumulator(self, statement: ast.stmt, reduction: ast.Call) -> str:
         stem = next(iter(stored(statement)), f"row_{called(reduction)}").strip("_")
         self._added.append(name := unused_name(f"{stem}_lanes", self._kernel, self._added))
-        self._editor.replace(operand_of(reduction), name)
+        options = [each for each in reduction.args + reduction.keywords if operand_of(reduction) not in ast.walk(each)]
+        self._editor.replace(reduction, f"tl.{called(reduction)}({', '.join([name, *map(ast.unparse, options)])})")
         return name
 
     def _up_to(self, statement: ast.stmt) -> list[ast.stmt]:
@@ -152,15 +153,16 @@ class LoopWriter:
     def _copy(self, statement: ast.stmt) -> list[str]:
         """With its comments, and without its indentation."""
         lines = self._draft.module.source.replace("\r\n", "\n").split("\n")[statement.lineno - 1 : statement.end_lineno]
-        text = self._tiled(statement, "\n".join(lines), lambda call: self._editor.text(call).replace("\r\n", "\n"))
+        text = self._tiled(statement, "\n".join(lines), lambda part: self._editor.text(part).replace("\r\n", "\n"))
         own = [line.removeprefix(self._editor.indent(statement)) for line in text.split("\n")]
         return [*self._draft.comments_above(statement.lineno), *own]
 
-    def _tiled(self, node: ast.AST, text: str, spell: Callable[[ast.Call], str]) -> str:
+    def _tiled(self, node: ast.AST, text: str, spell: Callable[[ast.expr], str]) -> str:
         """The node's text, with each block of the row cut to a tile."""
         makers = {spell(call): call for call in calls(node, *MAKERS) if self._row.varies(call)}
         for old, call in makers.items():
-            new = re.sub(rf"\b{self._row.block}\b", TILE, old)
+            sizes = spell(argument(call, 0, "shape") or call) if called(call) == "full" else old  # not the value
+            new = old.replace(sizes, re.sub(rf"\b{self._row.block}\b", TILE, sizes), 1)
             if called(call) == "arange":
                 is_alone = isinstance(self._draft.module.parents[call], ast.Assign)
                 new = f"{START} + {new}" if is_alone else f"({START} + {new})"

@@ -9,7 +9,7 @@ import math
 from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.module import constexprs
 from teco.tools.knobs.syntax import argument, called, calls, evaluate, last_word
-from teco.tools.rewrites.analysis.accesses import overwrites, shared_tensors
+from teco.tools.rewrites.analysis.accesses import may_repeat, overwrites, shared_tensors
 from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, require
 from teco.tools.rewrites.tiling.loop_writer import START, TILE, LoopWriter, unused_name
 from teco.tools.rewrites.tiling.row_values import RowValues, operand_of, simple_statements
@@ -83,6 +83,7 @@ def _require_same_values(draft: RewriteDraft, kernel: ast.FunctionDef, row: RowV
     for store, other in shared_tensors(draft, kernel):
         if row.is_in_loop(store) and row.is_in_loop(other):
             require(overwrites(kernel, store, other) or (called(other) == "store" and overwrites(kernel, other, store)))
+            require(not may_repeat(draft, kernel, store, row.varies))
         elif row.is_in_loop(store):
             require(other.lineno < store.lineno)
         else:
