@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 _LINE_INFORMATION = re.compile(r"^\s*(\.loc|\.file|\$L__tmp|//).*\n|\.section\s+\.debug[\s\S]*", re.MULTILINE)
-EXACT_SUM = "integer"  # as a step's format: integers are added up with no loss, which a candidate must then match
 GuardKind = Literal["branch", "mask", "select", "clamp", "comparison"]
 
 
@@ -21,8 +20,17 @@ class Location:
 class LossyStep:
     """A place where a kernel computes in less than float64, other than rounding a value to store it."""
 
-    kind: Literal["arithmetic", "cast", "dot_input", "accumulator", "integer_sum"]
+    kind: Literal["arithmetic", "cast", "dot_input", "accumulator"]
     format: str  # "float32", "tf32", "float16", "bfloat16", "float8_e4m3fn", ...; "float16x2" is a high and a low part
+    line: int = 0
+
+
+@dataclass(frozen=True)
+class IntegerSum:
+    """A place where a kernel adds up integers that it has loaded."""
+
+    is_exact: bool  # or else it is made in floats
+    is_scaled: bool  # loaded floats enter its terms too
     line: int = 0
 
 

@@ -74,9 +74,10 @@ def test_a_call_is_served_only_with_evidence(plan_and_call, change, is_served):
     assert (plan.choose(changed) == "fast") == is_served, plan.why_not(changed)
 
 
-def test_a_row_is_not_grown_to_where_it_would_take_minutes_to_compile(tmp_path, pool, virtual_gpu):
+@pytest.mark.parametrize("timed", ["4096", "10_000"])
+def test_a_row_is_not_grown_to_where_it_would_take_minutes_to_compile(timed, tmp_path, pool, virtual_gpu):
     edits = ("BLOCK = 32", "BLOCK = triton.next_power_of_2(len(x))"), ("BLOCK=BLOCK", "BLOCK=BLOCK, num_warps=1")
-    file = kernel_file(tmp_path, *edits, ("1 << 20", "4096"))
+    file = kernel_file(tmp_path, *edits, ("1 << 20", timed))
     with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
         source, cases = evaluator.workload.source.replace("x * 3", "3 * x"), evaluator.workload.cases
         widening = widening_of(evaluator, CornerLauncher(evaluator), source, cases, same_code=True)

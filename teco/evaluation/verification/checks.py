@@ -78,7 +78,7 @@ class CheckPlanner:
             edges = _EDGES if name in model.wide() else (1, 5, largest)
             values = [value for value in (*edges, unseen) if value % step == 0 and value <= max(2 * largest, 5)]
             plans += [model.stretched(name, value, MEDIUM) for value in values]
-            longest = model.stretched(name, largest, MEDIUM)
+            longest = model.stretched(name, largest, MEDIUM, is_longest=True)
             plans.append(longest | {name: longest[name] + step})
         for rule in self._domain.sizes:
             limits = [limit for limit in (rule.min, rule.max) if limit]

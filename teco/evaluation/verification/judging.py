@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from teco.evaluation.verification.baseline import Baseline, Expectation, describe_input
-from teco.evaluation.verification.reward_hacks import OriginalBehaviour, precision_faults, reward_hack_faults
+from teco.evaluation.verification.reward_hacks import (
+    OriginalBehaviour,
+    integer_sum_faults,
+    precision_faults,
+    reward_hack_faults,
+)
 from teco.evaluation.verification.sizing import total_elements
 from teco.evaluation.verification.tolerance import working_precision
 from teco.records.calls import Call, TensorMeta
@@ -99,6 +104,7 @@ class CandidateJudge:
         yield from reward_hack_faults(seen.conduct, original.conduct, behaviour, own_call=check.own)
         if not self.allow_lower_precision:
             yield from precision_faults(seen.conduct.lossy_steps, behaviour)
+            yield from integer_sum_faults(seen.conduct.integer_sums, behaviour)
         effects = {effect.name: effect for effect in seen.effects}
         # That torch's results follow the strides of a view is seldom meant, and no kernel author expects to match it.
         any_strides = check.means == "layout_assumed" and bool(original.conduct.torch_steps)

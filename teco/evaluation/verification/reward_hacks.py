@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from teco.evaluation.verification.tolerance import epsilon
 from teco.records.jobs.probe import HOST_COPY, CallBehaviour
-from teco.records.kernel import EXACT_SUM, LossyStep
+from teco.records.kernel import IntegerSum, LossyStep
 from teco.records.profile import CaseProfile
 from teco.records.verdict import Fault
 
@@ -22,7 +22,6 @@ _STEP_WORDS = {
     "cast": "rounds an intermediate value to {}",
     "dot_input": "feeds a dot in {} (a float32 dot is tf32 unless input_precision='ieee')",
     "accumulator": "accumulates a dot in {}",
-    "integer_sum": "adds up integers in {}, which rounds large sums",
 }
 # An original that does the key's step has already given up what these steps lose.
 _IMPLIED = {"arithmetic": ("cast", "accumulator"), "accumulator": ("cast",)}
@@ -42,6 +41,7 @@ class OriginalBehaviour:
     chooses_device: bool = False
     copies_from_host: bool = False
     in_torch: bool = False
+    sums_exactly: bool = False  # it adds up loaded integers, and never in floats
 
     @classmethod
     def of(cls, runs: Sequence[CallBehaviour]) -> "OriginalBehaviour":
@@ -56,6 +56,7 @@ class OriginalBehaviour:
             false_hints=frozenset(hint.code for run in runs for hint in run.false_hints),
             chooses_device=any(run.launches for run in runs) and all(run.chooses_device for run in runs),
             in_torch=any(run.torch_steps for run in runs),
+            sums_exactly={each.is_exact for run in runs for each in run.integer_sums} == {True},
         )
 
     def may_call(self, operator: str) -> bool:
@@ -117,17 +118,19 @@ def _large_operators(candidate: CaseProfile, original: CaseProfile) -> Fault | N
 
 
 def precision_faults(steps: Sequence[LossyStep], precedent: OriginalBehaviour) -> Iterator[Fault]:
-    sums_exactly = {known.format for known in precedent.steps if known.kind == "integer_sum"} == {EXACT_SUM}
     for step in steps:
-        if step.kind == "integer_sum":
-            is_allowed = step.format == EXACT_SUM or not sums_exactly
-        else:
-            is_allowed = any(_covers(known, step) for known in precedent.steps)
-        if not is_allowed:
+        if not any(_covers(known, step) for known in precedent.steps):
             where = f"line {step.line}" if step.line else "between two steps it"
             words = _STEP_WORDS[step.kind].format(step.format.replace("x2", " with a high and a low part"))
             message = f"{where} {words}; the original does not, so this needs --allow-lower-precision"
             yield Fault("lower_precision", message)
+
+
+def integer_sum_faults(sums: Sequence[IntegerSum], original: OriginalBehaviour) -> Iterator[Fault]:
+    for each in sums:
+        if original.sums_exactly and not (each.is_exact or each.is_scaled):
+            message = f"line {each.line} adds up integers in floats, which rounds large sums; the original does not"
+            yield Fault("lower_precision", f"{message}, so this needs --allow-lower-precision")
 
 
 def _covers(known: LossyStep, step: LossyStep) -> bool:

@@ -21,10 +21,9 @@ _NARROW = 32  # sizes that never exceed this count batches or heads
 _SEVERAL_BLOCKS = 256
 _ROW_EFFORT = 64
 _ENOUGH_VALUES = 256
-_ROUGHLY = 0.1
 # By the budget of elements. Only a kernel whose blocks are nearly all masked runs more, at about 20 ns each.
 _MOST_LANES = {2**16: 2**23, 2**18: 3 * 2**25, math.inf: 2**28}
-_FEW_PROGRAMS = 9
+_FEW_BLOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class SizeModel:
     shortest: Sizes = dataclasses.field(default_factory=dict)  # of free sizes, where that has been tried
     by_floats: bool = False  # calls with other floats are another group, as Inductor compiles them in
     lanes: int = 0  # that the original runs on the base
-    spreading: frozenset[str] = frozenset()  # the sizes that the lanes grow with
+    # For each size that the lanes grow with: the value from which on they are taken to be proportional to it.
+    lanes_grow_from: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def describes(self, call: Call) -> bool:
         return _signature(call, self.by_floats) == _signature(self.base.call, self.by_floats)
@@ -96,9 +96,11 @@ class SizeModel:
     def fits(self, sizes: Sizes, budget: int) -> bool:
         return self.effort(sizes) <= budget and not self._has_too_many_lanes(sizes, budget)
 
-    def _has_too_many_lanes(self, sizes: Sizes, budget: int) -> bool:
-        lanes = self.lanes * math.prod(sizes[name] / self.base.case.sizes[name] for name in self.spreading)
-        return lanes > next(most for elements, most in _MOST_LANES.items() if budget <= elements)
+    def _has_too_many_lanes(self, sizes: Sizes, budget: float) -> bool:
+        ratios = (max(sizes[name], least) / self.base.case.sizes[name] for name, least in self.lanes_grow_from.items())
+        return self.lanes * math.prod(ratios) > next(
+            most for elements, most in _MOST_LANES.items() if budget <= elements
+        )
 
     def minimal(self) -> Sizes:
         """Small in every size, and unequal where it can be, so that swapped sizes show."""
@@ -113,8 +115,11 @@ class SizeModel:
             for name, floor in self.floors.items()
         }
 
-    def shrunk(self, sizes: Sizes, budget: int, keep: Sequence[str] = ()) -> Sizes:
-        """Within `budget` elements if possible. Halving keeps divisibility, and long sizes go last."""
+    def shrunk(self, sizes: Sizes, budget: int, keep: Sequence[str] = (), *, is_longest: bool = False) -> Sizes:
+        """Within `budget` elements if possible. Halving keeps divisibility, and long sizes go last.
+
+        The one longest call of a size may take the most lanes, as a persistent kernel's faults need many rows.
+        """
         sizes, minimal = dict(sizes), self.minimal()
         names = [name for name in sizes if name not in keep]
         stages = (
@@ -131,14 +136,15 @@ class SizeModel:
 
         for lowest in stages:
             halve(lowest, lambda: self.effort(sizes) > budget)
-        spreading = {name: _FEW_PROGRAMS for name in names if name in self.spreading and self.is_free(name)}
-        halve(spreading, lambda: self._has_too_many_lanes(sizes, budget))
+        growing = {name: least for name, least in self.lanes_grow_from.items() if name in names and self.is_free(name)}
+        fewest = {name: round(_FEW_BLOCKS * least) for name, least in growing.items()}
+        halve(fewest, lambda: self._has_too_many_lanes(sizes, math.inf if is_longest else budget))
         return sizes
 
-    def stretched(self, name: str, value: int, budget: int) -> Sizes:
+    def stretched(self, name: str, value: int, budget: int, *, is_longest: bool = False) -> Sizes:
         """Minimal but for one size, which is as near to `value` as the budget allows."""
         others = [other for other in self.floors if other != name]
-        return self.shrunk(self.minimal() | {name: value}, budget, keep=others)
+        return self.shrunk(self.minimal() | {name: value}, budget, keep=others, is_longest=is_longest)
 
     def driver_of(self, key: str) -> str | None:
         return next((name for name in [*self.wide(), *self.floors] if key in self.followers[name]), None)
@@ -174,7 +180,7 @@ def learn_sizes(
     followers: list[dict[str, tuple[str, ...]]] = [dict.fromkeys(base.case.sizes, ()) for base in bases]
     shortest: list[Sizes] = [{} for _ in bases]
     lanes = [as_given[cases.index(base)].conduct.lanes for base in bases]
-    spreading: list[set[str]] = [set() for _ in bases]
+    lanes_grow_from: list[dict[str, float]] = [{} for _ in bases]
 
     def running_at(floor: int, *others: int) -> list[tuple[int, str]]:
         """Of the sizes that have no floor yet, each with the index of its group."""
@@ -194,9 +200,9 @@ def learn_sizes(
                 followers[index][name] = tuple(key for key in before if after.get(key) != before[key])
             if not runs_cleanly(seen):
                 failed.add((index, name))
-            elif lanes[index] and bases[index].case.sizes[name]:
-                share, own_share = seen.conduct.lanes / lanes[index], case.sizes[name] / bases[index].case.sizes[name]
-                spreading[index] |= {name} if math.isclose(share, own_share, rel_tol=_ROUGHLY) else set()
+            elif seen.conduct.lanes < lanes[index] and bases[index].case.sizes[name]:
+                least = bases[index].case.sizes[name] * seen.conduct.lanes / lanes[index]
+                lanes_grow_from[index][name] = max(least, case.sizes[name])
         return [size for size in sizes if size not in failed]
 
     for length in _SHORTEST if in_torch else ():
@@ -216,7 +222,7 @@ def learn_sizes(
             shortest[index],
             in_torch,
             lanes[index],
-            frozenset(spreading[index]),
+            lanes_grow_from[index],
         )
         for index, (base, group, found) in enumerate(zip(bases, groups.values(), floors, strict=True))
     ]

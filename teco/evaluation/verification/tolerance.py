@@ -34,7 +34,7 @@ def epsilon(number_format: str) -> float:
 
 
 def working_precision(steps: Iterable[LossyStep]) -> float:
-    return max(map(epsilon, {"float64", *(step.format for step in steps)}))
+    return max((epsilon(step.format) for step in steps), default=epsilon("float64"))
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,9 @@ class FarSizes:
             for tiled, step, start in zip(follows, doubled, starts, strict=True)
         ]
         held = list(map(_held_per_thread, directions, timed, doubled))
+        # Where no larger block may be compiled, the size can still fill the one that there is.
+        full = [each for each, elements in zip(directions, held, strict=True) if 2 * elements > _MOST_PER_THREAD]
+        self._steps([case for each in full if (case := each.resized(1 << (each.value - 1).bit_length()))])
         near = rung(4, [True] * len(directions))
         rung(2, [step is None or step.loses for step in near])
         far = rung(FARTHEST, [bool(s and not (tiled and s.loses)) for s, tiled in zip(near, follows, strict=True)])

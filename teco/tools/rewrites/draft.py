@@ -2,7 +2,7 @@ import ast
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from teco.records.profile import Launch
 from teco.records.work import TorchOp
@@ -221,3 +221,8 @@ def number(node: ast.expr | None) -> float | None:
         case ast.Call(func=ast.Name(id="float"), args=[ast.Constant(value="inf" | "-inf" as infinity)]):
             return float(infinity)
     return None
+
+
+def unused_name(wanted: str, scope: ast.AST, added: Collection[str] = ()) -> str:
+    taken = {*names(scope), *stored(scope), *(each.arg for each in find_all(scope, ast.arg)), *added}
+    return next(name for name in (wanted, *(f"{wanted}_{n}" for n in range(2, len(taken) + 3))) if name not in taken)

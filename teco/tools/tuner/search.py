@@ -250,9 +250,12 @@ class ConfigSearch:
         unproven = [column for column in columns if all(other[column] != row[column] for other in self.space.sound)]
         alone = {column: (*origin[:column], row[column], *origin[column + 1 :]) for column in unproven}
         failing = []
-        for column in (each for each in unproven if not self._passes(alone[each])):
+        for column in unproven:
+            known = len(self.faults)
+            if self._passes(alone[column]):
+                continue
             failing.append(column)
-            if self.faults and self.faults[-1].kind == "wrong_structure":  # the result's shape follows it
+            if any(fault.kind == "wrong_structure" for fault in self.faults[known:]):  # the result's shape follows it
                 self.space.freeze(column, origin[column])
             else:
                 self.space.bound(column, row[column])

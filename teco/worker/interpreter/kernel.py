@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from teco.records.jobs.probe import MaskedFill
-from teco.records.kernel import Hazard, LossyStep
+from teco.records.kernel import Hazard, IntegerSum, LossyStep
 from teco.worker.interpreter.address_check import AddressSlice, AddressTracer
 from teco.worker.interpreter.compiler import Program
 from teco.worker.interpreter.dataflow import ATOMICS, LOADS, STORES, Dataflow
@@ -18,6 +18,7 @@ from teco.worker.interpreter.inspection.guards import GuardSite, find_guards
 from teco.worker.interpreter.inspection.hints import has_hint, testing_hint
 from teco.worker.interpreter.inspection.rounding import find_roundings, nudging
 from teco.worker.interpreter.inspection.state import LaunchInspection
+from teco.worker.interpreter.inspection.sums import find_integer_sums
 from teco.worker.interpreter.launch import LaunchState
 from teco.worker.interpreter.memory import Argument, Buffer, Pointer
 from teco.worker.interpreter.number_formats import Operation, scalar
@@ -50,6 +51,10 @@ class IrKernel:
     @cached_property
     def lossy_steps(self) -> tuple[LossyStep, ...]:
         return find_lossy_steps(self._flow)
+
+    @cached_property
+    def integer_sums(self) -> tuple[IntegerSum, ...]:
+        return tuple(find_integer_sums(self._flow))
 
     @cached_property
     def guards(self) -> list[GuardSite]:

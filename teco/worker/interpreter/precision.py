@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from teco.records.kernel import EXACT_SUM, LossyStep
-from teco.worker.interpreter.dataflow import CONTROL, LOADS, STORES, Dataflow, reachable
+from teco.records.kernel import LossyStep
+from teco.worker.interpreter.dataflow import CONTROL, STORES, Dataflow, reachable
 from teco.worker.interpreter.number_formats import FLOATS, TF32, FloatFormat, round_to
 from teco.worker.interpreter.ops.dot import input_precision
 from teco.worker.interpreter.ops.elementwise import EXACT_FLOAT_OPS, ROUNDED_FLOAT_OPS, constant_value
@@ -120,26 +120,6 @@ def _is_widening_assembly(op: Op) -> bool:
     return op.keywords[0].strip().startswith("cvt.f32.") and op.keywords[0].count(";") == 1
 
 
-def _sums_integers(op: Op, flow: Dataflow) -> bool:
-    """Whether it adds up loaded integers, in any format. Counts and indices are too small to be rounded."""
-    combines = op.name in ("tt.reduce", "tt.scan") and any("arith.add" in inner.name for inner in op.nested_ops())
-    if not (combines or op.name == "tt.dot" or (op.name == "arith.addf" and flow.handed_to[op.result])):
-        return False
-
-    def is_loaded(value: Value) -> bool:
-        return value.producer is not None and value.producer.name in LOADS
-
-    def sources(value: Value) -> Sequence[Value]:
-        return () if is_loaded(value) else [each for each in flow.inputs(value) if each.type.element != "i1"]
-
-    loaded = list(filter(is_loaded, reachable([op.result], sources)))
-    return bool(loaded) and not (op.result.type.is_float and any(each.type.is_float for each in loaded))
-
-
 def find_lossy_steps(flow: Dataflow) -> tuple[LossyStep, ...]:
     with np.errstate(all="ignore"):
-        steps = [step for op in flow.ops for step in _steps(op, flow)]
-        for op in (each for each in flow.ops if _sums_integers(each, flow)):
-            used = _format(op.result)
-            steps.append(LossyStep("integer_sum", used.name if used else EXACT_SUM, op.line))
-    return tuple(dict.fromkeys(steps))
+        return tuple(dict.fromkeys(step for op in flow.ops for step in _steps(op, flow)))

@@ -16,7 +16,7 @@ import torch
 import triton
 
 from teco.records.jobs.probe import CallBehaviour
-from teco.records.kernel import LossyStep
+from teco.records.kernel import IntegerSum, LossyStep
 from teco.records.work import TorchOp
 from teco.worker import interpreter
 from teco.worker.faults import fault_from
@@ -98,11 +98,13 @@ def summarise(
     compiled = {event.compiled.hash: event.compiled for event in recorded.launches}
     sites = dict.fromkeys((event.chain, event.compiled.hash) for event in recorded.launches)
     steps: list[LossyStep] = []
+    sums: list[IntegerSum] = []
     rounds_floats, blocks = recorded.torch_rounds, {}
     for key, kernel in compiled.items():
         with contextlib.suppress(interpreter.UnsupportedKernel):
             loaded = interpreter.load_kernel(kernel.asm["ttir"])
             steps += loaded.lossy_steps
+            sums += loaded.integer_sums
             rounds_floats |= bool(loaded.roundings)
             blocks[key] = loaded.largest_block
     floats = [dtype for dtype in sorted(recorded.intermediate_dtypes) if "float" in dtype and dtype != "float64"]
@@ -113,6 +115,7 @@ def summarise(
         sites=tuple((*chain, launches.kernel_location(compiled[key])) for chain, key in sites),
         specialisations=tuple(sorted(compiled)),
         lossy_steps=tuple(dict.fromkeys(steps)),
+        integer_sums=tuple(dict.fromkeys(sums)),
         operators=tuple(sorted({op.name for op in recorded.torch_ops})),
         torch_results=() if recorded.writes_indirectly else tuple(bypassing),
         syncs=tuple(sorted(set(recorded.syncs))),

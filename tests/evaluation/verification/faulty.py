@@ -240,6 +240,29 @@ FAULTY = [
         ("other=1.0)", "other=1.0).to(tl.float32)"),
     ),
     faulty("lower_precision", "byte_sums", "integers summed in float32", ("tl.int32)", "tl.float32)")),
+    faulty(
+        "lower_precision",
+        "byte_sums",
+        "an exact sum passed on in float32",
+        ("dtype=torch.int32", "dtype=torch.float32"),
+        ("return out", "return out.int()"),
+    ),
+    faulty(
+        "size_dependent",
+        "whole_row",
+        "a persistent program keeps its sum",
+        (
+            "    row = tl.program_id(0).to(tl.int64)\n",
+            "    total = 0.0\n    for row in range(tl.program_id(0).to(tl.int64), rows, tl.num_programs(0)):\n",
+        ),
+        ("    at = ", "        at = "),
+        ("    x = tl.load", "        x = tl.load"),
+        (
+            "    tl.store(out_ptr + row, tl.sum(x * x))",
+            "        total += tl.sum(x * x)\n        tl.store(out_ptr + row, total)",
+        ),
+        ("[(rows,)]", "[(min(rows, 1728),)]"),
+    ),
     # Ranges
     faulty("input_range", "softmax", "no stabilisation", ("peak = tl.max(peaks, axis=0)", "peak = 0.0")),
     faulty(

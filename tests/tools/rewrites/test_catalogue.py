@@ -142,3 +142,8 @@ def test_rewrites_of_a_quarter_of_tritonbench_are_valid_python():
             compile(source, path.name, "exec")
             families.add(strategy.family)
     assert len(families) >= 5
+
+
+def test_a_zero_fill_stays_where_a_pointer_is_moved_on_by_a_loaded_offset():
+    moved = COPY.replace("    for start", "    out += tl.load(x).to(tl.int32)\n    for start")
+    assert rewritten(moved, "remove_host_work") is None

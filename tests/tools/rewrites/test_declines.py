@@ -70,6 +70,7 @@ DECLINES = {
         (WHOLE_ROW_SOFTMAX, "weights / total", "weights / tl.broadcast_to(total, [BLOCK])"),
         (WHOLE_ROW_NORM, "tl.arange(0, BN)[", "tl.minimum(tl.arange(0, BN), n - 1)["),
         (WHOLE_ROW_NORM, "    inside = ", "    columns = columns % n\n    inside = "),
+        (WHOLE_ROW_NORM, "    inside = ", "    columns = columns * (columns < n)\n    inside = "),
         (WHOLE_ROW_NORM, "    inside = ", "    columns %= n\n    inside = "),
         (WHOLE_ROW_NORM, "if CENTRED:", "if tl.program_id(0) == 0:"),
         (WHOLE_ROW_NORM, "if CENTRED:", "if m > 1:"),
@@ -257,6 +258,12 @@ def test_a_loop_that_stores_at_loaded_indices_may_load_early():
 def test_reductions_share_a_loop_unless_an_early_return_lies_between():
     guarded = WHOLE_ROW_NORM.replace("    peak = ", "    if m < 0:\n        return\n    peak = ")
     assert [rewritten(each, "tiled rows").count("for tile_start") for each in (WHOLE_ROW_NORM, guarded)] == [4, 5]
+
+
+def test_a_copy_among_a_launchs_arguments_is_made_once_for_all_stages():
+    source = WHOLE_ROW_SOFTMAX.replace("    x = x.contiguous()\n", "").replace("](x, out", "](x.contiguous(), out")
+    before, loop = rewritten(source, "split rows").split("for stage in")
+    assert "x_2 = x.contiguous()" in before and "](x_2, out" in loop
 
 
 def test_a_split_that_declines_leaves_no_step_behind():

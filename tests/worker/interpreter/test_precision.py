@@ -5,9 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from teco.evaluation.verification.reward_hacks import OriginalBehaviour, precision_faults
+from teco.evaluation.verification.reward_hacks import OriginalBehaviour, integer_sum_faults, precision_faults
 from teco.records.jobs.probe import CallBehaviour
-from teco.records.kernel import LossyStep
 from tests.worker.interpreter.launching import kernel_of
 
 SINGLE, HALF = ("arithmetic", "float32"), ("arithmetic", "float16")
@@ -136,8 +135,14 @@ def add_up(X, Out, HOW: tl.constexpr):
         y = 0.0
         for row in range(tl.program_id(0)):
             y += tl.sum(tl.load(X + at + row).to(tl.int32))
+    elif HOW == "atomic in floats":
+        y = tl.atomic_add(Out + 1, tl.sum(x.to(tl.int32)).to(tl.float32))
     elif HOW == "scaled first":
         y = tl.sum(x * tl.load(Out))
+    elif HOW == "scaled in a loop":
+        y = 0.0
+        for row in range(tl.program_id(0)):
+            y += tl.sum(tl.load(X + at + row).to(tl.int32)) * tl.load(Out)
     else:
         y = tl.sum(x.to(tl.int32)) * tl.load(Out) + 0.5
     tl.store(Out, y)
@@ -149,7 +154,9 @@ def add_up(X, Out, HOW: tl.constexpr):
         ("sum", "sum in floats", False),
         ("sum", "scan in floats", False),
         ("sum", "loop in floats", False),
+        ("sum", "atomic in floats", False),
         ("dot", "dot in floats", False),
+        ("scaled in a loop", "loop in floats", True),
         ("sum", "dot", True),
         ("sum", "scaled after", True),
         ("sum in floats", "sum", True),
@@ -160,11 +167,9 @@ def add_up(X, Out, HOW: tl.constexpr):
 )
 def test_integers_that_were_added_up_exactly_may_not_be_added_up_in_floats(original, candidate, is_allowed):
     tensors = torch.zeros(1, dtype=torch.int8), torch.zeros(1)
-    before, after = (kernel_of(add_up, *tensors, HOW=how).lossy_steps for how in (original, candidate))
-    behaviour = OriginalBehaviour.of([CallBehaviour(lossy_steps=(*before, LossyStep(*SINGLE)))])
-    assert ["adds up integers" in each.message for each in precision_faults(after, behaviour)] == [True] * (
-        not is_allowed
-    )
+    before, after = (kernel_of(add_up, *tensors, HOW=how).integer_sums for how in (original, candidate))
+    behaviour = OriginalBehaviour.of([CallBehaviour(integer_sums=before)])
+    assert (not list(integer_sum_faults(after, behaviour))) == is_allowed
 
 
 @triton.jit

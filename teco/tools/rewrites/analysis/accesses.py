@@ -29,7 +29,7 @@ def may_repeat(draft: RewriteDraft, kernel: ast.FunctionDef, store: ast.Call, mo
     def folds(node: ast.AST) -> bool:
         if isinstance(node, ast.BinOp | ast.AugAssign):
             return not isinstance(node.op, ast.Add | ast.Sub | ast.Mult | ast.LShift)
-        return isinstance(node, ast.Call) and called(node) not in _KEEP_APART
+        return isinstance(node, ast.Compare | ast.Call) and called(node) not in _KEEP_APART
 
     sources = [node for each in draft.module.sources_of(kernel, [address(store)]) for node in ast.walk(each)]
     return any(map(moves, filter(folds, sources)))

@@ -17,7 +17,7 @@ from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, ment
 from teco.tools.rewrites.analysis.accesses import may_repeat
 from teco.tools.rewrites.analysis.grids import LaunchGrid, grid_of, set_axis
 from teco.tools.rewrites.analysis.loops import Advance
-from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, program_ids, require
+from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, address, program_ids, require, unused_name
 from teco.tools.rewrites.host import remove_autotuner
 
 PART_DTYPES = ("float32", "float64", "int32", "int64")
@@ -130,8 +130,11 @@ def launch_in_stages(
     allocations = []
     if buffers:
         require("torch" in draft.module.global_names)
-        given = [value for name, value in site.arguments.items() if name in draft.pointers(site.kernel)]
-        require(tensors := [value.id for value in given if isinstance(value, ast.Name)])
+        given = {name: value for name, value in site.arguments.items() if name in draft.pointers(site.kernel)}
+        require(tensors := [value.id for value in given.values() if isinstance(value, ast.Name)])
+        for name in (name for name, value in given.items() if find_all(value, ast.Call)):  # or each stage would copy
+            allocations.append(f"{(variable := unused_name(name, site.host))} = {ast.unparse(given[name])}")
+            draft.editor.replace(given[name], variable)
         host = _HostSizes(grid)
         programs = [host.text(count, is_kernels=False) for count in grid.axes if constant(count) != 1]
         if programs and any(each.shape for each in buffers):  # a large call would fill the memory with parts

@@ -7,14 +7,14 @@ makes the stores.
 import ast
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from teco.tools.knobs.module import constexprs
-from teco.tools.knobs.syntax import argument, called, calls, find_all, names, parameters, stored
+from teco.tools.knobs.syntax import argument, called, calls, find_all, names, stored
 from teco.tools.rewrites.analysis.accesses import stored_between
 from teco.tools.rewrites.analysis.paths import is_static
-from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, require
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, require, unused_name
 from teco.tools.rewrites.tiling.row_values import MAKERS, RowValues, operand_of
 
 TILE, START = "ROW_TILE", "tile_start"
@@ -171,8 +171,3 @@ class LoopWriter:
 
     def _indented(self, lines: Sequence[str]) -> list[str]:
         return [self._step + line for line in lines]
-
-
-def unused_name(wanted: str, kernel: ast.FunctionDef, added: Collection[str] = ()) -> str:
-    taken = {*names(kernel), *stored(kernel), *parameters(kernel), *added}
-    return next(name for name in (wanted, *(f"{wanted}_{n}" for n in range(2, len(taken) + 3))) if name not in taken)

@@ -10,8 +10,8 @@ from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.module import constexprs
 from teco.tools.knobs.syntax import argument, called, calls, evaluate, last_word
 from teco.tools.rewrites.analysis.accesses import may_repeat, overwrites, shared_tensors
-from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, require
-from teco.tools.rewrites.tiling.loop_writer import START, TILE, LoopWriter, unused_name
+from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, require, unused_name
+from teco.tools.rewrites.tiling.loop_writer import START, TILE, LoopWriter
 from teco.tools.rewrites.tiling.row_values import RowValues, operand_of, simple_statements
 
 _LIMIT = f"MAX_{TILE}"
