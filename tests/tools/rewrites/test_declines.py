@@ -260,6 +260,12 @@ def test_reductions_share_a_loop_unless_an_early_return_lies_between():
     assert [rewritten(each, "tiled rows").count("for tile_start") for each in (WHOLE_ROW_NORM, guarded)] == [4, 5]
 
 
+def test_a_row_of_floats_is_known_through_a_choice_and_beside_a_long_hash():
+    mixing = "    bits = at\n" + "    bits = bits ^ (bits >> 3)\n" * 40
+    source = WHOLE_ROW_SOFTMAX.replace("    total = ", f"{mixing}    total = ")
+    assert rewritten(source.replace("sum(weights,", "sum(bits * (weights if BLOCK > 8 else values),"), "tiled rows")
+
+
 def test_a_copy_among_a_launchs_arguments_is_made_once_for_all_stages():
     source = WHOLE_ROW_SOFTMAX.replace("    x = x.contiguous()\n", "").replace("](x, out", "](x.contiguous(), out")
     before, loop = rewritten(source, "split rows").split("for stage in")

@@ -6,11 +6,11 @@ import re
 from teco.tools.knobs.syntax import called
 from teco.tools.rewrites.draft import RewriteDraft
 
+FLOAT_FUNCTIONS = ("exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid")
 _ELEMENTWISE = {
     *("to", "cast", "where", "minimum", "maximum", "clamp", "abs", "floor", "ceil", "cdiv", "fdiv", "div_rn", "fma"),
-    *("exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "pow"),
-    *("zeros_like", "rand", "randn", "randint", "umulhi", "float", "int", "constexpr", "static_assert"),
-    "debug_barrier",
+    *("pow", "zeros_like", "rand", "randn", "randint", "umulhi", "float", "int", "constexpr", "static_assert"),
+    *("debug_barrier", *FLOAT_FUNCTIONS),
 }
 
 

@@ -3,39 +3,12 @@
 import ast
 
 from teco.tools.knobs.footprint import Shape, footprint
-from teco.tools.knobs.syntax import (
-    argument,
-    assignments,
-    called,
-    calls,
-    constant,
-    find_all,
-    is_variable,
-    names,
-    parameters,
-    stored,
-)
+from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, is_variable, names, parameters, stored
 from teco.tools.rewrites.analysis.elementwise import is_elementwise
 from teco.tools.rewrites.draft import RewriteDraft, address, require
 
 _REDUCTIONS = ("sum", "max", "min")
 _SIZES = ("shape", "numel", "type")
-_GIVE_FLOATS = (
-    "exp",
-    "exp2",
-    "log",
-    "log2",
-    "sqrt",
-    "sqrt_rn",
-    "rsqrt",
-    "sin",
-    "cos",
-    "tanh",
-    "erf",
-    "sigmoid",
-    "rand",
-)
-_KEEP_FLOATS = ("abs", "minimum", "maximum", "clamp", "fma", "floor", "ceil", "pow", *_REDUCTIONS)
 MAKERS = ("arange", "zeros", "full")  # of a block, from its size
 
 
@@ -78,57 +51,6 @@ class RowValues:
 
     def shape(self, node: ast.expr) -> Shape:
         return self._shapes.get(node, ())
-
-    def is_float(self, node: ast.AST) -> bool:
-        """Whether it is sure to be. With no launch to tell, a tensor is taken to hold floats."""
-        match node:
-            case ast.Name():
-                values = self._values(node)
-                return bool(values) and all(map(self.is_float, values))
-            case ast.Constant(float()) | ast.BinOp(op=ast.Div()):
-                return True
-            case ast.BinOp(left, _, right):
-                return self.is_float(left) or self.is_float(right)
-            case ast.UnaryOp(_, inner) | ast.Subscript(inner):
-                return self.is_float(inner)
-            case ast.Call() if called(node) == "load":
-                return self._holds_floats(address(node))
-            case ast.Call(ast.Attribute(owner, "to" | "cast")):
-                return self._is_float_type(argument(node, int(is_variable(owner, "tl")), "dtype"))
-            case ast.Call() if called(node) in ("zeros", "full"):
-                return self._is_float_type(argument(node, 1 + (called(node) == "full"), "dtype"))
-            case ast.Call(args=[_, *arms]) if called(node) == "where":
-                return any(map(self.is_float, arms))
-            case ast.Call(ast.Attribute(owner), operands) if called(node) in _KEEP_FLOATS:
-                return any(map(self.is_float, [owner, *operands]))
-        return called(node) in _GIVE_FLOATS
-
-    def _values(self, variable: ast.Name) -> list[ast.expr]:
-        """Those that it may hold where it is read. An update such as `+=` leaves a float a float."""
-        module, found = self._draft.module, []
-        reader = module.statement(variable)
-        around = [each for each in module.earlier(reader) if isinstance(each, list)]
-        for statement in sorted(simple_statements(self._kernel), key=lambda each: -each.lineno):
-            values = [value for target, value in assignments(statement) if variable.id in stored(target)]
-            if values and statement.lineno < reader.lineno:
-                found += values
-                if any(statement in block for block in around):
-                    return found
-        return [] if variable.id in parameters(self._kernel) else found
-
-    def _is_float_type(self, dtype: ast.expr | None) -> bool:
-        match dtype and self._draft.module.resolved(dtype):
-            case ast.Attribute(ast.Attribute(pointer), "element_ty"):
-                return self._holds_floats(pointer)
-            case ast.Attribute(value, "dtype"):
-                return self.is_float(value)
-            case ast.Attribute(_, name):
-                return "float" in name
-        return False
-
-    def _holds_floats(self, pointer: ast.expr) -> bool:
-        tensors, launches = self._draft.tensors_behind(self._kernel, pointer), self._draft.kernels[self._kernel]
-        return all("float" in launch.pointers.get(name, "") for launch in launches for name in tensors)
 
     def _spans_row(self, node: ast.expr) -> bool:
         return any(self.block in names(size) for size in self.shape(node))

@@ -11,6 +11,7 @@ from teco.tools.knobs.module import constexprs
 from teco.tools.knobs.syntax import argument, called, calls, evaluate, last_word
 from teco.tools.rewrites.analysis.accesses import may_repeat, overwrites, shared_tensors
 from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, require, unused_name
+from teco.tools.rewrites.tiling.float_values import FloatValues
 from teco.tools.rewrites.tiling.loop_writer import START, TILE, LoopWriter
 from teco.tools.rewrites.tiling.row_values import RowValues, operand_of, simple_statements
 
@@ -40,7 +41,7 @@ def loop_over_row(draft: RewriteDraft, kernel: ast.FunctionDef) -> ast.FunctionD
     block, tile = _whole_row_block(draft, kernel)
     while _name_a_reduction(draft, kernel, row := RowValues(draft, kernel, block)):
         kernel = draft.apply_edits(kernel)
-    require(row.reductions and all(row.is_float(operand_of(each)) for each in row.reductions))
+    require(row.reductions and all(map(FloatValues(draft, kernel).is_float, map(operand_of, row.reductions))))
     _require_same_values(draft, kernel, row)
     draft.prepend(kernel, f"{TILE}: tl.constexpr = {block} if {block} < {_LIMIT} else {_LIMIT}")
     LoopWriter(draft, kernel, row).write()
