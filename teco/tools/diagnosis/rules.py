@@ -160,8 +160,12 @@ def _unused_tensor_cores(kernel: KernelFacts) -> Iterator[Symptom]:
     fact, activity = kernel.fma_products, kernel.activity
     if fact and fact.share > 0.3 and activity.of("fp32") > activity.of("dram"):
         severity = 0.9 * fact.share * (1 - activity.of("dram"))
-        families = ("tensor_cores", "native_dot_inputs") if kernel.upcast_dots else ("tensor_cores",)
-        yield _waste("idle_tensor_cores", fact, severity, _busy(activity, "fp32"), *families)
+        busy = _busy(activity, "fp32")
+        if kernel.upcast_dots:
+            yield _waste("idle_tensor_cores", fact, severity, busy, "tensor_cores", "native_dot_inputs")
+        else:
+            price = "tensor cores would round any float32 input to TF32, which needs --allow-lower-precision"
+            yield _waste("idle_tensor_cores", fact, severity, f"{busy}; {price}", "tensor_cores")
 
 
 def _underfed_tensor_cores(kernel: KernelFacts) -> Iterator[Symptom]:

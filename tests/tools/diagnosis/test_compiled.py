@@ -39,6 +39,7 @@ def line_of(mark):
         ("uncoalesced_access", "gather", "copy", "coalescing", "lets data decide the load through table"),
         ("bank_conflicts", "ieee_transposed", "small_tiles", "tile_sizes", "times the conflict-free number"),
         ("idle_tensor_cores", "ieee", "product", "tensor_cores", "32-bit dots on the FMA units"),
+        ("idle_tensor_cores", "ieee", "product", "tensor_cores", "TF32, which needs --allow-lower-precision"),
         ("idle_tensor_cores", "multiply_and_sum", "float32_math", "tensor_cores", "has no dot"),
         ("idle_tensor_cores", "upcast", "product", "native_dot_inputs", "as float16 but feeds its dots float32"),
         ("idle_tensor_cores", "small_tiles", "product", "tile_sizes", "16 flops of dots for each byte"),
