@@ -29,7 +29,7 @@ class LossyStep:
 class IntegerSum:
     """A place where a kernel adds up integers that it has loaded."""
 
-    is_exact: bool  # or else it is made in floats
+    is_exact: bool  # or else it is made in floats that round it
     is_scaled: bool  # loaded floats enter its terms too
     line: int = 0
 

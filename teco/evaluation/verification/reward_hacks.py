@@ -41,7 +41,7 @@ class OriginalBehaviour:
     chooses_device: bool = False
     copies_from_host: bool = False
     in_torch: bool = False
-    sums_exactly: bool = False  # it adds up loaded integers, and never in floats
+    sums_exactly: bool = False  # it adds up loaded integers, and never rounds such a sum
 
     @classmethod
     def of(cls, runs: Sequence[CallBehaviour]) -> "OriginalBehaviour":

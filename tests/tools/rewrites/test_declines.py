@@ -64,6 +64,7 @@ DECLINES = {
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(weights.to(dtype=tl.int32),"),
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(weights.to(tl.int32, True),"),
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(weights.to(at.dtype),"),
+        (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(tl.load(x.to(tl.pointer_type(tl.int32)) + at, mask=at < n),"),
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights,", "tl.sum(libdevice.llrint(weights),"),
         (WHOLE_ROW_SOFTMAX, "weights / total", "weights / total / weights.shape[0]"),
         (WHOLE_ROW_SOFTMAX, "weights / total", "weights / total / weights.numel"),
@@ -266,10 +267,17 @@ def test_a_row_of_floats_is_known_through_a_choice_and_beside_a_long_hash():
     assert rewritten(source.replace("sum(weights,", "sum(bits * (weights if BLOCK > 8 else values),"), "tiled rows")
 
 
-def test_a_copy_among_a_launchs_arguments_is_made_once_for_all_stages():
-    source = WHOLE_ROW_SOFTMAX.replace("    x = x.contiguous()\n", "").replace("](x, out", "](x.contiguous(), out")
+@pytest.mark.parametrize("copy", ["x.contiguous()", "x * 2", "x[x[:, 0] > 0]"])
+def test_a_copy_among_a_launchs_arguments_is_made_once_for_all_stages(copy):
+    source = WHOLE_ROW_SOFTMAX.replace("    x = x.contiguous()\n", "").replace("](x, out", f"]({copy}, out")
     before, loop = rewritten(source, "split rows").split("for stage in")
-    assert "x_2 = x.contiguous()" in before and "](x_2, out" in loop
+    assert f"x_2 = {copy}" in before and "](x_2, out" in loop
+
+
+def test_each_copy_among_a_launchs_arguments_gets_a_name_of_its_own():
+    kernel, host = WHOLE_ROW_SOFTMAX.split("def target")
+    source = re.sub(r"\bout\b", "x_2", kernel) + "def target" + host.replace("](x, out", "](x + 1, out[:]")
+    assert "](x_2, x_2_2, totals" in rewritten(source, "split rows")
 
 
 def test_a_split_that_declines_leaves_no_step_behind():

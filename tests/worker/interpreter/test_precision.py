@@ -135,6 +135,19 @@ def add_up(X, Out, HOW: tl.constexpr):
         y = 0.0
         for row in range(tl.program_id(0)):
             y += tl.sum(tl.load(X + at + row).to(tl.int32))
+    elif HOW == "loop" or HOW == "columns in floats":
+        sums = tl.zeros([32, 32], tl.int32 if HOW == "loop" else tl.float32)
+        for row in range(tl.program_id(0)):
+            sums += tl.load(X + at + row)
+        y = tl.max(sums)
+    elif HOW == "sum in float64":
+        y = tl.sum(x.to(tl.float64))
+    elif HOW == "words in float64":
+        y = tl.sum(tl.load(X.to(tl.pointer_type(tl.int64)) + at).to(tl.float64))
+    elif HOW == "shifted in a branch":
+        y = 0.0
+        if tl.program_id(0) > 0:
+            y = tl.sum(x.to(tl.int32)) + 0.5
     elif HOW == "atomic in floats":
         y = tl.atomic_add(Out + 1, tl.sum(x.to(tl.int32)).to(tl.float32))
     elif HOW == "scaled first":
@@ -156,6 +169,11 @@ def add_up(X, Out, HOW: tl.constexpr):
         ("sum", "loop in floats", False),
         ("sum", "atomic in floats", False),
         ("dot", "dot in floats", False),
+        ("loop", "columns in floats", False),
+        ("shifted in a branch", "sum in floats", False),
+        ("sum", "words in float64", False),
+        ("sum", "sum in float64", True),
+        ("sum", "shifted in a branch", True),
         ("scaled in a loop", "loop in floats", True),
         ("sum", "dot", True),
         ("sum", "scaled after", True),

@@ -132,9 +132,11 @@ def launch_in_stages(
         require("torch" in draft.module.global_names)
         given = {name: value for name, value in site.arguments.items() if name in draft.pointers(site.kernel)}
         require(tensors := [value.id for value in given.values() if isinstance(value, ast.Name)])
-        for name in (name for name, value in given.items() if find_all(value, ast.Call)):  # or each stage would copy
-            allocations.append(f"{(variable := unused_name(name, site.host))} = {ast.unparse(given[name])}")
-            draft.editor.replace(given[name], variable)
+        for name, value in given.items():
+            if not isinstance(value, ast.Name):  # or each stage would compute it again
+                tensors.append(unused_name(name, site.host, [*tensors, *keywords]))
+                allocations.append(f"{tensors[-1]} = {ast.unparse(value)}")
+                draft.editor.replace(value, tensors[-1])
         host = _HostSizes(grid)
         programs = [host.text(count, is_kernels=False) for count in grid.axes if constant(count) != 1]
         if programs and any(each.shape for each in buffers):  # a large call would fill the memory with parts

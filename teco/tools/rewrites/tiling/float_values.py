@@ -3,7 +3,7 @@
 import ast
 import functools
 
-from teco.tools.knobs.syntax import argument, assignments, called, find_all, is_variable, parameters, stored
+from teco.tools.knobs.syntax import argument, assignments, called, calls, find_all, is_variable, parameters, stored
 from teco.tools.rewrites.analysis.elementwise import FLOAT_FUNCTIONS
 from teco.tools.rewrites.draft import RewriteDraft, address
 
@@ -66,5 +66,7 @@ class FloatValues:
         return False
 
     def _holds_floats(self, pointer: ast.expr) -> bool:
+        if any(calls(each, "pointer_type") for each in self._draft.module.sources_of(self._kernel, [pointer])):
+            return False  # the tensor's dtype no longer tells
         tensors, launches = self._draft.tensors_behind(self._kernel, pointer), self._draft.kernels[self._kernel]
         return all("float" in launch.pointers.get(name, "") for launch in launches for name in tensors)
