@@ -90,7 +90,8 @@ def test_an_original_that_compiles_slowly_is_timed_on_fewer_recorded_calls(
         tmp_path, spec="", then="for size in (1 << 16, 1 << 22, 1 << 18): scale(torch.randn(size).cuda())"
     )
     result = optimize(file, dataclasses.replace(small, max_minutes=100, trials=1), around)
-    assert [str(1 << 22) in case.case for case in result.cases] == [True] and result.speedup > 1.25
-    assert any("only 1 of 3 calls are timed" in note for note in result.notes)
+    smallest, largest = result.cases
+    assert str(1 << 16) in smallest.case and str(1 << 22) in largest.case and largest.baseline_ms > 1.25 * largest.ms
+    assert any("only 2 of 3 calls are timed" in note for note in result.notes)
     again = resume(result.run_id, lambda old: dataclasses.replace(old, max_minutes=None), around)
     assert again.cases == result.cases
