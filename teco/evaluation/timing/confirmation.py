@@ -11,11 +11,13 @@ from teco.evaluation.harness import replies_of
 from teco.evaluation.timing.statistics import BLOCKS, SMALLEST_GAIN, Gain, assess_gain
 from teco.records.errors import TecoError
 from teco.records.jobs.protocol import Code, PairedTimes, PairedTimingJob
+from teco.records.profile import CaseProfile
 from teco.records.verdict import Fault
 from teco.records.workload import Case
 
 _ATTEMPTS = 2  # a crash may come from another process on the GPU
 _HOST_NOISE = 1.05
+_SLOWEST_LAUNCH_MS = 0.1  # on the host
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,12 @@ class Confirmation:
         old_host, new_host = (us / 1e3 for us in self.host_us or (0.0, 0.0))
         eager_gain = max(old_host, self.gain.original_ms) / max(new_host, self.gain.candidate_ms)
         return new_host > old_host * _HOST_NOISE and eager_gain <= SMALLEST_GAIN
+
+
+def may_be_taken_back(original: CaseProfile, candidate: CaseProfile) -> bool:
+    """Whether it adds launches or torch operators to a call so short that the host could then set the pace."""
+    before, after = (len(each.launches) + len(each.torch_ops) for each in (original, candidate))
+    return after > before and original.time is not None and original.time.ms < after * _SLOWEST_LAUNCH_MS
 
 
 def confirm_gains(evaluator: Evaluator, module: str) -> list[Confirmation]:

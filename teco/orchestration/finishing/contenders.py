@@ -26,6 +26,7 @@ class Contender:
     leader: Leader
     tier: Tier = "quick"  # the checks that it has passed
     unlaunchable: tuple[Call, ...] = ()  # two calls for each narrowing of its guard
+    host_timed: tuple[int, ...] = ()  # the cases on which its host time has been judged
     numbers: Numbers | None = None  # this and `widening` are worked out only for those that a plan uses
     widening: Widening | None = None
 

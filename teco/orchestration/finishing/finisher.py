@@ -9,7 +9,7 @@ from teco.dispatch.widening import without_losses
 from teco.evaluation.corner_launches import CornerLauncher
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.timing.between_cases import call_between, cases_around
-from teco.evaluation.timing.confirmation import Confirmation, confirm_gain
+from teco.evaluation.timing.confirmation import Confirmation, confirm_gain, may_be_taken_back
 from teco.evaluation.timing.statistics import SMALLEST_GAIN, run_off
 from teco.evaluation.verification.sizing import needs_gradients
 from teco.evaluation.widening.trials import widening_of
@@ -110,6 +110,8 @@ class Finisher:
             names = self._contenders.worth_their_code()
             plan = self._plan(self._contenders.best_of(names) if self._hurried else names, place_boundaries=False)
             used = {variant.name: self._contenders[variant.name] for variant in plan.variants}
+            if any(self._loses_to_host_time(name, self._cases_of(plan, name)) for name in used):
+                continue
             if name := next((name for name, each in used.items() if each.numbers is None), None):
                 self._restate(used[name], self._cases_of(plan, name))
             elif name := next((name for name, each in used.items() if each.tier == "quick"), None):
@@ -119,6 +121,23 @@ class Finisher:
             else:
                 names = self._contenders.named_first(list(used)) if used else []
                 return self._plan(names, place_boundaries=not self._hurried) if used else plan
+
+    def _loses_to_host_time(self, name: str, cases: Sequence[int]) -> bool:
+        """Asked first, as a guard's checks take minutes. The module is judged again, with its dispatcher's time."""
+        evaluator, contender = self._evaluator, self._contenders[name]
+        new, source = [case for case in cases if case not in contender.host_timed], contender.leader.source
+        if self._replaces or evaluator.harness.device.cuda_graph or not new:
+            return False
+        contender.host_timed += tuple(new)
+        lost = False
+        for case, profile in zip(new, evaluator.profile([source], new)[0], strict=True):
+            if may_be_taken_back(evaluator.baseline[case], profile):
+                self._context.observer.status(f"timing the launches that {contender.node.id} adds")
+                outcome = confirm_gain(evaluator, source, evaluator.workload.cases[case].case)
+                if isinstance(outcome, Confirmation) and outcome.is_taken_back:
+                    self._take_back(name, case, outcome)
+                    lost = True
+        return lost
 
     def _restate(self, contender: Contender, cases: Sequence[int]) -> None:
         bases = [
@@ -295,18 +314,20 @@ class Finisher:
         pairs = enumerate(zip(served, confirmations, strict=True))
         lost = [(case, name, each) for case, (name, each) in pairs if name != ORIGINAL and each and each.is_taken_back]
         for case, name, each in lost:
-            (old, new), saved = each.host_us or (0, 0), (each.gain.original_ms - each.gain.candidate_ms) * 1e3
-            label, timing = self._evaluator.workload.cases[case].case.label, self._evaluator.timing
-            text = (
-                f"on {label}, {name} saves {saved:.1f} us on the GPU, but its host time of {new:.0f} us, up from "
-                f"{old:.0f} us, takes that back in eager use ({timing})"
-            )
-            self._context.note(text)
-            self._contenders.obstacles.append(
-                Cause(text, "if you replay this call in a CUDA graph, run again with --cuda-graph")
-            )
-            self._contenders.take_away(name, case)
+            self._take_back(name, case, each)
         return bool(lost)
+
+    def _take_back(self, name: str, case: int, confirmation: Confirmation) -> None:
+        (old, new), gain = confirmation.host_us or (0, 0), confirmation.gain
+        label, saved = self._evaluator.workload.cases[case].case.label, (gain.original_ms - gain.candidate_ms) * 1e3
+        text = (
+            f"on {label}, {name} saves {saved:.1f} us on the GPU, but its host time of {new:.0f} us, up from "
+            f"{old:.0f} us, takes that back in eager use ({self._evaluator.timing})"
+        )
+        self._context.note(text)
+        advice = "if you replay this call in a CUDA graph, run again with --cuda-graph"
+        self._contenders.obstacles.append(Cause(text, advice))
+        self._contenders.take_away(name, case)
 
     def _verified(self, name: str) -> tuple[Call, ...]:
         contender = self._contenders[name]

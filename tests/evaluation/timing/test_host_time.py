@@ -7,6 +7,7 @@ import pytest
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.timing.confirmation import Confirmation, confirm_gain
 from teco.evaluation.timing.statistics import Gain
+from teco.orchestration.finishing import finisher
 from teco.orchestration.optimize import optimize
 from teco.records.errors import TecoError
 from tests import scripted_server as scripted
@@ -66,8 +67,12 @@ def test_added_host_time_counts_only_where_it_sets_the_pace(device_us, host_us, 
     assert Confirmation(gain, host_us).is_taken_back == is_taken_back
 
 
-@pytest.mark.parametrize("cuda_graph", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_two_more_launches_are_worth_three_microseconds_only_in_a_graph(tmp_path, around, small, cuda_graph):
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_two_more_launches_are_worth_three_microseconds_only_in_a_graph(
+    tmp_path, around, small, monkeypatch, cuda_graph
+):
+    if not cuda_graph:
+        monkeypatch.setattr(finisher, "widening_of", lambda *_, **__: pytest.fail("its guard is not needed"))
     costs = SLOW_HOST.replace("= 0.3", "= 0.012").replace("0.1 if event.grid[0] == 1 << 15 else 0.05", COSTS)
 
     def script(request):
@@ -85,6 +90,13 @@ def test_two_more_launches_are_worth_three_microseconds_only_in_a_graph(tmp_path
         )
     else:
         assert result.speedup == 1 and "saves 3.0 us on the GPU" in result.reason and "--cuda-graph" in result.reason
+
+
+def test_host_time_that_no_launch_shows_takes_a_gain_back_too(tmp_path, around, small):
+    slow_launch = "lambda self, event: self.streams.add_work(*((0.1, 0) if event.grid[0] == 1 << 15 else (0.05, 0.3)))"
+    costs = f"from teco.worker.virtual import device\n\ndevice.VirtualDevice._estimate = {slow_launch}"
+    result = optimize(kernel_file(tmp_path, then=costs), dataclasses.replace(small, trials=1), around)
+    assert result.speedup == 1 and "saves 50.0 us on the GPU, but its host time of 312 us" in result.reason
 
 
 def test_a_module_must_be_capturable_where_the_original_is(tmp_path, pool, virtual_gpu):
