@@ -107,12 +107,13 @@ def _labelled_checks(harness: Harness, checks: Sequence[Case]) -> tuple[Case, ..
 
 def _labelled(cases: Sequence[TimedCase]) -> list[TimedCase]:
     """A recorded case's keywords have made-up names, so its shapes say more. Options tell equal shapes apart."""
-    shapes = [_shapes(item.call) or item.case.label for item in cases]
+    shapes = [_shapes(item.call) for item in cases]
     labels: list[str] = []
     for item, shown in zip(cases, shapes, strict=True):
         alike = [other.call.arguments for other, same in zip(cases, shapes, strict=True) if same == shown]
         own = [each for each in item.call.arguments if any(each not in arguments for arguments in alike)]
-        label = ", ".join([shown, *[f"{each.path}={each.value!r}" for each in own if each.kind == "scalar"][:3]])
+        options = [f"{each.path}={each.value!r}" for each in own if each.kind == "scalar"][:3]
+        label = ", ".join(filter(None, [shown, *options])) or item.case.label
         labels.append(f"{label} ({len(labels) + 1})" if label in labels else label)
     return [replace(item, case=replace(item.case, label=label)) for item, label in zip(cases, labels, strict=True)]
 

@@ -69,7 +69,7 @@ class LogEntry:
 
     key: str = ""  # equal for equal calls
     call: RecordedCall | None = None  # only the first time in a process
-    crowded: bool = False  # its family has too many distinct calls, so it is counted under the first one's key
+    crowded: bool = False  # its family has too many distinct calls, so those with similar integers share a key
     file: str = ""  # where the function is defined
     module: str = ""
     name: str = ""

@@ -16,7 +16,8 @@ from typing import Any
 from .values import Describer, Unrecordable, VirtualGpu
 
 _MAX_DISTINCT_CALLS = 4096  # in one process
-_MAX_CALLS_PER_FAMILY = 8  # an integer with more values than this is a seed or a step count
+_MAX_CALLS_PER_FAMILY = 8  # an integer with more values than this is a step count, or a length that grows
+_MAX_MAGNITUDES = 32  # of a family's integers, each of which is then recorded once
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,11 @@ class CallLog:
         self.virtual_gpu: VirtualGpu | None = None
         self.explain: Callable[[BaseException], str] = lambda error: f"{type(error).__name__}: {error}"
         self._folder = folder
-        self._families: dict[str, list[str]] = {}
+        # By family and benchmark point, as a benchmark may sweep an integer: each call's key, and its magnitudes.
+        self._families: dict[tuple[str, int | None], dict[str, tuple[int, ...]]] = {}
+        self._logged: set[str] = set()
         self._uncounted: set[str] = set()  # keys of calls that were passed over, so that their contents are read once
-        self._distinct = self._calls = 0
+        self._calls = 0
         self._has_gradients = False
         self._thread = _ThreadState()
 
@@ -129,8 +132,8 @@ class CallLog:
         self._calls += "key" in entry
         self._has_gradients |= describer.has_gradients
         if "call" in entry:
-            self._families.setdefault(family, []).append(entry["key"])
-            self._distinct += 1
+            self._families.setdefault((family, self._thread.point), {})[entry["key"]] = _magnitudes(describer)
+            self._logged.add(entry["key"])
             self.timed.update([function.name] * self.in_benchmark)
 
     def _is_own_backward(self, function: WatchedFunction) -> bool:
@@ -148,15 +151,23 @@ class CallLog:
 
     def _entry(self, name: str, call: dict[str, Any], describer: Describer) -> tuple[str, dict[str, Any]]:
         family = _digest((name, self.in_benchmark, describer.form))
-        key, known = _digest((family, describer.integers)), self._families.get(family, [])
-        if key in known or key in self._uncounted:
+        key, known = _digest((family, describer.integers)), self._families.get((family, self._thread.point), {})
+        if key in self._logged or key in self._uncounted:
             return family, {"key": key}
-        if len(known) >= _MAX_CALLS_PER_FAMILY:
-            return family, {"key": known[0], "crowded": True}
-        if self._distinct >= _MAX_DISTINCT_CALLS:
+        if is_crowded := len(known) >= _MAX_CALLS_PER_FAMILY:
+            alike = {magnitudes: other for other, magnitudes in known.items()}
+            if (own := _magnitudes(describer)) in alike or len(alike) >= _MAX_MAGNITUDES:
+                return family, {"key": alike.get(own, next(reversed(known))), "crowded": True}
+        if len(self._logged) >= _MAX_DISTINCT_CALLS:
             raise Unrecordable(f"a process made more than {_MAX_DISTINCT_CALLS} distinct calls")
         describer.read_contents(self._folder)
-        return family, {"key": key, "call": {**call, "family": family, "function": name, "point": self._thread.point}}
+        call = {**call, "family": family, "function": name, "point": self._thread.point}
+        return family, {"key": key, "call": call, "crowded": is_crowded}
+
+
+def _magnitudes(describer: Describer) -> tuple[int, ...]:
+    """Rounded logarithms. A counter then enters each at a value such as 46, which is unlikely to be a size too."""
+    return tuple((number * number).bit_length() // 2 for number in describer.integers)
 
 
 def _digest(value: object) -> str:

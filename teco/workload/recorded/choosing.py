@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from teco.records.jobs.recording import RecordedCall, RecordedValue
-from teco.records.text import gist
+from teco.records.text import gist, one_line
 from teco.workload.recorded.recording import QUIET_SECONDS, Recording
 
 T = TypeVar("T")
@@ -28,14 +28,14 @@ class ChosenCalls:
 
 def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()) -> ChosenCalls:
     """A benchmark's calls are timed if there is one, and else the most frequent. A test's other calls are checked."""
-    counts: Counter[str] = Counter()
-    firsts: dict[str, str] = {}
-    for key, count in recording.counts.items():
-        counts[firsts.setdefault(recording.calls[key].family, key) if recording.crowded else key] += count
+    groups = _taken_for_one(recording)
+    counts = Counter({keys.most_common(1)[0][0]: keys.total() for keys in groups})
     benchmarked = [key for key in counts if recording.calls[key].point is not None]
     usable = Counter({key: counts[key] for key in benchmarked or counts if key not in excluded})
     timed = _across_options(usable, recording, most) if benchmarked else _most_frequent(usable, most)
-    others = [key for key in counts if key not in (*timed, *excluded)]
+    # An integer that keeps changing is also checked at its first and its last value.
+    ends = [[*keys][end] for keys in groups if timed[0] in keys for end in (0, -1)]
+    others = [key for key in dict.fromkeys([*counts, *ends]) if key not in (*timed, *excluded)]
     others.sort(key=lambda key: _elements(recording.calls[key]))
     checked, notes = _to_check(others, timed, recording)
     if len(timed) < len(usable) and benchmarked:
@@ -43,8 +43,11 @@ def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()
     elif len(timed) < len(usable):
         share = sum(counts[key] for key in timed) / counts.total()
         notes.append(f"{len(timed)} of {len(usable)} distinct calls are timed, which make up {share:.0%} of all calls")
-    if recording.crowded:
-        notes.append("an integer argument kept changing, as a seed or a step does; the spec has its first value")
+    if changing := dict.fromkeys(name for keys in groups for name in _differing(keys, recording)):
+        notes.append(
+            f"{one_line(', '.join(changing))} kept changing, so each shape has one typical value. If the work depends "
+            "on it, as on a length, add cases to the spec"
+        )
     if any(recording.calls[key].autocast for key in timed):
         notes.append("calls were made under autocast, and the spec's are not")
     notes += [
@@ -67,6 +70,22 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     if len(items) <= count:
         return list(items)
     return [items[round(step * (len(items) - 1) / max(count - 1, 1))] for step in range(count)]
+
+
+def _taken_for_one(recording: Recording) -> list[Counter[str]]:
+    """Groups of calls that differ only in an integer that keeps changing, with how often each was made."""
+    groups: dict[object, Counter[str]] = {}
+    for key, count in recording.counts.items():
+        call = recording.calls[key]
+        groups.setdefault((call.family, call.point) if recording.crowded else key, Counter())[key] = count
+    return list(groups.values())
+
+
+def _differing(keys: Iterable[str], recording: Recording) -> Iterator[str]:
+    """The arguments whose integers differ between these calls of one family."""
+    for versions in zip(*(recording.calls[key].arguments for key in keys), strict=True):
+        if len({tuple(each.value for each in _values([one]) if type(each.value) is int) for one in versions}) > 1:
+            yield f"`{versions[0].key}`"
 
 
 def _to_check(others: Sequence[str], timed: Sequence[str], recording: Recording) -> tuple[tuple[str, ...], list[str]]:

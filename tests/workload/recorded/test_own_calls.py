@@ -134,6 +134,16 @@ def test_a_driver_that_makes_its_own_tensors_is_no_entry_point(opened):
         assert evaluator.workload.entries == ("scale",)
 
 
+def test_a_benchmark_that_sweeps_only_a_number_has_cases_named_by_it(opened):
+    script = """
+    for size in range(1000, 21000, 1000):
+        triton.testing.do_bench(lambda: scale(size))
+    """
+    with opened(script, ("def scale(x):", "def scale(n):\n    x = torch.ones(n, device='cuda')")) as evaluator:
+        labels = [item.case.label for item in evaluator.workload.cases]
+    assert (len(labels), labels[0], labels[-1]) == (6, "n=1000", "n=20000")
+
+
 def test_results_behind_a_table_of_addresses_are_checked(opened):
     script = """
         @triton.jit

@@ -1,5 +1,6 @@
 """What a recorded spec builds: the recorded calls at their own sizes, and valid ones at any other."""
 
+import contextlib
 import inspect
 import itertools
 import types
@@ -18,10 +19,13 @@ from tests.workload.recorded.programs import spec_names
 
 @pytest.fixture
 def spec_of(tmp_path):
-    def build(function, *calls, execute=True, **options):
+    def build(function, *calls, execute=True, benchmarked=(), **options):
         log = CallLog(tmp_path)
-        for call in calls:
-            with log.call(inspect.signature(function), *((call, {}) if isinstance(call, tuple) else ((), call))):
+        for place, call in enumerate([*calls, *benchmarked]):
+            with (
+                log.benchmark_point() if place >= len(calls) else contextlib.nullcontext(),
+                log.call(inspect.signature(function), *((call, {}) if isinstance(call, tuple) else ((), call))),
+            ):
                 pass
         recording = Recording(tmp_path, LogEntry(file="f.py", module="f", name="f"))
         with (tmp_path / "calls.jsonl").open("rb") as lines:
@@ -108,6 +112,32 @@ def test_floats_keep_their_sign_and_scale_and_are_never_constant(spec_of):
     gate, variance, weight, *others = spec["inputs"](**spec["cases"][0])
     assert -0.13 < gate.min() < gate.max() <= 0 and 3 <= variance.min() < variance.max() <= 4
     assert 0.002 < weight.std() < 0.004 and all(0.8 < other.std() < 1.2 for other in others)
+
+
+def test_a_length_that_grows_is_timed_at_a_typical_value_and_checked_at_both_ends(spec_of):
+    spec = spec_of(lambda cache, length: None, *[(torch.ones(4096), length) for length in range(1, 3000)])
+    timed, checked = ([spec["inputs"](**case)[1] for case in spec[name]] for name in ("cases", "checks"))
+    assert (timed, spec["weights"], sorted(checked)) == ([1449], [2999], [1, 1449, 2897])
+    assert spec["written"].notes[0].startswith("`length` kept changing")
+
+
+def test_a_step_count_makes_one_case_of_each_shape_and_is_not_taken_for_a_size(spec_of):
+    calls = [(torch.ones(8 if step % 20 == 5 else 64), step) for step in range(100)]
+    spec = spec_of(lambda x, step: None, *calls)
+    assert spec["weights"] == [95, 5] and all(spec["inputs"](**case)[1] != 64 for case in spec["cases"])
+
+
+def test_a_benchmark_that_sweeps_an_integer_is_timed_over_its_whole_range(spec_of):
+    x = torch.ones(4096)
+    steps, sweep = [(x[:5], step) for step in range(20)], [(x, 100 * point) for point in range(1, 32)]
+    spec = spec_of(lambda x, window: None, *steps, benchmarked=sweep, most_cases=4)
+    assert [spec["inputs"](**case)[1] for case in spec["cases"]] == [100, 1100, 2100, 3100]
+
+
+def test_random_integers_do_not_fill_the_log(spec_of, tmp_path):
+    numbers = (2 ** torch.randint(40, (500, 3), generator=torch.Generator().manual_seed(0))).tolist()
+    spec = spec_of(lambda x, a, b, c: None, *[(torch.ones(3), *each) for each in numbers])
+    assert spec["weights"] == [500] and (tmp_path / "calls.jsonl").read_text().count('"arguments"') <= 40
 
 
 def test_calls_are_weighted_and_the_rare_ones_are_left_out(spec_of):
