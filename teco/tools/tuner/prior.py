@@ -37,6 +37,7 @@ _SHARED_BYTES_PER_CYCLE = 128
 _L2_PORT_BYTES_PER_CYCLE = 64  # of one SM
 _L2_OVER_DRAM = 2.5
 _VECTOR_BYTES = 16
+_LIVE_OPERANDS = 0.4  # of those that a thread reads for a dot on the FMA units, which is unrolled in full
 _UNKNOWN_TRIPS = 8
 _UNKNOWN_SIZE = 64
 
@@ -164,6 +165,16 @@ class _ProgramModel:
     def dot_width(self, dot: Dot) -> float:
         return 4.0 if dot.widened else self.width(dot.operands[0].pointer if dot.operands else "")
 
+    def is_on_fma_units(self, dot: Dot) -> bool:
+        """As with `input_precision="ieee"`. No block size changes that, so the launch as given shows it."""
+        work = self.launch.work
+        return work.fma_dot_flops > 0 and (not work.tensor_flops or self.dot_width(dot) >= 4)
+
+    def thread_operands(self, dot: Dot) -> Array:
+        """The elements that one thread reads from shared memory, for its square of a result on the FMA units."""
+        area = np.maximum(1, self.elements((dot.m, dot.n)) / self.threads)
+        return np.asarray(2 * np.sqrt(area) * self.size(dot.k))
+
     def warp_tile(self, dot: Dot) -> tuple[Array, Array, Array]:
         """How many units share a dot, and each one's rows and columns. On Hopper a unit is four warps."""
         m, n = self.size(dot.m), self.size(dot.n)
@@ -197,7 +208,8 @@ class _ProgramModel:
         for dot in self.body.dots[:1]:
             units, rows, columns = self.warp_tile(dot)
             fragments = (units == self.warps) * (rows + columns) * 16 * self.dot_width(dot) / 4 / WARP_SIZE
-        return np.asarray(_BASE_REGISTERS + words / self.threads + fragments)
+        unrolled = [_LIVE_OPERANDS * self.thread_operands(dot) for dot in self.body.dots if self.is_on_fma_units(dot)]
+        return np.asarray(_BASE_REGISTERS + words / self.threads + np.max([fragments, *unrolled], axis=0))
 
     def register_limit(self) -> Array:
         return np.asarray(np.minimum(MAX_REGISTERS, REGISTERS_PER_SM / self.threads))
@@ -233,7 +245,7 @@ class _ProgramModel:
 
     def _trip(self, accesses: list[BlockAccess], dots: list[Dot]) -> tuple[Array, Array, Array]:
         """Cycles of arithmetic, of shared memory and of L2, for one pass over a loop's body."""
-        instructions, tensor, shared, moved = self.warps * _LOOP_INSTRUCTIONS, self.zero, self.zero, self.zero
+        instructions, products, shared, moved = self.warps * _LOOP_INSTRUCTIONS, self.zero, self.zero, self.zero
         for access in accesses:
             size, width = self.bytes(access), self.width(access.pointer)
             run = self.size(access.shape[-1]) * width if access.shape else 32
@@ -244,12 +256,17 @@ class _ProgramModel:
         for dot in dots:
             units, rows, columns = self.warp_tile(dot)
             k, width = self.size(dot.k), self.dot_width(dot)
-            tensor = tensor + units * rows * columns * k * width / self.gpu.tensor_flops_per_clock
-            shared = shared + k * width * (units * (rows + columns) + self.size(dot.m) + self.size(dot.n))
+            shared = shared + k * width * (self.size(dot.m) + self.size(dot.n))
+            if self.is_on_fma_units(dot):
+                products = products + 2 * self.elements((dot.m, dot.n)) * k / self.gpu.fp32_flops_per_clock
+                shared = shared + self.threads * self.thread_operands(dot) * width / 2  # threads share some reads
+            else:
+                products = products + units * rows * columns * k * width / self.gpu.tensor_flops_per_clock
+                shared = shared + k * width * units * (rows + columns)
         active = np.minimum(self.count, self.gpu.sm_count)
         l2_rate = np.minimum(_L2_PORT_BYTES_PER_CYCLE, _L2_OVER_DRAM * _dram_bytes_per_cycle(self.gpu) / active)
         return (
-            _overlap(tensor, instructions / SCHEDULERS_PER_SM),
+            _overlap(products, instructions / SCHEDULERS_PER_SM),
             shared / _SHARED_BYTES_PER_CYCLE,
             moved / l2_rate,
         )
