@@ -1,11 +1,12 @@
 """The blocks, loops, accesses and dots of a kernel, as expressions over its parameters.
 
 This is read from the source, so it is known for configs that have not been compiled. It is approximate:
-both arms of a condition count, and whatever is not understood is taken for a scalar.
+both arms of a condition count unless a launch's flags decide it, and whatever is not understood is taken for a scalar.
 """
 
 import ast
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +17,7 @@ from teco.tools.knobs.syntax import (
     called,
     constant,
     divisions,
+    evaluate,
     mentioned,
     names,
     parameters,
@@ -23,7 +25,8 @@ from teco.tools.knobs.syntax import (
 
 Shape = tuple[ast.expr, ...]
 
-PROGRAM_ID = "<program id>"  # stands for any axis's
+PROGRAM_ID = "<program id>"
+PROGRAM_IDS = (PROGRAM_ID, "<program id 1>", "<program id 2>")  # by axis
 _UNKNOWN = ast.Name("<unknown>", ast.Load())
 _ONE = ast.Constant(1)
 _REDUCTIONS = {"sum", "max", "min", "argmax", "argmin", "reduce", "xor_sum"}
@@ -56,6 +59,12 @@ class Dot:
     widened: bool  # an operand is cast to float32 first
 
 
+@dataclass(frozen=True)
+class BlockReduction:
+    shape: Shape  # of its input
+    loops: tuple[Loop, ...]
+
+
 @dataclass
 class Footprint:
     """What one program of a kernel computes and accesses, as its source shows it."""
@@ -65,8 +74,13 @@ class Footprint:
     accesses: list[BlockAccess] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
     spans: dict[str, ast.expr] = field(default_factory=dict)  # block size -> the length that it tiles
+    reductions: list[BlockReduction] = field(default_factory=list)
+    axes: dict[str, int] = field(default_factory=dict)  # block size -> the axis whose program id it multiplies
+    idle_axes: set[int] = field(default_factory=set)  # along which all programs but the first return
     shape_of: dict[ast.expr, Shape] = field(default_factory=dict)
     hidden_blocks: bool = False  # it uses a descriptor whose block the file does not show
+    descriptors: Mapping[str, Shape] = field(default_factory=dict)  # this and `flags` are what it was read with
+    flags: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def block_sizes(self) -> set[str]:
@@ -93,10 +107,13 @@ class _Value:
 
 
 def footprint(
-    kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef], descriptors: Mapping[str, Shape]
+    kernel: ast.FunctionDef,
+    kernels: Mapping[str, ast.FunctionDef],
+    descriptors: Mapping[str, Shape],
+    flags: Mapping[str, float] | None = None,
 ) -> Footprint:
-    """`descriptors` holds the blocks of the parameters that are tensor descriptors."""
-    reader = _reader(kernel, kernels, descriptors)
+    """`descriptors` holds the blocks of the parameters that are tensor descriptors, and `flags` the known values."""
+    reader = _reader(kernel, kernels, Footprint(descriptors=descriptors, flags=flags or {}))
     try:
         reader.run(kernel.body)
     except RecursionError:  # generated code can nest too deep to follow
@@ -108,18 +125,16 @@ def shapes_before(
     kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef], statement: ast.stmt
 ) -> dict[str, Shape]:
     """Of the variables, just before a statement of the kernel's own body."""
-    (reader := _reader(kernel, kernels, {})).run(kernel.body[: kernel.body.index(statement)])
+    (reader := _reader(kernel, kernels, Footprint())).run(kernel.body[: kernel.body.index(statement)])
     return {name: value.shape for name, value in reader.variables.items()}
 
 
-def _reader(
-    kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef], descriptors: Mapping[str, Shape]
-) -> "_FootprintReader":
+def _reader(kernel: ast.FunctionDef, kernels: Mapping[str, ast.FunctionDef], found: Footprint) -> "_FootprintReader":
     variables = {
-        name: _Value(ast.Name(name, ast.Load()), base=name, block=descriptors.get(name, ()))
+        name: _Value(ast.Name(name, ast.Load()), base=name, block=found.descriptors.get(name, ()))
         for name in parameters(kernel)
     }
-    return _FootprintReader(Footprint(), kernels, variables, (), 0)
+    return _FootprintReader(found, kernels, variables, (), 0)
 
 
 @dataclass
@@ -146,8 +161,14 @@ class _FootprintReader:
                         if isinstance(item, ast.AugAssign) and names(test) & {ast.unparse(item.target)}
                     ]
                     self._loop(body, [_UNKNOWN, _UNKNOWN, *(self.value(by).scalar for by in strides[:1])])
-                case ast.If(body=body, orelse=orelse):
-                    self.run(body + orelse)
+                case ast.If(ast.Compare(left, [ast.Gt()], [ast.Constant(0)]), [ast.Return(None)], []):
+                    if (index := mentioned(self.value(left).scalar)) in PROGRAM_IDS:
+                        self.found.idle_axes.add(PROGRAM_IDS.index(index))
+                case ast.If(test=test, body=body, orelse=orelse):
+                    outcome = self._outcome(test) if self.found.flags else None
+                    self.run(arms := body + orelse if outcome is None else body if outcome else orelse)
+                    if outcome is not None and any(isinstance(each, ast.Return) for each in arms):
+                        return
                 case ast.AugAssign(target=target, value=value):
                     self._assign(target, self._combine([self.value(target), self.value(value)]))
                 case ast.Return(value=ast.expr() as value):
@@ -157,6 +178,17 @@ class _FootprintReader:
                 case _:
                     for target, result in [(target, self.value(value)) for target, value in assignments(statement)]:
                         self._assign(target, result)
+
+    def _outcome(self, test: ast.expr) -> bool | None:
+        """None unless the flags decide it."""
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                return None if (inner := self._outcome(operand)) is None else not inner
+            case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [right]):
+                differs = ast.BinOp(left, ast.Sub(), right)
+                return self._outcome(differs if isinstance(op, ast.NotEq) else ast.UnaryOp(ast.Not(), differs))
+        number = evaluate(self._evaluated(test).scalar, self.found.flags)
+        return None if math.isnan(number) else bool(number)
 
     def _loop(self, body: list[ast.stmt], bounds: list[ast.expr]) -> None:
         if len(bounds) < 2:
@@ -191,6 +223,9 @@ class _FootprintReader:
                 return _Value(items=tuple(map(self.value, items)))
             case ast.BinOp(left=left, op=op, right=right):
                 a, b = self.value(left), self.value(right)
+                for index, size in ((a.scalar, b.scalar), (b.scalar, a.scalar)) if isinstance(op, ast.Mult) else ():
+                    if mentioned(index) in PROGRAM_IDS:
+                        self.found.axes.setdefault(mentioned(size), PROGRAM_IDS.index(mentioned(index)))
                 return self._combine([a, b], ast.BinOp(a.scalar, op, b.scalar))
             case ast.UnaryOp(op=op, operand=operand):
                 a = self.value(operand)
@@ -235,7 +270,7 @@ class _FootprintReader:
                 values.insert(0, owner)
         first = values[0] if values else _Value()
         if word == "program_id":
-            return _Value(ast.Name(PROGRAM_ID, ast.Load()))
+            return _Value(ast.Name(PROGRAM_IDS[(constant(argument(call, 0, "axis")) or 0) % 3], ast.Load()))
         if word == "arange" and len(values) == 2:
             low, high = first.scalar, values[1].scalar
             return self._block((high if constant(low) == 0 else ast.BinOp(high, ast.Sub(), low),))
@@ -250,6 +285,7 @@ class _FootprintReader:
         if word == "dot" and len(values) > 1 and len(first.shape) > 1 and len(values[1].shape) > 1:
             return self._dot(first, values[1])
         if word in _REDUCTIONS and first.shape:
+            self.found.reductions.append(BlockReduction(first.shape, self.loops))
             return _reduce(first, call)
         if word == "trans":
             return _transpose(first)
@@ -296,7 +332,7 @@ class _FootprintReader:
         return _Value(shape=shape)
 
     def _note_span(self, size: ast.expr, length: ast.expr) -> None:
-        if isinstance(size, ast.Name) and not names(length) & {_UNKNOWN.id, PROGRAM_ID, size.id}:
+        if isinstance(size, ast.Name) and not names(length) & {_UNKNOWN.id, *PROGRAM_IDS, size.id}:
             self.found.spans.setdefault(size.id, length)
 
 

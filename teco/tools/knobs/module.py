@@ -173,10 +173,12 @@ class KernelModule:
         return found
 
     def _may_reach(self, value: ast.AST, reader: ast.AST, scope: ast.AST) -> bool:
-        """A later assignment counts only for a reader that runs later than it stands, such as a lambda."""
+        """Later and overwritten assignments count only for a reader that runs later, such as a lambda."""
         outers = itertools.takewhile(lambda outer: outer is not scope, self.ancestors(reader))
         deferred = any(isinstance(outer, ast.Lambda | ast.FunctionDef) for outer in outers)
-        return deferred or self.statement(value).lineno < self.statement(reader).lineno
+        last = self.definition(reader) if isinstance(reader, ast.Name) else None
+        is_overwritten = isinstance(last, ast.expr) and self.statement(last) is not self.statement(value)
+        return deferred or (not is_overwritten and self.statement(value).lineno < self.statement(reader).lineno)
 
     def definition(self, name: ast.Name) -> ast.expr | ast.For | ast.FunctionDef | None:
         """What a local variable holds where it is read: a value, a loop's counter, or a parameter.

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from teco.hardware.gpus import RESERVED_SHARED_BYTES, Gpu
 from teco.hardware.occupancy import REGISTERS_PER_SM, SCHEDULERS_PER_SM, WARP_SIZE
 from teco.records.profile import Launch
-from teco.tools.knobs.footprint import PROGRAM_ID, BlockAccess, Dot, Footprint, Loop
+from teco.tools.knobs.footprint import PROGRAM_IDS, BlockAccess, BlockReduction, Dot, Footprint, Loop
 from teco.tools.knobs.knob import Knob, KnobUse
 from teco.tools.knobs.syntax import evaluate
 
@@ -33,11 +33,14 @@ _MEMORY_LATENCY = 600
 _BARRIER_CYCLES = 60
 _LOOP_INSTRUCTIONS = 30  # per warp and trip
 _ELEMENT_INSTRUCTIONS = 6  # per element that passes through registers
+_REDUCED_INSTRUCTIONS = 10  # per element of a reduction, with the arithmetic that leads to it
+_SHUFFLE_INSTRUCTIONS = 30  # per warp and reduction, and as many again between warps
 _SHARED_BYTES_PER_CYCLE = 128
 _L2_PORT_BYTES_PER_CYCLE = 64  # of one SM
 _L2_OVER_DRAM = 2.5
 _VECTOR_BYTES = 16
 _LIVE_OPERANDS = 0.4  # of those that a thread reads for a dot on the FMA units, which is unrolled in full
+_MAY_NOT_FIT = 3  # a config that is likely to exceed shared memory counts as this much slower
 _UNKNOWN_TRIPS = 8
 _UNKNOWN_SIZE = 64
 
@@ -55,7 +58,7 @@ class Forecast:
 def forecast(
     gpu: Gpu, launch: Launch, body: Footprint, settings: Sequence[tuple[Knob, KnobUse, Array]], rows: int
 ) -> Forecast:
-    """`launch` is how the source as given runs, and `settings` are the other values to consider."""
+    """`launch` is how the source as given runs, and `settings` are the values to consider, the last being its own."""
     program = _ProgramModel(gpu, launch, body, settings, rows)
     resident = program.resident()
     each_sm = np.ceil(program.count / gpu.sm_count)
@@ -67,8 +70,10 @@ def forecast(
     cycles = _LAUNCH_CYCLES + _overlap(on_sms, dram, program.count / _PROGRAMS_PER_CYCLE)
     per_thread, resident_warps = program.live_elements() / program.threads, together * program.warps
     trips = np.max([program.zero + 1, *(program.trips(access.loops) for access in body.accesses)], axis=0)
+    shared = program.likely_shared_bytes()
+    may_not_fit = shared > max(gpu.max_shared_per_block, shared[-1])
     return Forecast(
-        cycles=cycles * (1 + 8 * program.spilled_share()),
+        cycles=cycles * (1 + 8 * program.spilled_share() ** 2) * np.where(may_not_fit, _MAY_NOT_FIT, 1),
         shared_bytes=program.shared_bytes(),
         largest_block=program.largest(body.shapes),
         elements_per_thread=per_thread,
@@ -112,23 +117,24 @@ class _ProgramModel:
         self.given: Mapping[str, float] = numbers(launch) | launch.options
         self.values: dict[str, Any] = dict(self.given)
         self.group: Any = 1.0
-        scale = self.zero + 1
+        grid = [self.zero + size for size in launch.grid]
         for knob, use, values in settings:
             before = self.given.get(use.parameter, 1.0)
             self.values[use.parameter] = values
             if knob.kind == "group":
                 self.group = values
             if use.multiplies_grid:
-                scale = scale * values / before
+                grid[max(range(3), key=lambda axis: (launch.grid[axis] == before, axis == 1))] *= values / before
             elif use.divides_grid:
                 length = evaluate(body.spans.get(use.parameter), self.given)
-                scale = scale * (
+                grid[body.axes.get(use.parameter, 0)] *= (
                     np.ceil(length / values) / math.ceil(length / before) if length > 0 else before / values
                 )
             for count in use.trip_counts:
                 self.values[count] = np.ceil(self.values.get(count, np.nan) * before / values)
-        self.count = np.maximum(1, np.round(math.prod(launch.grid) * scale))
-        self.values[PROGRAM_ID] = (launch.grid[0] - 1) / 2 * scale
+        working = [size for axis, size in enumerate(grid) if axis not in body.idle_axes]
+        self.count = np.maximum(1, np.round(math.prod(working, start=self.zero + 1)))
+        self.values |= {name: np.maximum(0, size - 1) / 2 for name, size in zip(PROGRAM_IDS, grid, strict=True)}
         self.warps = self.zero + self.values["num_warps"]
         self.stages = self.zero + self.values["num_stages"]
         self.threads = self.warps * WARP_SIZE
@@ -193,6 +199,15 @@ class _ProgramModel:
         ]
         return np.asarray(np.max([self.zero, *needs], axis=0))
 
+    def likely_shared_bytes(self) -> Array:
+        """Also operands that are computed, and the loads that they are computed from, such as packed weights."""
+        needs = [self.shared_bytes()]
+        for dot in self.body.dots:
+            needs.append((self.size(dot.m) + self.size(dot.n)) * self.size(dot.k) * self.dot_width(dot))
+            loads = [each for each in self.body.accesses if dot.loops and each.loops == dot.loops and not each.writes]
+            needs.append(sum(map(self.bytes, loads), self.zero) * np.maximum(1, self.stages - 1))
+        return np.asarray(np.max(needs, axis=0))
+
     def live_elements(self) -> Array:
         in_registers = [access.shape for access in self.body.accesses if access not in self.operands]
         results = [(dot.m, dot.n) for dot in self.body.dots]
@@ -202,8 +217,8 @@ class _ProgramModel:
         results = sum((self.elements((dot.m, dot.n)) for dot in self.body.dots[:3]), self.zero)
         words = np.maximum(results, self.live_elements() * (1 if self.body.dots else 2))
         for access in self.operands[:3]:
-            # A 64-bit address for each vector, and the data too unless it is copied asynchronously.
-            words = words + self.bytes(access) * (2 / _VECTOR_BYTES + (self.stages < 2) / 4)
+            # A 64-bit address for each vector, and half of the data unless it is copied asynchronously.
+            words = words + self.bytes(access) * (2 / _VECTOR_BYTES + (self.stages < 2) / 8)
         fragments = self.zero
         for dot in self.body.dots[:1]:
             units, rows, columns = self.warp_tile(dot)
@@ -222,7 +237,8 @@ class _ProgramModel:
             self.zero + self.gpu.max_blocks_per_sm,
             self.gpu.max_threads_per_sm / self.threads,
             REGISTERS_PER_SM / (np.minimum(self.registers(), self.register_limit()) * self.threads),
-            (self.gpu.max_shared_per_block + RESERVED_SHARED_BYTES) / (self.shared_bytes() + RESERVED_SHARED_BYTES),
+            (self.gpu.max_shared_per_block + RESERVED_SHARED_BYTES)
+            / (self.likely_shared_bytes() + RESERVED_SHARED_BYTES),
         ]
         return np.asarray(np.maximum(1, np.floor(np.min(limits, axis=0))))
 
@@ -233,7 +249,8 @@ class _ProgramModel:
         for loops in dict.fromkeys(part.loops for part in parts):
             accesses = [access for access in self.body.accesses if access.loops == loops]
             dots = [dot for dot in self.body.dots if dot.loops == loops]
-            compute, shared, transfer = self._trip(accesses, dots)
+            reductions = [each for each in self.body.reductions if each.loops == loops]
+            compute, shared, transfer = self._trip(accesses, dots, reductions)
             own = _overlap(compute * np.maximum(1, SCHEDULERS_PER_SM / self.warps), shared, transfer)
             own = own + _BARRIER_CYCLES * max(1, len(dots))
             waiting = own + _MEMORY_LATENCY * any(not access.writes for access in accesses)
@@ -243,7 +260,9 @@ class _ProgramModel:
             busy, alone = busy + trips * _overlap(compute, shared, transfer), alone + trips * waiting
         return busy, alone
 
-    def _trip(self, accesses: list[BlockAccess], dots: list[Dot]) -> tuple[Array, Array, Array]:
+    def _trip(
+        self, accesses: list[BlockAccess], dots: list[Dot], reductions: list[BlockReduction]
+    ) -> tuple[Array, Array, Array]:
         """Cycles of arithmetic, of shared memory and of L2, for one pass over a loop's body."""
         instructions, products, shared, moved = self.warps * _LOOP_INSTRUCTIONS, self.zero, self.zero, self.zero
         for access in accesses:
@@ -253,6 +272,9 @@ class _ProgramModel:
             per_byte = 4 / _VECTOR_BYTES if access in self.operands else _ELEMENT_INSTRUCTIONS / width
             # A block smaller than the program is repeated in the spare threads.
             instructions = instructions + np.maximum(size, self.threads * width) * per_byte / WARP_SIZE
+        for reduction in reductions:
+            shuffles = self.warps * _SHUFFLE_INSTRUCTIONS * (1 + (self.warps > 1))
+            instructions = instructions + shuffles + self.elements(reduction.shape) * _REDUCED_INSTRUCTIONS / WARP_SIZE
         for dot in dots:
             units, rows, columns = self.warp_tile(dot)
             k, width = self.size(dot.k), self.dot_width(dot)

@@ -1,15 +1,17 @@
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from teco.hardware.gpus import Gpu
-from teco.records.profile import CaseProfile
+from teco.records.profile import CaseProfile, Launch
 from teco.records.run.strategy import Config
 from teco.tools.knobs import Knob, Knobs
+from teco.tools.knobs.footprint import Footprint, footprint
+from teco.tools.knobs.module import LaunchSite
 from teco.tools.knobs.syntax import constant, evaluate
 from teco.tools.tuner.prior import MAX_REGISTERS, Array, forecast, numbers
 
@@ -59,6 +61,7 @@ class ConfigSpace:
         self._wrong_tiles: list[Row] = []
         self._too_large: list[tuple[int, Row]] = []
         self._tied: list[tuple[int, int]] = []
+        self._kinds_of_launch = [list(_kinds_of_launch(knobs, profile)) for profile in start]
 
     def config(self, row: Row) -> Config:
         return {knob.name: value for knob, value in zip(self.knobs.knobs, row, strict=True) if value != AS_GIVEN}
@@ -140,10 +143,7 @@ class ConfigSpace:
         profile = self.start[case]
         cycles = np.full(len(table), 1 + profile.torch_bytes * self.gpu.clock_mhz / (self.gpu.bandwidth_gbps * 1e3))
         fits, traits, by_share = np.ones(len(table), dtype=bool), [], {}
-        for site, body in self.knobs.footprints.items():
-            launches = [launch for launch in profile.launches if site.made(launch)]
-            if not launches:
-                continue
+        for site, body, launches in self._kinds_of_launch[case]:
             columns = enumerate(self.knobs.knobs)
             settings = [
                 (knob, use, table[:, column]) for column, knob in columns for use in knob.uses if use.site == site
@@ -207,3 +207,15 @@ class ConfigSpace:
         span = self.knobs.footprints[use.site].spans.get(use.parameter)
         lengths = [evaluate(span, numbers(launch)) for launch in self.start[case].launches if use.site.made(launch)]
         return float(max(seen, 2 ** math.ceil(math.log2(lengths[-1])))) if lengths and lengths[-1] > 0 else math.inf
+
+
+def _kinds_of_launch(knobs: Knobs, profile: CaseProfile) -> Iterator[tuple[LaunchSite, Footprint, list[Launch]]]:
+    """A site's launches that run the same code, with the part of the kernel that their flags select."""
+    for site, body in knobs.footprints.items():
+        tuned = {use.parameter for knob in knobs.knobs for use in knob.uses if use.site == site}
+        alike: dict[tuple[tuple[str, float], ...], list[Launch]] = {}
+        for launch in filter(site.made, profile.launches):
+            flags = tuple(each for each in numbers(launch).items() if each[0] in launch.constants.keys() - tuned)
+            alike.setdefault(flags, []).append(launch)
+        for flags, launches in alike.items():
+            yield site, footprint(site.kernel, knobs.module.kernels, body.descriptors, dict(flags)), launches

@@ -1,0 +1,97 @@
+"""The order in which the prior puts configs that have not been compiled."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from teco.hardware.gpus import find_gpu
+from teco.tools.knobs import find_knobs
+from teco.tools.tuner.space import ConfigSpace
+from tests.tools.fake_judge import FakeJudge
+from tests.tools.sources import MATMUL, MATMUL_KERNEL
+
+SPLIT_SUM = """
+@triton.jit
+def total(x, parts, n, BLOCK: tl.constexpr, SPLITS: tl.constexpr, STAGE: tl.constexpr):
+    split = tl.program_id(1)
+    at = tl.arange(0, BLOCK)
+    if STAGE == 0:
+        for start in range(split, tl.cdiv(n, BLOCK), SPLITS):
+            tl.store(parts + at, tl.load(x + start * BLOCK + at))
+        return
+    if split > 0:
+        return
+    for part in range(SPLITS):
+        tl.store(x + at, tl.load(parts + part * BLOCK + at))
+
+
+def run(x, rows, n):
+    SPLITS = 8
+    for stage in range(2):
+        total[(rows, SPLITS)](x, x, n, BLOCK=1024, SPLITS=SPLITS, STAGE=stage)
+"""
+
+
+def cycles(source, sizes, *configs, dtype="float16", **work):
+    [start] = FakeJudge(source, [sizes], dtype=dtype).profile([source])[0]
+    start = replace(start, launches=tuple(replace(each, work=replace(each.work, **work)) for each in start.launches))
+    space = ConfigSpace(find_knobs(source, [start], "run"), [start], find_gpu("a100"), None)
+    rows = np.array([space.row(config) for config in configs], dtype=float)
+    return np.exp(space.outlook(space.values(rows, 0), 0).log_cycles)
+
+
+def test_a_deep_tile_is_slow_only_on_the_fma_units():
+    deep, shallow = ({"BM": 128, "BN": 64, "BK": depth, "num_stages": 2} for depth in (128, 16))
+    on_fma = cycles(MATMUL, (4096,), deep, shallow, dtype="float32", fma_dot_flops=1e9)
+    on_tensor_cores = cycles(MATMUL, (4096,), deep, shallow, dtype="float32", tensor_flops=1e9)
+    assert on_fma[0] > 2 * on_fma[1] and on_tensor_cores[0] < 1.5 * on_tensor_cores[1]
+
+
+def test_the_loads_that_an_operand_is_computed_from_take_shared_memory():
+    source = MATMUL.replace("tl.dot(left, right)", "tl.dot(left, (right & 15) * 0.5)")
+    too_many, enough = cycles(source, (4096,), *({"BM": 128, "BN": 128, "BK": 64, "num_stages": n} for n in (8, 4)))
+    assert too_many > 2 * enough
+
+
+def test_splits_divide_a_loop_and_only_one_program_combines_them():
+    one, many = cycles(SPLIT_SUM, (4, 2**22), {"SPLITS": 1}, {"SPLITS": 64})
+    assert one > 8 * many
+    one, many = cycles(SPLIT_SUM, (4096, 2**20), {"SPLITS": 1}, {"SPLITS": 64})
+    assert many == pytest.approx(one, rel=0.15)
+
+
+def test_a_causal_loop_costs_the_same_on_either_axis_of_the_grid():
+    causal = MATMUL.replace("range(0, K, BK)", "range(0, (tl.program_id(0) + 1) * BM, BK)")
+    causal = causal.replace('triton.cdiv(n, meta["BN"])', "2")
+    swapped = causal.replace("id(0)", "id(2)").replace("meta: (triton", "meta: (1, 2, triton").replace(", 2)\n", ")\n")
+    configs = {"BM": 32}, {"BM": 128}
+    assert cycles(swapped, (4096,), *configs) == pytest.approx(cycles(causal, (4096,), *configs))
+
+
+def test_a_grid_that_was_overwritten_says_nothing_of_the_next_launch():
+    source = f"""{MATMUL_KERNEL}
+
+def run(x, n):
+    BK = 32
+    grid = (triton.cdiv(n, BK),)
+    grid = (triton.cdiv(n, 64), triton.cdiv(n, 64))
+    matmul[grid](x, x, x, n, n, n, BM=64, BN=64, BK=BK)
+"""
+    [use] = next(knob.uses for knob in find_knobs(source).knobs if knob.name == "BK")
+    assert not use.divides_grid
+
+
+def test_a_short_reduction_is_fastest_in_one_warp():
+    source = """
+@triton.jit
+def peak(x, N: tl.constexpr):
+    row = tl.load(x + tl.program_id(0) * N + tl.arange(0, N))
+    tl.store(x + tl.program_id(0), tl.sum(tl.exp(row - tl.max(row))) + tl.min(row))
+
+
+def run(x, rows, n):
+    peak[(rows,)](x, N=n)
+"""
+    one, four = cycles(source, (2**20, 128), {"num_warps": 1}, {"num_warps": 4})
+    assert four > 1.5 * one
