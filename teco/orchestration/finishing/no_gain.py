@@ -12,7 +12,8 @@ from teco.records.results import OptimizedCase
 from teco.records.run.state import Node, RunState
 from teco.records.text import one_line
 from teco.records.timing import geometric_mean
-from teco.tools.knobs import find_knobs
+from teco.tools.knobs import Knobs, find_knobs
+from teco.tools.knobs.syntax import mentioned
 
 _MOST_LISTED = 3
 _SEARCH = "run `teco optimize` with --iterations above 0"
@@ -122,6 +123,13 @@ def _of_the_search(state: RunState, gpu: Gpu, *, cut_short: bool) -> Iterator[Ca
         yield from _of_the_model(nodes)
     if any(node.trials or (node.leaders and node.leaders[0].source != started.workload.source) for node in nodes):
         yield _of_the_margin(state)
+        knobs = _knobs_of_original(state)
+        if knobs.knobs and knobs.left_alone and all(knob.family != "tile_sizes" for knob in knobs.knobs):
+            advice = "if a block size that the caller passes only affects speed, give it a default, which TECO tunes"
+            yield Cause(
+                f"only warps and stages could be tuned: {_listed(knobs.left_alone, '; ')}",
+                advice if _takes_a_block_size(state, knobs) else None,
+            )
     if beyond := kernels_out_of_reach(state):
         yield Cause(
             f"the search cannot change {_listed(beyond)}, defined in code that could not be gathered from other files",
@@ -129,9 +137,20 @@ def _of_the_search(state: RunState, gpu: Gpu, *, cut_short: bool) -> Iterator[Ca
         )
 
 
+def _knobs_of_original(state: RunState) -> Knobs:
+    workload = state.started.workload
+    return find_knobs(workload.source, state.started.baseline, workload.target.name, workload.edit)
+
+
+def _takes_a_block_size(state: RunState, knobs: Knobs) -> bool:
+    """Whether an argument of the target is passed on as the size of a block."""
+    own = {each.path for item in state.started.workload.cases for each in item.call.arguments}
+    passed = (site.arguments.get(size) for site, body in knobs.footprints.items() for size in body.block_sizes)
+    return any(value and mentioned(value) in own for value in passed)
+
+
 def _of_no_trials(state: RunState) -> Iterator[Cause]:
-    workload, nodes = state.started.workload, list(state.nodes.values())
-    knobs = find_knobs(workload.source, state.started.baseline, workload.target.name, workload.edit)
+    knobs, nodes = _knobs_of_original(state), list(state.nodes.values())
     if not knobs.knobs:
         why = f": {_listed(knobs.left_alone, '; ')}" if knobs.left_alone else ""
         yield Cause(f"there is no number to tune{why}", "set those numbers in code that TECO may edit")

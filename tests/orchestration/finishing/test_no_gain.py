@@ -15,6 +15,7 @@ from teco.records.timing import Duration
 from teco.records.verdict import Fault, Verdict
 from tests.report.journals import events
 from tests.rewrites import kernel_path
+from tests.small_kernel import kernel_file
 from tests.tools.fake_judge import FakeJudge
 from tests.tools.sources import SCALE
 
@@ -74,6 +75,12 @@ def test_a_failure_on_a_planted_value_names_it_and_the_way_to_exclude_it():
     fault = Fault("special_values", "off", f"{'q: float16[4], ' * 30}n=4; -inf in whole rows of q")
     text = reason(*tuned(0.5), journal.Rejected("n1", {"BLOCK": 0}, (fault,)))
     assert "if no caller sends -inf in whole rows of q, say so in the spec's `never`" in text
+
+
+def test_a_block_size_that_the_caller_passes_is_named(tmp_path, around, small):
+    edits = ("scale(x):", "scale(x, BLOCK):"), ("    BLOCK = 32\n", ""), ("(size),)", "(size), 1024)")
+    text = optimize(kernel_file(tmp_path, *edits), dataclasses.replace(small, trials=1), around).reason
+    assert "Only warps and stages could be tuned: BLOCK of scale_kernel" in text and "give it a default" in text
 
 
 def test_a_config_that_is_passed_by_stars_is_tuned(around, small):
