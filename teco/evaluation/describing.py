@@ -112,7 +112,8 @@ def _labelled(cases: Sequence[TimedCase]) -> list[TimedCase]:
     for item, shown in zip(cases, shapes, strict=True):
         alike = [other.call.arguments for other, same in zip(cases, shapes, strict=True) if same == shown]
         own = [each for each in item.call.arguments if any(each not in arguments for arguments in alike)]
-        options = [f"{each.path}={each.value!r}" for each in own if each.kind == "scalar"][:3]
+        named = own if own or shown else item.call.arguments
+        options = [f"{each.path}={each.value!r}" for each in named if each.kind == "scalar"][:3]
         label = ", ".join(filter(None, [shown, *options])) or item.case.label
         labels.append(f"{label} ({len(labels) + 1})" if label in labels else label)
     return [replace(item, case=replace(item.case, label=label)) for item, label in zip(cases, labels, strict=True)]

@@ -110,10 +110,10 @@ class Finisher:
             names = self._contenders.worth_their_code()
             plan = self._plan(self._contenders.best_of(names) if self._hurried else names, place_boundaries=False)
             used = {variant.name: self._contenders[variant.name] for variant in plan.variants}
-            if any(self._loses_to_host_time(name, self._cases_of(plan, name)) for name in used):
-                continue
             if name := next((name for name, each in used.items() if each.numbers is None), None):
                 self._restate(used[name], self._cases_of(plan, name))
+            elif any(self._loses_to_host_time(name, self._cases_of(plan, name)) for name in used):
+                continue
             elif name := next((name for name, each in used.items() if each.tier == "quick"), None):
                 self._check_in_full(name)
             elif self._widens and (name := next((n for n, each in used.items() if each.widening is None), None)):
@@ -123,7 +123,7 @@ class Finisher:
                 return self._plan(names, place_boundaries=not self._hurried) if used else plan
 
     def _loses_to_host_time(self, name: str, cases: Sequence[int]) -> bool:
-        """Asked first, as a guard's checks take minutes. The module is judged again, with its dispatcher's time."""
+        """Asked early, as a guard's checks take minutes. The module is judged again, with its dispatcher's time."""
         evaluator, contender = self._evaluator, self._contenders[name]
         new, source = [case for case in cases if case not in contender.host_timed], contender.leader.source
         if self._replaces or evaluator.harness.device.cuda_graph or not new:

@@ -143,8 +143,9 @@ def _knobs_of_original(state: RunState) -> Knobs:
 
 
 def _takes_a_block_size(state: RunState, knobs: Knobs) -> bool:
-    """Whether an argument of the target is passed on as the size of a block."""
-    own = {each.path for item in state.started.workload.cases for each in item.call.arguments}
+    """Whether an argument of the target is passed on as the size of a block, and is no size of a tensor."""
+    call = state.started.workload.cases[-1].call
+    own = {each.path for each in call.arguments if all(each.value not in t.shape for t in call.tensors().values())}
     passed = (site.arguments.get(size) for site, body in knobs.footprints.items() for size in body.block_sizes)
     return any(value and mentioned(value) in own for value in passed)
 

@@ -177,8 +177,8 @@ class KernelModule:
         outers = itertools.takewhile(lambda outer: outer is not scope, self.ancestors(reader))
         deferred = any(isinstance(outer, ast.Lambda | ast.FunctionDef) for outer in outers)
         last = self.definition(reader) if isinstance(reader, ast.Name) else None
-        is_overwritten = isinstance(last, ast.expr) and self.statement(last) is not self.statement(value)
-        return deferred or (not is_overwritten and self.statement(value).lineno < self.statement(reader).lineno)
+        since = self.statement(last).lineno if isinstance(last, ast.expr) else 0
+        return deferred or since <= self.statement(value).lineno < self.statement(reader).lineno
 
     def definition(self, name: ast.Name) -> ast.expr | ast.For | ast.FunctionDef | None:
         """What a local variable holds where it is read: a value, a loop's counter, or a parameter.

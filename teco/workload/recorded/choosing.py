@@ -29,12 +29,11 @@ class ChosenCalls:
 def choose_calls(recording: Recording, most: int, excluded: Collection[str] = ()) -> ChosenCalls:
     """A benchmark's calls are timed if there is one, and else the most frequent. A test's other calls are checked."""
     groups = _taken_for_one(recording)
-    counts = Counter({keys.most_common(1)[0][0]: keys.total() for keys in groups})
+    counts = Counter({_typical(keys): keys.total() for keys in groups})
     benchmarked = [key for key in counts if recording.calls[key].point is not None]
     usable = Counter({key: counts[key] for key in benchmarked or counts if key not in excluded})
     timed = _across_options(usable, recording, most) if benchmarked else _most_frequent(usable, most)
-    # An integer that keeps changing is also checked at its first and its last value.
-    ends = [[*keys][end] for keys in groups if timed[0] in keys for end in (0, -1)]
+    ends = [[*keys][end] for keys in groups if timed[0] in keys for end in (0, -1)]  # of a changing integer
     others = [key for key in dict.fromkeys([*counts, *ends]) if key not in (*timed, *excluded)]
     others.sort(key=lambda key: _elements(recording.calls[key]))
     checked, notes = _to_check(others, timed, recording)
@@ -73,18 +72,31 @@ def spread(items: Sequence[T], count: int) -> list[T]:
 
 
 def _taken_for_one(recording: Recording) -> list[Counter[str]]:
-    """Groups of calls that differ only in an integer that keeps changing, with how often each was made."""
+    """Groups of calls that differ only in an integer that keeps changing, smallest first, with their counts."""
     groups: dict[object, Counter[str]] = {}
     for key, count in recording.counts.items():
         call = recording.calls[key]
         groups.setdefault((call.family, call.point) if recording.crowded else key, Counter())[key] = count
-    return list(groups.values())
+    return [
+        Counter({key: keys[key] for key in sorted(keys, key=lambda key: _integers(recording.calls[key].arguments))})
+        for keys in groups.values()
+    ]
+
+
+def _typical(keys: Counter[str]) -> str:
+    """The most frequent call, or the middle one of several."""
+    tied = [key for key, count in keys.items() if count == max(keys.values())]
+    return tied[len(tied) // 2]
+
+
+def _integers(arguments: Iterable[RecordedValue]) -> tuple[int, ...]:
+    return tuple(each.value for each in _values(arguments) if type(each.value) is int)
 
 
 def _differing(keys: Iterable[str], recording: Recording) -> Iterator[str]:
     """The arguments whose integers differ between these calls of one family."""
     for versions in zip(*(recording.calls[key].arguments for key in keys), strict=True):
-        if len({tuple(each.value for each in _values([one]) if type(each.value) is int) for one in versions}) > 1:
+        if len({_integers([one]) for one in versions}) > 1:
             yield f"`{versions[0].key}`"
 
 

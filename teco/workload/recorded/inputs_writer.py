@@ -1,7 +1,7 @@
 import keyword
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +14,24 @@ from teco.workload.recorded.tensors import Integers, as_tuple
 from teco.workload.unfilled import FILL_IN
 
 # Names that the generated code uses itself.
-_TAKEN = (*keyword.kwlist, "torch", "math", "min", "int", "float", "dict", "recorded", "distinct", "offsets", "call")
+_TAKEN = (
+    *keyword.kwlist,
+    "torch",
+    "math",
+    "min",
+    "max",
+    "int",
+    "float",
+    "dict",
+    "recorded",
+    "distinct",
+    "offsets",
+    "call",
+)
 _TAKEN += ("fixed", "form", "entry", "types", "contents", "addresses", "sprinkled", "instance", "with_state")
 _NO_SIZE = re.compile(r"axis|axes|seed|warps|stages|ignore", re.IGNORECASE)
 _HIGHEST_AXIS = 4
+_FEWEST_CHANGES = 8  # an integer with fewer values on one shape may be an option, such as a block size
 
 Alike = Sequence[RecordedValue]  # one argument, in each of the calls
 
@@ -51,13 +65,29 @@ def form_of(call: RecordedCall, freedom: Freedom) -> tuple[object, ...]:
     return call.by_keyword, *map(form, call.arguments)
 
 
+def changing_integers(calls: Iterable[RecordedCall]) -> set[str]:
+    """The paths of the integers that took many values while the tensors' shapes stayed the same."""
+    seen: dict[tuple[str, str], set[object]] = {}
+    for call in calls:
+        for path, [value] in (leaf for each in call.arguments for leaf in _leaves(str(each.key), [each])):
+            if _possible_size(path, [value]) or value.value in (0, 1):
+                seen.setdefault((call.family, path), set()).add(value.value)
+    return {path for (_, path), values in seen.items() if len(values) >= _FEWEST_CHANGES}
+
+
 class InputsWriter:
     """Writes one function that builds a group of calls, which differ only in sizes, scalars and contents."""
 
     def __init__(
-        self, group: Sequence[NumberedCall], freedom: Freedom, module: str, read: Callable[[str], Integers]
+        self,
+        group: Sequence[NumberedCall],
+        freedom: Freedom,
+        module: str,
+        read: Callable[[str], Integers],
+        changing: Collection[str] = (),
     ) -> None:
-        """`module` is the name that the kernel file had in the program."""
+        """`module` is the name that the kernel file had in the program. `changing` is from `changing_integers`."""
+        self._changing = changing
         self.contents: dict[str, Integers] = {}
         self.imports: set[str] = set()
         self.notes: list[str] = []
@@ -196,9 +226,13 @@ class InputsWriter:
         return name if first.kind == "member" else f"{name}({keywords})"
 
     def _scalar(self, path: str, alike: Alike) -> str:
-        literals = [_literal(item.value) for item in alike]
         if (column := _possible_size(path, alike)) and (size := self._sizes.find(column) or self._derived.get(column)):
             return size
+        code = self._given_scalar(path, alike)
+        return self._sizes.clamped(code, column) if column and path in self._changing else code
+
+    def _given_scalar(self, path: str, alike: Alike) -> str:
+        literals = [_literal(item.value) for item in alike]
         if len(set(literals)) == 1:
             return literals[0]
         name = identifier(path, [*_TAKEN, *self._names.values(), *self.keywords])

@@ -57,6 +57,14 @@ class Sizes:
                 limits.append(code if room else f"{code} + 1")
         return list(dict.fromkeys(limits))
 
+    def clamped(self, code: str, column: Column) -> str:
+        """A length or a position, kept inside every size that it stayed inside, so that those can shrink."""
+        limits = []
+        for sizes, size in self._expressions.items():
+            if (room := min(each - value for each, value in zip(sizes, column, strict=True))) >= 0:
+                limits.append(f"max(1, {size} - 1)" if room else size)
+        return f"min({', '.join([code, *limits])})" if limits else code
+
     def _derived(self, column: Column, freedom: Freedom) -> str | None:
         before = self.find(tuple(size - 1 for size in column))
         if before and (column in self._table_lengths or len(set(column)) > 1):  # offsets have batch + 1 entries

@@ -15,7 +15,7 @@ from teco.records.text import one_line
 from teco.records.workload import MAX_CASES
 from teco.workload.discovery import spec_beside
 from teco.workload.recorded.choosing import choose_calls
-from teco.workload.recorded.inputs_writer import InputsWriter, NumberedCall, form_of
+from teco.workload.recorded.inputs_writer import InputsWriter, NumberedCall, changing_integers, form_of
 from teco.workload.recorded.recording import Recording
 from teco.workload.recorded.sizes import Freedom
 from teco.workload.recorded.tensors import Integers
@@ -90,7 +90,8 @@ def write_spec(
     def read(name: str) -> Integers:
         return np.fromfile(recording.folder / name, np.int64)
 
-    writers = [InputsWriter(group, freedom, recording.definition.module, read) for group in groups.values()]
+    module, changing = recording.definition.module, changing_integers(recording.calls.values())
+    writers = [InputsWriter(group, freedom, module, read, changing) for group in groups.values()]
     cases, functions = {}, []
     for place, (group, writer) in enumerate(zip(groups.values(), writers, strict=True), 1):
         form = [f'form="{place}"'] * (len(writers) > 1)

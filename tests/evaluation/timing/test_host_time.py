@@ -90,6 +90,7 @@ def test_two_more_launches_are_worth_three_microseconds_only_in_a_graph(
         )
     else:
         assert result.speedup == 1 and "saves 3.0 us on the GPU" in result.reason and "--cuda-graph" in result.reason
+        assert sum("takes that back" in note for note in result.notes) == 1
 
 
 def test_host_time_that_no_launch_shows_takes_a_gain_back_too(tmp_path, around, small):

@@ -9,7 +9,7 @@ from teco.hardware.gpus import find_gpu
 from teco.tools.knobs import find_knobs
 from teco.tools.tuner.space import ConfigSpace
 from tests.tools.fake_judge import FakeJudge
-from tests.tools.sources import MATMUL, MATMUL_KERNEL
+from tests.tools.sources import MATMUL, MATMUL_KERNEL, SCALE_KERNEL
 
 SPLIT_SUM = """
 @triton.jit
@@ -80,6 +80,18 @@ def run(x, n):
 """
     [use] = next(knob.uses for knob in find_knobs(source).knobs if knob.name == "BK")
     assert not use.divides_grid
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("def grid(meta):", "    return (triton.cdiv(n, BLOCK),)", "LAUNCH"),
+        ("try:", "    grid = (triton.cdiv(n, BLOCK),)", "finally:", "    LAUNCH"),
+    ],
+)
+def test_a_grid_that_replaces_a_placeholder_keeps_its_knob(lines):
+    body = "\n    ".join(("BLOCK = 128", "grid = None", *lines)).replace("LAUNCH", "scale[grid](x, n, BLOCK=BLOCK)")
+    assert "BLOCK" in [knob.name for knob in find_knobs(f"{SCALE_KERNEL}\n\ndef run(x, n):\n    {body}\n").knobs]
 
 
 def test_a_short_reduction_is_fastest_in_one_warp():

@@ -121,6 +121,23 @@ def test_a_length_that_grows_is_timed_at_a_typical_value_and_checked_at_both_end
     assert spec["written"].notes[0].startswith("`length` kept changing")
 
 
+@pytest.mark.parametrize("how", ["calls", "benchmarked"])
+def test_a_length_stays_inside_a_cache_that_checks_shrink(spec_of, how):
+    calls = [(torch.ones(5, 4096), length, 64) for length in range(1, 3000, 100)]
+    spec = spec_of(lambda cache, length, block: None, *calls * (how == "calls"), benchmarked=calls * (how != "calls"))
+    case = spec["cases"][-1]
+    assert spec["inputs"](**case)[1] > 1000
+    assert spec["inputs"](**case | {"cache_dim0": 2, "cache_dim1": 33})[1:] == (32, 64)
+
+
+def test_the_extremes_are_checked_in_whatever_order_they_came_and_a_tie_goes_to_the_middle(spec_of):
+    spec = spec_of(
+        lambda x, n: None, *[(torch.ones(3), 2**power) for power in (9, 20, 4, *range(5, 9), *range(10, 20))]
+    )
+    assert sorted(spec["inputs"](**case)[1] for case in spec["checks"]) == [2**4, 2**12, 2**20]
+    assert [spec["inputs"](**case)[1] for case in spec["cases"]] == [2**12]
+
+
 def test_a_step_count_makes_one_case_of_each_shape_and_is_not_taken_for_a_size(spec_of):
     calls = [(torch.ones(8 if step % 20 == 5 else 64), step) for step in range(100)]
     spec = spec_of(lambda x, step: None, *calls)
