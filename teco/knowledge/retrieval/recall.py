@@ -3,7 +3,6 @@
 Runs are passed newest first, and keep that order among equals.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from teco.knowledge.retrieval.fit import KernelAsked
 from teco.knowledge.retrieval.ranking import Question, RankedResult, advice_factor, rank
 from teco.knowledge.retrieval.shelf import STARTER, ExampleShelf, Loader
 from teco.knowledge.schema import RunRecord, Shape, Winner
-from teco.knowledge.starter import starter_entries, starter_runs
+from teco.knowledge.starter import starter_entries
 from teco.knowledge.storage.index import StoreIndex
 from teco.knowledge.storage.run_index import RunDigest
 from teco.records.profile import Finding
@@ -114,24 +113,19 @@ def track_records(shelf: ExampleShelf) -> tuple[TrackRecord, ...]:
 
 
 def choose_correction(index: StoreIndex, question: Question, load: Loader) -> tuple[float, ...]:
-    """From the latest run of each kernel on GPUs of this architecture, and from measured ones alone if they suffice."""
+    """From the latest run of each kernel on GPUs of this architecture, and from measured ones alone if they suffice.
+
+    The starter store has no part in it: on measured times, its estimates correct the prior for the worse.
+    """
     for timing in ("measured", "estimated"):
         latest: dict[str, RunDigest] = {}
         for run in islice(index.runs.latest(timing), 4 * MAX_SIMILAR_RUNS):
             if run.timing == timing and run.attempts and question.admits(run.gpu):
                 latest.setdefault(run.fingerprint, run)
         own = [each for run in islice(latest.values(), MAX_SIMILAR_RUNS) if (each := load(run))]
-        teaching = [run for run in own if any(attempt.start for attempt in run.attempts)]
-        shipped = [run for run in starter_runs() if run.timing == timing and question.admits(run.gpu)]
-        names = tuple(run.run_id for run in shipped)
-        if correction := fit_correction([*teaching, *shipped]) if teaching else _starter_correction(names):
+        if correction := fit_correction(own):
             return correction
     return ()
-
-
-@functools.cache
-def _starter_correction(run_ids: tuple[str, ...]) -> tuple[float, ...]:
-    return fit_correction([run for run in starter_runs() if run.run_id in run_ids])
 
 
 def choose_winners(own: Sequence[RunDigest], question: Question, load: Loader) -> tuple[Winner, ...]:

@@ -46,6 +46,10 @@ def test_an_empty_store_recalls_nothing_for_a_kernel_that_no_example_fits(store)
     assert (recalled.advice, recalled.configs, recalled.winners) == ((), (), ())
 
 
+def test_the_starter_stores_estimates_do_not_correct_the_prior(store):
+    assert recall(store).correction == ()
+
+
 def test_advice_is_capped_and_has_room_for_lessons_and_patterns(store):
     store.record_run(run("a", *(attempt(family, 1.1 + n) for n, family in enumerate(list(FAMILIES)[:6]))))
     for number in range(5):
