@@ -26,8 +26,7 @@ ATTENTION = replace(kernel("scan"), structure=("loop_reduction", "long_loop", "d
 
 @pytest.fixture
 def no_starter(monkeypatch):
-    for module in ("shelf", "recall"):
-        monkeypatch.setattr(f"teco.knowledge.retrieval.{module}.starter_runs", lambda: ())
+    monkeypatch.setattr("teco.knowledge.retrieval.shelf.starter_runs", lambda: ())
 
 
 def worked(run_id="a", gain=4.0, family="split_reduction", origin="model", symptoms=(FEW,), **changes):
