@@ -124,7 +124,9 @@ class _ProgramModel:
             if knob.kind == "group":
                 self.group = values
             if use.multiplies_grid:
-                grid[max(range(3), key=lambda axis: (launch.grid[axis] == before, axis == 1))] *= values / before
+                # The axis of that length, or else the second, where the built-in splits put their programs.
+                axis = next((axis for axis in (1, 0, 2) if launch.grid[axis] == before), 1)
+                grid[axis] *= values / before
             elif use.divides_grid:
                 length = evaluate(body.spans.get(use.parameter), self.given)
                 grid[body.axes.get(use.parameter, 0)] *= (

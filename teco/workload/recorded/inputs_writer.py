@@ -14,21 +14,8 @@ from teco.workload.recorded.tensors import Integers, as_tuple
 from teco.workload.unfilled import FILL_IN
 
 # Names that the generated code uses itself.
-_TAKEN = (
-    *keyword.kwlist,
-    "torch",
-    "math",
-    "min",
-    "max",
-    "int",
-    "float",
-    "dict",
-    "recorded",
-    "distinct",
-    "offsets",
-    "call",
-)
-_TAKEN += ("fixed", "form", "entry", "types", "contents", "addresses", "sprinkled", "instance", "with_state")
+_TAKEN = (*keyword.kwlist, "torch", "math", "min", "max", "int", "float", "dict", "recorded", "distinct", "offsets")
+_TAKEN += ("call", "fixed", "form", "entry", "types", "contents", "addresses", "sprinkled", "instance", "with_state")
 _NO_SIZE = re.compile(r"axis|axes|seed|warps|stages|ignore", re.IGNORECASE)
 _HIGHEST_AXIS = 4
 _FEWEST_CHANGES = 8  # an integer with fewer values on one shape may be an option, such as a block size

@@ -1,6 +1,6 @@
 import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal
 
 Column = tuple[int, ...]  # one integer, in each of the calls
@@ -50,20 +50,18 @@ class Sizes:
 
     def limits_of(self, highest: Column) -> list[str]:
         """Upper bounds for integers up to `highest`: every size that they might index, or count up to."""
-        limits = []
-        for column, code in self._expressions.items():
-            room = min(size - high for size, high in zip(column, highest, strict=True))
-            if room >= 0:
-                limits.append(code if room else f"{code} + 1")
-        return list(dict.fromkeys(limits))
+        return list(dict.fromkeys(size if room else f"{size} + 1" for size, room in self._at_least(highest)))
 
     def clamped(self, code: str, column: Column) -> str:
         """A length or a position, kept inside every size that it stayed inside, so that those can shrink."""
-        limits = []
-        for sizes, size in self._expressions.items():
-            if (room := min(each - value for each, value in zip(sizes, column, strict=True))) >= 0:
-                limits.append(f"max(1, {size} - 1)" if room else size)
+        limits = [f"max(1, {size} - 1)" if room else size for size, room in self._at_least(column)]
         return f"min({', '.join([code, *limits])})" if limits else code
+
+    def _at_least(self, values: Column) -> Iterator[tuple[str, int]]:
+        """The code of each size that is at least the value in every call, and the least by which it exceeds it."""
+        for column, code in self._expressions.items():
+            if (room := min(size - value for size, value in zip(column, values, strict=True))) >= 0:
+                yield code, room
 
     def _derived(self, column: Column, freedom: Freedom) -> str | None:
         before = self.find(tuple(size - 1 for size in column))
