@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -30,10 +31,12 @@ from teco.records.workload import Case, Mode
 from teco.workload.discovery import DiscoveredWorkload
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _ORIGINAL_TIME_FACTOR = 10.0  # the original may autotune over hundreds of configurations
 _NO_REPLY = Fault("crash", "the process ended without a reply")
 _FEWEST_PROBES_TO_SPLIT = 8
+_ELEMENTS_PER_COMPARE_JOB = 2**23  # about a second's work
 
 
 @dataclass
@@ -89,10 +92,7 @@ class Harness:
         """One observation per probe. After a crash the original goes on, while a candidate has failed."""
         if real:
             self._compile_for(source, probes)
-        parts = 1 if real else self._parts(probes)
-        with ThreadPoolExecutor(parts) as threads:
-            halves = list(threads.map(lambda start: self._observe(source, probes[start::parts], real), range(parts)))
-        return [halves[index % parts][index // parts] for index in range(len(probes))]
+        return _in_parts(lambda part: self._observe(source, part, real), probes, 1 if real else self._parts(probes))
 
     def profile(
         self,
@@ -158,8 +158,11 @@ class Harness:
         return profiles
 
     def compare(self, pairings: Sequence[Pairing]) -> list[Comparison]:
-        if not pairings:
-            return []
+        elements = sum(math.prod(pairing.expected.stored_shape) for pairing in pairings)
+        parts = min(self.pool.width, len(pairings), 1 + elements // _ELEMENTS_PER_COMPARE_JOB)
+        return _in_parts(self._compare, pairings, parts) if pairings else []
+
+    def _compare(self, pairings: Sequence[Pairing]) -> list[Comparison]:
         custom = self.found.trusted_inputs if self.found.discovery.has_compare else None
         outcome = self.pool.run(CompareJob(tuple(pairings), custom, self.policy.for_spec() if custom else None))
         if outcome.fault:
@@ -204,6 +207,13 @@ class Harness:
             if source is not None:
                 seen += [dataclasses.replace(seen[-1], reached=False)] * (len(probes) - len(seen))
         return seen
+
+
+def _in_parts(work: Callable[[Sequence[T]], list[R]], items: Sequence[T], parts: int) -> list[R]:
+    """One result for each item, in their order, from `parts` calls of `work` side by side."""
+    with ThreadPoolExecutor(parts) as threads:
+        done = list(threads.map(work, (items[start::parts] for start in range(parts))))
+    return [done[index % parts][index // parts] for index in range(len(items))]
 
 
 def replies_of(outcome: JobOutcome, kind: type[T]) -> list[T]:

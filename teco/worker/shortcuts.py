@@ -6,7 +6,7 @@ import inspect
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEPT_BYTES = 32 * 2**20  # the most that glibc takes as its mmap threshold
 
 
@@ -23,6 +23,16 @@ def take_shortcuts() -> None:
             getattr(torch, vendor).manual_seed_all = lambda seed: None
 
     # Executing IR frees and allocates large blocks all the time, and each fresh page costs a fault.
+    _set_malloc_option(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+    _set_malloc_option(_M_TRIM_THRESHOLD, 8 * _KEPT_BYTES)
+
+
+def keep_freed_memory() -> None:
+    """For a short job whose many temporaries are larger than any mmap threshold."""
+    _set_malloc_option(_M_MMAP_MAX, 0)
+    _set_malloc_option(_M_TRIM_THRESHOLD, 2**30)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, 8 * _KEPT_BYTES)
+        mallopt(option, value)

@@ -155,8 +155,11 @@ def _is_skipped(folder: os.DirEntry[str]) -> bool:
 @functools.cache
 def _environment() -> tuple[set[str], set[str]]:
     """The folders of installed software, and others that code comes from, which may be the user's projects."""
-    python = set(map(_real, (sys.prefix, sys.base_prefix, sys.exec_prefix)))
-    libraries = {*python, *_existing([*_SYSTEM, str(Path(__file__).parents[2])])}
+    prefixes, teco = (sys.prefix, sys.base_prefix, sys.exec_prefix), str(Path(__file__).parents[2])
+    python = set(map(_real, prefixes))
+    # Without its bytecode, torch takes several times as long to import under ncu or compute-sanitizer.
+    bytecode = [sys.pycache_prefix + folder for folder in (*prefixes, teco)] if sys.pycache_prefix else []
+    libraries = {*python, *_existing([*_SYSTEM, teco, *bytecode])}
     # An editable install in /opt or /usr/src is still a project.
     on_path = {path for path in _existing(filter(None, sys.path)) if python.isdisjoint(_upwards(path))}
     tools = {path for path in _existing(_tool_folders()) if libraries.isdisjoint(_upwards(path))}

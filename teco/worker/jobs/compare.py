@@ -19,7 +19,7 @@ from teco.records.jobs.protocol import CompareJob
 from teco.records.workload import SuiteTolerance
 from teco.worker.jobs.tensor_files import read_tensor
 from teco.worker.loading import load_spec
-from teco.worker.shortcuts import take_shortcuts
+from teco.worker.shortcuts import keep_freed_memory, take_shortcuts
 
 _SHORTEST_ROW = 8  # shorter rows say too little about their typical size
 _UNDEFINED_BEYOND = 0.25  # two runs of the original that differ by this much read garbage
@@ -27,6 +27,7 @@ _UNDEFINED_BEYOND = 0.25  # two runs of the original that differ by this much re
 
 def compare(job: CompareJob) -> Iterator[Comparison]:
     take_shortcuts()
+    keep_freed_memory()
     custom = load_spec(job.custom)["compare"] if job.custom else None
     for pairing in job.pairings:
         yield compare_pairing(pairing, custom)
