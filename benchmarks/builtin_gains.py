@@ -1,10 +1,10 @@
-"""What the built-in strategies gain on TritonBench-G files that have room to gain, estimated for the A100.
+"""What the built-in strategies gain on TritonBench-G files that have room to gain, by default on the A100.
 
     uv run python -m benchmarks.builtin_gains TritonBench/data/TritonBench_G_v1 out [--teco OTHER_CHECKOUT]
 
-It takes one half's files in a seeded order, and keeps those whose original is under half of the roofline at its largest
-size. This checkout chooses them, whichever one optimises. Each run has no model and no recall. A second run with
-the same output folder goes on where the first stopped. Arguments that this command does not know go to `teco optimize`.
+It takes one half's files in a seeded order, and keeps those whose original is under half of the A100's roofline at
+its largest size. This checkout chooses them, whichever one optimises. Each run has no model and no recall. A second run
+with the same output folder goes on where the first stopped. Other arguments, such as --gpu, go to `teco optimize`.
 """
 
 import argparse

@@ -135,14 +135,15 @@ def optimize(run: Run, deadline: float) -> list[str]:
 
 
 def _example(run: Run, stage: str, file: str, deadline: float, *options: object, with_tools: bool = False) -> list[str]:
-    minutes = max(0.1, (deadline - time.monotonic()) / 60 / 2)  # the search must leave time to check its winner
-    arguments = (EXAMPLES / file, "--max-minutes", f"{minutes:.1f}", *options)
-    result = _optimized(run, f"example-{stage}", arguments, deadline, with_tools=with_tools)
+    result = _optimized(run, f"example-{stage}", (EXAMPLES / file, *options), deadline, with_tools=with_tools)
     if isinstance(result, str):
         return [result]
     with run.updating() as report:
         report.examples[stage] = result
-    return [note for note in result.notes if "ncu" in note and with_tools and run.device.real]
+    if not (with_tools and run.device.real):
+        return []
+    has_counters = any("(ncu)" in finding.evidence for finding in result.findings_before)
+    return [note for note in result.notes if "ncu" in note] or ["no finding rests on ncu"] * (not has_counters)
 
 
 def _optimized(
