@@ -12,7 +12,8 @@ from benchmarks.gpu_run.record import Tests
 LOG_VARIABLE = "GPU_RUN_OUTCOMES"
 PASSED_FILE = "passed.json"  # beside the log: the tests that an earlier run has passed
 _MOST_TEXT = 3000
-_SHARED_FOLDER = tempfile.gettempdir()
+_SHARED_FOLDER, _NCU = tempfile.gettempdir(), os.environ.get("TECO_NCU", "")
+_TESTS_OF_NCU = ("test_live.py", "test_doctor.py")
 
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:
@@ -31,12 +32,13 @@ def pytest_collectreport(report: Any) -> None:
 
 
 def pytest_runtest_protocol(item: Any) -> None:
-    """The lock on the GPU is a temporary file. Verdicts compare values, so each process may have one of its own."""
-    tempfile.tempdir = _SHARED_FOLDER
-    if item.path.name == "test_verdicts.py":
-        own = Path(os.environ[LOG_VARIABLE]).with_name(str(os.getpid()))
-        own.mkdir(exist_ok=True)
-        tempfile.tempdir = str(own)
+    """The lock on the GPU is a temporary file. Only ncu cannot share the GPU, so other tests go without both."""
+    folder, ncu = _SHARED_FOLDER, _NCU
+    if item.path.name not in _TESTS_OF_NCU:
+        folder, ncu = str(Path(os.environ[LOG_VARIABLE]).with_name(str(os.getpid()))), os.devnull
+        Path(folder).mkdir(exist_ok=True)
+    tempfile.tempdir = folder
+    os.environ.update(TMPDIR=folder, TECO_NCU=ncu)
 
 
 def pytest_runtest_logreport(report: Any) -> None:

@@ -29,7 +29,7 @@ _NO_TESTS = 5  # pytest's exit status
 
 def softmax(run: Run, deadline: float) -> list[str]:
     """As a user would run it: with ncu and compute-sanitizer, and on three cases, which may need a dispatcher."""
-    return _example(run, "softmax", "softmax.py", deadline, with_tools=True)
+    return _example(run, "softmax", "softmax.py", deadline, as_user=True)
 
 
 def backward(run: Run, deadline: float) -> list[str]:
@@ -134,30 +134,29 @@ def optimize(run: Run, deadline: float) -> list[str]:
     return _for_each_kernel(run, "teco", min(CORES, _RUNS_AT_ONCE), optimize_one)
 
 
-def _example(run: Run, stage: str, file: str, deadline: float, *options: object, with_tools: bool = False) -> list[str]:
-    result = _optimized(run, f"example-{stage}", (EXAMPLES / file, *options), deadline, with_tools=with_tools)
+def _example(run: Run, stage: str, file: str, deadline: float, *options: object, as_user: bool = False) -> list[str]:
+    result = _optimized(run, f"example-{stage}", (EXAMPLES / file, *options), deadline, as_user=as_user)
     if isinstance(result, str):
         return [result]
     with run.updating() as report:
         report.examples[stage] = result
-    if not (with_tools and run.device.real):
+    if not (as_user and run.device.real):
         return []
     has_counters = any("(ncu)" in finding.evidence for finding in result.findings_before)
     return [note for note in result.notes if "ncu" in note] or ["no finding rests on ncu"] * (not has_counters)
 
 
 def _optimized(
-    run: Run, name: str, arguments: Sequence[object], deadline: float, *, with_tools: bool = False
+    run: Run, name: str, arguments: Sequence[object], deadline: float, *, as_user: bool = False
 ) -> OptimizeResult | str:
-    """Or the problem. The tools are ncu and compute-sanitizer, whose starts alone take much of a run's time."""
+    """Or the problem. Unless `as_user`, the search is shorter, and ncu and compute-sanitizer are hidden."""
     folder, stand_ins = run.new_folder(), run.new_folder()
     (stand_ins / "compute-sanitizer").symlink_to(shutil.which("false") or "/bin/false")
     without = dict(TECO_NCU=os.devnull, PATH=os.pathsep.join([str(stand_ins), *os.get_exec_path()]))
-    search = ("--iterations", 1, "--beam", 2, "--trials", run.trials, "--no-recall", "--knowledge", folder)
+    search = ("--iterations", 1, "--beam", 3 if as_user else 2, "--trials", run.trials * (2 if as_user else 1))
     with run.kept_folder(name) as out:
-        ended = _teco(
-            run, "optimize", arguments, folder, deadline, *search, "--out", out, **{} if with_tools else without
-        )
+        options = (*search, "--no-recall", "--knowledge", folder, "--out", out)
+        ended = _teco(run, "optimize", arguments, folder, deadline, *options, **{} if as_user else without)
     return codec.loads(OptimizeResult, ended.output) if ended.status == 0 else ended.problem()
 
 

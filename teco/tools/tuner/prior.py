@@ -183,10 +183,13 @@ class _ProgramModel:
         area = np.maximum(1, self.elements((dot.m, dot.n)) / self.threads)
         return np.asarray(2 * np.sqrt(area) * self.size(dot.k))
 
+    def is_for_warp_groups(self, dot: Dot) -> NDArray[np.bool_]:
+        return np.asarray((self.gpu.capability[0] in (9, 10)) & (self.size(dot.m) >= 64) & (self.warps >= 4))
+
     def warp_tile(self, dot: Dot) -> tuple[Array, Array, Array]:
         """How many units share a dot, and each one's rows and columns. On Hopper a unit is four warps."""
         m, n = self.size(dot.m), self.size(dot.n)
-        as_group = (self.gpu.capability[0] in (9, 10)) & (m >= 64) & (self.warps >= 4)
+        as_group = self.is_for_warp_groups(dot)
         units = np.where(as_group, self.warps / 4, self.warps)
         area = m * n / units
         rows = np.clip(np.exp2(np.ceil(np.log2(area) / 2)), np.maximum(area / n, np.where(as_group, 64, 16)), m)
@@ -207,7 +210,9 @@ class _ProgramModel:
         for dot in self.body.dots:
             needs.append((self.size(dot.m) + self.size(dot.n)) * self.size(dot.k) * self.dot_width(dot))
             loads = [each for each in self.body.accesses if dot.loops and each.loops == dot.loops and not each.writes]
-            needs.append(sum(map(self.bytes, loads), self.zero) * np.maximum(1, self.stages - 1))
+            # A warp group multiplies straight from shared memory, so the stage in use holds a copy too.
+            is_read_in_place = self.is_for_warp_groups(dot) & (len(dot.operands) == 2 and self.dot_width(dot) < 4)
+            needs.append(sum(map(self.bytes, loads), self.zero) * np.maximum(1, self.stages - 1 + is_read_in_place))
         return np.asarray(np.max(needs, axis=0))
 
     def live_elements(self) -> Array:

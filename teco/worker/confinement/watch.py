@@ -76,7 +76,8 @@ class AccessWatch:
         for access in self._beyond_the_rules(event, details):
             is_peeking = access.action in ("read", "write") and self._rules.is_another_jobs(access.target)
             if self._mode == "learn":
-                self._seen[access] = None
+                if not (access.action == "write" and "importlib._bootstrap" in _nearest_caller()):  # Python's bytecode
+                    self._seen[access] = None
             elif is_peeking or (
                 self._mode == "enforce" and not (access.action == "run" and access in self._precedents)
             ):
