@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from benchmarks.cost_model.h100 import h100_points
 from benchmarks.cost_model.matmul import A100, H100, matmul_points
 from benchmarks.cost_model.metrics import Accuracy, Times, accuracy, groups, ranking, recorded, trusted_gain
 from benchmarks.cost_model.options import parse_options
 from benchmarks.cost_model.points import Point, estimate_ms
 from benchmarks.cost_model.tritonbench import tritonbench_points
-from teco.hardware.calibration import ERRORS_FILE, CostModelError, constants_for
-from teco.hardware.gpus import DEFAULT_GPU, Gpu
+from teco.hardware.calibration import ERRORS_FILE, CostModelError, constants_for, held_out_errors
+from teco.hardware.gpus import DEFAULT_GPU, GPUS, Gpu
 from teco.hardware.roofline import floor_ms
 from teco.records import codec
 
@@ -51,22 +52,30 @@ def score_tritonbench(points: Sequence[Point]) -> Accuracy:
     return score
 
 
+def score_h100(points: Sequence[Point]) -> Accuracy:
+    gpu = GPUS[H100.name]
+    long, short = ([each for each in points if (each.recorded_ms >= LONG_MS) == is_long] for is_long in (True, False))
+    score = report(f"H100 from 50 us, {len(groups(long))} kernels", long, estimates(gpu, long))
+    report("H100 under 50 us", short, estimates(gpu, short))
+    return score
+
+
 def main() -> None:
     options = parse_options(__doc__)
-    general = score_tritonbench(list(tritonbench_points(options.tritonbench, "test", options.cache)))
-    errors = {}
-    for gpu in (A100, H100):
+    scores = {H100: score_h100(h100_points("test"))}
+    if not options.only_h100:
+        scores[A100] = score_tritonbench(list(tritonbench_points(options.tritonbench, "test", options.cache)))
+    errors = dict(held_out_errors())
+    for gpu, general in scores.items():
         points = matmul_points(options.data, gpu, "test", options.cache)
         estimated = estimates(gpu, points)
-        own = report(f"matmul on {gpu.name}", points, estimated)
+        report(f"matmul on {gpu.name}", points, estimated)
         order, gain = ranking(points, estimated), trusted_gain(points, estimated)
         print(
             f"  {order.problems} problems: median Spearman {order.spearman:.3f}, best of the top three "
             f"{order.top_three:.3f}x, top one {order.top_one:.3f}x; gains hold from {gain:.2f}x"
         )
-        basis = f"{general.points} held-out A100 times"
-        if gpu is H100:  # matmuls alone would flatter it
-            basis += f" (on the H100 only matmuls are scored: {own.median:.2f}x)"
+        basis = f"{general.points} held-out {gpu.name.partition('-')[0].upper()} times"
         margin = round(max(gain, general.median), 2)
         errors[gpu.name] = CostModelError(round(general.median, 2), round(general.within_2x, 2), margin, basis)
     if options.write:

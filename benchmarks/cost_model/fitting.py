@@ -9,7 +9,7 @@ from scipy.optimize import least_squares
 from benchmarks.cost_model.metrics import Times, groups, recorded
 from benchmarks.cost_model.points import Point, estimate_ms
 from teco.hardware.calibration import Constants
-from teco.hardware.gpus import DEFAULT_GPU, Gpu
+from teco.hardware.gpus import GPUS, Gpu
 
 _PULL = 0.03  # halving or doubling a constant costs as much as an error of 2% on every point
 _OUTLIER = 0.2  # beyond this logarithm of the error, a point counts less and less
@@ -19,9 +19,9 @@ _RANGE = 4.0  # no constant strays further from the physical guess
 
 
 def fit(start: Constants, gpu: Gpu, matmuls: Sequence[Point], kernels: Sequence[Point] = ()) -> Constants:
-    """`gpu` ran the matmuls. The other kernels are TritonBench's, which ran on the default GPU."""
+    """`gpu` ran the matmuls. The other kernels ran on the GPU of that name, whose memory may be faster."""
     points = [*matmuls, *kernels]
-    cards = [gpu] * len(matmuls) + [DEFAULT_GPU] * len(kernels)
+    cards = [gpu] * len(matmuls) + [GPUS.get(gpu.name, gpu)] * len(kernels)
     truth, problems = np.log(recorded(points)), groups(matmuls)
     kernel_weights = np.where(recorded(kernels) < _SHORT_MS, _SHORT_WEIGHT, 1.0) / max(1, len(kernels)) ** 0.5
     first = np.log(astuple(start))

@@ -24,7 +24,13 @@ class Point:
     launches: tuple[tuple[Resources, KernelWork], ...] = ()
     torch_ops: tuple[TorchOp, ...] = ()
     io_bytes: int = 0
-    failure: str = ""  # why it could not be traced
+    failure: str = ""  # why it could not be traced or timed
+
+    @staticmethod
+    def of(group: str, profile: CaseProfile) -> "Point":
+        launches = tuple((launch.resources, launch.work) for launch in profile.launches)
+        ms, failure = profile.time.ms if profile.time else 0.0, profile.fault.kind if profile.fault else ""
+        return Point(group, profile.case, ms, launches, profile.torch_ops, profile.io_bytes, failure)
 
     @property
     def profile(self) -> CaseProfile:

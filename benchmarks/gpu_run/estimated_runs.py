@@ -1,6 +1,6 @@
 """Times on a real GPU what estimated runs chose, to show whether their gains hold and to score the cost model.
 
-python -m benchmarks.gpu_run.estimated_runs FILE.jsonl RUNS... [--dry-run]
+python -m benchmarks.gpu_run.estimated_runs OUT RUNS... [--dry-run]
 
 RUNS are folders of runs that `benchmarks.builtin_gains` wrote. Each emitted module is timed on all its cases, and so is
 its original. Any time that is left goes to the other originals and to the searches' best candidates.
@@ -8,6 +8,7 @@ its original. Any time that is left goes to the other originals and to the searc
 
 import argparse
 import contextlib
+import gzip
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,29 +16,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.cost_model.points import Point
+from benchmarks.gpu_run.record import MODULE, ORIGINAL, TimedProgram
+from benchmarks.gpu_run.run import PROGRAMS_FILE
 from teco.evaluation.harness import Harness
 from teco.evaluation.machine import Machine
 from teco.evaluation.runner.deadline import Deadline, OutOfTimeError
 from teco.evaluation.runner.pool import WorkerPool
 from teco.records import codec
 from teco.records.errors import InputError, UncheckableError
-from teco.records.profile import CaseProfile
 from teco.records.run.journal import JOURNAL_SUFFIX, read_journal
 from teco.records.run.state import RunState
 from teco.workload.discovery import read_kernel_file
 from teco.workload.recorded.choosing import spread
 
-ORIGINAL, MODULE = "original", "module"
 _CASES_OF_OTHERS = 3
-
-
-@dataclass(frozen=True)
-class TimedProgram:
-    """A line of the output."""
-
-    kernel: str
-    program: str  # ORIGINAL, MODULE, or a candidate's node and number
-    profiles: tuple[CaseProfile, ...]
 
 
 @dataclass(frozen=True)
@@ -46,14 +39,17 @@ class _Program:
     harness: Harness
     name: str
     source: str | None = None  # of any but the original
-    shows_gain: bool = False
+    estimated_speedup: float | None = None  # of the run, if this is its module or the original beside that
 
     def timed(self) -> TimedProgram:
         workload = self.run.started.workload
-        cases = workload.cases if self.shows_gain else spread(workload.cases, _CASES_OF_OTHERS)
+        cases = workload.cases if self.estimated_speedup else spread(workload.cases, _CASES_OF_OTHERS)
         real = self.harness.device.real
         profiles = self.harness.profile(self.source, [item.case for item in cases], workload.mode, real=real)
-        return TimedProgram(Path(workload.file).stem, self.name, tuple(profiles))
+        kernel = Path(workload.file).stem
+        return TimedProgram(
+            kernel, self.name, tuple(Point.of(kernel, each) for each in profiles), self.estimated_speedup
+        )
 
 
 def _programs(journal: Path, machine: Machine) -> tuple[list[_Program], list[_Program]]:
@@ -71,10 +67,11 @@ def _programs(journal: Path, machine: Machine) -> tuple[list[_Program], list[_Pr
         for number, (node, leader) in enumerate(run.leaders())
         if all(leader.times) and leader.source != started.workload.source  # so none is outside its domain
     ]
-    if not (run.finished and run.finished.result.speedup > 1 and started.gpu == machine.gpu.name):
+    result = run.finished and run.finished.result
+    if not (result and result.speedup > 1 and started.gpu == machine.gpu.name):
         return [], [_Program(run, harness, ORIGINAL), *others]
-    module = (journal.parent / Path(run.finished.result.module).name).read_text()
-    return [_Program(run, harness, *each, shows_gain=True) for each in ((ORIGINAL, None), (MODULE, module))], others
+    module = (journal.parent / Path(result.module).name).read_text()
+    return [_Program(run, harness, *each, result.speedup) for each in ((ORIGINAL, None), (MODULE, module))], others
 
 
 def _in_turn(journals: Sequence[Path], machine: Machine) -> Iterator[_Program]:
@@ -88,20 +85,25 @@ def _in_turn(journals: Sequence[Path], machine: Machine) -> Iterator[_Program]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_run.estimated_runs", description=__doc__)
-    parser.add_argument("out", type=Path, help="gets a line for each program")
+    parser.add_argument("out", type=Path, help=f"the folder for {PROGRAMS_FILE}")
     parser.add_argument("runs", type=Path, nargs="+")
-    parser.add_argument("--dry-run", nargs="?", const="h100-sxm5-80gb", metavar="GPU", help="only compile and estimate")
+    parser.add_argument("--dry-run", nargs="?", const="h100-sxm5-80gb", metavar="GPU", help="only fill Triton's cache")
     parser.add_argument("--minutes", type=float, default=7.5)
     options = parser.parse_args()
     if not (journals := [path for runs in options.runs for path in sorted(runs.glob(f"*/run/*{JOURNAL_SUFFIX}"))]):
         parser.error("no folder holds runs of benchmarks.builtin_gains")
-    with WorkerPool() as pool, options.out.open("w") as out, contextlib.suppress(OutOfTimeError):
+    with WorkerPool() as pool, contextlib.suppress(OutOfTimeError):
         machine = Machine(pool.until(Deadline.after(60 * options.minutes)), options.dry_run)
         if machine.device.real == bool(options.dry_run):
             parser.error('a dry run needs CUDA_VISIBLE_DEVICES="", and any other run needs an NVIDIA GPU')
-        with ThreadPoolExecutor(1 if machine.device.real else pool.width) as threads:
-            for timed in threads.map(_Program.timed, _in_turn(journals, machine)):
-                print(codec.dumps(timed), file=out, flush=True)
+        if options.dry_run:
+            with ThreadPoolExecutor(pool.width) as threads:
+                print(len(list(threads.map(_Program.timed, _in_turn(journals, machine)))), "programs are compiled")
+            return 0
+        options.out.mkdir(parents=True, exist_ok=True)
+        with gzip.open(options.out / PROGRAMS_FILE, "wt") as out:
+            for program in _in_turn(journals, machine):
+                print(codec.dumps(program.timed()), file=out)
     return 0
 
 

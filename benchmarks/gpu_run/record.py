@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Literal
 
+from benchmarks.cost_model.points import Point
 from teco.records.jobs.protocol import DeviceChoice, Environment
 from teco.records.results import DoctorResult, OptimizeResult, ProfileResult
 from teco.records.timing import Timing, geometric_mean
@@ -11,6 +12,7 @@ from teco.records.work import KernelWork, Resources
 
 # A rival whose result is further than this from the original's, in relative norm, has no speedup.
 MOST_ERROR = 0.01
+ORIGINAL, MODULE = "original", "module"
 
 
 @dataclass
@@ -103,6 +105,24 @@ class Report:
     summary: Summary | None = None
     doctor: DoctorResult | None = None
     examples: dict[str, OptimizeResult] = field(default_factory=dict)  # by stage
+
+
+@dataclass(frozen=True)
+class TimedProgram:
+    """A program of an estimated run, as a real GPU timed it."""
+
+    kernel: str
+    program: str  # ORIGINAL, MODULE, or a candidate's node and number
+    points: tuple[Point, ...]  # by case
+    estimated_speedup: float | None = None  # of the run, for a module and the original beside it
+
+
+def measured_speedup(original: TimedProgram, module: TimedProgram) -> float:
+    """1.0 if either fails on any case."""
+    pairs = list(zip(original.points, module.points, strict=True))
+    if any(point.failure for pair in pairs for point in pair):
+        return 1.0
+    return geometric_mean([before.recorded_ms / after.recorded_ms for before, after in pairs])
 
 
 def summarise(timing: Timing, kernels: dict[str, KernelResult]) -> Summary:

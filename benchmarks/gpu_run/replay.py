@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cost_model.fitting import fit
-from benchmarks.cost_model.metrics import Accuracy, Times, accuracy, groups, ranking, recorded
+from benchmarks.cost_model.metrics import Accuracy, Times, accuracy, groups, recorded
 from benchmarks.cost_model.points import Point, estimate_ms
-from benchmarks.gpu_run.record import Report
-from benchmarks.gpu_run.run import read_saved
+from benchmarks.gpu_run.record import MODULE, ORIGINAL, TimedProgram, measured_speedup
+from benchmarks.gpu_run.run import measured_points, read_programs, read_saved
 from teco.evaluation.machine import choose_device
 from teco.hardware import calibration
 from teco.hardware.calibration import Constants, CostModelError, constants_for
@@ -24,18 +24,8 @@ from teco.hardware.cost import model_error
 from teco.hardware.gpus import Gpu
 from teco.records import codec
 from teco.records.errors import InputError, TecoError
+from teco.records.timing import geometric_mean
 from teco.tools.ncu.report import read_report
-
-
-def measured_points(report: Report) -> list[Point]:
-    """One for each config of each kernel."""
-    return [
-        Point(name, config, ms, (each.estimates.config_work[config],))
-        for name, each in report.kernels.items()
-        if each.estimates and each.autotune and each.autotune.timing == "measured" and each.autotune.speedup()
-        for config, ms in each.autotune.config_ms.items()
-        if config in each.estimates.config_work
-    ]
 
 
 def held_out_estimates(gpu: Gpu, points: Sequence[Point]) -> Times:
@@ -43,18 +33,32 @@ def held_out_estimates(gpu: Gpu, points: Sequence[Point]) -> Times:
     halves = [[index for group in groups(points)[start::2] for index in group] for start in (0, 1)]
     estimated = np.empty(len(points))
     for seen, unseen in (halves, halves[::-1]):
-        constants = fit(constants_for(gpu), gpu, [points[index] for index in seen])
+        constants = _refit(gpu, [points[index] for index in seen])
         estimated[unseen] = [estimate_ms(gpu, points[index], constants) for index in unseen]
     return estimated
 
 
 def _score(title: str, points: Sequence[Point], estimated: Times) -> Accuracy:
     score = accuracy(recorded(points), estimated)
-    print(
-        f"{title}: {score.points} configs, median error {score.median:.2f}x, {score.within_2x:.0%} within 2x, "
-        f"first choice {ranking(points, estimated).top_one:.2f}x the best"
-    )
+    print(f"{title}: {score.points} times, median error {score.median:.2f}x, {score.within_2x:.0%} within 2x")
     return score
+
+
+def _refit(gpu: Gpu, points: Sequence[Point]) -> Constants:
+    return fit(constants_for(gpu), gpu, (), points)
+
+
+def _compare_gains(programs: Sequence[TimedProgram]) -> None:
+    originals = {each.kernel: each for each in programs if each.program == ORIGINAL}
+    gains = {
+        each.kernel: (each.estimated_speedup or 1.0, measured_speedup(originals[each.kernel], each))
+        for each in programs
+        if each.program == MODULE
+    }
+    if gains:
+        gains[f"geometric mean of {len(gains)}"] = tuple(map(geometric_mean, zip(*gains.values(), strict=True)))
+    for name, (estimated, measured) in gains.items():
+        print(f"{name:28}{estimated:.2f}x estimated, {measured:.2f}x measured")
 
 
 def _write(gpu: Gpu, constants: Constants, score: Accuracy) -> None:
@@ -70,17 +74,17 @@ def replay(folder: Path, *, refit: bool = False, write: bool = False) -> None:
     report = read_saved(folder)
     if (folder / "ncu.csv").exists():
         print("ncu.csv has counters of", ", ".join(each.name for each in read_report(folder / "ncu.csv").kernels))
-    if not (points := measured_points(report)):
+    if not (points := measured_points(folder)):
         raise InputError(f"{folder} has no measured configs. They come from the part `rivals`, on a real GPU")
     gpu, _ = choose_device(None, report.environment)
-    shipped = constants_for(gpu)
-    before = _score(gpu.name, points, np.array([estimate_ms(gpu, point, shipped) for point in points]))
+    _compare_gains(read_programs(folder))
+    before = _score(gpu.name, points, np.array([estimate_ms(gpu, point, constants_for(gpu)) for point in points]))
     if not (refit or write):
         return
     if len(groups(points)) < 2:
         raise InputError("a refit needs two kernels, so that it can be scored on one that it has not seen")
     after = _score("refitted, on kernels that the fit has not seen", points, held_out_estimates(gpu, points))
-    constants = fit(shipped, gpu, points)
+    constants = _refit(gpu, points)
     print(json.dumps(dataclasses.asdict(constants), indent=2))
     if write and after.median >= before.median:
         raise TecoError("nothing was written, as the refit is no better")

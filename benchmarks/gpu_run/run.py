@@ -1,6 +1,7 @@
 """What the stages share: the settings, the report, and child processes that end on time."""
 
 import contextlib
+import gzip
 import json
 import os
 import shutil
@@ -14,13 +15,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.cost_model.points import Point
 from benchmarks.gpu_run.kernels import ROOT, Kernel
-from benchmarks.gpu_run.record import Report, summarise
+from benchmarks.gpu_run.record import Report, TimedProgram, summarise
 from teco.records import codec
 from teco.records.errors import InputError
 from teco.records.jobs.protocol import DeviceChoice
 
-REPORT_FILE, RUNS_FILE = "gpu_run.json", "runs.tar.gz"
+REPORT_FILE, RUNS_FILE, PROGRAMS_FILE = "gpu_run.json", "runs.tar.gz", "estimated_runs.jsonl.gz"
+RECORDED_H100 = Path(__file__).with_name("h100")  # the output of one H100 SXM
 _MOST_TEXT = 2000
 
 
@@ -107,6 +110,25 @@ def read_saved(folder: Path) -> Report:
         return codec.loads(Report, (folder / REPORT_FILE).read_bytes())
     except (OSError, codec.DecodeError) as error:
         raise InputError(f"{folder / REPORT_FILE} cannot be read: {error}") from None
+
+
+def read_programs(folder: Path) -> list[TimedProgram]:
+    if not (folder / PROGRAMS_FILE).exists():
+        return []
+    with gzip.open(folder / PROGRAMS_FILE) as lines:
+        return [codec.loads(TimedProgram, line) for line in lines]
+
+
+def measured_points(folder: Path) -> list[Point]:
+    """One for each config that the autotuner timed, and for each case of each program of the estimated runs."""
+    configs = [
+        Point(name, config, ms, (each.estimates.config_work[config],))
+        for name, each in read_saved(folder).kernels.items()
+        if each.estimates and each.autotune and each.autotune.timing == "measured" and each.autotune.speedup()
+        for config, ms in each.autotune.config_ms.items()
+        if config in each.estimates.config_work
+    ]
+    return configs + [point for each in read_programs(folder) for point in each.points if not point.failure]
 
 
 def _environment(variables: Mapping[str, str]) -> dict[str, str]:

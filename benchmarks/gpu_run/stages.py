@@ -21,7 +21,7 @@ from teco.tools.ncu.report import export_csv
 
 CORES = len(os.sched_getaffinity(0))
 # They take turns on the GPU, so more at once would only leave more of them half done when the time is up.
-_RUNS_AT_ONCE = 3
+_RUNS_AT_ONCE = 5
 _TEST_PROCESSES = 8
 _GPU_TEST = re.compile(r"mark\.gpu|\bany_gpu\b")
 _NO_TESTS = 5  # pytest's exit status

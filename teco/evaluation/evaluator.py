@@ -13,6 +13,7 @@ from teco.hardware.roofline import floor_ms, least_estimate_ms
 from teco.records.calls import Call
 from teco.records.domain import DOMAIN_NAME, Domain
 from teco.records.errors import InputError
+from teco.records.jobs.probe import Inputs, Probe
 from teco.records.jobs.protocol import Environment
 from teco.records.profile import CaseProfile
 from teco.records.timing import Timing
@@ -28,6 +29,7 @@ from teco.workload.recorded.spec import RecordedWorkload
 _CANNOT_BUILD = ("compile_error", "out_of_resources")
 # The checks explain any other fault better, and at a smaller size.
 _FAILS_WITHOUT_CHECKS = (*_CANNOT_BUILD, "invalid_source", "timeout", "crash", "out_of_memory")
+_BAD_ADDRESSES = ("out_of_bounds", "int32_overflow")
 
 
 @dataclass
@@ -247,7 +249,20 @@ def profile_on(harness: Harness, source: str | None, cases: Sequence[Case], work
     refused = [item if item.fault and item.fault.kind in _CANNOT_BUILD else None for item in estimated]
     buildable = [case for case, item in zip(cases, refused, strict=True) if item is None]
     measured = iter(harness.profile(source, buildable, workload.mode, real=True))
-    return [item or next(measured) for item in refused]
+    return _with_causes_of_crashes(harness, source, cases, [item or next(measured) for item in refused])
+
+
+def _with_causes_of_crashes(
+    harness: Harness, source: str | None, cases: Sequence[Case], profiles: list[CaseProfile]
+) -> list[CaseProfile]:
+    """CUDA says only that some access was illegal. The virtual GPU can tell the line and the element."""
+    crashes = {index: each.fault for index, each in enumerate(profiles) if each.fault and each.fault.kind == "crash"}
+    seen = harness.observe(source, [Probe(Inputs(cases[index]), dry=True) for index in crashes])
+    for (index, fault), observation in zip(crashes.items(), seen, strict=True):
+        if cause := next((each for each in observation.hazards if each.kind in _BAD_ADDRESSES), None):
+            explained = dataclasses.replace(fault, message=f"{cause.message} On the GPU: {fault.message}")
+            profiles[index] = dataclasses.replace(profiles[index], fault=explained)
+    return profiles
 
 
 def profile_key(source: str, case: Case) -> str:

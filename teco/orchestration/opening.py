@@ -87,7 +87,7 @@ def new_run(
             settings = dataclasses.replace(settings, python=evaluator.recorded.recording.other_python())
         ncu = Ncu(evaluator.harness, evaluator.workload.mode, folder / "ncu", lambda text: note(text))
         note = notes.append  # until there is a journal
-        counters = _counters_of_original(evaluator, ncu)
+        counters = _counters_of_original(evaluator, ncu, note)
         findings = diagnose(evaluator.gpu, evaluator.baseline, counters)
         recalled = experience.recalled_by(replayed) if replayed else Recall()
         if settings.recall and not replayed:
@@ -243,14 +243,19 @@ def saved_note(spec: Path) -> str:
     return f"the recorded calls are saved as a spec{values}, which you can edit and give with --spec: {shown(spec)}"
 
 
-def _counters_of_original(evaluator: Evaluator, ncu: Ncu) -> list[CaseCounters | None]:
+def _counters_of_original(evaluator: Evaluator, ncu: Ncu, note: Callable[[str], None]) -> list[CaseCounters | None]:
     """Of as many cases as a small share of the time limit allows."""
     deadline, counters = evaluator.harness.pool.deadline, list[CaseCounters | None]()
     end = deadline.at
     deadline.at = deadline.share(_SHARE_FOR_NCU).at
-    with contextlib.suppress(OutOfTimeError):
+    try:
         for index, item in enumerate(evaluator.workload.cases):
             counters.append(ncu.profile(None, item.case, f"original-{index}"))
+    except OutOfTimeError:
+        note(
+            f"the time limit left ncu room for {len(counters)} of {len(evaluator.workload.cases)} cases. "
+            "For the others, the diagnosis uses the compiled code"
+        )
     deadline.at = end
     return counters
 

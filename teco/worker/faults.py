@@ -71,6 +71,8 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, InvalidLaunch):
         return str(error)
     text = f"{type(error).__name__}: {error}".strip().removesuffix(":")
+    if text.partition(": ")[2].startswith("CUDA error"):  # torch adds the same lines of advice to each
+        return text.partition("\n")[0]
     if error.__cause__ is not None and type(error).__name__ == "CompilationError":
         cause = _describe(error.__cause__)
         return text if str(error.__cause__) in text else f"{text}\n{cause}"

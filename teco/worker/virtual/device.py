@@ -28,8 +28,8 @@ from teco.worker.virtual.meta_tensors import MetaTensorMode
 from teco.worker.virtual.streams import Streams
 from teco.worker.virtual.torch_cuda import CudaFacade, install_cuda_module, install_default_device
 
-# What the host spends on each. Typical values, which are assumed and not fitted.
-_LAUNCH_HOST_MS, _OPERATOR_HOST_MS = 0.012, 0.005
+# What the host spends on each, as measured on one Xeon. The launch has six arguments, and an allocation before it.
+_LAUNCH_HOST_MS, _OPERATOR_HOST_MS, _REPLAY_HOST_MS = 0.020, 0.008, 0.003
 _FAR_AHEAD_MS = 1000.0
 
 
@@ -125,7 +125,7 @@ class VirtualDevice:
         del recorded  # it holds the call's tensors, and with them its autograd graph
         streams.clock_ms = began = max(streams.clock_ms, streams.host_ms) + _FAR_AHEAD_MS
         call()
-        return functools.partial(streams.add_work, streams.clock_ms - began, _OPERATOR_HOST_MS)
+        return functools.partial(streams.add_work, streams.clock_ms - began, _REPLAY_HOST_MS)
 
     def leaves_work_behind(self, call: Callable[[], Any]) -> bool:
         self.streams.unjoined.clear()
