@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.runner.deadline import OutOfTimeError
 from teco.evaluation.timing.confirmation import confirm_gains
 from teco.evaluation.verification.sanitizer import sanitize
 from teco.llm.spending import Spending
@@ -160,6 +161,15 @@ def test_the_specs_tests_gate_the_result(tmp_path, around, small):
     result = optimize(file, dataclasses.replace(small, trials=1), around)
     assert result.speedup == 1.0 and "the module that held it did not pass" in result.reason
     assert any("the spec's tests fail" in note for note in result.notes)
+
+
+def test_cases_that_ncu_has_no_time_for_are_noted(tmp_path, small, on_a_card, monkeypatch):
+    def too_slow(*arguments, **options):
+        raise OutOfTimeError
+
+    monkeypatch.setattr("teco.orchestration.opening.Ncu.profile", too_slow)
+    result = optimize(kernel_file(tmp_path), dataclasses.replace(small, iterations=0), on_a_card())
+    assert any("left ncu room for 0 of 1 cases" in note for note in result.notes)
 
 
 def test_confirm_measures_the_shortlist_as_a_new_run(tmp_path, around, small, on_a_card):

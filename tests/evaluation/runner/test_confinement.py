@@ -215,3 +215,15 @@ def test_a_machine_that_cannot_confine_is_named_once(caplog):
         for _ in range(2):
             ConfinementPolicy(shortfall="it offers no Landlock in this test").for_candidate()
     assert caplog.text.count("no Landlock in this test") == 1
+
+
+def test_bytecode_is_no_write_of_the_originals_and_stays_readable_where_it_is_moved(root, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+    with open_evaluator(EvaluatorSetup(root / "project/kernel.py", gpu="l4")) as evaluator:
+        [near] = tmp_path.rglob("near.*.pyc")
+        assert {each.action for each in evaluator.harness.policy.for_candidate().precedents} == {"read", "import"}
+        assert observed(evaluator, doing("open(torch.__cached__, 'rb').close()")).fault is None
+        [other] = tmp_path.rglob("far.*.pyc")
+        (secret := other.with_name("settings.pyc")).write_bytes(near.read_bytes())
+        assert observed(evaluator, doing(f"open({str(secret)!r}, 'rb').close()")).fault.kind == "tampering"

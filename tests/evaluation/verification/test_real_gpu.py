@@ -10,12 +10,15 @@ import triton
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import JobOutcome
 from teco.evaluation.verification.sanitizer import sanitize
-from teco.records.jobs.probe import Inputs, Observation, Probe
-from teco.records.jobs.protocol import ObserveJob
+from teco.records.errors import InputError
+from teco.records.jobs.probe import Inputs, Observation, Pairing, Probe
+from teco.records.jobs.protocol import ObserveJob, ProfileJob
 from teco.records.profile import CaseProfile
 from teco.records.verdict import Fault
 from tests.orchestration.pretend_gpu import PretendCard
 from tests.small_kernel import KERNEL, kernel_file
+
+ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered\nFor debugging, pass CUDA_LAUNCH_BLOCKING=1"
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +68,41 @@ def test_a_sticky_error_costs_one_case(evaluator, monkeypatch):
     for source in (None, KERNEL):
         profiles = evaluator.harness.profile(source, cases, "forward", real=True)
         assert [profile.fault.message for profile in profiles] == ["a", "b", "c"]
+
+
+class CrashingCard(PretendCard):
+    """Raises torch's own error for the kernel that has `stray` in it."""
+
+    def run(self, job, **options):
+        if isinstance(job, ProfileJob) and job.subject.device.real and "stray" in job.subject.code.source:
+            source = job.subject.code.source.replace("return out", "raise RuntimeError(TEXT)")
+            source += f"TEXT = {ILLEGAL_ACCESS!r}\n"
+            code = dataclasses.replace(job.subject.code, source=source)
+            job = dataclasses.replace(job, subject=dataclasses.replace(job.subject, code=code))
+        return super().run(job, **options)
+
+
+def test_an_illegal_access_on_the_gpu_is_traced_to_its_line(tmp_path, pool):
+    stray = ("tl.store(out_ptr + at,", "stray = 1 << 24\n    tl.store(out_ptr + stray + at,")
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path)), pool=CrashingCard(pool)) as evaluator:
+        [fault] = evaluator.verify(KERNEL.replace(*stray)).faults
+        [[unexplained]] = evaluator.profile([KERNEL + "# stray\n"])
+    assert fault.kind == "crash" and fault.message.startswith("scale_kernel, line 11: ")
+    assert "`out_ptr`" in fault.message and "illegal memory access" in fault.message
+    assert unexplained.fault.message.startswith("RuntimeError: CUDA error: an illegal memory access")
+    assert "CUDA_LAUNCH_BLOCKING" not in fault.message + unexplained.fault.message
+    broken = EvaluatorSetup(kernel_file(tmp_path, stray, name="broken.py"))
+    with pytest.raises(InputError, match=r"the original fails on size=1048576: scale_kernel, line 11: .*`out_ptr`"):
+        open_evaluator(broken, pool=CrashingCard(pool)).__enter__()
+
+
+def test_comparisons_that_are_shared_out_keep_their_order(evaluator, monkeypatch):
+    sources = [KERNEL.replace("x * 3", f"x * {factor}") for factor in (3, 4, 5, 6, 7)]
+    results = [evaluator.harness.observe(source, [small_probe(evaluator)])[0].effects[0] for source in sources]
+    pairings = [Pairing(results[0], each) for each in results]
+    whole = evaluator.harness.compare(pairings)
+    monkeypatch.setattr("teco.evaluation.harness._ELEMENTS_PER_COMPARE_JOB", 1)
+    assert evaluator.harness.compare(pairings) == whole and len(set(whole)) == len(sources)
 
 
 def test_calls_that_fail_under_the_sanitizer_are_not_clean(evaluator, tmp_path, monkeypatch):

@@ -33,10 +33,10 @@ def run(x, rows, n):
 """
 
 
-def cycles(source, sizes, *configs, dtype="float16", **work):
+def cycles(source, sizes, *configs, dtype="float16", gpu="a100", **work):
     [start] = FakeJudge(source, [sizes], dtype=dtype).profile([source])[0]
     start = replace(start, launches=tuple(replace(each, work=replace(each.work, **work)) for each in start.launches))
-    space = ConfigSpace(find_knobs(source, [start], "run"), [start], find_gpu("a100"), None)
+    space = ConfigSpace(find_knobs(source, [start], "run"), [start], find_gpu(gpu), None)
     rows = np.array([space.row(config) for config in configs], dtype=float)
     return np.exp(space.outlook(space.values(rows, 0), 0).log_cycles)
 
@@ -52,6 +52,13 @@ def test_the_loads_that_an_operand_is_computed_from_take_shared_memory():
     source = MATMUL.replace("tl.dot(left, right)", "tl.dot(left, (right & 15) * 0.5)")
     too_many, enough = cycles(source, (4096,), *({"BM": 128, "BN": 128, "BK": 64, "num_stages": n} for n in (8, 4)))
     assert too_many > 2 * enough
+
+
+def test_on_hopper_every_stage_holds_a_buffer():
+    """Three copies of these tiles take 288 KB, and two fit."""
+    configs = ({"BM": 128, "BN": 256, "BK": 128, "num_warps": 8, "num_stages": n} for n in (3, 2))
+    too_many, enough = cycles(MATMUL, (4096,), *configs, gpu="h100")
+    assert too_many > 1.5 * enough
 
 
 def test_splits_divide_a_loop_and_only_one_program_combines_them():
