@@ -285,7 +285,9 @@ class BeamSearch:
         started, settings = self.context.started, self.context.settings
         lower = settings.allow_lower_precision
         brief = brief_for(self.evaluator, started.findings, allow_lower_precision=lower)
-        return dataclasses.replace(brief, margin=started.margin, revisions=settings.revisions)
+        return dataclasses.replace(
+            brief, margin=started.replayed_margin or started.margin, revisions=settings.revisions
+        )
 
 
 def _rejected_code(node: Node) -> tuple[str, Verdict]:

@@ -112,6 +112,7 @@ def new_run(
             track_records=recalled.track_records,
             has_examples=recalled.has_examples,
             correction=recalled.correction,
+            replayed_margin=(replayed.started.replayed_margin or replayed.started.margin) if replayed else None,
         )
         with contextlib.closing(OptimizationContext(journal, around.observer, started)) as context:
             note = context.note

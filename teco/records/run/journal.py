@@ -79,6 +79,8 @@ class Started:
     track_records: tuple[TrackRecord, ...] = ()
     has_examples: bool = False  # the model may look for more in the store
     correction: tuple[float, ...] = ()  # of the tuner's prior
+    # A replay's prompts state the recorded run's margin, as its replies are found by them. Gains must clear `margin`.
+    replayed_margin: float | None = None
 
 
 @dataclass(frozen=True)

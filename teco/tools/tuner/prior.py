@@ -210,10 +210,16 @@ class _ProgramModel:
         for dot in self.body.dots:
             needs.append((self.size(dot.m) + self.size(dot.n)) * self.size(dot.k) * self.dot_width(dot))
             loads = [each for each in self.body.accesses if dot.loops and each.loops == dot.loops and not each.writes]
-            # A warp group multiplies straight from shared memory, so the stage in use holds a copy too.
-            is_read_in_place = self.is_for_warp_groups(dot) & (len(dot.operands) == 2 and self.dot_width(dot) < 4)
-            needs.append(sum(map(self.bytes, loads), self.zero) * np.maximum(1, self.stages - 1 + is_read_in_place))
+            buffers = sum(map(self.bytes, loads), self.zero) * np.maximum(1, self.stages - 1)
+            needs.append(buffers + self.is_for_warp_groups(dot) * (self.stages > 1) * self.bytes_in_use(dot, loads))
         return np.asarray(np.max(needs, axis=0))
+
+    def bytes_in_use(self, dot: Dot, loads: Sequence[BlockAccess]) -> Array:
+        """A warp group multiplies straight from shared memory, which holds one more copy of the operands for it."""
+        loaded = sum((self.bytes(each) for each in loads if each in self.operands), self.zero)
+        is_right_loaded = any(ast.dump(size) == ast.dump(dot.n) for each in dot.operands for size in each.shape)
+        computed = 0 if is_right_loaded else self.elements((dot.k, dot.n)) * self.dot_width(dot)
+        return np.asarray((loaded + computed) * (not self.is_on_fma_units(dot)))
 
     def live_elements(self) -> Array:
         in_registers = [access.shape for access in self.body.accesses if access not in self.operands]

@@ -97,7 +97,7 @@ def test_host_time_that_no_launch_shows_takes_a_gain_back_too(tmp_path, around, 
     slow_launch = "lambda self, event: self.streams.add_work(*((0.1, 0) if event.grid[0] == 1 << 15 else (0.05, 0.3)))"
     costs = f"from teco.worker.virtual import device\n\ndevice.VirtualDevice._estimate = {slow_launch}"
     result = optimize(kernel_file(tmp_path, then=costs), dataclasses.replace(small, trials=1), around)
-    assert result.speedup == 1 and "saves 50.0 us on the GPU, but its host time of 312 us" in result.reason
+    assert result.speedup == 1 and "saves 50.0 us on the GPU, but its host time of 320 us" in result.reason
 
 
 def test_a_module_must_be_capturable_where_the_original_is(tmp_path, pool, virtual_gpu):

@@ -61,6 +61,13 @@ def test_on_hopper_every_stage_holds_a_buffer():
     assert too_many > 1.5 * enough
 
 
+def test_on_hopper_a_computed_operand_needs_a_buffer_of_its_own():
+    source = MATMUL.replace("tl.dot(left, right)", "tl.dot(left, right * 0.5)")
+    configs = ({"BM": 128, "BN": 256, "BK": 64, "num_warps": 8, "num_stages": n} for n in (5, 4))
+    too_many, enough = cycles(source, (4096,), *configs, gpu="h100")
+    assert too_many > 1.5 * enough
+
+
 def test_splits_divide_a_loop_and_only_one_program_combines_them():
     one, many = cycles(SPLIT_SUM, (4, 2**22), {"SPLITS": 1}, {"SPLITS": 64})
     assert one > 8 * many
