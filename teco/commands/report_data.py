@@ -12,9 +12,9 @@ from teco.hardware.cost import model_error
 from teco.hardware.gpus import GPUS, installed_gpu
 from teco.knowledge.claims import Lesson
 from teco.llm.replies import read_reply
+from teco.orchestration.compiled_code import distinct_launches, kept_ir, winner_profiles
 from teco.orchestration.entry_folders import journals_with
 from teco.orchestration.experience import assessed_advice
-from teco.orchestration.finishing.compiled_code import distinct_launches, kept_ir, winner_profiles
 from teco.records import codec
 from teco.records.errors import InputError
 from teco.records.run.journal import Event, Finished, Planned, Resumed, Started, Step, Times, read_journal

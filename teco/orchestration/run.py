@@ -18,8 +18,8 @@ from teco.llm.spending import Spending
 from teco.orchestration import experience
 from teco.orchestration.beam_search import BeamSearch
 from teco.orchestration.budget import Budget
+from teco.orchestration.compiled_code import keep_ir
 from teco.orchestration.context import Observer, OptimizationContext, SilentObserver
-from teco.orchestration.finishing.compiled_code import keep_ir
 from teco.orchestration.finishing.in_time import finish_in_time
 from teco.orchestration.finishing.result import conclude
 from teco.orchestration.model_connection import ModelConnection

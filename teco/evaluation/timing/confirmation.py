@@ -38,10 +38,19 @@ class Confirmation:
         eager_gain = max(old_host, self.gain.original_ms) / max(new_host, self.gain.candidate_ms)
         return new_host > old_host * _HOST_NOISE and eager_gain <= SMALLEST_GAIN
 
+    def is_slower_in_eager_use_than(self, rival_ms: float) -> bool:
+        """Than a rival with this time on the GPU, and the original's on the host."""
+        old_host, new_host = (us / 1e3 for us in self.host_us or (0.0, 0.0))
+        return self.is_capturable and new_host > max(old_host * _HOST_NOISE, rival_ms * SMALLEST_GAIN)
+
+
+def host_steps(profile: CaseProfile) -> int:
+    return len(profile.launches) + len(profile.torch_ops)
+
 
 def may_be_taken_back(original: CaseProfile, candidate: CaseProfile) -> bool:
     """Whether it adds launches or torch operators to a call so short that the host could then set the pace."""
-    before, after = (len(each.launches) + len(each.torch_ops) for each in (original, candidate))
+    before, after = host_steps(original), host_steps(candidate)
     return after > before and original.time is not None and original.time.ms < after * _SLOWEST_LAUNCH_MS
 
 

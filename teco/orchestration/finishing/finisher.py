@@ -9,13 +9,14 @@ from teco.dispatch.widening import without_losses
 from teco.evaluation.corner_launches import CornerLauncher
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.timing.between_cases import call_between, cases_around
-from teco.evaluation.timing.confirmation import Confirmation, confirm_gain, may_be_taken_back
+from teco.evaluation.timing.confirmation import Confirmation, confirm_gain
 from teco.evaluation.timing.statistics import SMALLEST_GAIN, run_off
 from teco.evaluation.verification.sizing import needs_gradients
 from teco.evaluation.widening.trials import widening_of
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finishing.contenders import Contender, Contenders
 from teco.orchestration.finishing.file_change import ModuleCheck, check_module
+from teco.orchestration.finishing.host_time import HostTimeJudge
 from teco.orchestration.finishing.no_gain import Cause
 from teco.orchestration.finishing.plainest_code import PlainestCode
 from teco.orchestration.finishing.replacement import Replacement
@@ -60,6 +61,7 @@ class Finisher:
         self._contenders = Contenders(context, workload, replaces_original=self._replaces)
         self._widens = not hurried and workload.problem is None  # a problem has no calls but its own
         self._corners = CornerLauncher(evaluator)
+        self._host = HostTimeJudge(context, evaluator, self._contenders)
         self._plainest = PlainestCode(context, evaluator)
         self._baseline = tuple(context.baseline)
         if patched := evaluator.workload.patched:
@@ -112,7 +114,7 @@ class Finisher:
             used = {variant.name: self._contenders[variant.name] for variant in plan.variants}
             if name := next((name for name, each in used.items() if each.numbers is None), None):
                 self._restate(used[name], self._cases_of(plan, name))
-            elif any(self._loses_to_host_time(name, self._cases_of(plan, name)) for name in used):
+            elif not self._replaces and any(self._host.takes_early(name, self._cases_of(plan, name)) for name in used):
                 continue
             elif name := next((name for name, each in used.items() if each.tier == "quick"), None):
                 self._check_in_full(name)
@@ -121,23 +123,6 @@ class Finisher:
             else:
                 names = self._contenders.named_first(list(used)) if used else []
                 return self._plan(names, place_boundaries=not self._hurried) if used else plan
-
-    def _loses_to_host_time(self, name: str, cases: Sequence[int]) -> bool:
-        """Asked early, as a guard's checks take minutes. The module is judged again, with its dispatcher's time."""
-        evaluator, contender = self._evaluator, self._contenders[name]
-        new, source = [case for case in cases if case not in contender.host_timed], contender.leader.source
-        if self._replaces or evaluator.harness.device.cuda_graph or not new:
-            return False
-        contender.host_timed += tuple(new)
-        lost = False
-        for case, profile in zip(new, evaluator.profile([source], new)[0], strict=True):
-            if may_be_taken_back(evaluator.baseline[case], profile):
-                self._context.observer.status(f"timing the launches that {contender.node.id} adds")
-                outcome = confirm_gain(evaluator, source, evaluator.workload.cases[case].case)
-                if isinstance(outcome, Confirmation) and outcome.is_taken_back:
-                    self._take_back(name, case, outcome)
-                    lost = True
-        return lost
 
     def _restate(self, contender: Contender, cases: Sequence[int]) -> None:
         bases = [
@@ -290,7 +275,7 @@ class Finisher:
             name = served[case]
             context.note(f"the gain of {name} on {workload.cases[case].case.label} did not hold when timed again")
             self._contenders.take_away(name, case)
-        if doubtful or (not self._replaces and self._taken_back(served, confirmations)):
+        if doubtful or (not self._replaces and self._host.takes_from_module(served, confirmations)):
             return None
         chosen = [
             Chosen(
@@ -308,26 +293,6 @@ class Finisher:
             check.not_checked + at_corners,
             baseline=self._baseline,
         )
-
-    def _taken_back(self, served: Sequence[str], confirmations: Sequence[Confirmation | None]) -> bool:
-        """Takes from each variant the cases on which its host time costs more than it saves."""
-        pairs = enumerate(zip(served, confirmations, strict=True))
-        lost = [(case, name, each) for case, (name, each) in pairs if name != ORIGINAL and each and each.is_taken_back]
-        for case, name, each in lost:
-            self._take_back(name, case, each)
-        return bool(lost)
-
-    def _take_back(self, name: str, case: int, confirmation: Confirmation) -> None:
-        (old, new), gain = confirmation.host_us or (0, 0), confirmation.gain
-        label, saved = self._evaluator.workload.cases[case].case.label, (gain.original_ms - gain.candidate_ms) * 1e3
-        text = (
-            f"on {label}, {name} saves {saved:.1f} us on the GPU, but its host time of {new:.0f} us, up from "
-            f"{old:.0f} us, takes that back in eager use ({self._evaluator.timing})"
-        )
-        self._context.note(text)
-        advice = "if you replay this call in a CUDA graph, run again with --cuda-graph"
-        self._contenders.obstacles.append(Cause(text, advice))
-        self._contenders.take_away(name, case)
 
     def _verified(self, name: str) -> tuple[Call, ...]:
         contender = self._contenders[name]

@@ -7,7 +7,7 @@ from teco.evaluation.evaluator import profile_key
 from teco.hardware.cost import estimate_launch
 from teco.hardware.gpus import Gpu
 from teco.orchestration import policy
-from teco.orchestration.finishing.compiled_code import cached_ir
+from teco.orchestration.compiled_code import cached_ir
 from teco.records.errors import InputError
 from teco.records.profile import CaseProfile, Finding, Launch
 from teco.records.run.journal import Leader, Tried

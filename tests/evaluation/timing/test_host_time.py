@@ -93,6 +93,24 @@ def test_two_more_launches_are_worth_three_microseconds_only_in_a_graph(
         assert sum("takes that back" in note for note in result.notes) == 1
 
 
+@pytest.mark.parametrize(("tuned_ms", "winner"), [(0.03, "tile sizes"), (0.09, "thirds")])
+def test_more_launches_must_also_beat_plain_tuning_in_eager_use(tmp_path, around, small, tuned_ms, winner):
+    """The original takes 500 us. Three launches take the GPU 9 us, and the host 60 us."""
+    times = f"0.003 if event.passed[2][1] < 1 << 20 else 0.5 if event.grid[0] == 1 << 15 else {tuned_ms}"
+    costs = SLOW_HOST.replace("= 0.3", "= 0.02").replace("0.1 if event.grid[0] == 1 << 15 else 0.05", times)
+
+    def script(request):
+        if request.task == "propose":
+            return scripted.proposes(scripted.strategy("thirds"))
+        return scripted.edits(THREE_LAUNCHES) if request.task == "write" else scripted.decides()
+
+    with scripted.ScriptedServer(script) as server:
+        settings = dataclasses.replace(small, model=server.model, base_url=server.url, trials=1)
+        result = optimize(kernel_file(tmp_path, then=costs), settings, around)
+    assert result.cases[0].strategy == winner
+    assert any("saves 21.0 us over tile sizes" in note for note in result.notes) == (winner != "thirds")
+
+
 def test_host_time_that_no_launch_shows_takes_a_gain_back_too(tmp_path, around, small):
     slow_launch = "lambda self, event: self.streams.add_work(*((0.1, 0) if event.grid[0] == 1 << 15 else (0.05, 0.3)))"
     costs = f"from teco.worker.virtual import device\n\ndevice.VirtualDevice._estimate = {slow_launch}"

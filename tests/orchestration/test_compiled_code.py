@@ -5,8 +5,8 @@ import pytest
 
 from teco.commands.report import write_report
 from teco.knowledge.store import KnowledgeStore
+from teco.orchestration import compiled_code
 from teco.orchestration.context import OptimizationContext, SilentObserver
-from teco.orchestration.finishing import compiled_code
 from teco.records.run import journal
 from teco.records.run.state import RunState
 from tests.report.journals import events, save
