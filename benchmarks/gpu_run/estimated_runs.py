@@ -3,28 +3,27 @@
 python -m benchmarks.gpu_run.estimated_runs OUT RUNS... [--dry-run]
 
 RUNS are folders of runs that `benchmarks.builtin_gains` wrote. Each emitted module is timed on all its cases, and so is
-its original. Any time that is left goes to the other originals and to the searches' best candidates.
+its original. Any time that is left goes to the other originals and to the searches' best candidates. A second call
+goes on where the first stopped.
 """
 
 import argparse
 import contextlib
-import gzip
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.cost_model.points import Point
 from benchmarks.gpu_run.record import MODULE, ORIGINAL, TimedProgram
-from benchmarks.gpu_run.run import PROGRAMS_FILE
+from benchmarks.gpu_run.run import PROGRAMS_FILE, append_program, read_programs
 from teco.evaluation.harness import Harness
 from teco.evaluation.machine import Machine
 from teco.evaluation.runner.deadline import Deadline, OutOfTimeError
 from teco.evaluation.runner.pool import WorkerPool
-from teco.records import codec
-from teco.records.errors import InputError, UncheckableError
+from teco.records.errors import InputError, TecoError, UncheckableError
 from teco.records.run.journal import JOURNAL_SUFFIX, read_journal
 from teco.records.run.state import RunState
 from teco.workload.discovery import read_kernel_file
@@ -41,23 +40,25 @@ class _Program:
     source: str | None = None  # of any but the original
     estimated_speedup: float | None = None  # of the run, if this is its module or the original beside that
 
+    @property
+    def kernel(self) -> str:
+        return Path(self.run.started.workload.file).stem
+
     def timed(self) -> TimedProgram:
         workload = self.run.started.workload
         cases = workload.cases if self.estimated_speedup else spread(workload.cases, _CASES_OF_OTHERS)
         real = self.harness.device.real
         profiles = self.harness.profile(self.source, [item.case for item in cases], workload.mode, real=real)
-        kernel = Path(workload.file).stem
-        return TimedProgram(
-            kernel, self.name, tuple(Point.of(kernel, each) for each in profiles), self.estimated_speedup
-        )
+        points = tuple(Point.of(self.kernel, each) for each in profiles)
+        return TimedProgram(self.kernel, self.name, points, self.estimated_speedup)
 
 
 def _programs(journal: Path, machine: Machine) -> tuple[list[_Program], list[_Program]]:
     """Those that show whether the gain holds, and the others. A module serves only the GPU that it was made for."""
-    run = RunState(read_journal(journal))
-    started = run.started
-    spec = journal.parent / started.recorded_spec if started.recorded_spec else started.settings.spec
     try:
+        run = RunState(read_journal(journal))
+        started = run.started
+        spec = journal.parent / started.recorded_spec if started.recorded_spec else started.settings.spec
         harness = machine.harness(read_kernel_file(Path(started.workload.file), Path(spec) if spec else None))
     except (InputError, UncheckableError) as error:
         print(f"{journal.name} is left out: {error}", file=sys.stderr)
@@ -83,6 +84,14 @@ def _in_turn(journals: Sequence[Path], machine: Machine) -> Iterator[_Program]:
     yield from filter(None, itertools.chain(*itertools.zip_longest(*(others for _, others in found))))
 
 
+def _time_the_rest(programs: Iterable[_Program], out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    done = {(each.kernel, each.program) for each in read_programs(out)}
+    for program in programs:
+        if (program.kernel, program.name) not in done:
+            append_program(out, program.timed())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_run.estimated_runs", description=__doc__)
     parser.add_argument("out", type=Path, help=f"the folder for {PROGRAMS_FILE}")
@@ -92,18 +101,19 @@ def main() -> int:
     options = parser.parse_args()
     if not (journals := [path for runs in options.runs for path in sorted(runs.glob(f"*/run/*{JOURNAL_SUFFIX}"))]):
         parser.error("no folder holds runs of benchmarks.builtin_gains")
-    with WorkerPool() as pool, contextlib.suppress(OutOfTimeError):
-        machine = Machine(pool.until(Deadline.after(60 * options.minutes)), options.dry_run)
-        if machine.device.real == bool(options.dry_run):
-            parser.error('a dry run needs CUDA_VISIBLE_DEVICES="", and any other run needs an NVIDIA GPU')
-        if options.dry_run:
-            with ThreadPoolExecutor(pool.width) as threads:
-                print(len(list(threads.map(_Program.timed, _in_turn(journals, machine)))), "programs are compiled")
-            return 0
-        options.out.mkdir(parents=True, exist_ok=True)
-        with gzip.open(options.out / PROGRAMS_FILE, "wt") as out:
-            for program in _in_turn(journals, machine):
-                print(codec.dumps(program.timed()), file=out)
+    try:
+        with WorkerPool() as pool, contextlib.suppress(OutOfTimeError):
+            machine = Machine(pool.until(Deadline.after(60 * options.minutes)), options.dry_run)
+            if machine.device.real == bool(options.dry_run):
+                raise InputError('a dry run needs CUDA_VISIBLE_DEVICES="", and any other run needs an NVIDIA GPU')
+            if options.dry_run:
+                with ThreadPoolExecutor(pool.width) as threads:
+                    print(len(list(threads.map(_Program.timed, _in_turn(journals, machine)))), "programs are compiled")
+            else:
+                _time_the_rest(_in_turn(journals, machine), options.out)
+    except (TecoError, OSError) as error:
+        print(f"estimated_runs: {error}", file=sys.stderr)
+        return getattr(error, "exit_code", InputError.exit_code)
     return 0
 
 

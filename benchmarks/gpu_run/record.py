@@ -117,11 +117,11 @@ class TimedProgram:
     estimated_speedup: float | None = None  # of the run, for a module and the original beside it
 
 
-def measured_speedup(original: TimedProgram, module: TimedProgram) -> float:
-    """1.0 if either fails on any case."""
+def measured_speedup(original: TimedProgram, module: TimedProgram) -> float | None:
+    """None if either fails on any case."""
     pairs = list(zip(original.points, module.points, strict=True))
     if any(point.failure for pair in pairs for point in pair):
-        return 1.0
+        return None
     return geometric_mean([before.recorded_ms / after.recorded_ms for before, after in pairs])
 
 

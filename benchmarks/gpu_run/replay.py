@@ -48,17 +48,18 @@ def _refit(gpu: Gpu, points: Sequence[Point]) -> Constants:
     return fit(constants_for(gpu), gpu, (), points)
 
 
-def _compare_gains(programs: Sequence[TimedProgram]) -> None:
+def _compare_gains(programs: Sequence[TimedProgram], files: int | None) -> None:
     originals = {each.kernel: each for each in programs if each.program == ORIGINAL}
-    gains = {
-        each.kernel: (each.estimated_speedup or 1.0, measured_speedup(originals[each.kernel], each))
-        for each in programs
-        if each.program == MODULE
-    }
+    modules = [each for each in programs if each.program == MODULE]
+    gains = [(each.estimated_speedup or 1.0, measured_speedup(originals[each.kernel], each)) for each in modules]
+    for module, (estimated, measured) in zip(modules, gains, strict=True):
+        print(
+            f"{module.kernel:28}{estimated:.2f}x estimated, " + (f"{measured:.2f}x measured" if measured else "fails")
+        )
     if gains:
-        gains[f"geometric mean of {len(gains)}"] = tuple(map(geometric_mean, zip(*gains.values(), strict=True)))
-    for name, (estimated, measured) in gains.items():
-        print(f"{name:28}{estimated:.2f}x estimated, {measured:.2f}x measured")
+        gains += [(1.0, 1.0)] * ((files or 0) - len(gains))
+        estimated, measured = (geometric_mean([each or 1.0 for each in side]) for side in zip(*gains, strict=True))
+        print(f"{len(gains)} files, with failures as 1.0: {estimated:.2f}x estimated, {measured:.2f}x measured")
 
 
 def _write(gpu: Gpu, constants: Constants, score: Accuracy) -> None:
@@ -70,14 +71,14 @@ def _write(gpu: Gpu, constants: Constants, score: Accuracy) -> None:
         file.write_text(json.dumps(json.loads(file.read_bytes()) | {gpu.name: codec.encode(entry)}, indent=2) + "\n")
 
 
-def replay(folder: Path, *, refit: bool = False, write: bool = False) -> None:
+def replay(folder: Path, *, refit: bool = False, write: bool = False, files: int | None = None) -> None:
     report = read_saved(folder)
     if (folder / "ncu.csv").exists():
         print("ncu.csv has counters of", ", ".join(each.name for each in read_report(folder / "ncu.csv").kernels))
     if not (points := measured_points(folder)):
         raise InputError(f"{folder} has no measured configs. They come from the part `rivals`, on a real GPU")
     gpu, _ = choose_device(None, report.environment)
-    _compare_gains(read_programs(folder))
+    _compare_gains(read_programs(folder), files)
     before = _score(gpu.name, points, np.array([estimate_ms(gpu, point, constants_for(gpu)) for point in points]))
     if not (refit or write):
         return
@@ -97,9 +98,10 @@ def main() -> int:
     parser.add_argument("out", type=Path, help="the folder that the script wrote")
     parser.add_argument("--refit", action="store_true", help="fit the constants to these times")
     parser.add_argument("--write", action="store_true", help="ship the refit for this GPU, if it scores better")
+    parser.add_argument("--files", type=int, help="how many the estimated runs had, with those that gained nothing")
     options = parser.parse_args()
     try:
-        replay(options.out, refit=options.refit, write=options.write)
+        replay(options.out, refit=options.refit, write=options.write, files=options.files)
     except TecoError as error:
         print(f"replay: {error}", file=sys.stderr)
         return error.exit_code

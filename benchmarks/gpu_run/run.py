@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -115,8 +116,17 @@ def read_saved(folder: Path) -> Report:
 def read_programs(folder: Path) -> list[TimedProgram]:
     if not (folder / PROGRAMS_FILE).exists():
         return []
-    with gzip.open(folder / PROGRAMS_FILE) as lines:
-        return [codec.loads(TimedProgram, line) for line in lines]
+    try:
+        with gzip.open(folder / PROGRAMS_FILE) as lines:
+            return [codec.loads(TimedProgram, line) for line in lines]
+    except (OSError, EOFError, zlib.error, codec.DecodeError) as error:
+        raise InputError(f"{folder / PROGRAMS_FILE} cannot be read: {error}") from None
+
+
+def append_program(folder: Path, program: TimedProgram) -> None:
+    """Each is compressed alone, so the file stays whole if the run is killed."""
+    with (folder / PROGRAMS_FILE).open("ab") as file:
+        file.write(gzip.compress(f"{codec.dumps(program)}\n".encode()))
 
 
 def measured_points(folder: Path) -> list[Point]:

@@ -22,7 +22,7 @@ from teco.orchestration.measuring.node_tuner import NodeTuner, leaders_of
 from teco.orchestration.planners import Proposal, built_in_proposal, fallback_proposal, model_proposal, repair_steps
 from teco.records.errors import ModelError
 from teco.records.profile import CaseProfile, Finding
-from teco.records.run.journal import Advised, Leader, Planned, Rejected, Step, Tuned, Written
+from teco.records.run.journal import Advised, Leader, Planned, Rejected, Retimed, Step, Tuned, Written
 from teco.records.run.state import Node
 from teco.records.run.strategy import Advice
 from teco.records.text import one_line
@@ -119,6 +119,12 @@ class BeamSearch:
             else:
                 context.record(Rejected(node.id, leader.config, verdict.faults))
         return []
+
+    def estimate_again(self) -> None:
+        """For a reopened run whose times come from another cost model. A case that a leader has lost stays lost."""
+        for node, leader in self.context.leaders():
+            pairs = zip(leader.times, self.evaluator.profile([leader.source])[0], strict=True)
+            self.context.record(Retimed(node.id, leader.config, tuple(old and new.time for old, new in pairs)))
 
     def verify_again(self) -> None:
         """Rejects the leaders of a reopened run that no longer pass. It is free while their verdicts stand."""
@@ -285,9 +291,7 @@ class BeamSearch:
         started, settings = self.context.started, self.context.settings
         lower = settings.allow_lower_precision
         brief = brief_for(self.evaluator, started.findings, allow_lower_precision=lower)
-        return dataclasses.replace(
-            brief, margin=started.replayed_margin or started.margin, revisions=settings.revisions
-        )
+        return dataclasses.replace(brief, margin=started.margin, revisions=settings.revisions)
 
 
 def _rejected_code(node: Node) -> tuple[str, Verdict]:

@@ -112,7 +112,6 @@ def new_run(
             track_records=recalled.track_records,
             has_examples=recalled.has_examples,
             correction=recalled.correction,
-            replayed_margin=(replayed.started.replayed_margin or replayed.started.margin) if replayed else None,
         )
         with contextlib.closing(OptimizationContext(journal, around.observer, started)) as context:
             note = context.note
@@ -149,14 +148,19 @@ def reopened_run(
                 evaluator.workload = dataclasses.replace(
                     evaluator.workload, origin=then.origin, notes=then.notes, entries=then.entries
                 )
-            evaluator.baseline = started.baseline
+            is_reestimated = started.timing == "estimated" and context.baseline != [p.time for p in evaluator.baseline]
+            if not is_reestimated:
+                evaluator.baseline = started.baseline
             if changed := basis.changes_since(context.basis):
                 around.observer.status(f"checking the candidates again, as {changed[0]} has changed")
-            context.record(Resumed(without_secrets(settings), basis, afresh=around.applies))
+            baseline = evaluator.baseline if is_reestimated else ()
+            context.record(Resumed(without_secrets(settings), basis, afresh=around.applies, baseline=baseline))
             ncu = Ncu(evaluator.harness, evaluator.workload.mode, journal.parent / "ncu", context.note)
             reopened = Run(
                 context, evaluator, settings, around.store, link, ncu, began, (), around.searches, around.every_entry
             )
+            if is_reestimated:
+                reopened.search.estimate_again()
             reopened.search.verify_again()
             yield reopened
 

@@ -1,5 +1,6 @@
 """What one H100 measured, read with today's code."""
 
+import gzip
 import math
 import statistics
 
@@ -9,12 +10,20 @@ from benchmarks.cost_model.h100 import h100_points
 from benchmarks.cost_model.points import estimate_ms
 from benchmarks.gpu_run.kernels import EXAMPLES, OWN
 from benchmarks.gpu_run.record import MODULE, ORIGINAL, measured_speedup
-from benchmarks.gpu_run.run import RECORDED_H100, measured_points, read_programs, read_saved
+from benchmarks.gpu_run.run import (
+    PROGRAMS_FILE,
+    RECORDED_H100,
+    append_program,
+    measured_points,
+    read_programs,
+    read_saved,
+)
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.hardware.calibration import constants_for
 from teco.hardware.cost import model_error
 from teco.hardware.gpus import find_gpu, installed_gpu
 from teco.hardware.roofline import floor_ms
+from teco.records.errors import InputError
 from teco.tools.diagnosis import diagnose
 from teco.tools.ncu import read_report
 from teco.tools.ncu.counters import Metric
@@ -67,6 +76,18 @@ def test_a_module_that_crashes_has_gained_nothing():
     crashing, working = (
         [programs[name, each] for each in (ORIGINAL, MODULE)] for name in ("decay_cumsum", "triton_mul2")
     )
-    assert crashing[1].estimated_speedup > 2 and measured_speedup(*crashing) == 1.0
+    assert crashing[1].estimated_speedup > 2 and measured_speedup(*crashing) is None
     assert measured_speedup(*working) == pytest.approx(1 / measured_speedup(*working[::-1]))
     assert measured_speedup(*working) > 1
+
+
+def test_programs_are_saved_one_by_one_and_a_damaged_file_is_named(tmp_path):
+    programs = read_programs(RECORDED_H100)[:2]
+    for program in programs:
+        append_program(tmp_path, program)
+    assert read_programs(tmp_path) == programs
+    file = tmp_path / PROGRAMS_FILE
+    for damaged in (file.read_bytes()[:-20], b"not compressed", gzip.compress(b"{}")):
+        file.write_bytes(damaged)
+        with pytest.raises(InputError, match="cannot be read"):
+            read_programs(tmp_path)

@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from teco.hardware.cost import model_error
-from teco.hardware.gpus import find_gpu
 from teco.knowledge.store import KnowledgeStore
 from teco.orchestration.optimize import Services, optimize
 from teco.records.run.journal import RunSettings, read_journal
@@ -43,7 +41,6 @@ def test_a_capable_model_repairs_a_version_and_then_revises_it_for_speed(tmp_pat
     assert not any("no reply" in note for note in result.notes)
     assert result.cases[-1].strategy == "transposed_tma_dequant" and result.speedup > 1.5
     state = RunState(read_journal(Path(result.journal)))
-    assert state.started.margin == model_error(find_gpu("h100")).margin != state.started.replayed_margin
     [node] = (node for node in state.nodes.values() if node.proposed.name == "vector_scale_tiles")
     # It first scaled the weights in float16. After the repair it fetched the scales a trip ahead, which was faster.
     assert [(each.fault.kind, each.repaired) for each in node.written.setbacks] == [("lower_precision", True)]

@@ -1,6 +1,7 @@
 """A verdict stands only while the files and versions that it rests on are the same."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import TecoError
 from teco.records.jobs.protocol import Environment
 from teco.records.run.basis import VerdictBasis, versions_of
-from teco.records.run.journal import Finished, Resumed, Verified
+from teco.records.run.journal import Finished, Resumed, Verified, read_journal
 from teco.records.run.state import RunState
 from teco.records.run.strategy import Strategy
 from teco.records.verdict import Verdict
@@ -115,3 +116,14 @@ def test_the_files_include_the_search_path_and_the_data_of_imported_modules(tmp_
         (tmp_path / name).write_text(text)
     found = needed_files([tmp_path / "kernel.py"], [tmp_path / "lib"])
     assert [path.name for path in found] == ["kernel.py", "shared.py", "table.json"]
+
+
+def test_a_run_from_another_cost_model_is_estimated_again(tmp_path, around, small):
+    first = optimize(kernel_file(tmp_path), dataclasses.replace(small, trials=2), around)
+    journal = Path(first.journal)
+    then = RunState(read_journal(journal))
+    journal.write_text(re.sub(r'"ms": ([\d.e-]+)', lambda ms: f'"ms": {float(ms[1]) / 2}', journal.read_text()))
+    again = resume(first.run_id, lambda settings: dataclasses.replace(settings, iterations=2), around)
+    now = RunState(read_journal(journal))
+    assert now.baseline == then.baseline and now.nodes["n1"].leaders == then.nodes["n1"].leaders
+    assert again.speedup == pytest.approx(first.speedup, rel=0.05) == again.tuning_speedup

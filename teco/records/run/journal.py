@@ -79,8 +79,6 @@ class Started:
     track_records: tuple[TrackRecord, ...] = ()
     has_examples: bool = False  # the model may look for more in the store
     correction: tuple[float, ...] = ()  # of the tuner's prior
-    # A replay's prompts state the recorded run's margin, as its replies are found by them. Gains must clear `margin`.
-    replayed_margin: float | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +86,7 @@ class Resumed:
     settings: RunSettings
     basis: VerdictBasis | None = None
     afresh: bool = False  # every verdict is taken again, even on the same basis
+    baseline: tuple[CaseProfile, ...] = ()  # new estimates of the original, if the cost model has changed
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,8 @@ class RunState:
     def _resume(self, event: journal.Resumed) -> None:
         if event.afresh or event.basis != self.basis:
             self.verdicts, self.outdated_profiles = {}, set(self.profiles)
+        if event.baseline:
+            self.started, self.profiles = replace(self.started, baseline=event.baseline), {}
         self.settings, self.basis = event.settings, event.basis
         self.notes = [text for text in self.notes if text not in self._notes_until_resumed]
         for node in self.nodes.values():

@@ -2,7 +2,7 @@
 
 Integers wrap and divide as the IR says. Every fp16, bf16 and fp8 result is rounded to its format, casts to fp8
 saturate, and tf32 dots drop the low bits of their inputs. These rules come from NVIDIA's and Triton's
-definitions and are tested against torch on a CPU; no result has been compared with a GPU's.
+definitions and are tested against torch on a CPU; no value has been compared with a GPU's, only verdicts.
 
 Programs that take the same path run side by side along an extra axis. Programs that look at each other's
 atomics run one at a time, in the order of their ids.

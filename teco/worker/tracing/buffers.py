@@ -12,11 +12,20 @@ import torch
 from teco.worker import interpreter
 from teco.worker.inputs.arguments import storage_key
 from teco.worker.tracing.launches import tensor_of
+from teco.worker.tracing.operators import storage_bytes
 from teco.worker.tracing.trace import LaunchEvent
+
+_HOST = "cpu"
+_MOST_INTEGERS = 2**20
+
+
+def is_small_integers(tensor: torch.Tensor) -> bool:
+    """Such as lengths and indices, whose values decide a kernel's work."""
+    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _MOST_INTEGERS
 
 
 def ir_arguments(event: LaunchEvent, unknown: Container[int] = ()) -> list[Any]:
-    """Tensors in host memory are shared, not copied. Others, and `unknown` storages, have no contents."""
+    """Tensors in host memory are shared, and a GPU's small integers copied. The rest and `unknown` have no contents."""
     buffers: dict[int, interpreter.Buffer] = {}
     arguments: list[Any] = []
     with torch._C.DisableTorchFunction():
@@ -26,10 +35,13 @@ def ir_arguments(event: LaunchEvent, unknown: Container[int] = ()) -> list[Any]:
                 arguments.append(value)
                 continue
             key, storage = storage_key(tensor), tensor.untyped_storage()
-            if key not in buffers and storage.device.type == "cpu" and key not in unknown:
+            if key not in buffers and storage.device.type == _HOST and key not in unknown:
                 buffers[key] = buffer_of(name, tensor)
             elif key not in buffers:
-                buffers[key] = interpreter.Buffer(name, (len(buffers) + 1) << 48, storage.nbytes(), None)
+                is_small = is_small_integers(tensor) and storage.nbytes() <= 8 * _MOST_INTEGERS
+                is_copied = is_small and storage.device.type != "meta" and key not in unknown
+                contents = storage_bytes(tensor).cpu().numpy() if is_copied else None
+                buffers[key] = interpreter.Buffer(name, (len(buffers) + 1) << 48, storage.nbytes(), contents)
             offset = value.data_ptr() - storage.data_ptr() if tensor.numel() else 0
             arguments.append(interpreter.Pointer(buffers[key], offset))
     return arguments

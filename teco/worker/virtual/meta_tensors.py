@@ -8,10 +8,10 @@ import torch
 from teco.records.work import TorchOp
 from teco.worker import interpreter
 from teco.worker.inputs.arguments import map_leaves
+from teco.worker.tracing.buffers import is_small_integers
 from teco.worker.tracing.operator_costs import ALLOCATORS, device_work, operator_name, tensors_among, without_contents
 from teco.worker.tracing.operators import CustomOpInliningMode
 
-_MAX_REAL_INTEGERS = 2**20
 _META = torch.device("meta")
 
 
@@ -38,7 +38,9 @@ def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         meta_result = run_on_meta(operator, args, kwargs)
     except (RuntimeError, interpreter.UnsupportedKernel):  # its shape depends on values
         return operator(*args, **kwargs)
-    return run_for_real(operator, args, kwargs) if all(map(_stays_real, tensors_among(meta_result))) else meta_result
+    return (
+        run_for_real(operator, args, kwargs) if all(map(is_small_integers, tensors_among(meta_result))) else meta_result
+    )
 
 
 def run_for_real(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,7 +63,3 @@ def run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     except NotImplementedError as error:
         raise interpreter.UnsupportedKernel(f"{operator} needs the contents of a large tensor") from error
     return args[0] if meta_args and result is meta_args[0] else result
-
-
-def _stays_real(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() <= _MAX_REAL_INTEGERS
