@@ -122,7 +122,7 @@ class BeamSearch:
 
     def estimate_again(self) -> None:
         """For a reopened run whose times come from another cost model. A case that a leader has lost stays lost."""
-        for node, leader in self.context.leaders():
+        for node, leader in [(node, each) for node, each in self.context.leaders() if each.config in node.outdated]:
             pairs = zip(leader.times, self.evaluator.profile([leader.source])[0], strict=True)
             self.context.record(Retimed(node.id, leader.config, tuple(old and new.time for old, new in pairs)))
 

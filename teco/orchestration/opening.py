@@ -159,8 +159,7 @@ def reopened_run(
             reopened = Run(
                 context, evaluator, settings, around.store, link, ncu, began, (), around.searches, around.every_entry
             )
-            if is_reestimated:
-                reopened.search.estimate_again()
+            reopened.search.estimate_again()
             reopened.search.verify_again()
             yield reopened
 

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -118,12 +119,18 @@ def test_the_files_include_the_search_path_and_the_data_of_imported_modules(tmp_
     assert [path.name for path in found] == ["kernel.py", "shared.py", "table.json"]
 
 
-def test_a_run_from_another_cost_model_is_estimated_again(tmp_path, around, small):
+def test_a_run_from_another_cost_model_is_estimated_again(tmp_path, around, small, monkeypatch):
     first = optimize(kernel_file(tmp_path), dataclasses.replace(small, trials=2), around)
     journal = Path(first.journal)
     then = RunState(read_journal(journal))
     journal.write_text(re.sub(r'"ms": ([\d.e-]+)', lambda ms: f'"ms": {float(ms[1]) / 2}', journal.read_text()))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            "teco.orchestration.beam_search.BeamSearch.estimate_again", mock.Mock(side_effect=KeyboardInterrupt)
+        )
+        resume(first.run_id, lambda settings: settings, around)
     again = resume(first.run_id, lambda settings: dataclasses.replace(settings, iterations=2), around)
     now = RunState(read_journal(journal))
     assert now.baseline == then.baseline and now.nodes["n1"].leaders == then.nodes["n1"].leaders
+    assert then.nodes["n1"].trials and not now.nodes["n1"].trials
     assert again.speedup == pytest.approx(first.speedup, rel=0.05) == again.tuning_speedup

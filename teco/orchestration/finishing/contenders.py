@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 from collections import UserDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from teco.dispatch.plan import ORIGINAL, Widening
+from teco.evaluation.timing.confirmation import Confirmation
 from teco.evaluation.timing.statistics import WORTH_MORE_CODE
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finishing.no_gain import Cause
@@ -29,6 +30,13 @@ class Contender:
     host_timed: tuple[int, ...] = ()  # the cases on which its host time has been judged
     numbers: Numbers | None = None  # this and `widening` are worked out only for those that a plan uses
     widening: Widening | None = None
+    # By case, its timing where it stands back for one with fewer launches. That one may yet fail, so no journal has it.
+    stands_back: dict[int, Confirmation] = field(default_factory=dict)
+
+    @property
+    def times(self) -> Times:
+        """On the cases that it competes for."""
+        return tuple(None if case in self.stands_back else time for case, time in enumerate(self.leader.times))
 
 
 class Contenders(UserDict[str, Contender]):
@@ -81,8 +89,8 @@ class Contenders(UserDict[str, Contender]):
         depths = {name: self.depth(each) for name, each in self.items()}
 
         def adds_something(name: str) -> bool:
-            plainer = context.best_of([c.leader.times for n, c in self.items() if depths[n] < depths[name]])
-            gains = zip(context.best_of([self[name].leader.times]), plainer, strict=True)
+            plainer = context.best_of([c.times for n, c in self.items() if depths[n] < depths[name]])
+            gains = zip(context.best_of([self[name].times]), plainer, strict=True)
             return any(
                 (gain or 0.0)
                 > (least * WORTH_MORE_CODE[context.started.timing] if least and least > margin else margin)
@@ -95,7 +103,7 @@ class Contenders(UserDict[str, Contender]):
         """The one that would gain most beside the original alone."""
 
         def gain(name: str) -> float:
-            speedups = self._context.best_of([self[name].leader.times])
+            speedups = self._context.best_of([self[name].times])
             return geometric_mean([max(each or 0.0, self._least) for each in speedups], self._context.weights)
 
         return sorted(names, key=gain, reverse=True)[:1]

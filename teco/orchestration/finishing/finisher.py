@@ -120,7 +120,7 @@ class Finisher:
                 self._check_in_full(name)
             elif self._widens and (name := next((n for n, each in used.items() if each.widening is None), None)):
                 self._widen(used[name], self._cases_of(plan, name))
-            else:
+            elif not self._host.gives_back(self._served_by(plan)):
                 names = self._contenders.named_first(list(used)) if used else []
                 return self._plan(names, place_boundaries=not self._hurried) if used else plan
 
@@ -152,7 +152,10 @@ class Finisher:
         contender.widening = widening_of(self._evaluator, self._corners, source, served, same_code=same_code)
 
     def _cases_of(self, plan: DispatchPlan, name: str) -> list[int]:
-        return [index for index, item in enumerate(self._evaluator.workload.cases) if plan.choose(item.call) == name]
+        return [case for case, chosen in enumerate(self._served_by(plan)) if chosen == name]
+
+    def _served_by(self, plan: DispatchPlan) -> list[str]:
+        return [plan.choose(item.call) for item in self._evaluator.workload.cases]
 
     def _plan(self, names: Sequence[str], *, place_boundaries: bool) -> DispatchPlan:
         finalists = []
@@ -161,7 +164,7 @@ class Finisher:
             source, idea = each.leader.source, self._context.described(each.node).idea
             domain, verified = read_domain(source), self._verified(name)
             finalists.append(
-                Finalist(name, source, domain, each.leader.times, verified, idea, each.unlaunchable, each.widening)
+                Finalist(name, source, domain, each.times, verified, idea, each.unlaunchable, each.widening)
             )
         margin, probe = self._context.started.margin, self._sample if place_boundaries else None
         workload = self._evaluator.workload
@@ -228,7 +231,7 @@ class Finisher:
         if not check.problem:
             return check
         # Adding one at a time also finds a variant that fails only beside another, and keeps the more used of the two.
-        served = [plan.choose(item.call) for item in evaluator.workload.cases]
+        served = self._served_by(plan)
         names = sorted((variant.name for variant in plan.variants), key=served.count, reverse=True)
         for count, name in enumerate(names, start=1):
             part = (
@@ -247,7 +250,7 @@ class Finisher:
             return None
         if (check := self._checked(bounded, plan := self._smallest_change(bounded))) is None:
             return None
-        served = [plan.choose(item.call) for item in workload.cases]
+        served = self._served_by(plan)
         context.observer.status("timing the emitted module beside the original")
         outcomes = [confirm_gain(evaluator, check.module, item.case) for item in workload.cases]
         confirmations = [None if isinstance(each, Fault) else each for each in outcomes]
@@ -277,6 +280,7 @@ class Finisher:
             self._contenders.take_away(name, case)
         if doubtful or (not self._replaces and self._host.takes_from_module(served, confirmations)):
             return None
+        self._host.note_who_stands_back(served)
         chosen = [
             Chosen(
                 self._contenders[name].node.id,

@@ -14,7 +14,7 @@ _ADVICE = "if you replay this call in a CUDA graph, run again with --cuda-graph"
 
 
 class HostTimeJudge:
-    """Its public methods say whether they took any case away."""
+    """The methods that take or give cases say whether they did, since the plan must then be made again."""
 
     def __init__(self, context: OptimizationContext, evaluator: Evaluator, contenders: Contenders) -> None:
         self._context, self._evaluator, self._contenders = context, evaluator, contenders
@@ -36,12 +36,38 @@ class HostTimeJudge:
             self._take_back(name, case, each)
         return bool(lost)
 
+    def gives_back(self, served: Sequence[str]) -> bool:
+        """Those cases on which a candidate stood back, but what would now serve them is no faster in eager use."""
+        mistaken = [
+            (each, case)
+            for each in self._contenders.values()
+            for case, timing in each.stands_back.items()
+            if not timing.is_slower_in_eager_use_than(self._ms(served[case], case))
+        ]
+        for each, case in mistaken:
+            del each.stands_back[case]
+        return bool(mistaken)
+
+    def note_who_stands_back(self, served: Sequence[str]) -> None:
+        for case, winner in enumerate(served):
+            timings = {
+                name: each.stands_back[case] for name, each in self._contenders.items() if case in each.stands_back
+            }
+            if name := min(timings, key=lambda name: timings[name].gain.candidate_ms, default=None):
+                saved_ms = self._ms(winner, case) - timings[name].gain.candidate_ms
+                self._context.note(
+                    f"{self._explained(name, case, timings[name], saved_ms, f' over {winner}')}; {_ADVICE}"
+                )
+
+    def _ms(self, name: str, case: int) -> float:
+        time = self._contenders[name].leader.times[case] if name != ORIGINAL else None
+        return (time or self._context.baseline[case]).ms
+
     def _takes(self, name: str, case: int, profile: CaseProfile) -> bool:
         evaluator, contender = self._evaluator, self._contenders[name]
         if host_steps(profile) <= host_steps(evaluator.baseline[case]):
             return False
-        rival, plain = self._fastest_without_more_launches(case)
-        if not may_be_taken_back(plain, profile):
+        if not may_be_taken_back(rival := self._fastest_without_more_launches(case), profile):
             return False
         self._context.observer.status(f"timing the launches that {contender.node.id} adds")
         outcome = confirm_gain(evaluator, contender.leader.source, evaluator.workload.cases[case].case)
@@ -49,25 +75,19 @@ class HostTimeJudge:
             return False
         if outcome.is_taken_back:
             self._take_back(name, case, outcome)
-        elif rival != ORIGINAL and plain.time and outcome.is_slower_in_eager_use_than(plain.time.ms):
-            saved_ms = plain.time.ms - outcome.gain.candidate_ms
-            self._context.note(f"{self._explained(name, case, outcome, saved_ms, f' over {rival}')}; {_ADVICE}")
-            self._contenders.take_away(name, case)
-        else:
-            return False
-        return True
+        elif rival.time and outcome.is_slower_in_eager_use_than(rival.time.ms):
+            contender.stands_back[case] = outcome
+        return outcome.is_taken_back or case in contender.stands_back
 
-    def _fastest_without_more_launches(self, case: int) -> tuple[str, CaseProfile]:
-        """The original, unless such a candidate has a gain that could be claimed."""
+    def _fastest_without_more_launches(self, case: int) -> CaseProfile:
+        """The original's, unless such a candidate has a gain that could be claimed."""
         original, margin = self._evaluator.baseline[case], self._context.started.margin
-        gains = {
-            name: self._context.best_of([each.leader.times])[case] or 0.0 for name, each in self._contenders.items()
-        }
+        gains = {name: self._context.best_of([each.times])[case] or 0.0 for name, each in self._contenders.items()}
         for name in sorted((name for name in gains if gains[name] > margin), key=gains.__getitem__, reverse=True):
             [[profile]] = self._evaluator.profile([self._contenders[name].leader.source], [case])
             if profile.time and host_steps(profile) <= host_steps(original):
-                return name, profile
-        return ORIGINAL, original
+                return profile
+        return original
 
     def _take_back(self, name: str, case: int, confirmation: Confirmation) -> None:
         text = self._explained(name, case, confirmation, confirmation.gain.original_ms - confirmation.gain.candidate_ms)

@@ -7,7 +7,7 @@ from teco.records.profile import CaseProfile
 from teco.records.run import journal
 from teco.records.run.journal import Event, Leader, Step, Times
 from teco.records.run.model_calls import Exchange, Usage
-from teco.records.run.strategy import TUNING_FAMILIES, Strategy
+from teco.records.run.strategy import TUNING_FAMILIES, Config, Strategy
 from teco.records.timing import Duration, geometric_mean
 from teco.records.verdict import Fault, Verdict
 
@@ -29,6 +29,7 @@ class Node:
     pruned: bool = False
     lost_its_gain: bool = False  # on some case, when it was timed again
     write_again: bool = False  # its writing was cut short, and the run has been resumed
+    outdated: list[Config] = field(default_factory=list)  # of the leaders whose times are from another cost model
 
     def __post_init__(self) -> None:
         self.proposed = self.step.strategy  # the step's own is named anew once its code is written
@@ -56,6 +57,7 @@ class Node:
         assert self.tuned is not None
         leaders = [replace(old, times=event.times) if old.config == event.config else old for old in self.tuned.leaders]
         self.tuned = replace(self.tuned, leaders=tuple(leaders))
+        self.outdated = [config for config in self.outdated if config != event.config]
 
     @property
     def fault(self) -> Fault | None:
@@ -159,6 +161,8 @@ class RunState:
             self.verdicts, self.outdated_profiles = {}, set(self.profiles)
         if event.baseline:
             self.started, self.profiles = replace(self.started, baseline=event.baseline), {}
+            for node in self.nodes.values():
+                node.trials, node.outdated = [], [leader.config for leader in node.leaders]
         self.settings, self.basis = event.settings, event.basis
         self.notes = [text for text in self.notes if text not in self._notes_until_resumed]
         for node in self.nodes.values():

@@ -4,12 +4,14 @@ import dataclasses
 
 import pytest
 
+from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.timing.confirmation import Confirmation, confirm_gain
 from teco.evaluation.timing.statistics import Gain
 from teco.orchestration.finishing import finisher
 from teco.orchestration.optimize import optimize
 from teco.records.errors import TecoError
+from teco.records.verdict import Fault, Verdict
 from tests import scripted_server as scripted
 from tests.small_kernel import kernel_file
 
@@ -93,9 +95,20 @@ def test_two_more_launches_are_worth_three_microseconds_only_in_a_graph(
         assert sum("takes that back" in note for note in result.notes) == 1
 
 
-@pytest.mark.parametrize(("tuned_ms", "winner"), [(0.03, "tile sizes"), (0.09, "thirds")])
-def test_more_launches_must_also_beat_plain_tuning_in_eager_use(tmp_path, around, small, tuned_ms, winner):
+@pytest.mark.parametrize(
+    ("tuned_ms", "is_tuning_right", "winner"),
+    [(0.03, True, "tile sizes"), (0.09, True, "thirds"), (0.03, False, "thirds")],
+)
+def test_more_launches_must_also_beat_plain_tuning_in_eager_use(
+    tmp_path, around, small, monkeypatch, tuned_ms, is_tuning_right, winner
+):
     """The original takes 500 us. Three launches take the GPU 9 us, and the host 60 us."""
+
+    def verify(self, source, tier="quick", extra=(), real=Evaluator.verify):
+        is_wrong = not is_tuning_right and tier == "full" and "tensor_split" not in source
+        return Verdict("fail", (Fault("wrong_values", "wrong"),)) if is_wrong else real(self, source, tier, extra)
+
+    monkeypatch.setattr(Evaluator, "verify", verify)
     times = f"0.003 if event.passed[2][1] < 1 << 20 else 0.5 if event.grid[0] == 1 << 15 else {tuned_ms}"
     costs = SLOW_HOST.replace("= 0.3", "= 0.02").replace("0.1 if event.grid[0] == 1 << 15 else 0.05", times)
 
