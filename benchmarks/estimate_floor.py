@@ -15,8 +15,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.cost_model.options import DEFAULT_CACHE
-from benchmarks.cost_model.points import Point, cached, estimate_ms
-from benchmarks.cost_model.tritonbench import point_of, tritonbench_points
+from benchmarks.cost_model.points import Point, cached, estimate_ms, point_of
+from benchmarks.cost_model.tritonbench import tritonbench_points
 from benchmarks.halves import is_held_out
 from teco.evaluation.machine import Machine
 from teco.evaluation.recorded_specs import record_command

@@ -11,6 +11,7 @@ from teco.hardware.gpus import Gpu
 from teco.records import codec
 from teco.records.kernel import Location
 from teco.records.profile import CaseProfile, Launch
+from teco.records.text import one_line
 from teco.records.work import KernelWork, Resources, TorchOp
 
 Half = Literal["train", "test"]
@@ -26,17 +27,17 @@ class Point:
     io_bytes: int = 0
     failure: str = ""  # why it could not be traced or timed
 
-    @staticmethod
-    def of(group: str, profile: CaseProfile) -> "Point":
-        launches = tuple((launch.resources, launch.work) for launch in profile.launches)
-        ms, failure = profile.time.ms if profile.time else 0.0, profile.fault.kind if profile.fault else ""
-        return Point(group, profile.case, ms, launches, profile.torch_ops, profile.io_bytes, failure)
-
     @property
     def profile(self) -> CaseProfile:
         """With as much as the roofline reads."""
         launches = (Launch(Location("", 0), (), (1, 1, 1), {}, {}, {}, used, "", work) for used, work in self.launches)
         return CaseProfile("", None, None, tuple(launches), self.torch_ops, self.io_bytes)
+
+
+def point_of(name: str, recorded_ms: float, profile: CaseProfile) -> Point:
+    launches = tuple((launch.resources, launch.work) for launch in profile.launches)
+    failure = one_line(str(profile.fault)) if profile.fault else ""
+    return Point(name, profile.case, recorded_ms, launches, profile.torch_ops, profile.io_bytes, failure)
 
 
 def estimate_ms(gpu: Gpu, point: Point, constants: Constants) -> float:

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.cost_model.points import Half, Point, cached
+from benchmarks.cost_model.points import Half, Point, cached, point_of
 from benchmarks.halves import is_held_out
 from teco.evaluation.machine import Machine
 from teco.evaluation.runner.pool import WorkerPool
 from teco.hardware.gpus import DEFAULT_GPU
 from teco.records.errors import InputError, TecoError
 from teco.records.profile import CaseProfile
-from teco.records.text import one_line
 from teco.records.verdict import Fault
 from teco.workload.discovery import read_kernel_file
 
@@ -56,9 +55,3 @@ def _trace(kernel: Path, times: list[float], pool: WorkerPool) -> list[Point]:
         failure = str(error)
     missing = CaseProfile("", fault=Fault("unsupported", failure))
     return [point_of(kernel.stem, ms, profiles.get(index, missing)) for index, ms in enumerate(times)]
-
-
-def point_of(name: str, recorded_ms: float, profile: CaseProfile) -> Point:
-    launches = tuple((launch.resources, launch.work) for launch in profile.launches)
-    failure = one_line(str(profile.fault)) if profile.fault else ""
-    return Point(name, profile.case, recorded_ms, launches, profile.torch_ops, profile.io_bytes, failure)

@@ -13,10 +13,10 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.cost_model.points import Point
+from benchmarks.cost_model.points import Point, point_of
 from benchmarks.gpu_run.record import MODULE, ORIGINAL, TimedProgram
 from benchmarks.gpu_run.run import PROGRAMS_FILE, append_program, read_programs
 from teco.evaluation.harness import Harness
@@ -24,6 +24,7 @@ from teco.evaluation.machine import Machine
 from teco.evaluation.runner.deadline import Deadline, OutOfTimeError
 from teco.evaluation.runner.pool import WorkerPool
 from teco.records.errors import InputError, TecoError, UncheckableError
+from teco.records.profile import CaseProfile
 from teco.records.run.journal import JOURNAL_SUFFIX, read_journal
 from teco.records.run.state import RunState
 from teco.workload.discovery import read_kernel_file
@@ -49,8 +50,14 @@ class _Program:
         cases = workload.cases if self.estimated_speedup else spread(workload.cases, _CASES_OF_OTHERS)
         real = self.harness.device.real
         profiles = self.harness.profile(self.source, [item.case for item in cases], workload.mode, real=real)
-        points = tuple(Point.of(self.kernel, each) for each in profiles)
+        points = tuple(_timed_point(self.kernel, each) for each in profiles)
         return TimedProgram(self.kernel, self.name, points, self.estimated_speedup)
+
+
+def _timed_point(kernel: str, profile: CaseProfile) -> Point:
+    """With only the kind of a fault, whose message quotes the kernel's source."""
+    point = point_of(kernel, profile.time.ms if profile.time else 0.0, profile)
+    return replace(point, failure=profile.fault.kind) if profile.fault else point
 
 
 def _programs(journal: Path, machine: Machine) -> tuple[list[_Program], list[_Program]]:

@@ -149,12 +149,11 @@ def reopened_run(
                     evaluator.workload, origin=then.origin, notes=then.notes, entries=then.entries
                 )
             is_reestimated = started.timing == "estimated" and context.baseline != [p.time for p in evaluator.baseline]
-            if not is_reestimated:
-                evaluator.baseline = started.baseline
             if changed := basis.changes_since(context.basis):
                 around.observer.status(f"checking the candidates again, as {changed[0]} has changed")
             baseline = evaluator.baseline if is_reestimated else ()
             context.record(Resumed(without_secrets(settings), basis, afresh=around.applies, baseline=baseline))
+            evaluator.baseline = context.started.baseline
             ncu = Ncu(evaluator.harness, evaluator.workload.mode, journal.parent / "ncu", context.note)
             reopened = Run(
                 context, evaluator, settings, around.store, link, ncu, began, (), around.searches, around.every_entry

@@ -27,6 +27,11 @@ class Confirmation:
     is_capturable: bool = True
 
     @property
+    def _host_ms(self) -> tuple[float, float]:
+        old, new = self.host_us or (0.0, 0.0)
+        return old / 1e3, new / 1e3
+
+    @property
     def is_host_bound(self) -> bool:
         """Unknown for a call that waits for the GPU, whose host time is always the longer."""
         return bool(self.is_capturable and self.host_us and self.host_us[1] > self.gain.candidate_ms * 1e3)
@@ -34,13 +39,13 @@ class Confirmation:
     @property
     def is_taken_back(self) -> bool:
         """Whether added host time undoes the gain in eager use, where the slower of host and GPU sets the pace."""
-        old_host, new_host = (us / 1e3 for us in self.host_us or (0.0, 0.0))
+        old_host, new_host = self._host_ms
         eager_gain = max(old_host, self.gain.original_ms) / max(new_host, self.gain.candidate_ms)
         return new_host > old_host * _HOST_NOISE and eager_gain <= SMALLEST_GAIN
 
     def is_slower_in_eager_use_than(self, rival_ms: float) -> bool:
         """Than a rival with this time on the GPU, and the original's on the host."""
-        old_host, new_host = (us / 1e3 for us in self.host_us or (0.0, 0.0))
+        old_host, new_host = self._host_ms
         return self.is_capturable and new_host > max(old_host * _HOST_NOISE, rival_ms * SMALLEST_GAIN)
 
 

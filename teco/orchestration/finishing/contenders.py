@@ -30,13 +30,13 @@ class Contender:
     host_timed: tuple[int, ...] = ()  # the cases on which its host time has been judged
     numbers: Numbers | None = None  # this and `widening` are worked out only for those that a plan uses
     widening: Widening | None = None
-    # By case, its timing where it stands back for one with fewer launches. That one may yet fail, so no journal has it.
-    stands_back: dict[int, Confirmation] = field(default_factory=dict)
+    # Cases that it leaves to a candidate with fewer launches. That one may yet fail, so they are not journalled.
+    slower_in_eager_use: dict[int, Confirmation] = field(default_factory=dict)
 
     @property
     def times(self) -> Times:
         """On the cases that it competes for."""
-        return tuple(None if case in self.stands_back else time for case, time in enumerate(self.leader.times))
+        return tuple(None if case in self.slower_in_eager_use else time for case, time in enumerate(self.leader.times))
 
 
 class Contenders(UserDict[str, Contender]):

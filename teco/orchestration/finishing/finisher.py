@@ -280,7 +280,7 @@ class Finisher:
             self._contenders.take_away(name, case)
         if doubtful or (not self._replaces and self._host.takes_from_module(served, confirmations)):
             return None
-        self._host.note_who_stands_back(served)
+        self._host.note_slower_candidates(served)
         chosen = [
             Chosen(
                 self._contenders[name].node.id,

@@ -37,21 +37,23 @@ class HostTimeJudge:
         return bool(lost)
 
     def gives_back(self, served: Sequence[str]) -> bool:
-        """Those cases on which a candidate stood back, but what would now serve them is no faster in eager use."""
+        """Cases that were left to another candidate, if what would now serve them is no faster in eager use."""
         mistaken = [
             (each, case)
             for each in self._contenders.values()
-            for case, timing in each.stands_back.items()
+            for case, timing in each.slower_in_eager_use.items()
             if not timing.is_slower_in_eager_use_than(self._ms(served[case], case))
         ]
         for each, case in mistaken:
-            del each.stands_back[case]
+            del each.slower_in_eager_use[case]
         return bool(mistaken)
 
-    def note_who_stands_back(self, served: Sequence[str]) -> None:
+    def note_slower_candidates(self, served: Sequence[str]) -> None:
         for case, winner in enumerate(served):
             timings = {
-                name: each.stands_back[case] for name, each in self._contenders.items() if case in each.stands_back
+                name: each.slower_in_eager_use[case]
+                for name, each in self._contenders.items()
+                if case in each.slower_in_eager_use
             }
             if name := min(timings, key=lambda name: timings[name].gain.candidate_ms, default=None):
                 saved_ms = self._ms(winner, case) - timings[name].gain.candidate_ms
@@ -76,8 +78,8 @@ class HostTimeJudge:
         if outcome.is_taken_back:
             self._take_back(name, case, outcome)
         elif rival.time and outcome.is_slower_in_eager_use_than(rival.time.ms):
-            contender.stands_back[case] = outcome
-        return outcome.is_taken_back or case in contender.stands_back
+            contender.slower_in_eager_use[case] = outcome
+        return outcome.is_taken_back or case in contender.slower_in_eager_use
 
     def _fastest_without_more_launches(self, case: int) -> CaseProfile:
         """The original's, unless such a candidate has a gain that could be claimed."""
