@@ -78,7 +78,7 @@ class VirtualDevice:
                 recorded.findings.add(kernel, event.compiled.src.fn.fn.__code__.co_filename, arguments, inspection)
 
         def in_backward(apply: Callable[..., Any], node: Any, *gradients: Any) -> Any:
-            with self.facade:  # torch leaves function modes behind when it enters autograd
+            with self.facade.entered_once():  # torch leaves function modes behind when it enters autograd
                 return apply(node, *gradients)
 
         self._estimates.clear()

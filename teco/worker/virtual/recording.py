@@ -101,7 +101,7 @@ def _install_stand_ins(facade: CudaFacade) -> None:
     run_backward = torch.autograd._engine_run_backward
 
     def backward_on_the_gpu(*args: Any, **kwargs: Any) -> Any:
-        with facade:  # checkpointing runs the forward pass again in there
+        with facade.entered_once():  # checkpointing runs the forward pass again in there
             return run_backward(*args, **kwargs)
 
     torch.autograd._engine_run_backward = backward_on_the_gpu

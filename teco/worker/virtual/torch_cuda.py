@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
 from teco.hardware.gpus import RESERVED_SHARED_BYTES, Gpu
@@ -45,6 +45,10 @@ class CudaFacade(TorchFunctionMode):  # type: ignore[misc]
     def is_on_host(self, tensor: torch.Tensor) -> bool:
         """True for a tensor that was made without naming the GPU, which a real launch would refuse."""
         return self._on_host.get(id(tensor)) is tensor
+
+    def entered_once(self) -> contextlib.AbstractContextManager[Any]:
+        """A second facade would take the first one's CPU tensors for the host's."""
+        return contextlib.nullcontext() if self in _get_current_function_mode_stack() else self
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

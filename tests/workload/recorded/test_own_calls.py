@@ -255,7 +255,8 @@ def test_a_backward_launcher_belongs_to_its_forward_call_also_under_checkpointin
             @staticmethod
             @wrapped
             def backward(ctx, gradient):
-                return scale(gradient.contiguous()) + 0 * ctx.saved_tensors[0]
+                zeros = scale(torch.zeros(len(gradient), device=gradient.device))
+                return scale(gradient.contiguous()) + zeros * ctx.saved_tensors[0]
 
         def test_scale():
             x = torch.randn(64, device="cuda", requires_grad=True)
