@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.gpu_run.kernels import ROOT, SUITE, TRITONBENCH
 
 _SOURCES = ("teco", "benchmarks", "tests", "examples", "pyproject.toml")
-_LEFT_OUT = ("numpy", "torch", "triton", "mcp")  # the machine has the first three, and no stage needs the last
+_LEFT_OUT = ("numpy", "torch", "triton")  # the machine has them
 _FOR_TESTS = ("pytest", "pytest-xdist")
 _PACKAGES = "site-packages"  # by this name, confinement knows it for installed code
 _LAUNCHER = f"""#!/bin/sh

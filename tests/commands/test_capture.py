@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -7,7 +8,8 @@ import sys
 import pytest
 
 from teco.commands.capture import CaptureSettings, capture
-from tests.command_line import command
+from tests.command_line import command, gpu_flag, teco_json
+from tests.rewrites import kernel_path
 from tests.workload.recorded.programs import write
 
 ROTATE = """
@@ -35,6 +37,30 @@ TRAIN = """
     print("ready", flush=True)
     time.sleep({seconds})
 """
+TRAIN_FOR_EVER = """
+    import itertools, torch
+    from norm import rms_norm
+    weight = torch.ones(256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    for rows in itertools.cycle((64, 64, 512)):
+        x = torch.randn(rows, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        rms_norm(x, weight).sum().backward()
+"""
+
+
+@pytest.mark.slow
+def test_a_training_job_of_two_ranks_is_recorded_and_then_stopped(tmp_path, any_gpu):
+    write(tmp_path, {"norm.py": kernel_path("rms_norm").read_text().partition("\ntarget =")[0], "t.py": TRAIN_FOR_EVER})
+    job = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "t.py")
+    with subprocess.Popen(
+        command("capture", "norm:rms_norm", "--max-calls", 30, "--json", *gpu_flag(any_gpu), "--", *job),
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+    ) as process:
+        result = json.load(process.stdout)
+    assert (process.returncode, result["verdict"], len(result["cases"])) == (0, "pass", 2)
+    profile = teco_json("profile", *shlex.split(result["next_command"])[2:], cwd=tmp_path)
+    assert profile["timing"] == ("estimated" if any_gpu else "measured")
+    assert all(len(case["launches"]) > 1 for case in profile["cases"])  # the backward pass too
 
 
 @pytest.mark.slow

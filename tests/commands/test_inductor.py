@@ -160,3 +160,33 @@ def test_the_configuration_is_one_that_inductor_tries(kind, monkeypatch):
         assert any(
             config.kwargs.items() <= blocks.items() and config.num_warps == ours.num_warps for config in tried
         ), (sizes, direction, ours, [*map(str, tried)])
+
+
+COMPILED_PROGRAM = """
+import torch
+import torch.nn.functional as F
+
+
+@torch.compile
+def loss(table, tokens, weight):
+    hidden = F.layer_norm(F.embedding(tokens, table), table.shape[1:])
+    return F.gelu(hidden @ weight).float().logsumexp(-1).mean()
+
+
+table, weight = (torch.randn(rows, 512, device="cuda").half().requires_grad_() for rows in (1000, 512))
+loss(table, torch.randint(1000, (8, 256), device="cuda"), weight).backward()
+"""
+
+
+@pytest.mark.gpu
+def test_each_kernel_of_a_real_compilation_is_extracted_and_passes(tmp_path, pool):
+    (tmp_path / "train.py").write_text(COMPILED_PROGRAM)
+    settings = dict(TORCH_TRACE="trace", TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache", TORCHINDUCTOR_COMPILE_THREADS="1")
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=os.environ | settings, check=True)
+    kernels = list_kernels(tmp_path / "trace").kernels
+    assert {"pointwise", "persistent_reduction"} <= {each.kind for each in kernels}
+    results = [
+        extract(tmp_path / "trace", str(number), tmp_path / f"kernel_{number}.py", pool=pool)
+        for number in range(1, len(kernels) + 1)
+    ]
+    assert [(each.verdict, each.reasons) for each in results] == [("pass", ())] * len(kernels)

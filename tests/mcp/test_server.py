@@ -10,6 +10,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from teco.knowledge.store import KnowledgeStore
+from tests.command_line import gpu_flag
 from tests.rewrites import ROOT
 from tests.small_kernel import kernel_file
 from tests.torch_problems import problem
@@ -56,12 +57,13 @@ def talk(folder, conversation, *flags):
     return anyio.run(run)
 
 
-def test_an_agent_takes_a_kernel_from_inspection_to_a_module_and_a_stored_run(tmp_path, virtual_gpu):
+def test_an_agent_takes_a_kernel_from_inspection_to_a_module_and_a_stored_run(tmp_path, any_gpu):
     file = kernel_file(tmp_path)
 
     async def first(agent):
         seen = await agent.call("inspect", file=str(file))
-        assert "scale_kernel" in seen["seen"]["launches"][0] and seen["timing"] == "estimated"
+        assert "scale_kernel" in seen["seen"]["launches"][0]
+        assert seen["timing"] == ("estimated" if any_gpu else "measured")
         assert "def scale(" in seen["source"] and "def inputs" not in seen["source"] and "DOMAIN" in seen["rules"]
         idea = dict(run_id=seen["run_id"], name="two blocks", family="rows_per_program", idea="Fewer programs.")
 
@@ -98,15 +100,15 @@ def test_an_agent_takes_a_kernel_from_inspection_to_a_module_and_a_stored_run(tm
         assert (broken["verdict"], mended["verdict"]) == ("fail", "pass")
         result = await agent.call("emit", run_id=run_id)
         lesson = await agent.text("record_lesson", run_id=run_id, text="Tiny blocks idle.", family="rows_per_program")
-        known = await agent.call("query_knowledge", gpu=virtual_gpu)
+        known = await agent.call("query_knowledge", gpu=result["gpu"])
         assert lesson in [each["path"] for each in known["results"]]
         assert "tl.static_range" in await agent.text("search_docs", query="static_range")
         assert (await agent.call("profile", file=str(file)))["cases"][0]["ms"] > result["cases"][0]["ms"]
         assert (await agent.call("check", file=str(file), candidate_file=result["module"]))["verdict"] == "pass"
         return result
 
-    run_id = talk(tmp_path, first, "--gpu", virtual_gpu)
-    result = talk(tmp_path, after_a_restart, "--gpu", virtual_gpu)
+    run_id = talk(tmp_path, first, *gpu_flag(any_gpu))
+    result = talk(tmp_path, after_a_restart, *gpu_flag(any_gpu))
 
     assert result["speedup"] > 1.25 and result["configs"]  # the original does as well with the same numbers
     stored = KnowledgeStore(tmp_path / "store").find_run("latest")

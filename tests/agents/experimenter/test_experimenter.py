@@ -13,7 +13,7 @@ from teco.records.errors import InputError
 from teco.records.profile import Finding
 from tests import scripted_server as scripted
 from tests.agents.scripted_models import with_model
-from tests.command_line import teco, teco_json
+from tests.command_line import gpu_flag, teco, teco_json
 from tests.knowledge.samples import run
 from tests.orchestration.pretend_gpu import PretendCard
 from tests.small_kernel import kernel_file
@@ -58,10 +58,11 @@ def test_an_estimate_refutes_nothing_that_was_measured(store, pool, virtual_gpu,
 
 
 @pytest.mark.slow
-def test_a_built_in_rewrite_from_the_command_line(store, virtual_gpu, tmp_path):
+def test_a_built_in_rewrite_from_the_command_line(store, any_gpu, tmp_path):
     store.add_hypothesis(NO_FILL)
-    file = kernel_file(tmp_path, *FILLED)
-    result = teco_json("experiment", file, "--gpu", virtual_gpu, "--knowledge", store.path, cwd=tmp_path)
+    file = kernel_file(tmp_path, *FILLED, ("1 << 20", "1 << 24"))
+    result = teco_json("experiment", file, *gpu_flag(any_gpu), "--knowledge", store.path, cwd=tmp_path)
+    assert result["timing"] == ("estimated" if any_gpu else "measured")
     assert (result["verdict"], result["factor"]) == ("supported", "no zero-fill")
     assert "empty_like" in store.find_run(result["run_id"]).winners[0].source
 

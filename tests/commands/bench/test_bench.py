@@ -30,7 +30,7 @@ from teco.records.run.model_calls import Usage
 from teco.report.bench import show_bench
 from teco.report.bench_progress import BenchProgress
 from tests import scripted_server as scripted
-from tests.command_line import command
+from tests.command_line import command, gpu_flag, teco_json
 from tests.orchestration.pretend_gpu import A100, PretendCard
 from tests.small_kernel import SPEC, kernel_file
 
@@ -271,3 +271,17 @@ def test_a_run_that_a_limit_cut_short_goes_on_once_it_is_lifted(tmp_path, pool, 
     anew = run()
     assert (anew.status, anew.stopped) == ("unchanged", None) and anew.journal != cut.journal
     assert "limit of 0 minutes" in cut.why_unchanged and cut.reason is None
+
+
+@pytest.mark.slow
+def test_a_file_that_crashes_costs_the_others_nothing(tmp_path, any_gpu):
+    large, stray = ("1 << 20", "1 << 24"), ("tl.store(out_ptr + at,", "tl.store(out_ptr + (1 << 42) + at,")
+    kernel_file(tmp_path, large, name="slow.py")
+    kernel_file(tmp_path, large, stray, name="stray.py")
+    kernel_file(tmp_path, large, ("x * 3", "x + 3"), name="slow_too.py")
+    search = ("--iterations", 1, "--beam", 1, "--trials", 2, "--knowledge", "store")
+    result = teco_json("bench", ".", "--out", "out", *search, *gpu_flag(any_gpu), cwd=tmp_path)
+    entries = {entry["name"]: entry for entry in result["entries"]}
+    assert result["timing"] == ("estimated" if any_gpu else "measured")
+    assert [entries[name]["status"] for name in ("slow.py", "slow_too.py", "stray.py")] == [*["improved"] * 2, "failed"]
+    assert "scale_kernel, line 10" in entries["stray.py"]["reason"] and "`out_ptr`" in entries["stray.py"]["reason"]
