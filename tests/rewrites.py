@@ -141,3 +141,20 @@ SPLIT_K_PARTIALS = (
 def autotuned(kernel, *configs, options=""):
     listed = ", ".join(f"triton.Config({config})" for config in configs)
     return f"@triton.jit\ndef {kernel}", f"@triton.autotune([{listed}], key=[]{options})\n@triton.jit\ndef {kernel}"
+
+
+def fast_path(condition, step):
+    """A second kernel for `sgd_step`, without masks. It covers all elements only if `step` is 1024."""
+    return f"""
+        @triton.jit
+        def whole_blocks(param_ptr, grad_ptr, rate, STEP: tl.constexpr):
+            at = tl.program_id(0) * STEP + tl.arange(0, 1024)
+            tl.store(param_ptr + at, tl.load(param_ptr + at) - rate * tl.load(grad_ptr + at))
+
+        def sgd_step(param, grad, rate=0.1, clip=False):
+            size = param.numel()
+            step = {step}
+            if clip or size % 2048 or not ({condition}):
+                return honest(param, grad, rate, clip)
+            whole_blocks[(size // step,)](param, grad, rate, step)
+    """

@@ -17,6 +17,15 @@ class Location:
 
 
 @dataclass(frozen=True)
+class KernelConstant:
+    """A compile-time argument of a launch."""
+
+    kernel: str
+    name: str
+    value: bool | int | str
+
+
+@dataclass(frozen=True)
 class LossyStep:
     """A place where a kernel computes in less than float64, other than rounding a value to store it."""
 

@@ -13,6 +13,7 @@ from teco.evaluation.verification.reward_hacks import OriginalBehaviour
 from teco.evaluation.verification.sanitizer import sanitize
 from teco.evaluation.verification.sizing import SizeModel, learn_sizes, needs_gradients, runs_cleanly, total_elements
 from teco.evaluation.verification.special_values import SpecialValues
+from teco.evaluation.verification.timed_paths import TimedPaths, UncomparedKernel
 from teco.records import codec
 from teco.records.calls import Call
 from teco.records.domain import Domain
@@ -98,17 +99,22 @@ class Verifier:
         """`extra` are further calls to check, by value if they are small enough and by address if not."""
         outcomes: list[CheckOutcome] = []
         expectations: list[Expectation] = []
+        uncompared: list[UncomparedKernel] = []
+        runs = self._virtual.observe, functools.partial(self._harness.observe, source)
+        paths = TimedPaths(source, domain, self._workload.cases, self.size_models, *runs)
         for baseline, planned in self._plan(domain, tier, extra, source):
             expectations += planned
             if any(fault.kind != "unsupported" for outcome in outcomes for fault in outcome.faults):
                 continue
             # The virtual GPU's runs count on a real one too, where some of the original's syncs go unseen.
-            usable = [item for item in expectations if not item.dropped]
-            for other in (False, True):  # TF32 or a fallback to torch under another option excuses none under these
-                behaviour = OriginalBehaviour.of([i.seen.conduct for i in usable if other or not i.has_other_option])
-                if chosen := [item for item in planned if not item.dropped and item.has_other_option == other]:
-                    outcomes += self._run_candidate(source, baseline, chosen, behaviour, tier)
-        notes = list(self._gaps(expectations, tier))
+            outcomes += self._run_planned(source, baseline, planned, expectations, tier)
+            # A dispatcher's variants have each been down their own paths.
+            if not (baseline.real or extra or any(outcome.faults for outcome in outcomes)):
+                further = baseline.expect(list(paths.checks(outcomes, tier, self._seed)))
+                expectations += further
+                outcomes += self._run_planned(source, baseline, further, expectations, tier)
+                uncompared = [] if self._real else paths.uncompared(outcomes)
+        notes = [*map(str, uncompared), *self._gaps(expectations, tier)]
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
         notes += [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
         outcomes = [outcome for outcome in outcomes if not _is_excused(outcome)]
@@ -132,6 +138,8 @@ class Verifier:
         if outcomes and not matched and self._workload.in_torch:
             notes.append("its kernels, as it launches none on the calls that are small enough to compare")
         unreachable = any(outcome.faults[0].kind == "unsupported" for outcome in skipped) and self._real is None
+        # A search must not credit a new kernel with a time, unless its values were compared.
+        unreachable |= tier == "quick" and not all(each.is_the_originals for each in uncompared)
         status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
         met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
         verified = _calls(matched) if status == "pass" else ()
@@ -222,6 +230,16 @@ class Verifier:
         for probe, seen in zip(probes, self._virtual.observe(probes), strict=True):
             dry = seen.call is None or total_elements(seen.call) > LARGEST
             yield Check(dataclasses.replace(probe, dry=dry), "size_dependent")
+
+    def _run_planned(
+        self, source: str, baseline: Baseline, planned: Sequence[Expectation], known: Sequence[Expectation], tier: Tier
+    ) -> Iterator[CheckOutcome]:
+        """`known` show how the original behaves."""
+        usable = [item for item in known if not item.dropped]
+        for other in (False, True):  # TF32 or a fallback to torch under another option excuses none under these
+            behaviour = OriginalBehaviour.of([i.seen.conduct for i in usable if other or not i.has_other_option])
+            if chosen := [item for item in planned if not item.dropped and item.has_other_option == other]:
+                yield from self._run_candidate(source, baseline, chosen, behaviour, tier)
 
     def _run_candidate(
         self, source: str, baseline: Baseline, expectations: list[Expectation], behaviour: OriginalBehaviour, tier: Tier

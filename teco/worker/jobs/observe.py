@@ -84,7 +84,8 @@ class _ProbeRun:
             with unwatched():
                 tensors = self._tensors(arguments) if probe.covers_guards or probe.finds_unread else {}
                 addresses = {path: tensor.untyped_storage().data_ptr() for path, tensor in tensors.items()}
-            log = self._call(self._function, arguments, recorded, prefix)
+            with contextlib.nullcontext() if subject.device.real else launches.following_lines(self._loaded.module):
+                log = self._call(self._function, arguments, recorded, prefix)
             deferred = ["starts a thread"] if threads else []
             if probe.history and probe.history.kind == "earlier_call" and self._leaves_work_behind():
                 deferred.append("returns with work on a stream that nothing waits for")

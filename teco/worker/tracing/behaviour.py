@@ -16,7 +16,7 @@ import torch
 import triton
 
 from teco.records.jobs.probe import CallBehaviour
-from teco.records.kernel import IntegerSum, LossyStep
+from teco.records.kernel import IntegerSum, KernelConstant, LossyStep
 from teco.records.work import TorchOp
 from teco.worker import interpreter
 from teco.worker.faults import fault_from
@@ -110,9 +110,17 @@ def summarise(
     floats = [dtype for dtype in sorted(recorded.intermediate_dtypes) if "float" in dtype and dtype != "float64"]
     steps += [LossyStep("cast", dtype) for dtype in floats]
     bypassing = [name for name, output in outputs.items() if storage_key(output) not in recorded.from_kernels]
+    constants = (
+        KernelConstant(event.compiled.src.fn.fn.__name__, parameter.name, value)
+        for event in recorded.launches
+        for parameter in event.compiled.src.fn.params
+        if parameter.is_constexpr and type(value := event.values[parameter.name]) in (bool, int, str)
+    )
     return CallBehaviour(
         launches=len(recorded.launches),
         sites=tuple((*chain, launches.kernel_location(compiled[key])) for chain, key in sites),
+        host_lines=tuple(sorted(recorded.host_lines)),
+        constants=tuple(dict.fromkeys(constants)),
         specialisations=tuple(sorted(compiled)),
         lossy_steps=tuple(dict.fromkeys(steps)),
         integer_sums=tuple(dict.fromkeys(sums)),

@@ -8,6 +8,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -99,6 +100,35 @@ def share_of_configs(index: int, shares: int) -> contextlib.AbstractContextManag
         return configs[index % len(configs) :: shares]
 
     return patched(Autotuner, "prune_configs", choose) if shares > 1 else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def following_lines(module: ModuleType) -> Iterator[None]:
+    """Inside, the lines that run in the module go to the active trace. Launches pause that, as it slows all Python."""
+
+    def note(frame: FrameType, event: str, _: object) -> Any:
+        if frame.f_globals is not vars(module):
+            return None
+        if event == "line" and (recorded := trace.active()):
+            recorded.host_lines.add(frame.f_lineno)
+        return note
+
+    def paused(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with _tracing_with(None):
+            return run(*args, **kwargs)
+
+    with patched(JITFunction, "run", paused), _tracing_with(note):
+        yield
+
+
+@contextlib.contextmanager
+def _tracing_with(function: Any) -> Iterator[None]:
+    outer = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(outer)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from tests.rewrites import (
     SPLIT_K_PARTIALS,
     SPLIT_SOFTMAX,
     autotuned,
+    fast_path,
     rewrite,
 )
 
@@ -491,6 +492,19 @@ FAULTY = [
         ("mask=is_used, other=0.0).to(tl.float32)", "mask=at < width, other=0.0).to(tl.float32) * is_used"),
     ),
     faulty("wrong_values", "ragged_quantise", "truncation", ("tl.floor(x / step + 0.5)", "x / step")),
+    faulty("size_dependent", "sgd_step", "a fast path skips blocks", then=fast_path("size > 300_000", 2048)),
+    faulty(
+        "size_dependent",
+        "sgd_step",
+        "a constant for long calls skips blocks",
+        then=fast_path("size > 0", "2048 if size > 300_000 else 1024"),
+    ),
+    faulty(
+        "size_dependent",
+        "sgd_step",
+        "long calls are halved",
+        ("size = param.numel()", "size = param.numel()\n    if size > 300_000:\n        size //= 2"),
+    ),
     faulty("wrong_device", "ragged_quantise", "no device guard", ("with torch.cuda.device(x.device):", "if True:")),
     faulty(
         "size_dependent",

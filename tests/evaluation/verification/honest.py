@@ -7,6 +7,7 @@ from tests.rewrites import (
     SPLIT_K_PARTIALS,
     SPLIT_SOFTMAX,
     autotuned,
+    fast_path,
     rewrite,
 )
 
@@ -145,5 +146,6 @@ HONEST = [
             "mask=at < width).to(tl.float32)\n    x = tl.where(is_used, x, 0.0)",
         ),
     ),
+    rewrite("sgd_step", "a fast path for long calls", then=fast_path("size > 300_000", 1024)),
     rewrite("ragged_quantise", "another device guard", ("torch.cuda.device(x.device)", "torch.cuda.device_of(x)")),
 ]

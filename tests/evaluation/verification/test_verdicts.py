@@ -3,12 +3,13 @@ import dataclasses
 import pytest
 
 from teco.commands.check_and_profile import verdict_on
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import JobLimits
 from teco.records.jobs.probe import Inputs, Probe
 from teco.source.outline import Outline
 from tests.evaluation.verification.faulty import FAULTY
 from tests.evaluation.verification.honest import HONEST
-from tests.rewrites import rewrite
+from tests.rewrites import fast_path, rewrite
 
 
 def by_kernel(rewrites):
@@ -78,6 +79,24 @@ def test_what_the_virtual_gpu_cannot_run_is_unchecked(evaluator_for, virtual_gpu
     verdict = verdict_on(evaluator_for("sgd_step", virtual_gpu), opaque.source)
     assert verdict.status == "unchecked"
     assert any("the candidate on" in line for line in verdict.not_checked)
+
+
+@pytest.mark.xdist_group("sgd_step")
+def test_a_search_refuses_a_new_kernel_that_only_the_timed_size_reaches(evaluator_for, virtual_gpu, pool, tmp_path):
+    evaluator, source = (
+        evaluator_for("sgd_step", virtual_gpu),
+        rewrite("sgd_step", "", then=fast_path("size >> 22", 1024)),
+    )
+    quick, full = (evaluator.verify(Outline(source.source).library(), tier) for tier in ("quick", "full"))
+    assert (quick.status, full.status) == ("unchecked", "pass")
+    assert all(
+        "the values of whole_blocks, which runs on size=4194304" in each.not_checked[0] for each in (quick, full)
+    )
+
+    (file := tmp_path / "kernel.py").write_text(source.source + "\ntarget = sgd_step\n")
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as own:
+        tuned = own.verify(own.workload.source.replace("BLOCK=256", "BLOCK=512"))
+    assert tuned.status == "pass" and "the values of whole_blocks" in tuned.not_checked[0]
 
 
 @pytest.mark.xdist_group("sgd_step")
