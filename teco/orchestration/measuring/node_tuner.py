@@ -120,4 +120,5 @@ def _times(profiles: Sequence[CaseProfile]) -> Times:
 
 
 def _fault(trial: Trial) -> str:
-    return next((f"{each.fault.kind}: {gist(each.fault.message)}" for each in trial.profiles if each.fault), "")
+    faults = (each.fault for each in trial.profiles if each.fault and each.fault.kind != "outside_domain")
+    return next((f"{fault.kind}: {gist(fault.message)}" for fault in faults), "")
