@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +115,15 @@ def _speedups(speedups: Iterable[float | None]) -> str:
     return ", ".join("n/a" if speedup is None else f"{speedup:.2f}x" for speedup in speedups)
 
 
+def _config(values: Mapping[str, object]) -> str:
+    """Each kernel is named once, or the names of three launches would crowd out their numbers."""
+    by_kernel: dict[str, list[str]] = {}
+    for name, value in values.items():
+        kernel, _, knob = name.rpartition(".")
+        by_kernel.setdefault(f"{kernel} " if kernel else "", []).append(f"{knob}={value}")
+    return one_line("; ".join(kernel + ", ".join(knobs) for kernel, knobs in by_kernel.items()), 600)
+
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(sorted(Path(__file__).parent.glob("**/prompts"))),
     undefined=jinja2.StrictUndefined,
@@ -126,7 +135,7 @@ _TEMPLATES.globals["families"] = {name: text for name, text in FAMILIES.items() 
 _TEMPLATES.filters.update(
     fenced=_fenced,
     amount=amount,
-    config=lambda values: one_line(", ".join(f"{name}={value}" for name, value in values.items()), 400),
+    config=_config,
     spread=spread,
     diff=_diff,
     brief_text=_brief_text,

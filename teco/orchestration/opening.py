@@ -13,7 +13,6 @@ from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.deadline import OutOfTimeError
 from teco.evaluation.timing.statistics import margin_for
-from teco.evaluation.verification.verifier import Verifier
 from teco.knowledge.schema import Recall
 from teco.orchestration import experience
 from teco.orchestration.budget import deadline_of, spending_of, time_limit_reason
@@ -75,7 +74,7 @@ def new_run(
         if confirming and not is_same_code(confirming.started.workload.source, evaluator.workload.source):
             raise InputError(f"{file} has changed since that run; optimise it again")
         around.observer.status("checking the original")
-        notes = _require_checkable(evaluator.verifier)
+        notes = _require_checkable(evaluator)
         first = [] if confirming else _first_steps(evaluator, settings, around, notes.append)
         make_folder(folder)
         spec = evaluator.recorded.keep(Path(evaluator.workload.file), folder) if evaluator.recorded else None
@@ -280,12 +279,16 @@ def _first_steps(
     return [Step("", FROM_INDUCTOR, source=source) for source in found.sources]
 
 
-def _require_checkable(verifier: Verifier) -> list[str]:
+def _require_checkable(evaluator: Evaluator) -> list[str]:
+    verifier = evaluator.verifier
     soundness = verifier.soundness("quick")
     if not soundness.verified:
         reasons = [*verifier.skipped_own_calls(), *map(str, soundness.faults)]
         raise UncheckableError(f"no values of the original can be compared here: {'; '.join(reasons)}")
-    return [f"{UNSOUND_NOTE}, and only its defined values are compared: {fault}" for fault in soundness.faults]
+    notes = [f"{UNSOUND_NOTE}, and only its defined values are compared: {fault}" for fault in soundness.faults]
+    if evaluator.timing == "estimated" and any(fault.kind == "out_of_bounds" for fault in soundness.faults):
+        notes.append("a call that goes out of bounds may crash on a GPU, and then no estimate for it holds")
+    return notes
 
 
 def make_folder(folder: Path) -> None:

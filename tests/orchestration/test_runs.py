@@ -69,6 +69,12 @@ def test_a_useless_model_costs_nothing_of_the_built_in_result(reply, tmp_path, a
     assert result.speedup > 1.5
 
 
+def test_estimates_for_an_original_that_goes_out_of_bounds_come_with_a_warning(tmp_path, around, small):
+    file = kernel_file(tmp_path, ("    x = tl.load(", "    tl.load(x_ptr + size, volatile=True)\n    x = tl.load("))
+    result = optimize(file, dataclasses.replace(small, iterations=0), around)
+    assert any("may crash on a GPU" in note for note in result.notes)
+
+
 def test_a_model_that_stalls_is_given_up_after_the_timeout(tmp_path, around, small):
     with scripted.ScriptedServer(lambda request: scripted.stalls()) as server:
         result = optimize(kernel_file(tmp_path), with_model(small, server, timeout=1.0, trials=2), around)

@@ -13,11 +13,11 @@ from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finishing.no_gain import Cause
 from teco.orchestration.finishing.plainest_code import Numbers
 from teco.records.calls import Call
-from teco.records.run.journal import Leader, Retimed, Times
+from teco.records.run.journal import Leader, Rejected, Retimed, Times
 from teco.records.run.state import Node
 from teco.records.text import one_line
 from teco.records.timing import geometric_mean
-from teco.records.verdict import Tier
+from teco.records.verdict import Fault, Tier
 from teco.records.workload import Workload
 
 
@@ -126,4 +126,15 @@ class Contenders(UserDict[str, Contender]):
         contender = self[name]
         if times != contender.leader.times:
             contender.leader = dataclasses.replace(contender.leader, times=times)
-            self._context.record(Retimed(contender.node.id, contender.leader.config, times))
+            for node, leader in self._with_twins(contender):
+                self._context.record(Retimed(node.id, leader.config, times))
+
+    def reject(self, name: str, faults: tuple[Fault, ...]) -> None:
+        for node, leader in self._with_twins(self.pop(name)):
+            self._context.record(Rejected(node.id, leader.config, faults))
+
+    def _with_twins(self, contender: Contender) -> list[tuple[Node, Leader]]:
+        """Other nodes that led to the same code did not enter, and share its fate."""
+        tuned = [each.source for each in contender.node.leaders if each.config == contender.leader.config]
+        twins = [pair for pair in self._context.leaders() if pair[0] is not contender.node and pair[1].source in tuned]
+        return [(contender.node, contender.leader), *twins]

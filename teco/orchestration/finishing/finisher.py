@@ -22,7 +22,7 @@ from teco.orchestration.finishing.plainest_code import PlainestCode
 from teco.orchestration.finishing.replacement import Replacement
 from teco.orchestration.finishing.smallest_change import SmallestChange
 from teco.records.calls import Call
-from teco.records.run.journal import Chosen, Rejected
+from teco.records.run.journal import Chosen
 from teco.records.text import gist
 from teco.records.timing import Duration
 from teco.records.verdict import Fault
@@ -142,8 +142,7 @@ class Finisher:
             for warning in verdict.warnings:
                 self._context.note(f"a warning on {name}: {warning}")
         else:
-            self._context.record(Rejected(contender.node.id, contender.leader.config, verdict.faults))
-            del self._contenders[name]
+            self._contenders.reject(name, verdict.faults)
 
     def _widen(self, contender: Contender, cases: Sequence[int]) -> None:
         self._context.observer.status(f"trying {contender.node.id} on other dtypes, layouts, options and sizes")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from teco.agents import prompting
 from teco.agents.optimizer.agent import OptimizerAgent
 from teco.knowledge.store import KnowledgeStore
 from teco.records.errors import InputError
@@ -178,3 +179,8 @@ def test_a_recalled_example_of_the_strategys_family_comes_with_its_diff():
 
     _, rig = write(version("9x"), brief=replace(BRIEF, advice=(example("persistent"), example(STRATEGY.family))))
     assert f"+lines of {STRATEGY.family}" in rig.requests[0].text and "of persistent" not in rig.requests[0].text
+
+
+def test_a_trial_names_each_kernel_once():
+    config = {"long_name.BLOCK": 64, "other.BLOCK": 32, "long_name.num_warps#2": 8}
+    assert prompting._config(config) == "long_name BLOCK=64, num_warps#2=8; other BLOCK=32"

@@ -41,17 +41,22 @@ def edited(source, *edits):
     return source
 
 
-def finished(evaluator, folder, variants, *, faults_of=lambda source: (), crash=lambda job: None):
+def finished(
+    evaluator, folder, variants, *, faults_of=lambda source: (), crash=lambda job: None, tiers=("quick", "full")
+):
     """The emitted module and the run's notes. `variants` holds a source and its speedups by case, under each name.
 
-    Every source counts as right wherever the original was checked, unless `faults_of` finds fault with it.
+    Every source counts as right wherever the original was checked, unless `faults_of` finds fault with it
+    in one of `tiers`.
     """
     harness = dataclasses.replace(evaluator.harness, pool=GivenTimes(evaluator.harness.pool, crash))
     trusting = Evaluator(
         harness, evaluator.workload, evaluator.gpu, evaluator.environment, evaluator.verifier, evaluator.baseline
     )
     sound = evaluator.verifier.soundness("quick")
-    trusting.verify = lambda source, *_: Verdict("fail", faults) if (faults := faults_of(source)) else sound
+    trusting.verify = lambda source, tier="quick", *_: (
+        Verdict("fail", faults) if tier in tiers and (faults := faults_of(source)) else sound
+    )
     trusting.timed_faults = lambda source: ()
     workload, gpu, baseline = evaluator.workload, evaluator.gpu.name, evaluator.baseline
     started = journal.Started("run", "", journal.RunSettings(), workload, gpu, "estimated", "", baseline, 1.25)

@@ -6,6 +6,8 @@ import pytest
 
 from teco.dispatch.plan import ORIGINAL
 from teco.records.errors import TecoError
+from teco.records.run.journal import read_journal
+from teco.records.run.state import RunState
 from teco.records.verdict import Fault
 from tests.orchestration.finishing.given_variants import edited, finished
 
@@ -38,6 +40,23 @@ def test_a_timing_that_always_crashes_costs_only_its_case(softmax, tmp_path):
     assert served(softmax, emitted) == [ORIGINAL, "fast", "fast"]
     assert [bool(each) for each in emitted.confirmations] == [False, True, True]
     assert "could not be timed on rows=8, cols=50000: crash: segmentation fault" in notes[0]
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_nodes_with_the_same_code_lose_a_gain_together(softmax, tmp_path, is_wrong):
+    variants = dict.fromkeys(["first", "twin"], (with_block(softmax, 512), [2, 2, 2]))
+    faults = (Fault("wrong_values", "off by 3"),) * is_wrong
+    finished(
+        softmax,
+        tmp_path,
+        variants,
+        faults_of=lambda _: faults,
+        crash=lambda job: None if job.cases[0].index else CRASH,
+        tiers=["full"],
+    )
+    state = RunState(read_journal(tmp_path / "run.journal.jsonl"))
+    first, twin = (state.speedups([node]) for node in state.nodes.values())
+    assert first == twin and not twin[0] and bool(twin[1]) != is_wrong
 
 
 @pytest.mark.parametrize("raises", [False, True], ids=["fault", "error"])
