@@ -29,6 +29,7 @@ from teco.workload.recorded.spec import RecordedWorkload
 _CANNOT_BUILD = ("compile_error", "out_of_resources")
 # The checks explain any other fault better, and at a smaller size.
 _FAILS_WITHOUT_CHECKS = (*_CANNOT_BUILD, "invalid_source", "timeout", "crash", "out_of_memory")
+_STORES_ERROR = 0.05  # of the analysis, which samples programs and trips
 _BAD_ADDRESSES = ("out_of_bounds", "int32_overflow")
 
 
@@ -201,6 +202,8 @@ class Evaluator:
 
     def _credible(self, profile: CaseProfile, original: CaseProfile) -> CaseProfile:
         """A candidate's profile, with no more of a gain than its time can show."""
+        if fault := _missing_stores(profile, original):
+            return dataclasses.replace(profile, time=None, fault=fault)
         if original.time and doubtful_guess(profile, original):
             return _at_least(profile, original.time.ms)
         if any(launch.work.guesses for launch in profile.launches):  # then its own traffic may be too low
@@ -210,6 +213,17 @@ class Evaluator:
             message = f"{profile.time.ms:.3g} ms is less than moving the data takes on this GPU ({floor:.3g} ms)"
             return dataclasses.replace(profile, time=None, fault=Fault("below_floor", message, profile.case))
         return profile
+
+
+def _missing_stores(profile: CaseProfile, original: CaseProfile) -> Fault | None:
+    """As from a cap on the grid that no call of the checks is large enough to meet."""
+    # An original that stores elements twice may also leave others out.
+    whole = [name for name, share in original.stored_shares.items() if abs(share.estimate - 1) < _STORES_ERROR]
+    for name, share in profile.stored_shares.items():
+        if name in whole and share.most is not None and share.most < 1 - 2 * _STORES_ERROR:
+            message = f"at this size its kernels store at most {share.most:.0%} of {name}, and the original all of it"
+            return Fault("unwritten_output", message, profile.case)
+    return None
 
 
 def doubtful_guess(profile: CaseProfile, original: CaseProfile) -> str | None:

@@ -17,10 +17,11 @@ class Location:
 
 
 @dataclass(frozen=True)
-class KernelConstant:
-    """A compile-time argument of a launch."""
+class LaunchValue:
+    """An integer or a flag that a launch is given."""
 
     kernel: str
+    kind: Literal["constexpr", "scalar", "grid"]
     name: str
     value: bool | int | str
 

@@ -47,6 +47,14 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class StoredShare:
+    """The bytes that a call stores in a tensor, over its size."""
+
+    estimate: float
+    most: float | None
+
+
+@dataclass(frozen=True)
 class CaseProfile:
     """The launches of one case, with either its time or its fault."""
 
@@ -56,6 +64,7 @@ class CaseProfile:
     launches: tuple[Launch, ...] = ()
     torch_ops: tuple[TorchOp, ...] = ()
     io_bytes: int = 0  # the arguments that are read and the results that are written, once each
+    stored_shares: dict[str, StoredShare] = field(default_factory=dict)  # by output, where that is known
 
     @property
     def torch_bytes(self) -> int:

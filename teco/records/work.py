@@ -71,6 +71,7 @@ class Access:
     width_bytes: int  # what one thread moves with one instruction; 16 is the widest
     elements_per_thread: int
     coalescing: float  # the useful share of the 32-byte sectors that one instruction of a warp touches
+    most_bytes: float | None = None  # if each trip moved its fullest tile. None where the analysis missed a write
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,10 @@ def find_earlier(source: str, name: str) -> EarlierFunction | None:
     return None
 
 
+def has_earlier_change(source: str, target: Target) -> bool:
+    return any(find_earlier(source, name) for name in (table_name(target), chooser_name(target)))
+
+
 def original_names(source: str, target: Target, chooser: EarlierFunction) -> Mapping[str, str]:
     """The names that the dispatcher took over, each with what the original is called since."""
     if chooser.fallback == "None":

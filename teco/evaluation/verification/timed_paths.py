@@ -5,36 +5,56 @@ A fast path behind `if rows > 128 and cols % 128 == 0` is what gets timed, but a
 
 import ast
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from teco.evaluation.verification.checks import LARGEST, MEDIUM, Check
 from teco.evaluation.verification.judging import CheckOutcome
 from teco.evaluation.verification.sizing import DryRun, SizeModel, Sizes
 from teco.records.domain import Domain
 from teco.records.jobs.probe import Inputs, Observation, Probe
-from teco.records.kernel import KernelConstant, Location
+from teco.records.text import one_line
 from teco.records.verdict import Tier
-from teco.records.workload import Case, TimedCase
+from teco.records.workload import Case, Workload
+from teco.source.outline import Outline
 from teco.source.parsing import parse
 
-# Lines of the Python around the kernels, the kernels that it launches, and their compile-time arguments.
-_Path = frozenset[int | Location | KernelConstant]
-_MOST_SEARCHES = 4  # for constants. One that follows a size is compiled anew for every call that is tried
+_MOST_ELEMENTS = 2**24  # of the one call that is compared where no smaller one takes the path
+_MOST_SEARCHES = 6  # for all of a path's numbers at once. A size that is compiled in costs a compile for each try
 
 
 @dataclass(frozen=True)
-class UncomparedKernel:
-    """One that a timed call launches, and no call whose values were compared."""
+class _PathStep:
+    """One thing that a call does. Of most numbers only "above 1" matters, as for a split count or a grid's axis."""
 
-    kernel: Location
+    kind: Literal["line", "kernel", "flag", "above one", "literal"]
+    kernel: str = ""
+    name: str = ""
+    value: bool | int | str = ""
+
+    def __str__(self) -> str:
+        setting = " above 1" if self.kind == "above one" else f"={one_line(repr(self.value), 40)}"
+        words = {"line": f"line {self.value}", "kernel": self.kernel}
+        return words.get(self.kind, f"{self.kernel} with {self.name}{setting}")
+
+
+_Path = frozenset[_PathStep]
+
+
+@dataclass(frozen=True)
+class PathGap:
+    """What a timed call does, and no call whose values were compared."""
+
+    step: str
     case: str
-    is_the_originals: bool  # the original has the same gap, so the rewrite is not to blame
+    is_the_originals: bool  # the rewrite leaves it as it was
 
     def __str__(self) -> str:
         return (
-            f"the values of {self.kernel.function}, which runs on {self.case} but on no call of up to {LARGEST:,} "
-            "elements. Calls that small must be able to reach each kernel"
+            f"the values of {self.step}, since {self.case} runs it, but no call does that is small enough to compare "
+            f"(up to about {_MOST_ELEMENTS:,} elements)"
         )
 
 
@@ -44,53 +64,76 @@ class TimedPaths:
 
     source: str
     domain: Domain
-    cases: Sequence[TimedCase]
+    workload: Workload
     models: Sequence[SizeModel]
     run_original: DryRun
     run_candidate: DryRun
 
     def checks(self, outcomes: Sequence[CheckOutcome], tier: Tier, seed: int) -> Iterator[Check]:
-        """Only the full checks follow constants, since most differ from size to size without any branch."""
-        covered = _joined(each.seen for each in _by_value(outcomes))
+        """One call must take the whole path, since a fault may need two conditions. Failing that, it asks for less."""
+        compared = [self._path(each.seen) for each in _by_value(outcomes)]
         searches = _MOST_SEARCHES if tier == "full" else 0
         for case, timed in self._timed(outcomes):
-            missing = _joined([timed.seen]) - covered
-            code = frozenset(step for step in missing if not isinstance(step, KernelConstant))
-            chosen = frozenset(self._chosen_constants(missing, timed.seen) if searches > 0 else ())
-            searches -= bool(chosen)
-            for wanted in filter(None, dict.fromkeys((code | chosen, code))):
+            whole = self._path(timed.seen)
+            plain = _without(whole, "literal")
+            code = _without(plain, "above one")
+            exacting = [whole, plain]
+            for wanted in dict.fromkeys([*exacting[: max(0, searches)], code | plain.difference(*compared), code]):
+                if any(wanted <= each for each in compared):
+                    break
+                searches -= wanted in exacting
                 if found := self._calls_along(wanted, case):
-                    covered |= wanted
+                    compared.append(wanted)
                     variation = f"the path that {case.label} takes"
-                    yield from (
-                        Check(Probe(Inputs(each, seed)), "size_dependent", variation, optional=True) for each in found
-                    )
+                    for each in found:
+                        yield Check(Probe(Inputs(each, seed)), "size_dependent", variation, optional=True)
                     break
 
-    def uncompared(self, outcomes: Sequence[CheckOutcome]) -> list[UncomparedKernel]:
-        compared = _by_value(outcomes)
-        ours = _kernels(each.seen for each in compared)
-        theirs = _kernels(each.expectation.seen for each in compared)
-        found: dict[str, UncomparedKernel] = {}
+    def gaps(self, outcomes: Sequence[CheckOutcome]) -> list[PathGap]:
+        """At most one for each case, and a kernel rather than the lines that launch it."""
+        compared = [self._path(each.seen) for each in _by_value(outcomes)]
+        found: dict[str, PathGap] = {}
         for case, timed in self._timed(outcomes) if compared else ():
-            shared = _kernels([timed.expectation.seen]).keys() - theirs.keys()
-            for name, kernel in _kernels([timed.seen]).items():
-                if name not in ours:
-                    found.setdefault(name, UncomparedKernel(kernel, case.label, name in shared))
+            missing = _without(self._path(timed.seen), "literal").difference(*compared)
+            ranked = ((self._is_unchanged(step, timed), step.kind != "kernel", str(step)) for step in missing)
+            if worst := min(ranked, default=None):
+                found.setdefault(worst[-1], PathGap(worst[-1], case.label, is_the_originals=worst[0]))
         return list(found.values())
 
     def _timed(self, outcomes: Sequence[CheckOutcome]) -> Iterator[tuple[Case, CheckOutcome]]:
-        for case in (item.case for item in self.cases):
+        for case in (item.case for item in self.workload.cases):
             probe = Probe(Inputs(case), dry=True)
             yield from ((case, each) for each in outcomes if each.expectation.check.probe == probe)
 
-    def _chosen_constants(self, steps: _Path, timed: Observation) -> Iterator[KernelConstant]:
-        """Those that the code names, as in `2 if rows >= 4096 else 1`. A size that is compiled in cannot shrink."""
-        literals = {node.value for node in ast.walk(parse(self.source)) if isinstance(node, ast.Constant)}
-        sizes = set(timed.call.sizes().values()) if timed.call else set()
-        for step in steps:
-            if isinstance(step, KernelConstant) and (type(step.value) is not int or step.value in literals - sizes):
-                yield step
+    @functools.cached_property
+    def _literals(self) -> set[object]:
+        return {node.value for node in ast.walk(parse(self.source)) if isinstance(node, ast.Constant)}
+
+    def _path(self, seen: Observation) -> _Path:
+        steps = [_PathStep("line", value=line) for line in seen.conduct.host_lines]
+        steps += [_PathStep("kernel", site[-1].function) for site in seen.conduct.sites]
+        sizes = seen.call.sizes().values() if seen.call else ()
+        for each in seen.conduct.launch_values:
+            if type(each.value) is not int:
+                steps.append(_PathStep("flag", each.kernel, each.name, each.value))
+            elif each.value > 1:
+                steps.append(_PathStep("above one", each.kernel, each.name))
+            is_chosen = each.kind == "constexpr" or (each.kind == "scalar" and each.value not in sizes)
+            if type(each.value) is int and is_chosen and each.value in self._literals:
+                steps.append(_PathStep("literal", each.kernel, each.name, each.value))
+        return frozenset(steps)
+
+    def _is_unchanged(self, step: _PathStep, timed: CheckOutcome) -> bool:
+        """Whether the original has that line too, or launches the same code with the same numbers."""
+        sources = self.source, self.workload.source
+        if step.kind == "line":
+            ours, theirs = ([line.strip() for line in each.split("\n")] for each in sources)
+            return {*ours[int(step.value) - 1 : int(step.value)]} <= {*theirs}
+        launches = {
+            frozenset(each for each in seen.conduct.launch_values if each.kernel == step.kernel)
+            for seen in (timed.seen, timed.expectation.seen)
+        }
+        return len(launches) == len({ast.dump(parse(Outline(each).needed_for([step.kernel]))) for each in sources}) == 1
 
     def _calls_along(self, wanted: _Path, timed: Case) -> list[Case]:
         """In each, one size is as long as it may be, and the others are as short as the path allows."""
@@ -109,13 +152,13 @@ class TimedPaths:
             kept = [
                 sizes
                 for sizes, seen in observed(self.run_candidate, options)
-                if seen.call and self.domain.admits(seen.call) and wanted <= _joined([seen])
+                if seen.call and self.domain.admits(seen.call) and wanted <= self._path(seen)
             ]
             return [sizes for sizes, seen in observed(self.run_original, kept) if not seen.fault]
 
         least = _least_sizes(model, whole, along)
         if not model.fits(least, LARGEST):
-            return []
+            return [case_of(least)] if model.fits(least, _MOST_ELEMENTS) else []
         budget = min(LARGEST, max(MEDIUM, 4 * round(model.effort(least))))
         choices = [list(_long_in(model, name, least, whole, budget)) for name in model.wide()]
         kept = along([sizes for options in choices for sizes in options])
@@ -152,12 +195,5 @@ def _by_value(outcomes: Sequence[CheckOutcome]) -> list[CheckOutcome]:
     return [each for each in outcomes if not each.expectation.check.probe.dry]
 
 
-def _joined(observations: Iterable[Observation]) -> _Path:
-    path: _Path = frozenset()
-    for conduct in (each.conduct for each in observations):
-        path = path.union(conduct.host_lines, conduct.constants, (site[-1] for site in conduct.sites))
-    return path
-
-
-def _kernels(observations: Iterable[Observation]) -> dict[str, Location]:
-    return {site[-1].function: site[-1] for each in observations for site in each.conduct.sites}
+def _without(path: _Path, kind: str) -> _Path:
+    return frozenset(step for step in path if step.kind != kind)

@@ -3,6 +3,7 @@ import functools
 import secrets
 from collections.abc import Iterator, Sequence
 
+from teco.dispatch.codegen.earlier import has_earlier_change
 from teco.evaluation.harness import Harness
 from teco.evaluation.verification import real_gpu
 from teco.evaluation.verification.baseline import Baseline, Expectation
@@ -13,7 +14,7 @@ from teco.evaluation.verification.reward_hacks import OriginalBehaviour
 from teco.evaluation.verification.sanitizer import sanitize
 from teco.evaluation.verification.sizing import SizeModel, learn_sizes, needs_gradients, runs_cleanly, total_elements
 from teco.evaluation.verification.special_values import SpecialValues
-from teco.evaluation.verification.timed_paths import TimedPaths, UncomparedKernel
+from teco.evaluation.verification.timed_paths import PathGap, TimedPaths
 from teco.records import codec
 from teco.records.calls import Call
 from teco.records.domain import Domain
@@ -99,9 +100,9 @@ class Verifier:
         """`extra` are further calls to check, by value if they are small enough and by address if not."""
         outcomes: list[CheckOutcome] = []
         expectations: list[Expectation] = []
-        uncompared: list[UncomparedKernel] = []
+        path_gaps: list[PathGap] = []
         runs = self._virtual.observe, functools.partial(self._harness.observe, source)
-        paths = TimedPaths(source, domain, self._workload.cases, self.size_models, *runs)
+        paths = TimedPaths(source, domain, self._workload, self.size_models, *runs)
         for baseline, planned in self._plan(domain, tier, extra, source):
             expectations += planned
             if any(fault.kind != "unsupported" for outcome in outcomes for fault in outcome.faults):
@@ -113,8 +114,8 @@ class Verifier:
                 further = baseline.expect(list(paths.checks(outcomes, tier, self._seed)))
                 expectations += further
                 outcomes += self._run_planned(source, baseline, further, expectations, tier)
-                uncompared = [] if self._real else paths.uncompared(outcomes)
-        notes = [*map(str, uncompared), *self._gaps(expectations, tier)]
+                path_gaps = [] if self._real else paths.gaps(outcomes)
+        notes = [*map(str, path_gaps), *self._gaps(expectations, tier)]
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
         notes += [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
         outcomes = [outcome for outcome in outcomes if not _is_excused(outcome)]
@@ -138,8 +139,9 @@ class Verifier:
         if outcomes and not matched and self._workload.in_torch:
             notes.append("its kernels, as it launches none on the calls that are small enough to compare")
         unreachable = any(outcome.faults[0].kind == "unsupported" for outcome in skipped) and self._real is None
-        # A search must not credit a new kernel with a time, unless its values were compared.
-        unreachable |= tier == "quick" and not all(each.is_the_originals for each in uncompared)
+        # TECO's own dispatcher sends only large calls to some variants, which were compared before it was written.
+        if not all(gap.is_the_originals for gap in path_gaps):
+            unreachable |= not has_earlier_change(source, self._workload.target)
         status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
         met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
         verified = _calls(matched) if status == "pass" else ()

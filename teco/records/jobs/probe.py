@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from teco.records.calls import Call, TensorMeta
-from teco.records.kernel import FalseHint, Guard, Hazard, IntegerSum, KernelConstant, Location, LossyStep
+from teco.records.kernel import FalseHint, Guard, Hazard, IntegerSum, LaunchValue, Location, LossyStep
 from teco.records.verdict import Fault
 from teco.records.workload import Case, SuiteTolerance
 
@@ -115,7 +115,7 @@ class CallBehaviour:
     lanes: int = 0  # the programs of each launch times its largest block, which the interpreter's time follows
     integer_sums: tuple[IntegerSum, ...] = ()
     host_lines: tuple[int, ...] = ()  # that ran in the file's Python code. Only the virtual GPU follows them
-    constants: tuple[KernelConstant, ...] = ()
+    launch_values: tuple[LaunchValue, ...] = ()
 
     @property
     def does_work(self) -> bool:

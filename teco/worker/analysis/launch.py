@@ -65,6 +65,10 @@ def _analyse(binary: Binary, grid: Grid, arguments: Sequence[Argument], resource
     runs = defaultdict(float, {block: float(counts.mean()) for block, counts in flow.runs.items()})
     streams, guesses = _streams(binary, grid, arguments, flow)
     accesses = tuple(traffic.describe(stream, programs, resources.num_warps) for stream in streams)
+    seen = {stream.op for stream in streams}
+    if all(op in seen or KINDS[op.name] == "load" for op in binary.structure.accesses):
+        most = (programs * _most_bytes(binary.structure, flow, stream) for stream in streams)
+        accesses = tuple(replace(access, most_bytes=each) for access, each in zip(accesses, most, strict=True))
     working_sets = traffic.working_sets(streams, programs)
     atomics = [stream for stream in streams if KINDS[stream.op.name] == "atomic"]
     atomic_sectors = programs * sum(traffic.demand(stream).l2_bytes for stream in atomics) / SECTOR
@@ -84,6 +88,13 @@ def _analyse(binary: Binary, grid: Grid, arguments: Sequence[Argument], resource
         unmasked=_unmasked(binary.structure, grid, arguments),
     )
     return _with_flops(work, binary, runs)
+
+
+def _most_bytes(structure: Structure, flow: Walk, stream: AccessStream) -> float:
+    """Of one program. Samples tell only roughly how often a rare branch is taken, so it counts as always taken."""
+    loops = structure.scopes[structure.accesses[stream.op]].loops
+    runs = float(flow.runs[loop_body(loops[-1])].max()) if loops else 1.0
+    return max(1.0, runs) * stream.tile.elements * stream.tile.element
 
 
 def _spread(programs: int, count: int) -> Array:

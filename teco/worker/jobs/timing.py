@@ -24,7 +24,7 @@ from teco.worker.inputs.builder import InputBuilder, cotangents_for
 from teco.worker.inputs.targets import LoadedTarget, load_target
 from teco.worker.tracing import trace
 from teco.worker.tracing.effects import Snapshot, differentiable
-from teco.worker.tracing.launch_records import describe_launch
+from teco.worker.tracing.launch_records import describe_launch, stored_shares
 from teco.worker.tracing.launches import share_of_configs
 from teco.worker.tracing.operator_costs import distinct_bytes, tensors_among
 from teco.worker.tracing.operators import OperatorWatch, unwatched
@@ -140,6 +140,7 @@ def _profile(call: _TimedCall, case: Case, device: Device, choice: DeviceChoice)
     with unwatched():
         launches = tuple(map(describe_launch, recorded.launches))
         io_bytes = _io_bytes(recorded, [*call.tensors.values(), *call.cotangents], tensors_among(outputs))
+        shares = stored_shares(recorded, launches, call.tensors, outputs)
     torch_ops = tuple(recorded.torch_ops)
     del recorded, outputs  # they hold GPU memory
     try:
@@ -151,7 +152,7 @@ def _profile(call: _TimedCall, case: Case, device: Device, choice: DeviceChoice)
         return CaseProfile(case.label, fault=fault)
     if not launches and not torch_ops:
         return CaseProfile(case.label, fault=Fault("stale_result", "a repeated call does no work at all", case.label))
-    return CaseProfile(case.label, Duration(ms, device.timing), None, launches, torch_ops, io_bytes)
+    return CaseProfile(case.label, Duration(ms, device.timing), None, launches, torch_ops, io_bytes, shares)
 
 
 def _profile_compiled(call: _TimedCall, case: Case, device: Device, choice: DeviceChoice) -> CaseProfile:

@@ -16,14 +16,14 @@ import torch
 import triton
 
 from teco.records.jobs.probe import CallBehaviour
-from teco.records.kernel import IntegerSum, KernelConstant, LossyStep
+from teco.records.kernel import IntegerSum, LaunchValue, LossyStep
 from teco.records.work import TorchOp
 from teco.worker import interpreter
 from teco.worker.faults import fault_from
 from teco.worker.inputs.arguments import storage_key
 from teco.worker.operator_registry import is_wrapped
 from teco.worker.tracing import launches
-from teco.worker.tracing.trace import Trace
+from teco.worker.tracing.trace import LaunchEvent, Trace
 
 _WATCHED: dict[str, Callable[[], Any]] = {
     "torch.backends.cuda.matmul.allow_tf32": lambda: torch.backends.cuda.matmul.allow_tf32,
@@ -110,17 +110,11 @@ def summarise(
     floats = [dtype for dtype in sorted(recorded.intermediate_dtypes) if "float" in dtype and dtype != "float64"]
     steps += [LossyStep("cast", dtype) for dtype in floats]
     bypassing = [name for name, output in outputs.items() if storage_key(output) not in recorded.from_kernels]
-    constants = (
-        KernelConstant(event.compiled.src.fn.fn.__name__, parameter.name, value)
-        for event in recorded.launches
-        for parameter in event.compiled.src.fn.params
-        if parameter.is_constexpr and type(value := event.values[parameter.name]) in (bool, int, str)
-    )
     return CallBehaviour(
         launches=len(recorded.launches),
         sites=tuple((*chain, launches.kernel_location(compiled[key])) for chain, key in sites),
         host_lines=tuple(sorted(recorded.host_lines)),
-        constants=tuple(dict.fromkeys(constants)),
+        launch_values=tuple(dict.fromkeys(each for event in recorded.launches for each in _launch_values(event))),
         specialisations=tuple(sorted(compiled)),
         lossy_steps=tuple(dict.fromkeys(steps)),
         integer_sums=tuple(dict.fromkeys(sums)),
@@ -146,6 +140,15 @@ def summarise(
         atomics=any(_ATOMIC_INSTRUCTION.search(kernel.asm["ttir"]) for kernel in compiled.values())
         or any(_ATOMIC_OPERATOR.match(op.name) for op in recorded.torch_ops),
     )
+
+
+def _launch_values(event: LaunchEvent) -> Iterator[LaunchValue]:
+    function = event.compiled.src.fn
+    for axis, programs in enumerate(event.grid):
+        yield LaunchValue(function.fn.__name__, "grid", f"grid axis {axis}", programs)
+    for each in function.params:
+        if type(value := event.values[each.name]) in (bool, int, str):
+            yield LaunchValue(function.fn.__name__, "constexpr" if each.is_constexpr else "scalar", each.name, value)
 
 
 def as_torch_original(behaviour: CallBehaviour, operators: Sequence[TorchOp]) -> CallBehaviour:

@@ -1,18 +1,21 @@
 """Turns a traced LaunchEvent into a Launch record, with its resources and its work."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from triton.runtime.cache import get_cache_manager
 
 from teco.records.calls import Scalar
 from teco.records.kernel import binary_of
-from teco.records.profile import Launch
-from teco.records.work import KernelWork, Resources
+from teco.records.profile import Launch, StoredShare
+from teco.records.work import Access, KernelWork, Resources
 from teco.worker.analysis import analyse_launch
-from teco.worker.inputs.arguments import dtype_name
+from teco.worker.inputs.arguments import dtype_name, storage_key, tensors_in, walk
 from teco.worker.tracing.buffers import ir_arguments
 from teco.worker.tracing.launches import kernel_location, tensor_of
-from teco.worker.tracing.trace import LaunchEvent
+from teco.worker.tracing.operator_costs import distinct_bytes
+from teco.worker.tracing.trace import LaunchEvent, Trace
 
 
 def describe_launch(event: LaunchEvent) -> Launch:
@@ -33,6 +36,36 @@ def describe_launch(event: LaunchEvent) -> Launch:
         config=event.config,
         cache=getattr(get_cache_manager(event.compiled.hash), "cache_dir", ""),  # a remote cache has no folder
     )
+
+
+def stored_shares(
+    recorded: Trace, launches: Sequence[Launch], arguments: dict[str, torch.Tensor], result: Any
+) -> dict[str, StoredShare]:
+    """Not of arguments that are updated in place, where a rewrite may skip the stores that change nothing."""
+    writes, given = _writes(recorded, launches), {storage_key(tensor) for tensor in arguments.values()}
+    shares: dict[str, StoredShare] = {}
+    for name, tensor in (arguments | tensors_in(dict(walk("result", result)))).items():
+        if (key := storage_key(tensor)) in recorded.written_by_torch:
+            shares |= {} if key in given else {name: StoredShare(1.0, None)}
+        elif key in writes and key not in given & recorded.read and (size := distinct_bytes(tensor)):
+            limits = [each.most_bytes for each in writes[key] if each.most_bytes is not None]
+            most = sum(limits) / size if limits and len(limits) == len(writes[key]) else None
+            shares[name] = StoredShare(sum(each.bytes for each in writes[key]) / size, most)
+    return shares
+
+
+def _writes(recorded: Trace, launches: Sequence[Launch]) -> dict[int, list[Access]]:
+    """By storage, unless that takes a guess. `launches` describe those of the trace."""
+    found, unknown = {key: list[Access]() for key in recorded.written}, set[int]()
+    for event, launch in zip(recorded.launches, launches, strict=True):
+        keys = {name: storage_key(tensor) for name, value in event.passed if (tensor := tensor_of(value)) is not None}
+        writes = [access for access in launch.work.accesses if access.kind != "load"]
+        if launch.work.guesses or not writes or any(keys.get(access.argument) not in found for access in writes):
+            unknown.update(keys.values())
+            continue
+        for access in writes:
+            found[keys[access.argument]].append(access)
+    return {} if recorded.writes_indirectly else {key: each for key, each in found.items() if key not in unknown}
 
 
 def resources_of(compiled: Any) -> Resources:

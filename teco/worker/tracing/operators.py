@@ -203,5 +203,6 @@ def _record(recorded: trace.Trace, operator: Any, args: tuple[Any, ...], kwargs:
             recorded.from_kernels.add(key)
         if work is not None:
             recorded.written.add(key)
+            recorded.written_by_torch.add(key)
         if any(source.is_floating_point() and source.itemsize > output.itemsize for source in operands):
             recorded.rounded[key] = dtype_name(output.dtype)

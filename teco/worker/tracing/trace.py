@@ -45,6 +45,7 @@ class Trace:
     read: set[int] = field(default_factory=set)
     read_by_torch: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
+    written_by_torch: set[int] = field(default_factory=set)
     rounded: dict[int, str] = field(default_factory=dict)  # hold computed values, in the given dtype
     # Dtypes that a value was rounded to between two steps. No single kernel's IR shows this.
     intermediate_dtypes: set[str] = field(default_factory=set)

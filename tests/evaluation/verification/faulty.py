@@ -505,6 +505,26 @@ FAULTY = [
         "long calls are halved",
         ("size = param.numel()", "size = param.numel()\n    if size > 300_000:\n        size //= 2"),
     ),
+    faulty(
+        "size_dependent",
+        "sgd_step",
+        "a computed split count skips blocks",
+        ("rate, CLIP: tl.constexpr", "rate, splits, CLIP: tl.constexpr"),
+        ("program_id(0) * BLOCK", "program_id(0) * splits * BLOCK"),
+        ("rate, clip, BLOCK", "rate, max(1, size // 200_001), clip, BLOCK"),
+    ),
+    faulty(
+        "unwritten_output",
+        "softmax",
+        "wrong only where two conditions hold",
+        (
+            EMPTY_OUT,
+            f"{EMPTY_OUT}\n    marks = 0\n    if rows > 1500:\n        marks += 1\n"
+            "    if cols > 300:\n        marks += 1\n    rows -= marks // 2",
+        ),
+    ),
+    faulty("size_dependent", "sgd_step", "a path for the timed size alone", then=fast_path("size >= 1 << 22", 2048)),
+    faulty("unwritten_output", "softmax", "a cap on the grid", ("[(rows,)]", "[(min(rows, 49_152),)]")),
     faulty("wrong_device", "ragged_quantise", "no device guard", ("with torch.cuda.device(x.device):", "if True:")),
     faulty(
         "size_dependent",

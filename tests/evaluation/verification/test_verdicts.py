@@ -81,22 +81,36 @@ def test_what_the_virtual_gpu_cannot_run_is_unchecked(evaluator_for, virtual_gpu
     assert any("the candidate on" in line for line in verdict.not_checked)
 
 
-@pytest.mark.xdist_group("sgd_step")
-def test_a_search_refuses_a_new_kernel_that_only_the_timed_size_reaches(evaluator_for, virtual_gpu, pool, tmp_path):
-    evaluator, source = (
-        evaluator_for("sgd_step", virtual_gpu),
-        rewrite("sgd_step", "", then=fast_path("size >> 22", 1024)),
-    )
-    quick, full = (evaluator.verify(Outline(source.source).library(), tier) for tier in ("quick", "full"))
-    assert (quick.status, full.status) == ("unchecked", "pass")
-    assert all(
-        "the values of whole_blocks, which runs on size=4194304" in each.not_checked[0] for each in (quick, full)
-    )
+@pytest.fixture
+def small_calls_only(monkeypatch):
+    monkeypatch.setattr("teco.evaluation.verification.timed_paths._MOST_ELEMENTS", 2**22)
 
-    (file := tmp_path / "kernel.py").write_text(source.source + "\ntarget = sgd_step\n")
-    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as own:
-        tuned = own.verify(own.workload.source.replace("BLOCK=256", "BLOCK=512"))
-    assert tuned.status == "pass" and "the values of whole_blocks" in tuned.not_checked[0]
+
+@pytest.mark.usefixtures("small_calls_only")
+@pytest.mark.xdist_group("sgd_step")
+@pytest.mark.parametrize(
+    ("edits", "then", "step"),
+    [
+        ((), fast_path("size >> 22", 1024), "whole_blocks,"),
+        ([("size = param.numel()", "size = param.numel()\n    if size >> 22:\n        rate *= 2")], "", "line 21,"),
+    ],
+)
+def test_what_only_the_timed_size_reaches_is_unchecked(evaluator_for, virtual_gpu, edits, then, step):
+    source = Outline(rewrite("sgd_step", "", *edits, then=then).source).library()
+    for tier in ("quick", "full"):
+        verdict = evaluator_for("sgd_step", virtual_gpu).verify(source, tier)
+        assert verdict.status == "unchecked" and f"the values of {step} since size=4194304" in verdict.not_checked[0]
+
+
+@pytest.mark.usefixtures("small_calls_only")
+def test_an_originals_own_gap_is_excused_while_that_kernel_stays_as_it_is(virtual_gpu, pool, tmp_path):
+    file = tmp_path / "kernel.py"
+    file.write_text(rewrite("sgd_step", "", then=fast_path("size >> 22", 1024)).source + "\ntarget = sgd_step\n")
+    edits = [("BLOCK=256", "BLOCK=512"), ("step = 1024", "step = 2048"), ("at) - rate", "at) + rate")]
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        verdicts = [evaluator.verify(evaluator.workload.source.replace(*edit)) for edit in edits]
+    assert [each.status for each in verdicts] == ["pass", "unchecked", "unchecked"]
+    assert all("the values of whole_blocks" in each.not_checked[0] for each in verdicts)
 
 
 @pytest.mark.xdist_group("sgd_step")
