@@ -105,7 +105,7 @@ def verdict_on(evaluator: Evaluator, text: str, name: str = "the candidate") -> 
     except InputError as error:
         return Verdict("fail", (Fault("invalid_source", str(error)),))
     source = Outline(text).library()
-    verdict = evaluator.verify(source, "full")
+    verdict = evaluator.verify(source, "full").for_every_call()
     if verdict.status != "fail" and (faults := evaluator.timed_faults(source)):
         return dataclasses.replace(verdict, status="fail", faults=faults, verified=())
     return verdict

@@ -1,6 +1,6 @@
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -143,15 +143,18 @@ class Evaluator:
         verdict = self.verifier.verify(source, domain, tier, extra)
         if self.workload.in_torch and (left := left_in_torch(profiles, self.baseline)):
             return dataclasses.replace(verdict, status="fail", faults=(left, *verdict.faults), verified=())
-        if verdict.status != "fail" and tier == "full":
-            unbuilt = unbuilt or self._untimed_build_faults(source, domain)
+        is_built = verdict.status != "fail" and tier == "full" and not unbuilt
+        for call, fault in self._untimed_build_faults(source, domain) if is_built else ():
+            if not self.verifier.may_be_kept_away(call, fault):
+                return Verdict("fail", (fault,), verdict.not_checked)
+            verdict = verdict.without_dtypes_of(call, fault)
         return Verdict("fail", unbuilt, verdict.not_checked) if unbuilt and verdict.status != "fail" else verdict
 
-    def _untimed_build_faults(self, source: str, domain: Domain) -> tuple[Fault, ...]:
+    def _untimed_build_faults(self, source: str, domain: Domain) -> Iterator[tuple[Call, Fault]]:
         """Checks on the virtual GPU stop at the IR, so what only they reach still needs a whole compile."""
         timed = {item.case.label for item in self.workload.cases}
-        cases = [
-            model.base.case
+        untimed = [
+            model.base
             for model in self.verifier.size_models
             if domain.admits(model.base.call)
             and (
@@ -160,15 +163,14 @@ class Evaluator:
                 or (self.workload.mode == "forward" and needs_gradients(model.base.call))
             )
         ]
-        if self.harness.device.real or not cases:
-            return ()
-        built = self.harness.profile(source, cases, "forward_backward", real=False)
-        for case, profile in zip(cases, built, strict=True):
+        if self.harness.device.real or not untimed:
+            return
+        built = self.harness.profile(source, [item.case for item in untimed], "forward_backward", real=False)
+        for item, profile in zip(untimed, built, strict=True):
             fault = _on_case(profile)
             refused = fault is not None and fault.kind in _CANNOT_BUILD
-            if fault and refused and self.harness.profile(None, [case], "forward_backward", real=False)[0].time:
-                return (fault,)
-        return ()
+            if fault and refused and self.harness.profile(None, [item.case], "forward_backward", real=False)[0].time:
+                yield item.call, fault
 
     def _domain_or_fault(self, source: str) -> Domain | Fault:
         if hidden := new_hidden_character(source, self.workload.source + self.workload.host_source):

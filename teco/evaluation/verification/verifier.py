@@ -118,14 +118,16 @@ class Verifier:
         notes = [*map(str, path_gaps), *self._gaps(expectations, tier)]
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
         notes += [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
-        outcomes = [outcome for outcome in outcomes if not _is_excused(outcome)]
+        too_large = [o for o in outcomes if self.may_be_kept_away(o.expectation.seen.call, o.seen.fault)]
+        outcomes = [outcome for outcome in outcomes if not _is_excused(outcome) and outcome not in too_large]
         faults = faults_to_report(outcomes)
         warnings: tuple[str, ...] = ()
         if not faults and tier == "full":
             faults, warnings = self._sweep_lengths(source, domain)
             warnings += tuple(_range_warnings(outcomes))
         if not faults and tier == "full" and self._real:
-            ragged = [item.check.probe for item in planned if item.check.means == "size_dependent" and not item.dropped]
+            ran = [outcome.expectation for outcome in outcomes if outcome.expectation.real]
+            ragged = [item.check.probe for item in ran if item.check.means == "size_dependent"]
             found = sanitize(self._harness, source, ragged[-_SANITIZED_CALLS:])
             faults = (found,) if isinstance(found, Fault) else ()
             notes += [f"out-of-bounds accesses in the machine code: {found}"] if isinstance(found, str) else []
@@ -145,7 +147,15 @@ class Verifier:
         status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
         met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
         verified = _calls(matched) if status == "pass" else ()
-        return Verdict(status, faults, tuple(notes), verified, warnings, all(met) if met else None)  # type: ignore[arg-type]
+        verdict = Verdict(status, faults, tuple(notes), verified, warnings, all(met) if met else None)  # type: ignore[arg-type]
+        for call, fault in ((o.expectation.seen.call, o.faults[0]) for o in too_large):
+            verdict = verdict.without_dtypes_of(call, fault) if call else verdict
+        return verdict
+
+    def may_be_kept_away(self, call: Call | None, fault: Fault | None) -> bool:
+        """Whether the fault is only that of blocks which are too large for dtypes that are never timed."""
+        timed = {item.call.dtypes() for item in self._workload.cases}
+        return bool(call and fault and fault.kind == "out_of_resources" and call.dtypes() not in timed)
 
     def small_call(self, model: SizeModel, domain: Domain) -> tuple[Inputs, Call | None]:
         """The one that the checks vary."""

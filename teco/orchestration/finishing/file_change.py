@@ -161,7 +161,7 @@ def check_module(parts: Sequence[tuple[Evaluator, DispatchPlan]], extra: Sequenc
     try:
         change = FileChange(first, [(evaluator.workload, plan) for evaluator, plan in parts])
         for evaluator, _ in parts:
-            verdict = evaluator.verify(change.module, "full", extra)
+            verdict = evaluator.verify(change.module, "full", extra).for_every_call()
             # Each variant has passed by itself, so small calls may all go to the PyTorch code.
             passes = verdict.status == "pass" or evaluator.workload.in_torch
             if (faults := verdict.faults or evaluator.timed_faults(change.module)) or not passes:

@@ -141,6 +141,8 @@ class Finisher:
             contender.tier = "full"
             for warning in verdict.warnings:
                 self._context.note(f"a warning on {name}: {warning}")
+            for fault in verdict.too_large:
+                self._context.note(f"{name} does not get the dtypes of {fault.input}: {gist(fault.message)}")
         else:
             self._contenders.reject(name, verdict.faults)
 

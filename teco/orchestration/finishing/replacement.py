@@ -63,7 +63,7 @@ class Replacement:
 
     def _needs_no_guard(self, source: str) -> bool:
         evaluator, workload = self._evaluator, self._evaluator.workload
-        if (verdict := evaluator.verify(source, "full")).status != "pass":
+        if (verdict := evaluator.verify(source, "full").for_every_call()).status != "pass":
             return False
         widening = widening_of(evaluator, self._launcher, source, workload.cases, same_code=False)
         finalist = Finalist("rewrite", source, Domain(), tuple(self._baseline), verdict.verified, widening=widening)

@@ -7,11 +7,16 @@ import re
 
 import pytest
 
+from teco.commands.check_and_profile import verdict_on
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.optimize import Services, optimize
 from teco.records.domain import Domain
 from teco.records.jobs.probe import Inputs, Probe
+from teco.records.run.journal import RunSettings
+from tests import scripted_server as scripted
 from tests.orchestration.finishing.given_variants import edited, finished
-from tests.rewrites import ROOT
+from tests.rewrites import ROOT, kernel_path
 
 LIGHTNING = ROOT / "TritonBench/data/TritonBench_G_v1/lightning_attention.py"
 LIGHTNING_SPEC = """
@@ -123,3 +128,27 @@ def test_calls_inside_lightning_attentions_guard_launch_and_match(pool, tmp_path
     stages = [("BLOCK_MODEL=BLOCK_MODEL,", "BLOCK_MODEL=BLOCK_MODEL, num_stages=8,")]
     with open_evaluator(EvaluatorSetup(LIGHTNING, spec, "h100-nvl"), pool=pool) as evaluator:
         assert_admitted_calls_launch(evaluator, stages, dict(b=2, h=8, n=1024, d=128), tmp_path, child, LIGHTNING_SPEC)
+
+
+def test_tiles_that_are_too_large_only_for_an_untimed_dtype_still_win(tmp_path, pool, any_gpu):
+    head = kernel_path("matmul").read_text().partition("cases =")[0]
+    (file := tmp_path / "matmul.py").write_text(
+        f"{head}cases = [dict(size=2048)]\nchecks = [dict(size=128, dtype=torch.float32)]\n\n\n"
+        "def inputs(size, dtype=torch.float16):\n"
+        "    return torch.randn(size, size, dtype=dtype), torch.randn(size, size, dtype=dtype)\n"
+    )
+    edits = ("32, 32", "128, 256"), ("BLOCK_K=32", "BLOCK_K=64, num_warps=8, num_stages=4")
+
+    def script(request):
+        if request.task == "propose":
+            return scripted.proposes(scripted.strategy("large tiles"))
+        return scripted.edits(*edits) if request.task == "write" else scripted.decides()
+
+    with scripted.ScriptedServer(script) as server:
+        search = dict(iterations=1, beam=1, trials=0, revisions=0, recall=False)
+        settings = RunSettings(gpu=any_gpu, model=server.model, base_url=server.url, **search)
+        result = optimize(file, settings, Services(KnowledgeStore(tmp_path / "store"), pool=pool), out=tmp_path / "out")
+    assert result.speedup > 1.5 and "torch.float32" not in result.served[0] and "torch.float16" in result.served[0]
+    assert any("does not get the dtypes of size=128" in note or "dtypes of a: float32" in note for note in result.notes)
+    with open_evaluator(EvaluatorSetup(file, gpu=any_gpu), pool=pool) as evaluator:
+        assert verdict_on(evaluator, edited(head, *edits)).faults[0].kind == "out_of_resources"

@@ -100,7 +100,8 @@ def _prove(entry: FinishedEntry, tables: Sequence[LaidFile]) -> None:
         for wanted, found in zip(expected, profiles, strict=True):
             if found.fault or _launched(found) != _launched(wanted):
                 raise NoTableError(f"with the new rows, {found.case} does not launch what was timed")
-        verdict = evaluator.verifier.verify(original, Domain(), "quick")  # not the evaluator's, which is cached
+        # Not the evaluator's verdict, which is cached.
+        verdict = evaluator.verifier.verify(original, Domain(), "quick").for_every_call()
     if verdict.status != "pass":
         raise NoTableError(f"with the new rows, the original does not pass: {next(iter(verdict.faults), 'unchecked')}")
 
