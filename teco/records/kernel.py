@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 _LINE_INFORMATION = re.compile(r"^\s*(\.loc|\.file|\$L__tmp|//).*\n|\.section\s+\.debug[\s\S]*", re.MULTILINE)
+GRID_AXIS = "grid axis"  # with its number, the name of a LaunchValue
 GuardKind = Literal["branch", "mask", "select", "clamp", "comparison"]
 
 

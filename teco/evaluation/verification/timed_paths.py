@@ -15,6 +15,7 @@ from teco.evaluation.verification.judging import CheckOutcome
 from teco.evaluation.verification.sizing import DryRun, SizeModel, Sizes
 from teco.records.domain import Domain
 from teco.records.jobs.probe import Inputs, Observation, Probe
+from teco.records.kernel import GRID_AXIS
 from teco.records.text import one_line
 from teco.records.verdict import Tier
 from teco.records.workload import Case, Workload
@@ -49,7 +50,7 @@ class PathGap:
 
     step: str
     case: str
-    is_the_originals: bool  # the rewrite leaves it as it was
+    is_the_originals: bool  # the rewrite is not to blame
 
     def __str__(self) -> str:
         return (
@@ -124,11 +125,13 @@ class TimedPaths:
         return frozenset(steps)
 
     def _is_unchanged(self, step: _PathStep, timed: CheckOutcome) -> bool:
-        """Whether the original has that line too, or launches the same code with the same numbers."""
+        """Whether the original has that line or grid axis too, or launches the same code with the same numbers."""
         sources = self.source, self.workload.source
         if step.kind == "line":
             ours, theirs = ([line.strip() for line in each.split("\n")] for each in sources)
             return {*ours[int(step.value) - 1 : int(step.value)]} <= {*theirs}
+        if step.name.startswith(GRID_AXIS) and step in self._path(timed.expectation.seen):
+            return True  # recorded sizes that were all equal grow together, so one block may be all that fits
         launches = {
             frozenset(each for each in seen.conduct.launch_values if each.kernel == step.kernel)
             for seen in (timed.seen, timed.expectation.seen)

@@ -16,7 +16,7 @@ import torch
 import triton
 
 from teco.records.jobs.probe import CallBehaviour
-from teco.records.kernel import IntegerSum, LaunchValue, LossyStep
+from teco.records.kernel import GRID_AXIS, IntegerSum, LaunchValue, LossyStep
 from teco.records.work import TorchOp
 from teco.worker import interpreter
 from teco.worker.faults import fault_from
@@ -145,7 +145,7 @@ def summarise(
 def _launch_values(event: LaunchEvent) -> Iterator[LaunchValue]:
     function = event.compiled.src.fn
     for axis, programs in enumerate(event.grid):
-        yield LaunchValue(function.fn.__name__, "grid", f"grid axis {axis}", programs)
+        yield LaunchValue(function.fn.__name__, "grid", f"{GRID_AXIS} {axis}", programs)
     for each in function.params:
         if type(value := event.values[each.name]) in (bool, int, str):
             yield LaunchValue(function.fn.__name__, "constexpr" if each.is_constexpr else "scalar", each.name, value)

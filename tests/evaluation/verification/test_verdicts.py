@@ -10,6 +10,7 @@ from teco.source.outline import Outline
 from tests.evaluation.verification.faulty import FAULTY
 from tests.evaluation.verification.honest import HONEST
 from tests.rewrites import fast_path, rewrite
+from tests.small_kernel import kernel_file
 
 
 def by_kernel(rewrites):
@@ -111,6 +112,14 @@ def test_an_originals_own_gap_is_excused_while_that_kernel_stays_as_it_is(virtua
         verdicts = [evaluator.verify(evaluator.workload.source.replace(*edit)) for edit in edits]
     assert [each.status for each in verdicts] == ["pass", "unchecked", "unchecked"]
     assert all("the values of whole_blocks" in each.not_checked[0] for each in verdicts)
+
+
+@pytest.mark.usefixtures("small_calls_only")
+def test_a_grid_axis_that_no_small_call_of_the_original_uses_is_only_named(virtual_gpu, pool, tmp_path):
+    file = kernel_file(tmp_path, ("BLOCK),)]", "BLOCK), 1 + (x.numel() >> 23))]"), ("1 << 20", "1 << 23"))
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        verdict = evaluator.verify(evaluator.workload.source.replace("x * 3", "3 * x"))
+    assert verdict.status == "pass" and "scale_kernel with grid axis 1 above 1" in verdict.not_checked[0]
 
 
 @pytest.mark.xdist_group("sgd_step")
