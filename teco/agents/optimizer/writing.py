@@ -118,11 +118,12 @@ class WriteTask:
         kept = self._best() or self._versions[-1]
         last_pass = max((at for at, each in enumerate(self._versions) if each.passed), default=-1)
         repaired = {fault: at < last_pass for at, each in enumerate(self._versions) for fault in each.verdict.faults}
+        strategy = replace(kept.strategy, family=self._family_that_gained_most(kept))
         return CandidateDraft(
             kept.source,
             kept.verdict,
             tuple(Setback(fault, repaired=was) for fault, was in repaired.items()),
-            strategy=kept.strategy if kept.passed and kept.strategy != self._strategy else None,
+            strategy=strategy if kept.passed and strategy != self._strategy else None,
             hints=kept.measurement.hints if kept.measurement else (),
         )
 
@@ -206,6 +207,16 @@ class WriteTask:
             if best is None or own > score * _WORTH_KEEPING:
                 best, score = version, own
         return best
+
+    def _family_that_gained_most(self, kept: CodeVersion) -> str:
+        """The store credits the whole gain to one family, and a model names that of its last small edit."""
+        gains: dict[str, float] = {kept.strategy.family: 1.0}
+        best = self._at_start.score if self._at_start else 0.0
+        for version in self._versions[: self._versions.index(kept) + 1] if best else ():
+            if version.measurement and (score := version.measurement.score) > best:
+                gains[version.strategy.family] = gains.get(version.strategy.family, 1.0) * score / best
+                best = score
+        return max(gains, key=gains.__getitem__)
 
     def _versions_left(self) -> int:
         first_pass = next((number for number, each in enumerate(self._versions, 1) if each.passed), None)

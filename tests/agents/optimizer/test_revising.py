@@ -56,7 +56,7 @@ def test_the_fastest_version_is_kept_under_the_name_of_what_it_does():
     fused = version("3x", name="fused", family="Fusion", change="Fuses the fill.")
     draft, rig = write(version("2x"), fused, version("BUG 8x"), version("2.5x", name="worse"))
     assert ("# 3x" in draft.source, draft.verdict.status, len(rig.requests)) == (True, "pass", 4)
-    assert (draft.strategy.name, draft.strategy.family) == ("fused", "fusion")
+    assert draft.strategy.name == "fused"
     assert draft.strategy.idea == "Drop the zero-fill. Then: Fuses the fill."
     assert [setback.repaired for setback in draft.setbacks] == [True]
     assert "3.00x the original, 1.50x the code before" in rig.requests[2].text
@@ -184,3 +184,9 @@ def test_a_recalled_example_of_the_strategys_family_comes_with_its_diff():
 def test_a_trial_names_each_kernel_once():
     config = {"long_name.BLOCK": 64, "other.BLOCK": 32, "long_name.num_warps#2": 8}
     assert prompting._config(config) == "long_name BLOCK=64, num_warps#2=8; other BLOCK=32"
+
+
+@pytest.mark.parametrize(("first", "family"), [("2x", STRATEGY.family), ("1.2x", "fusion")])
+def test_the_family_whose_versions_gained_most_gets_the_credit(first, family):
+    draft, _ = write(version(first), version("3x", name="fused", family="Fusion"), FINISH)
+    assert (draft.strategy.name, draft.strategy.family) == ("fused", family)
