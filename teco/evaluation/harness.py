@@ -35,7 +35,7 @@ R = TypeVar("R")
 
 _ORIGINAL_TIME_FACTOR = 10.0  # the original may autotune over hundreds of configurations
 _NO_REPLY = Fault("crash", "the process ended without a reply")
-_FEWEST_PROBES_TO_SPLIT = 8
+_FEWEST_PROBES_IN_A_PART, _MOST_PARTS = 4, 8  # each part compiles the commonest kernels again
 _ELEMENTS_PER_COMPARE_JOB = 2**23  # about a second's work
 
 
@@ -183,7 +183,7 @@ class Harness:
         return self.cards.use(self.pool, lambda gpu, pool: work(pool)) if real else work(self.pool)
 
     def _parts(self, probes: Sequence[Probe]) -> int:
-        return 1 if len(probes) < _FEWEST_PROBES_TO_SPLIT else min(self.pool.width, 2)
+        return max(1, min(self.pool.width, _MOST_PARTS, len(probes) // _FEWEST_PROBES_IN_A_PART))
 
     def _compile_for(self, source: str | None, probes: Sequence[Probe]) -> None:
         """Fills Triton's cache before the GPU is taken. What fails here is left for the real GPU to compile."""

@@ -1,7 +1,9 @@
 """The state of a run. It changes only by an event, which is in the journal before anything acts on it."""
 
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -10,7 +12,7 @@ import filelock
 from teco.records import codec
 from teco.records.errors import InputError
 from teco.records.files import write_atomically
-from teco.records.run.journal import Event, Noted, Started, read_journal
+from teco.records.run.journal import Event, Noted, Retimed, Started, read_journal
 from teco.records.run.state import RunState
 
 
@@ -39,6 +41,7 @@ class OptimizationContext(RunState):
         self.path = path
         self.observer = observer
         self._lock = threading.RLock()
+        self._held: list[Event] | None = None
         self._owner = filelock.FileLock(path.with_name(f".{path.name}.lock"), thread_local=False)
         try:
             self._owner.acquire(blocking=False)
@@ -56,9 +59,21 @@ class OptimizationContext(RunState):
 
     def record(self, event: Event) -> None:
         with self._lock:
+            if self._held is not None and isinstance(event, Noted | Retimed):
+                self._held.append(event)
+                return
             self._append(event)
             self.apply(event)
             self.observer.event(event, self)
+
+    @contextlib.contextmanager
+    def holding_back(self) -> Iterator[list[Event]]:
+        """Notes and new times go into the list, for work whose result may yet be replaced."""
+        self._held = held = list[Event]()
+        try:
+            yield held
+        finally:
+            self._held = None
 
     def note(self, text: str, *, until_resumed: bool = False) -> None:
         if text not in self.notes:

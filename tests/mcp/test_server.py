@@ -110,7 +110,8 @@ def test_an_agent_takes_a_kernel_from_inspection_to_a_module_and_a_stored_run(tm
     run_id = talk(tmp_path, first, *gpu_flag(any_gpu))
     result = talk(tmp_path, after_a_restart, *gpu_flag(any_gpu))
 
-    assert result["speedup"] > 1.25 and result["configs"]  # the original does as well with the same numbers
+    assert result["speedup"] > 1.25
+    assert result["configs"] or not any_gpu  # by the estimates, the original does as well with the same numbers
     stored = KnowledgeStore(tmp_path / "store").find_run("latest")
     assert (stored.run_id, stored.status) == (run_id, "finished")
     assert [attempt.outcome for attempt in stored.attempts][:2] == ["failed", "won"]

@@ -9,6 +9,7 @@ import pytest
 
 from teco.evaluation.runner.deadline import Deadline, OutOfTimeError
 from teco.orchestration.context import SilentObserver
+from teco.orchestration.finishing import finisher
 from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import TecoError
 from teco.records.run.journal import Rejected, Tuned, read_journal
@@ -50,6 +51,20 @@ def test_a_plain_result_is_secured_before_guards_are_widened(tmp_path, around, s
     result = run(tmp_path, around, small, clock)
     assert (result.stopped, result.speedup > 1.25) == ("the limit of 100 minutes was reached", True)
     assert any("not widened" in note for note in result.notes) and "checking the emitted module" in clock.seen
+
+
+def test_what_the_plain_result_loses_is_not_lost_to_the_full_one(tmp_path, around, small, monkeypatch):
+    is_dispatched = False
+
+    def confirm_gain(evaluator, module, case, real=finisher.confirm_gain):
+        nonlocal is_dispatched
+        is_dispatched |= (is_slow := "_choose_scale" in module)
+        return dataclasses.replace(real(evaluator, module, case), host_us=(500, 600 if is_slow else 500))
+
+    monkeypatch.setattr(finisher, "confirm_gain", confirm_gain)
+    result = run(tmp_path, around, small, Clock(monkeypatch, {Tuned: LIMIT - 40}))
+    assert is_dispatched and result.speedup > 1.25 and result.configs
+    assert not any("takes that back" in note or "in a copy" in note for note in result.notes)
 
 
 def test_without_a_limit_slow_last_checks_give_the_plain_result(tmp_path, around, small, monkeypatch):

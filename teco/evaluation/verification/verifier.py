@@ -64,6 +64,7 @@ class Verifier:
         """The verdict on the original itself."""
         expectations = self._all_expectations(tier)
         own = [item for item in expectations if item.check.own and not item.doubted]
+        own = [item for item in own if item.seen != real_gpu.NOT_RUN]  # the virtual GPU has judged those
         own.sort(key=lambda item: item.check.shrunk_from is not None)  # a call that was really made comes first
         broken = [item.dropped for item in own if item.dropped and item.dropped.kind == "out_of_bounds"]
         faults = {fault.kind: fault for fault in reversed([f for item in own for f in item.unsound] + broken)}

@@ -8,6 +8,7 @@ from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finishing.finisher import EmittedModule, Finisher
 from teco.orchestration.finishing.no_gain import Cause
+from teco.records.run.journal import Noted
 
 _MINUTES_WITHOUT_LIMIT = 10  # a wide guard has many corners, and a kernel that spills takes a minute for each
 _HURRIED = (
@@ -29,7 +30,9 @@ def finish_in_time(context: OptimizationContext, evaluator: Evaluator, budget: B
     try:
         with contextlib.suppress(OutOfTimeError):
             if budget.is_short_of_time:
-                secured = Finisher(context, evaluator, hurried=True).finish()
+                # Its dispatcher takes more host time than a table does, so what it loses is not lost yet.
+                with context.holding_back() as held:
+                    secured = Finisher(context, evaluator, hurried=True).finish()
             return Finisher(context, evaluator).finish()
     finally:
         deadline.at = None  # writing the files takes a few short jobs
@@ -37,6 +40,9 @@ def finish_in_time(context: OptimizationContext, evaluator: Evaluator, budget: B
         context.note(_SLOW, until_resumed=True)
         return Finisher(context, evaluator, hurried=True).finish()
     if secured and secured.plan.variants:
+        for event in held:
+            if not (isinstance(event, Noted) and event.text in context.notes):
+                context.record(event)
         context.note(_HURRIED, until_resumed=True)
         return secured
     return Finisher(context, evaluator).unchanged([_UNFINISHED])

@@ -9,6 +9,7 @@ import triton
 
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import JobOutcome
+from teco.evaluation.verification.baseline import Baseline
 from teco.evaluation.verification.sanitizer import sanitize
 from teco.records.errors import InputError
 from teco.records.jobs.probe import Inputs, Observation, Pairing, Probe
@@ -125,6 +126,14 @@ def test_a_racing_original_is_compared_on_the_virtual_gpu_alone(tmp_path, pool):
     assert any(line.startswith("calls on the real GPU") for line in verdict.not_checked)
     probes = [probe for job in gpu.real_jobs if isinstance(job, ObserveJob) for probe in job.probes]
     assert max(probe.inputs.case.sizes["size"] for probe in probes) <= 32  # one program, which cannot race
+
+
+def test_a_fault_that_may_come_from_shrinking_does_not_count_on_a_real_gpu_either(tmp_path, pool, monkeypatch):
+    monkeypatch.setattr(Baseline, "_is_doubtful", lambda self, check, seen: bool(seen.hazards))
+    shifted = kernel_file(tmp_path, ("tl.load(x_ptr + at,", "tl.load(x_ptr + at + 1,"))
+    with open_evaluator(EvaluatorSetup(shifted), pool=PretendCard(pool)) as evaluator:
+        verdict = evaluator.verifier.soundness("quick")
+    assert verdict.faults == () and any(line.startswith("calls on the real GPU") for line in verdict.not_checked)
 
 
 def test_the_real_gpu_skips_a_size_at_which_the_original_goes_out_of_bounds(tmp_path, pool):
