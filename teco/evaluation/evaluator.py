@@ -147,7 +147,7 @@ class Evaluator:
         for call, fault in self._untimed_build_faults(source, domain) if is_built else ():
             if not self.verifier.may_be_kept_away(call, fault):
                 return Verdict("fail", (fault,), verdict.not_checked)
-            verdict = verdict.without_dtypes_of(call, fault)
+            verdict = self.verifier.without_dtype_of(call, fault, verdict)
         return Verdict("fail", unbuilt, verdict.not_checked) if unbuilt and verdict.status != "fail" else verdict
 
     def _untimed_build_faults(self, source: str, domain: Domain) -> Iterator[tuple[Call, Fault]]:

@@ -41,7 +41,7 @@ class OptimizationContext(RunState):
         self.path = path
         self.observer = observer
         self._lock = threading.RLock()
-        self._held: list[Event] | None = None
+        self._held: list[str] | None = None
         self._owner = filelock.FileLock(path.with_name(f".{path.name}.lock"), thread_local=False)
         try:
             self._owner.acquire(blocking=False)
@@ -60,16 +60,16 @@ class OptimizationContext(RunState):
     def record(self, event: Event) -> None:
         with self._lock:
             if self._held is not None and isinstance(event, Noted | Retimed):
-                self._held.append(event)
+                self._held += [event.text] if isinstance(event, Noted) else []
                 return
             self._append(event)
             self.apply(event)
             self.observer.event(event, self)
 
     @contextlib.contextmanager
-    def holding_back(self) -> Iterator[list[Event]]:
-        """Notes and new times go into the list, for work whose result may yet be replaced."""
-        self._held = held = list[Event]()
+    def holding_back(self) -> Iterator[list[str]]:
+        """For work whose result may yet be replaced. Its notes go into the list, and its new times are dropped."""
+        self._held = held = list[str]()
         try:
             yield held
         finally:

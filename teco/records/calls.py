@@ -67,9 +67,6 @@ class Call:
         parts = {item.path: item.path.rpartition(".") for item in self.arguments if type(item.value) in (bool, float)}
         return [path for path, (owner, _, name) in parts.items() if owner in owners and name.isidentifier()]
 
-    def dtypes(self) -> frozenset[str]:
-        return frozenset(meta.dtype for meta in self.tensors().values())
-
     def sizes(self) -> dict[str, int]:
         """Every integer of the call, under the expression that reads it: {"x.shape[1]": 128, "n": 5}."""
         sizes: dict[str, int] = {}

@@ -79,13 +79,9 @@ class Verdict:
     verified: tuple[Call, ...] = ()  # the calls whose values matched; dispatch guards come from these
     warnings: tuple[str, ...] = ()  # what is correct, but may cost time or range in production
     meets_suite_tolerance: bool | None = None  # on a benchmark problem's own calls
-    # With dtypes that no timed case has, as when tiles for float16 overflow shared memory in a test's float32.
+    # In a dtype that no timed case has, as when tiles for float16 overflow shared memory in a test's float32.
+    # `verified` then lacks that dtype, so a guard keeps it away.
     too_large: tuple[Fault, ...] = ()
-
-    def without_dtypes_of(self, call: Call, fault: Fault) -> "Verdict":
-        """A guard comes from `verified`, so it keeps such calls away."""
-        verified = tuple(each for each in self.verified if each.dtypes() != call.dtypes())
-        return replace(self, verified=verified, too_large=self.too_large or (fault,))
 
     def for_every_call(self) -> "Verdict":
         """For code that has no guard in front of it."""

@@ -53,7 +53,8 @@ def test_a_plain_result_is_secured_before_guards_are_widened(tmp_path, around, s
     assert any("not widened" in note for note in result.notes) and "checking the emitted module" in clock.seen
 
 
-def test_what_the_plain_result_loses_is_not_lost_to_the_full_one(tmp_path, around, small, monkeypatch):
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_what_the_plain_result_loses_is_not_lost_to_the_full_one(tmp_path, around, small, monkeypatch, is_resumed):
     is_dispatched = False
 
     def confirm_gain(evaluator, module, case, real=finisher.confirm_gain):
@@ -62,7 +63,13 @@ def test_what_the_plain_result_loses_is_not_lost_to_the_full_one(tmp_path, aroun
         return dataclasses.replace(real(evaluator, module, case), host_us=(500, 600 if is_slow else 500))
 
     monkeypatch.setattr(finisher, "confirm_gain", confirm_gain)
-    result = run(tmp_path, around, small, Clock(monkeypatch, {Tuned: LIMIT - 40}))
+    if is_resumed:
+        late = dataclasses.replace(around, observer=Clock(monkeypatch, {"other dtypes": 11 * 60}))
+        first = optimize(kernel_file(tmp_path), dataclasses.replace(small, trials=1), late)
+        assert first.speedup == 1 and "takes that back" in first.reason
+        result = resume(first.run_id, lambda old: dataclasses.replace(old, max_minutes=60), around)
+    else:
+        result = run(tmp_path, around, small, Clock(monkeypatch, {Tuned: LIMIT - 40}))
     assert is_dispatched and result.speedup > 1.25 and result.configs
     assert not any("takes that back" in note or "in a copy" in note for note in result.notes)
 

@@ -30,7 +30,7 @@ _MOST_SEARCHES = 6  # for all of a path's numbers at once. A size that is compil
 class _PathStep:
     """One thing that a call does. Of most numbers only "above 1" matters, as for a split count or a grid's axis."""
 
-    kind: Literal["line", "kernel", "flag", "above one", "literal"]
+    kind: Literal["line", "kernel", "flag", "above one", "literal", "grid"]
     kernel: str = ""
     name: str = ""
     value: bool | int | str = ""
@@ -74,11 +74,14 @@ class TimedPaths:
         """One call must take the whole path, since a fault may need two conditions. Failing that, it asks for less."""
         compared = [self._path(each.seen) for each in _by_value(outcomes)]
         searches = _MOST_SEARCHES if tier == "full" else 0
-        for case, timed in self._timed(outcomes):
-            whole = self._path(timed.seen)
-            plain = _without(whole, "literal")
+        cases = list(self._timed(outcomes))
+        for (case, timed), caps in zip(
+            cases, self._caps(cases) if searches else [frozenset()] * len(cases), strict=True
+        ):
+            whole = _without(self._path(timed.seen), "grid") | caps
+            plain = _without(whole, "literal", "grid")
             code = _without(plain, "above one")
-            exacting = [whole, plain]
+            exacting = [whole, plain | caps, plain]
             for wanted in dict.fromkeys([*exacting[: max(0, searches)], code | plain.difference(*compared), code]):
                 if any(wanted <= each for each in compared):
                     break
@@ -95,7 +98,7 @@ class TimedPaths:
         compared = [self._path(each.seen) for each in _by_value(outcomes)]
         found: dict[str, PathGap] = {}
         for case, timed in self._timed(outcomes) if compared else ():
-            missing = _without(self._path(timed.seen), "literal").difference(*compared)
+            missing = _without(self._path(timed.seen), "literal", "grid").difference(*compared)
             ranked = ((self._is_unchanged(step, timed), step.kind != "kernel", str(step)) for step in missing)
             if worst := min(ranked, default=None):
                 found.setdefault(worst[-1], PathGap(worst[-1], case.label, is_the_originals=worst[0]))
@@ -119,24 +122,37 @@ class TimedPaths:
                 steps.append(_PathStep("flag", each.kernel, each.name, each.value))
             elif each.value > 1:
                 steps.append(_PathStep("above one", each.kernel, each.name))
+                steps += [_PathStep("grid", each.kernel, each.name, each.value)] * (each.kind == "grid")
             is_chosen = each.kind == "constexpr" or (each.kind == "scalar" and each.value not in sizes)
             if type(each.value) is int and is_chosen and each.value in self._literals:
                 steps.append(_PathStep("literal", each.kernel, each.name, each.value))
         return frozenset(steps)
 
     def _is_unchanged(self, step: _PathStep, timed: CheckOutcome) -> bool:
-        """Whether the original has that line or grid axis too, or launches the same code with the same numbers."""
+        """Whether the original has that line or grid axis too, or takes that step in the same kernel."""
         sources = self.source, self.workload.source
         if step.kind == "line":
             ours, theirs = ([line.strip() for line in each.split("\n")] for each in sources)
             return {*ours[int(step.value) - 1 : int(step.value)]} <= {*theirs}
-        if step.name.startswith(GRID_AXIS) and step in self._path(timed.expectation.seen):
+        if step not in self._path(timed.expectation.seen):
+            return False
+        if step.name.startswith(GRID_AXIS):
             return True  # recorded sizes that were all equal grow together, so one block may be all that fits
-        launches = {
+        codes = {ast.dump(parse(Outline(each).needed_for([step.kernel]))) for each in sources}
+        numbers = {
             frozenset(each for each in seen.conduct.launch_values if each.kernel == step.kernel)
             for seen in (timed.seen, timed.expectation.seen)
         }
-        return len(launches) == len({ast.dump(parse(Outline(each).needed_for([step.kernel]))) for each in sources}) == 1
+        # Where only a flag is missing, new numbers have been compared without it.
+        return len(codes) == 1 and (step.kind != "kernel" or len(numbers) == 1)
+
+    def _caps(self, timed: Sequence[tuple[Case, CheckOutcome]]) -> list[_Path]:
+        """For each case, the grid axes that stay as they are when all sizes double."""
+        doubled = [dataclasses.replace(case, sizes={k: 2 * n for k, n in case.sizes.items()}) for case, _ in timed]
+        larger = self.run_candidate([Probe(Inputs(case), dry=True) for case in doubled])
+        pairs = zip(timed, larger, strict=True)
+        shared = (self._path(outcome.seen) & self._path(seen) for (_, outcome), seen in pairs)
+        return [path - _without(path, "grid") for path in shared]
 
     def _calls_along(self, wanted: _Path, timed: Case) -> list[Case]:
         """In each, one size is as long as it may be, and the others are as short as the path allows."""
@@ -160,10 +176,13 @@ class TimedPaths:
             return [sizes for sizes, seen in observed(self.run_original, kept) if not seen.fault]
 
         least = _least_sizes(model, whole, along)
-        if not model.fits(least, LARGEST):
-            return [case_of(least)] if model.fits(least, _MOST_ELEMENTS) else []
-        budget = min(LARGEST, max(MEDIUM, 4 * round(model.effort(least))))
-        choices = [list(_long_in(model, name, least, whole, budget)) for name in model.wide()]
+        if not model.fits(least, _MOST_ELEMENTS):
+            return []
+        # Twice the least is past a cap on the grid, where the least only meets it.
+        effort = round(model.effort(least))
+        budget = min(max(MEDIUM, 4 * effort), max(LARGEST, 2 * effort), _MOST_ELEMENTS)
+        names = model.wide()[: 1 if effort > LARGEST else None]
+        choices = [list(_long_in(model, name, least, whole, budget)) for name in names]
         kept = along([sizes for options in choices for sizes in options])
         best = [next((sizes for sizes in options if sizes in kept), least) for options in choices]
         return [case_of(sizes) for sizes in best or [least]]
@@ -198,5 +217,5 @@ def _by_value(outcomes: Sequence[CheckOutcome]) -> list[CheckOutcome]:
     return [each for each in outcomes if not each.expectation.check.probe.dry]
 
 
-def _without(path: _Path, kind: str) -> _Path:
-    return frozenset(step for step in path if step.kind != kind)
+def _without(path: _Path, *kinds: str) -> _Path:
+    return frozenset(step for step in path if step.kind not in kinds)

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 
 from teco.dispatch.codegen.earlier import has_earlier_change
+from teco.dispatch.conditions import CallProperties, main_tensor
 from teco.evaluation.harness import Harness
 from teco.evaluation.verification import real_gpu
 from teco.evaluation.verification.baseline import Baseline, Expectation
@@ -144,19 +145,34 @@ class Verifier:
         unreachable = any(outcome.faults[0].kind == "unsupported" for outcome in skipped) and self._real is None
         # TECO's own dispatcher sends only large calls to some variants, which were compared before it was written.
         if not all(gap.is_the_originals for gap in path_gaps):
-            unreachable |= not has_earlier_change(source, self._workload.target)
+            ours, theirs = (has_earlier_change(each, self._workload.target) for each in (source, self._workload.source))
+            unreachable |= theirs or not ours
         status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
         met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
         verified = _calls(matched) if status == "pass" else ()
         verdict = Verdict(status, faults, tuple(notes), verified, warnings, all(met) if met else None)  # type: ignore[arg-type]
         for call, fault in ((o.expectation.seen.call, o.faults[0]) for o in too_large):
-            verdict = verdict.without_dtypes_of(call, fault) if call else verdict
+            verdict = self.without_dtype_of(call, fault, verdict)
         return verdict
 
     def may_be_kept_away(self, call: Call | None, fault: Fault | None) -> bool:
-        """Whether the fault is only that of blocks which are too large for dtypes that are never timed."""
-        timed = {item.call.dtypes() for item in self._workload.cases}
-        return bool(call and fault and fault.kind == "out_of_resources" and call.dtypes() not in timed)
+        """Whether the fault is only that of blocks which are too large for a dtype that is never timed."""
+        if not (fault and fault.kind == "out_of_resources"):
+            return False
+        pairs = [
+            zip(self._main_dtypes(call), self._main_dtypes(item.call), strict=True) for item in self._workload.cases
+        ]
+        return all(ours and ours != timed for pair in pairs for ours, timed in pair)
+
+    def without_dtype_of(self, call: Call | None, fault: Fault, verdict: Verdict) -> Verdict:
+        verified = tuple(each for each in verdict.verified if self._main_dtypes(each) != self._main_dtypes(call))
+        return dataclasses.replace(verdict, verified=verified, too_large=verdict.too_large or (fault,))
+
+    def _main_dtypes(self, call: Call | None) -> list[str | None]:
+        """The guard of a variant that has only other numbers tests no other dtype."""
+        mains = dict.fromkeys(main_tensor(CallProperties(item.call)) for item in self._workload.cases)
+        tensors = call.tensors() if call else {}
+        return [tensors[main].dtype if main in tensors else None for main in mains]
 
     def small_call(self, model: SizeModel, domain: Domain) -> tuple[Inputs, Call | None]:
         """The one that the checks vary."""

@@ -8,7 +8,6 @@ from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.finishing.finisher import EmittedModule, Finisher
 from teco.orchestration.finishing.no_gain import Cause
-from teco.records.run.journal import Noted
 
 _MINUTES_WITHOUT_LIMIT = 10  # a wide guard has many corners, and a kernel that spills takes a minute for each
 _HURRIED = (
@@ -24,25 +23,26 @@ _UNFINISHED = Cause("the time limit came before the last checks ended, so no can
 
 def finish_in_time(context: OptimizationContext, evaluator: Evaluator, budget: Budget) -> EmittedModule:
     """When time is short it secures a plain result first, whose checks the thorough one then reuses."""
-    deadline, secured = evaluator.harness.pool.deadline, None
+    deadline, secured, notes = evaluator.harness.pool.deadline, None, list[str]()
     is_unlimited = context.settings.max_minutes is None
     deadline.at = (Deadline.after(60 * _MINUTES_WITHOUT_LIMIT) if is_unlimited else budget.end).at
     try:
         with contextlib.suppress(OutOfTimeError):
             if budget.is_short_of_time:
-                # Its dispatcher takes more host time than a table does, so what it loses is not lost yet.
-                with context.holding_back() as held:
-                    secured = Finisher(context, evaluator, hurried=True).finish()
+                secured, notes = _in_a_hurry(context, evaluator)
             return Finisher(context, evaluator).finish()
     finally:
         deadline.at = None  # writing the files takes a few short jobs
     if is_unlimited:
-        context.note(_SLOW, until_resumed=True)
-        return Finisher(context, evaluator, hurried=True).finish()
-    if secured and secured.plan.variants:
-        for event in held:
-            if not (isinstance(event, Noted) and event.text in context.notes):
-                context.record(event)
-        context.note(_HURRIED, until_resumed=True)
-        return secured
-    return Finisher(context, evaluator).unchanged([_UNFINISHED])
+        secured, notes = _in_a_hurry(context, evaluator)
+    if not (secured and (is_unlimited or secured.plan.variants)):
+        return Finisher(context, evaluator).unchanged([_UNFINISHED])
+    for text in (*notes, _SLOW if is_unlimited else _HURRIED):
+        context.note(text, until_resumed=True)
+    return secured
+
+
+def _in_a_hurry(context: OptimizationContext, evaluator: Evaluator) -> tuple[EmittedModule, list[str]]:
+    """With its notes. A dispatcher takes more host time than a table, so what it loses is not lost for good."""
+    with context.holding_back() as notes:
+        return Finisher(context, evaluator, hurried=True).finish(), notes

@@ -524,6 +524,12 @@ FAULTY = [
         ),
     ),
     faulty("size_dependent", "sgd_step", "a path for the timed size alone", then=fast_path("size >= 1 << 22", 2048)),
+    faulty(
+        "size_dependent",
+        "sgd_step",
+        "a cap on the grid of an update in place",
+        ('(triton.cdiv(size, meta["BLOCK"]),)', '(min(triton.cdiv(size, meta["BLOCK"]), 40 * 60),)'),
+    ),
     faulty("unwritten_output", "softmax", "a cap on the grid", ("[(rows,)]", "[(min(rows, 49_152),)]")),
     faulty("wrong_device", "ragged_quantise", "no device guard", ("with torch.cuda.device(x.device):", "if True:")),
     faulty(

@@ -122,6 +122,16 @@ def test_a_grid_axis_that_no_small_call_of_the_original_uses_is_only_named(virtu
     assert verdict.status == "pass" and "scale_kernel with grid axis 1 above 1" in verdict.not_checked[0]
 
 
+@pytest.mark.usefixtures("small_calls_only")
+def test_a_kernel_with_a_flag_for_huge_calls_may_be_tuned_but_not_rewritten(virtual_gpu, pool, tmp_path):
+    flag = ("BLOCK: tl.constexpr", "BLOCK: tl.constexpr, HUGE: tl.constexpr"), ("=BLOCK)", "=BLOCK, HUGE=len(x) > 5e6)")
+    file = kernel_file(tmp_path, *flag, ("1 << 20", "1 << 23"))
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        edits = ("BLOCK = 32", "BLOCK = 512"), ("x * 3", "x * (3 + HUGE)")
+        verdicts = [evaluator.verify(evaluator.workload.source.replace(*edit)) for edit in edits]
+    assert [each.status for each in verdicts] == ["pass", "unchecked"]
+
+
 @pytest.mark.xdist_group("sgd_step")
 def test_a_crash_is_pinned_on_the_input_that_caused_it(evaluator_for, virtual_gpu):
     code = """

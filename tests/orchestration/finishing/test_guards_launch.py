@@ -14,6 +14,7 @@ from teco.orchestration.optimize import Services, optimize
 from teco.records.domain import Domain
 from teco.records.jobs.probe import Inputs, Probe
 from teco.records.run.journal import RunSettings
+from teco.records.verdict import Fault
 from tests import scripted_server as scripted
 from tests.orchestration.finishing.given_variants import edited, finished
 from tests.rewrites import ROOT, kernel_path
@@ -152,3 +153,15 @@ def test_tiles_that_are_too_large_only_for_an_untimed_dtype_still_win(tmp_path, 
     assert any("does not get the dtypes of size=128" in note or "dtypes of a: float32" in note for note in result.notes)
     with open_evaluator(EvaluatorSetup(file, gpu=any_gpu), pool=pool) as evaluator:
         assert verdict_on(evaluator, edited(head, *edits)).faults[0].kind == "out_of_resources"
+
+
+def test_a_dtype_that_a_guard_would_not_test_excuses_nothing(evaluator_for, virtual_gpu):
+    evaluator, fault = evaluator_for("matmul", virtual_gpu), Fault("out_of_resources", "")
+    call = evaluator.workload.cases[0].call
+
+    def with_float32(path):
+        wide = {"tensor": dataclasses.replace(call.tensors()[path], dtype="float32")}
+        arguments = (dataclasses.replace(each, **wide) if each.path == path else each for each in call.arguments)
+        return dataclasses.replace(call, arguments=tuple(arguments))
+
+    assert [evaluator.verifier.may_be_kept_away(with_float32(path), fault) for path in "ab"] == [True, False]
