@@ -116,4 +116,6 @@ def test_an_original_that_compiles_slowly_is_timed_on_fewer_recorded_calls(
     assert str(1 << 16) in smallest.case and str(1 << 22) in largest.case and largest.baseline_ms > 1.25 * largest.ms
     assert any("only 2 of 3 calls are timed" in note for note in result.notes)
     again = resume(result.run_id, lambda old: dataclasses.replace(old, max_minutes=None), around)
-    assert again.cases == result.cases
+    # The blocks of a timing are shuffled, so the virtual clock rounds differently each time.
+    for new, old in zip(again.cases, result.cases, strict=True):
+        assert dataclasses.asdict(new) == pytest.approx(dataclasses.asdict(old))
