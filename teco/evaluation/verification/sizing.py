@@ -71,6 +71,12 @@ class SizeModel:
         label = ", ".join(f"{name}={value}" for name, value in sizes.items())
         return dataclasses.replace(self.base.case, label=label or self.base.case.label, sizes=sizes)
 
+    def resized(self, origin: Case, sizes: Sizes) -> Case:
+        """A recorded call has values and options of its own, which the group's base would replace."""
+        case = self.case(sizes)
+        is_alike = sizes.keys() == origin.sizes.keys()
+        return dataclasses.replace(origin, label=case.label, sizes=sizes) if is_alike else case
+
     def predict(self, key: str, sizes: Mapping[str, int]) -> float:
         """What an entry of Call.sizes() becomes, assuming that it is proportional to the sizes it follows."""
         ratios = (sizes[name] / self.base.case.sizes[name] for name in sizes if key in self.followers[name])

@@ -22,7 +22,7 @@ from teco.records.workload import Case, Workload
 from teco.source.outline import Outline
 from teco.source.parsing import parse
 
-_MOST_ELEMENTS = 2**24  # of the one call that is compared where no smaller one takes the path
+_MOST_ELEMENTS = 2**24  # of a call that is compared because no smaller one takes the path
 _MOST_SEARCHES = 6  # for all of a path's numbers at once. A size that is compiled in costs a compile for each try
 
 
@@ -75,9 +75,8 @@ class TimedPaths:
         compared = [self._path(each.seen) for each in _by_value(outcomes)]
         searches = _MOST_SEARCHES if tier == "full" else 0
         cases = list(self._timed(outcomes))
-        for (case, timed), caps in zip(
-            cases, self._caps(cases) if searches else [frozenset()] * len(cases), strict=True
-        ):
+        caps_by_case = self._caps(cases) if tier == "full" else [frozenset()] * len(cases)
+        for (case, timed), caps in zip(cases, caps_by_case, strict=True):
             whole = _without(self._path(timed.seen), "grid") | caps
             plain = _without(whole, "literal", "grid")
             code = _without(plain, "above one")
@@ -159,13 +158,9 @@ class TimedPaths:
         model = next(each for each in self.models if timed in each.origins)
         whole = model.members[model.origins.index(timed)]
 
-        def case_of(sizes: Sizes) -> Case:
-            resized = model.case(sizes)  # a recorded call keeps its own options
-            is_alike = sizes.keys() == timed.sizes.keys()
-            return dataclasses.replace(timed, label=resized.label, sizes=sizes) if is_alike else resized
-
         def observed(run: DryRun, options: Sequence[Sizes]) -> Iterator[tuple[Sizes, Observation]]:
-            return zip(options, run([Probe(Inputs(case_of(sizes)), dry=True) for sizes in options]), strict=True)
+            probes = [Probe(Inputs(model.resized(timed, sizes)), dry=True) for sizes in options]
+            return zip(options, run(probes), strict=True)
 
         def along(options: Sequence[Sizes]) -> list[Sizes]:
             kept = [
@@ -185,7 +180,7 @@ class TimedPaths:
         choices = [list(_long_in(model, name, least, whole, budget)) for name in names]
         kept = along([sizes for options in choices for sizes in options])
         best = [next((sizes for sizes in options if sizes in kept), least) for options in choices]
-        return [case_of(sizes) for sizes in best or [least]]
+        return [model.resized(timed, sizes) for sizes in best or [least]]
 
 
 def _least_sizes(model: SizeModel, whole: Sizes, along: Callable[[Sequence[Sizes]], list[Sizes]]) -> Sizes:
