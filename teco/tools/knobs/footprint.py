@@ -244,7 +244,10 @@ class _FootprintReader:
                 return self._call(node)
             case ast.IfExp() if limit := _as_limit(node):
                 return self.value(limit)
-            case ast.Compare() | ast.BoolOp() | ast.IfExp():
+            case ast.IfExp(test, body, orelse):  # either arm may divide by a block size
+                choice = list(map(self.value, (test, body, orelse)))
+                return self._combine(choice, ast.IfExp(*(each.scalar for each in choice)))
+            case ast.Compare() | ast.BoolOp():
                 parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
                 return self._combine(list(map(self.value, parts)))
         return _Value()

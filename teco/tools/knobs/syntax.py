@@ -18,6 +18,14 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.Pow: np.float_power,
     ast.LShift: lambda a, b: a * np.exp2(b),
 }
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "cdiv": lambda a, b: np.ceil(np.true_divide(a, b)),
     "min": np.minimum,
@@ -143,6 +151,9 @@ def _evaluate(node: ast.expr | None, values: Mapping[str, Any]) -> Any:
             return -_evaluate(operand, values)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _BINARY:
             return _BINARY[type(op)](_evaluate(left, values), _evaluate(right, values))
+        case ast.Compare(left, [comparison], [right]) if type(comparison) in _COMPARISONS:
+            difference = _evaluate(left, values) - _evaluate(right, values)
+            return _COMPARISONS[type(comparison)](difference, 0) + 0 * difference
         case ast.Call(args=[first, second]) if called(node) in _FUNCTIONS:
             return _FUNCTIONS[called(node)](_evaluate(first, values), _evaluate(second, values))
     return np.nan

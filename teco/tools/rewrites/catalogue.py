@@ -7,10 +7,13 @@ from teco.records.profile import CaseProfile
 from teco.records.run.strategy import Strategy
 from teco.tools.knobs.edits import drop_unused
 from teco.tools.knobs.module import KernelModule
-from teco.tools.rewrites.bounds import bound_loops
 from teco.tools.rewrites.dots import group_programs, use_native_inputs
 from teco.tools.rewrites.draft import RewriteDraft
 from teco.tools.rewrites.host import drop_copies, drop_fills, fix_config
+from teco.tools.rewrites.inner_loops.bounds import bound_loops
+from teco.tools.rewrites.inner_loops.exponentials import use_base_two
+from teco.tools.rewrites.inner_loops.peeling import peel_masked_trips
+from teco.tools.rewrites.inner_loops.reductions import reduce_late
 from teco.tools.rewrites.masks import elide_masks
 from teco.tools.rewrites.memory import pipeline_loops, relax_atomics
 from teco.tools.rewrites.operators import fuse_operators
@@ -34,7 +37,7 @@ REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
         "native dot inputs", "native_dot_inputs", 0.8, "multiply 16-bit loads without the upcast"
     ): use_native_inputs,
     _strategy(
-        "loop bounds", "skip_work", 0.9, "end a loop where a causal mask or a length hides the rest"
+        "loop bounds", "skip_work", 0.9, "leave out the trips that a causal mask, a window or a length hides"
     ): bound_loops,
     _strategy("split loops", "split_reduction", 0.8, "share a long loop among several programs"): split_loops,
     _strategy("split rows", "split_reduction", 0.8, "share a row in one block among several programs"): split_rows,
@@ -50,6 +53,16 @@ REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
     _strategy("tiled rows", "register_pressure", 0.6, "loop over a row that is too long for one block"): tile_rows,
     _strategy("one pass", "single_pass", 0.65, "load a row once where it fits in a block"): keep_row,
     _strategy("online sum", "single_pass", 0.4, "find a softmax's maximum and its sum in one loop"): sum_online,
+    _strategy(
+        "late reduction", "cheaper_math", 0.55, "accumulate in each lane, and reduce across threads once after the loop"
+    ): reduce_late,
+    _strategy(
+        "unmasked trips",
+        "mask_elision",
+        0.45,
+        "run the trips that a mask does not touch in a copy of the loop without it",
+    ): peel_masked_trips,
+    _strategy("base 2", "cheaper_math", 0.45, "fold log2(e) into a softmax's scale, and use exp2"): use_base_two,
     _strategy("relaxed atomics", "fewer_atomics", 0.45, "accumulate without memory fences"): relax_atomics,
     _strategy("pipelined loop", "pipelining", 0.35, "issue a loop's loads some trips ahead"): pipeline_loops,
     _strategy("grouped order", "program_order", 0.3, "walk the result's tiles in bands that share L2"): group_programs,

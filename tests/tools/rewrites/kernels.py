@@ -506,3 +506,95 @@ cases = [dict(batches=2, m=32, n=64, k=16384)]
 def inputs(batches, m, n, k):
     return torch.randn(batches, m, k, dtype=torch.float16), torch.randn(k, n, dtype=torch.float16), torch.rand(k)
 """
+
+SLIDING_ATTENTION = """\
+@triton.jit
+def kernel(q, k, v, out, n, WINDOW: tl.constexpr, D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+    head = tl.program_id(1).to(tl.int64) * n * D
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)
+    lanes, dims = tl.arange(0, BN), tl.arange(0, D)
+    query = tl.load(q + head + rows[:, None] * D + dims[None, :], mask=rows[:, None] < n, other=0.0)
+    keys = k + head + lanes[None, :] * D + dims[:, None]
+    peak = tl.full([BM], -float("inf"), tl.float32)
+    total = tl.zeros([BM], tl.float32)
+    mixed = tl.zeros([BM, D], tl.float32)
+    for start in range(0, tl.minimum(n, (tl.program_id(0) + 1) * BM), BN):
+        at = start + lanes
+        scores = tl.dot(query, tl.load(keys, mask=at[None, :] < n, other=0.0)) * 0.125
+        scores = tl.where(rows[:, None] >= at[None, :], scores, -float("inf"))
+        if WINDOW > 0:
+            scores = tl.where(rows[:, None] - at[None, :] < WINDOW, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        new_peak = tl.where(new_peak > -float("inf"), new_peak, 0.0)
+        weights = tl.exp(scores - new_peak[:, None])
+        rescale = tl.exp(peak - new_peak)
+        values = tl.load(v + head + at[:, None] * D + dims[None, :], mask=at[:, None] < n, other=0.0)
+        total = total * rescale + tl.sum(weights, 1)
+        mixed = mixed * rescale[:, None] + tl.dot(weights.to(values.dtype), values)
+        peak = new_peak
+        keys += BN * D
+    tl.store(out + head + rows[:, None] * D + dims[None, :], mixed / total[:, None], mask=rows[:, None] < n)
+
+
+def target(q, k, v, window=0):
+    heads, n, width = q.shape
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    out = torch.empty_like(q)
+    kernel[(triton.cdiv(n, 64), heads)](q, k, v, out, n, window, width, BM=64, BN=32)
+    return out
+
+
+cases = [dict(n=4096, window=70)]
+
+
+def inputs(n, window):
+    return (*(torch.randn(8, n, 64, dtype=torch.float16) for _ in range(3)), window)
+"""
+
+CAUSAL_ATTENTION = SLIDING_ATTENTION.replace("window=70", "window=0")
+
+PEAKS_AND_NORMS = """\
+@triton.jit
+def kernel(x, peaks, norms, m, n, BM: tl.constexpr, BN: tl.constexpr):
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)
+    squares = tl.zeros([BM], tl.float32) + 1e-6
+    peak = 0.0
+    for start in range(0, n, BN):
+        at = start + tl.arange(0, BN)
+        inside = (rows[:, None] < m) & (at[None, :] < n)
+        values = tl.load(x + rows[:, None] * n + at[None, :], mask=inside, other=0.0)
+        squares += tl.sum(values * values, axis=1)
+        largest = tl.max(tl.abs(values))
+        peak = tl.maximum(peak, largest)
+    tl.store(peaks + tl.program_id(0), peak)
+    tl.store(norms + rows, tl.sqrt(squares), mask=rows < m)
+
+
+def target(x):
+    m, n = x.shape
+    peaks, norms = x.new_empty(triton.cdiv(m, 4)), x.new_empty(m)
+    kernel[(len(peaks),)](x.contiguous(), peaks, norms, m, n, BM=4, BN=128)
+    return peaks, norms
+
+
+cases = [dict(m=64, n=8192)]
+
+
+def inputs(m, n):
+    return (torch.randn(m, n),)
+"""
+
+# Its scores pass through a cap and get a bias, and its maximum starts finite and is part of the result.
+CAPPED_ATTENTION = (
+    CAUSAL_ATTENTION.replace('tl.full([BM], -float("inf"),', "tl.full([BM], -3.0,")
+    .replace(
+        "        scores = tl.where(rows[:, None] >=",
+        "        if D < 32:\n            scores = 5 * tl.sigmoid(scores)\n"
+        "        scores += 0.01 * lanes[None, :]\n        scores = tl.where(rows[:, None] >=",
+    )
+    .replace("mixed / total[:, None],", "mixed / total[:, None] + (peak + tl.log(total))[:, None],")
+    .replace(
+        "def inputs(n, window):", "checks = [dict(n=90, window=0, width=16)]\n\n\ndef inputs(n, window, width=64):"
+    )
+    .replace("(8, n, 64,", "(8, n, width,")
+)

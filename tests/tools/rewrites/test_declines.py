@@ -12,12 +12,14 @@ from tests.tools.rewrites.kernels import (
     IMPORTS,
     LOG_SOFTMAX,
     LOG_SUM_EXP,
+    PEAKS_AND_NORMS,
     PREFIX_SOFTMAX,
     QUANTISE_GROUPS,
     RAGGED_SUMS,
     ROW_MEANS,
     SCALED_BATCHES,
     SKINNY_PRODUCT,
+    SLIDING_ATTENTION,
     STRIDED_PARTS,
     SWAPPED_HALVES,
     WHOLE_ROW_NORM,
@@ -32,6 +34,8 @@ ONLY_COPY = STRIDED_PARTS.replace("parts.sum(0)", "parts")
 ONLY_SUM = STRIDED_PARTS.replace("    x = x.contiguous()\n", "")
 ONE_STRIDE = ONLY_COPY.replace("at * column_stride", "at")
 IN_PLACE = SWAPPED_HALVES.replace("    scales = scales.contiguous()\n", "")
+ONLY_SQUARES = PEAKS_AND_NORMS.replace("        peak = tl.maximum(peak, largest)\n", "")
+ONLY_PEAKS = PEAKS_AND_NORMS.replace("        squares += tl.sum(values * values, axis=1)\n", "")
 DECLINES = {
     "several rows": [
         (QUANTISE_GROUPS, "        peak = 0.0\n", "        return\n"),
@@ -141,13 +145,48 @@ DECLINES = {
         (LOG_SOFTMAX, "    total = 0.0", "    total = 0.0\n    peak *= 2"),
     ],
     "loop bounds": [
-        (PREFIX_SOFTMAX, "rows[:, None] >= at", "rows[:, None] <= at"),
+        (PREFIX_SOFTMAX, "rows[:, None] >= at", "rows[:, None] != at"),
         (PREFIX_SOFTMAX, 'scores, -float("inf"))', "scores, -10.0)"),
         (PREFIX_SOFTMAX, "total = total * ", "total = 0.9 * total * "),
         (PREFIX_SOFTMAX, "        peak = new_peak", "        peak = new_peak\n        tl.store(x + at, 0.0)"),
         (RAGGED_SUMS, "other=0.0", "other=1.0"),
-        (RAGGED_SUMS, "length - block * BLOCK", "length + block * BLOCK"),
+        (RAGGED_SUMS, "length - block * BLOCK", "length - block * length"),
         (RAGGED_SUMS, "        lanes =", "        length += BLOCK\n        lanes ="),
+        (RAGGED_SUMS, "        lanes =", "        block = 7 - block\n        lanes ="),
+        (SLIDING_ATTENTION, "keys += BN * D", "keys += start"),
+        (SLIDING_ATTENTION, "    tl.store(out", "    tl.store(q + rows, peak)\n    tl.store(out"),
+        (SLIDING_ATTENTION, "    tl.store(out", "    tl.store(keys, 0.0)\n    tl.store(out"),
+        (SLIDING_ATTENTION, "total = total * rescale +", "total = total * rescale * WINDOW +"),
+        (SLIDING_ATTENTION, '< WINDOW, scores, -float("inf"))', "< WINDOW, scores, -1e4)"),
+    ],
+    "unmasked trips": [
+        (RAGGED_SUMS, "lanes < length - block * BLOCK", "lanes < length + block * BLOCK"),
+        (RAGGED_SUMS, "lanes < length -", "lanes < tl.load(lengths + row) -"),
+        (RAGGED_SUMS, "lanes < length -", "lanes < sums -"),
+        (RAGGED_SUMS, "        lanes =", "        n -= 1\n        lanes ="),
+        (RAGGED_SUMS, "range(tl.cdiv(n, BLOCK))", "range(-3, tl.cdiv(n, BLOCK))"),
+        (RAGGED_SUMS, "range(tl.cdiv(n, BLOCK))", "range(tl.cdiv(n, BLOCK), 0, -1)"),
+        (RAGGED_SUMS, "range(tl.cdiv(n, BLOCK))", "range(tl.load(lengths))"),
+    ],
+    "base 2": [
+        (SLIDING_ATTENTION, "other=0.0)) * 0.125", "other=0.0))"),
+        (
+            SLIDING_ATTENTION,
+            "        new_peak = tl.maximum(",
+            "        scores = tl.abs(scores)\n        new_peak = tl.maximum(",
+        ),
+        (SLIDING_ATTENTION, "        peak = new_peak", "        if WINDOW:\n            peak = new_peak"),
+        (SLIDING_ATTENTION, '< WINDOW, scores, -float("inf"))', "< WINDOW, scores, -3e38)"),
+        (SLIDING_ATTENTION, "        weights = ", "        scores /= 2\n        weights = "),
+    ],
+    "late reduction": [
+        (ONLY_SQUARES, "        squares += ", "        values -= squares[:, None]\n        squares += "),
+        (ONLY_SQUARES, "tl.sum(values * values, axis=1)", "tl.max(values * values, axis=1)"),
+        (ONLY_SQUARES, "tl.sum(values * values, axis=1)", "tl.sum(values * values, axis=1) + 1"),
+        (ONLY_SQUARES, "tl.zeros([BM], tl.float32)", "tl.zeros([BM], tl.float16)"),
+        (ONLY_PEAKS, "        peak = ", "        tl.store(norms + start, largest)\n        peak = "),
+        (ONLY_PEAKS, "tl.max(tl.abs(values))", "tl.min(tl.abs(values))"),
+        (ONLY_PEAKS, "tl.max(tl.abs(values))", "tl.max(tl.ravel(values), 0, True)"),
     ],
     "fused operators": [
         (ONLY_INPUT, "return out", "return out, y"),

@@ -85,7 +85,7 @@ def evaluator_of(source, folder, pool):
     ("source", "families"),
     [
         (ROW_SUMS, {"remove_host_work", "rows_per_program", "fewer_atomics", "pipelining", "mask_elision"}),
-        (PRODUCT, {"native_dot_inputs", "program_order", "fixed_config"}),
+        (PRODUCT, {"native_dot_inputs", "program_order", "fixed_config", "mask_elision"}),
     ],
     ids=["row sums", "product"],
 )
@@ -113,6 +113,10 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("PRODUCTS_SO_FAR", ["split scan"]),
         ("PREFIX_SOFTMAX", ["loop bounds"]),
         ("RAGGED_SUMS", ["loop bounds"]),
+        ("SLIDING_ATTENTION", ["loop bounds", "unmasked trips"]),
+        ("CAUSAL_ATTENTION", ["unmasked trips", "base 2"]),
+        ("CAPPED_ATTENTION", ["base 2"]),
+        ("PEAKS_AND_NORMS", ["late reduction", "unmasked trips"]),
         ("WRAPPED_NORMS", ["fused operators"]),
         ("STRIDED_PARTS", ["no copies"]),
         ("SWAPPED_HALVES", ["strided loads"]),

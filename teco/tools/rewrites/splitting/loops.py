@@ -21,6 +21,7 @@ from teco.tools.rewrites.analysis.loops import (
     readers_after,
 )
 from teco.tools.rewrites.analysis.softmax import OnlineSoftmax, online_softmax
+from teco.tools.rewrites.analysis.trips import counter_after, set_range
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, require
 from teco.tools.rewrites.splitting.parts import (
     Part,
@@ -193,10 +194,7 @@ def _guard_peak(draft: RewriteDraft, softmax: OnlineSoftmax) -> None:
 def _share_trips(draft: RewriteDraft, kernel: ast.FunctionDef, shared: _SharedLoop) -> None:
     loop, editor = shared.loop, draft.editor
     step = f" * {draft.operand(loop.step)}" if loop.step and constant(loop.step) != 1 else ""
-    start = f"{draft.operand(loop.start)} + " if loop.start and constant(loop.start) != 0 else ""
-    bounds = [f"{start}split{step}", editor.text(loop.stop), f"SPLITS{step}"]
-    options = [f"{item.arg}={editor.text(item.value)}" for item in loop.steps.keywords]
-    editor.replace(loop.steps, f"{editor.text(loop.steps.func)}({', '.join(bounds + options)})")
+    set_range(draft, loop, counter_after(draft, loop, "split"), editor.text(loop.stop), f"SPLITS{step}")
     for name, advance in shared.advances.items():
         draft.insert_before(loop.node, skipping(draft, kernel, name, advance, "split"))
         editor.replace(advance.amount, moved_by(draft, kernel, name, "SPLITS", advance.amount))

@@ -1,0 +1,1 @@
+"""Rewrites that make a loop do less, in the same programs."""

@@ -1,0 +1,44 @@
+"""Runs a loop twice: without its masks while they hide nothing, and with them for the last trips.
+
+A `tl.static_range` makes the two copies, so the body stands in the file only once.
+"""
+
+import ast
+import contextlib
+import math
+
+from teco.tools.knobs.syntax import calls, find_all, names, stored
+from teco.tools.rewrites.analysis.loops import CountedLoop, counted_loop
+from teco.tools.rewrites.analysis.trips import as_arm, counter_after, set_range, trips_before, turns
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, require
+
+_END, _MASKED = "unmasked_end", "MASKED"
+_FEWEST_TRIPS = 4
+
+
+def peel_masked_trips(draft: RewriteDraft) -> None:
+    for kernel, launches in draft.kernels.items():
+        trips = [phase.trips for launch in launches for phase in launch.work.phases if phase.line]
+        if max(trips, default=0 if launches else math.inf) >= _FEWEST_TRIPS and draft.can_extend(kernel, _END, _MASKED):
+            for node in find_all(kernel, ast.For):
+                with contextlib.suppress(DeclinedError):
+                    _peel(draft, kernel, counted_loop(node))
+
+
+def _peel(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> None:
+    editor, node = draft.editor, loop.node
+    require(len(find_all(node, ast.For)) == 1 and not find_all(node, ast.While) and editor.owns_its_lines(node.body[0]))
+    # The bounds are worked out again after the first trips.
+    require(not calls(loop.steps, "load") and names(loop.steps).isdisjoint(stored(node)))
+    masks = [each for each in turns(draft, kernel, loop) if each.holds_first]
+    require(masks)
+    lines = [f"{_END} = {ast.unparse(loop.stop)}"]
+    for condition, limit in dict.fromkeys((each.condition, each.begins) for each in masks):
+        line = f"{_END} = tl.minimum({_END}, {limit})"
+        lines += [f"if {condition}:", draft.indent_step(node) + line] if condition else [line]
+    draft.insert_before(node, *lines, f"{_END} = {counter_after(draft, loop, trips_before(draft, loop, _END))}")
+    draft.nest(node, f"for {_MASKED} in tl.static_range(2):  # first the trips in which the masks hide nothing")
+    start, stop = (as_arm(draft, each) if each else "0" for each in (loop.start, loop.stop))
+    set_range(draft, loop, f"{_END} if {_MASKED} else {start}", f"{stop} if {_MASKED} else {_END}")
+    for mask in masks:
+        editor.change(mask.check, lambda text: f"({text}) | (not {_MASKED})")
