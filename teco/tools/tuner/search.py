@@ -242,29 +242,37 @@ class ConfigSearch:
     def _rule_out(self, row: Row) -> None:
         """Finds the knobs of a wrong config that also fail when changed alone.
 
-        The value that failed, and those further from the source's own, are not tried again, and cannot win.
+        The value that failed, and those further from the source's own, are not tried again, and cannot win. If it is
+        right with the tile sizes that were equal to it, as a forward pass's is with its backward's, they are tied.
         """
         origin = self.space.origin
         tiles_are_sound = any(self._same_tiles(row, other) for other in self.space.sound)
         columns = range(len(row)) if tiles_are_sound else self.space.tiles
         unproven = [column for column in columns if all(other[column] != row[column] for other in self.space.sound)]
-        alone = {column: (*origin[:column], row[column], *origin[column + 1 :]) for column in unproven}
         failing = []
         for column in unproven:
             known = len(self.faults)
-            if self._passes(alone[column]):
+            if self._passes(self._with_value(row[column], [column])):
                 continue
             failing.append(column)
+            equals = [other for other in self.space.equals_of(column) if row[column] in self.space.choices[other]]
             if any(fault.kind == "wrong_structure" for fault in self.faults[known:]):  # the result's shape follows it
                 self.space.freeze(column, origin[column])
+            elif equals and self._passes(self._with_value(row[column], [column, *equals])):
+                for partner in equals:
+                    self.space.tie(column, partner)
             else:
                 self.space.bound(column, row[column])
         if not tiles_are_sound:
             self.space.forbid_tiles(row)
             self.space.entangled |= not failing
         for other in [other for other, variant in self.contenders.items() if variant.source not in self.passed]:
-            if other == row or any(other[column] not in self.space.choices[column] for column in failing):
+            is_bounded = any(other[column] not in self.space.choices[column] for column in failing)
+            if other == row or is_bounded or self.space.is_parted(other):
                 del self.contenders[other], self.results[other]
+
+    def _with_value(self, value: int, columns: Sequence[int]) -> Row:
+        return tuple(value if column in columns else own for column, own in enumerate(self.space.origin))
 
     def _same_tiles(self, a: Row, b: Row) -> bool:
         return all(a[column] == b[column] for column in self.space.tiles)

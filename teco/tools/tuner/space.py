@@ -88,7 +88,10 @@ class ConfigSpace:
             for column, choices in enumerate(self.choices)
             for value in choices
         ]
-        return np.unique(np.vstack([rows, steps]), axis=0)
+        rows = np.vstack([rows, steps])
+        for one, other in self._tied:
+            rows[:, other] = rows[:, one]
+        return np.unique(rows, axis=0)
 
     def allowed(self, rows: Array, case: int) -> tuple[Mask, ConfigEstimates]:
         known = self._listed_estimates if rows is self._listed else {}
@@ -101,7 +104,8 @@ class ConfigSpace:
         for one, other in self._tied:
             mask &= rows[:, one] == rows[:, other]
         if self.entangled:
-            changed = [(rows[:, self.tiles] != np.array(row)[self.tiles]).sum(axis=1) for row in self.sound]
+            free = [column for column in self.tiles if all(column != other for _, other in self._tied)]
+            changed = [(rows[:, free] != np.array(row)[free]).sum(axis=1) for row in self.sound]
             mask &= np.min(changed, axis=0) <= 1
         warps = np.array([knob.kind == "num_warps" for knob in self.knobs.knobs])
         for large in (self.values(np.array([row]), case) for failed, row in self._too_large if failed == case):
@@ -166,8 +170,9 @@ class ConfigSpace:
         """The knob's value, and those that are further from the source's own, are not tried again."""
         given = self._given(self.knobs.knobs[column])
         side = 1 if value > given else -1
-        keeps = [self.origin[column], *(other for other in self.choices[column] if (other - value) * side < 0)]
-        self.choices[column] = [other for other in self.choices[column] if other in keeps]
+        own = self.origin[column]
+        kept = [other for other in self.choices[column] if other == own or (other - value) * side < 0]
+        self.choices[column] = kept or [own]  # it may have been frozen at the value that now fails
 
     def freeze(self, column: int, value: int) -> None:
         self.choices[column] = [value]
@@ -180,8 +185,19 @@ class ConfigSpace:
         pairs = [(a, b) for a, b in itertools.combinations(self.tiles, 2) if row[a] != row[b]]
         return [(a, b) for a, b in pairs if all(each[a] == each[b] != AS_GIVEN for each in worked)]
 
+    def equals_of(self, column: int) -> list[int]:
+        """The tile sizes that the source sets like this one: in other launches if there are any, or else its own."""
+        given = [(own, self._given(knob)) for own, knob in zip(self.origin, self.knobs.knobs, strict=True)]
+        equal = [other for other in self.tiles if other != column and given[other] == given[column]]
+        parameters = [knob.uses[0].parameter for knob in self.knobs.knobs]
+        namesakes = [other for other in equal if parameters[other] == parameters[column]]
+        return (namesakes or equal) if column in self.tiles else []
+
     def tie(self, one: int, other: int) -> None:
-        self._tied.append((one, other))
+        self._tied = sorted({*self._tied, (min(one, other), max(one, other))})
+
+    def is_parted(self, row: Row) -> bool:
+        return any(row[one] != row[other] for one, other in self._tied)
 
     def note_too_large(self, row: Row, case: int) -> None:
         self._too_large.append((case, row))

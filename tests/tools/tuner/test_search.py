@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from teco.hardware.gpus import find_gpu
+from teco.records.verdict import Fault, Verdict
 from teco.tools.knobs import find_knobs
 from teco.tools.tuner import tune
 from teco.tools.tuner.space import ConfigSpace
@@ -239,3 +240,26 @@ def test_tile_sizes_that_compile_only_when_equal_are_changed_together():
     tuning = run(MATMUL, FakeJudge(MATMUL, [(4096,)], time), trials=15)
     assert sum(trial.config["BM"] != trial.config["BN"] for trial in tuning.trials) <= 4
     assert tuning.leaders[0].config.items() >= {"BM": 128, "BN": 128}.items()
+
+
+@pytest.mark.parametrize("launches", [1, 2])
+def test_tile_sizes_that_are_right_only_when_equal_are_changed_together(launches):
+    source = MATMUL + "    matmul[grid](x, x, x, n, n, n, BM=32, BN=32, BK=32)\n" * (launches - 1)
+
+    class Judge(FakeJudge):
+        def verify(self, source, tier="quick"):
+            seen = [settings([each]) for each in launches_of(source, 64)]
+            sizes = {each["BK"] for each in seen} if launches > 1 else {seen[0][name] for name in ("BM", "BN", "BK")}
+            return Verdict("pass") if len(sizes) == 1 else Verdict("fail", (Fault("wrong_gradient", "parted"),))
+
+    judge = Judge(source, [(4096,)], bowl(BK=64))
+    leader = run(source, judge, trials=24).leaders[0]
+    assert leader.profiles[0].time.ms == 1 and judge.verify(leader.source).status == "pass"
+
+
+def test_a_knob_that_was_frozen_at_a_value_that_then_fails_keeps_its_own():
+    start = FakeJudge(MATMUL, [(4096,)]).profile([MATMUL])[0]
+    space = ConfigSpace(find_knobs(MATMUL, start), start, GPU, None)
+    space.freeze(0, 64)
+    space.bound(0, 64)
+    assert {*space.candidates([space.origin], np.random.default_rng(0))[:, 0]} == {32}
