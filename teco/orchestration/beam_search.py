@@ -19,7 +19,14 @@ from teco.orchestration import policy
 from teco.orchestration.budget import Budget
 from teco.orchestration.context import OptimizationContext
 from teco.orchestration.measuring.node_tuner import NodeTuner, leaders_of
-from teco.orchestration.planners import Proposal, built_in_proposal, fallback_proposal, model_proposal, repair_steps
+from teco.orchestration.planners import (
+    Proposal,
+    built_in_proposal,
+    fallback_proposal,
+    model_proposal,
+    repair_steps,
+    small_gain_proposal,
+)
 from teco.records.errors import ModelError
 from teco.records.profile import CaseProfile, Finding
 from teco.records.run.journal import Advised, Leader, Planned, Rejected, Retimed, Step, Tuned, Written
@@ -59,11 +66,21 @@ class BeamSearch:
                 while repairs := self._verify_fastest_in_full():
                     self._write_verify_tune(repairs)
                 beam = policy.prune(context)
+            self._add_small_gains()
         except KeyboardInterrupt:
             self.interrupt()
         except OutOfTimeError:  # the journal has what was done, and --resume does the rest
             pass
         return self.budget.stop_reason() or (self.budget.spent_reason() if self.agent else None)
+
+    def _add_small_gains(self) -> None:
+        """They count as a part of the last round, so that --resume can add further rounds."""
+        context = self.context
+        while (last := max(context.iterations, default=0)) and not (self.budget.stop_reason() or self._at_roofline()):
+            context.observer.status("timing other rewrites of the fastest code")
+            if not (nodes := self._record_plan(last, [small_gain_proposal(context, self.evaluator)])):
+                break
+            self._write_verify_tune(nodes)
 
     def _write_verify_tune(self, nodes: Sequence[Node]) -> None:
         """In parallel, so that one node is evaluated while the model writes another."""

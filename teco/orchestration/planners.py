@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from teco.agents.optimizer.strategist import Branch, Brief, Strategist
 from teco.evaluation.evaluator import Evaluator
 from teco.orchestration import policy
+from teco.orchestration.measuring.measurement import original_as_leader
 from teco.orchestration.policy import Beam
-from teco.records.run.journal import PassedOver, Step
+from teco.records.run.journal import Leader, PassedOver, Step
 from teco.records.run.state import Node, RunState
 from teco.records.run.strategy import TUNING_FAMILIES, Strategy
 from teco.tools.builtin_strategies import builtin_moves, tuning_strategy
@@ -80,7 +81,9 @@ def _built_in_steps(
     # A stored winner has not been tuned in this run. Any other node has, so only rewrites can add to it.
     tuned = parent is not None and parent.iteration > 0
     lineage = [*state.lineage(parent)] if parent else []
-    spent = [node for node in own if node in lineage or node.step.parent == parent_id or not state.won(node)]
+    # On code that differs only in numbers, a rewrite would give a program that has been tuned already.
+    siblings = [node for node in own if _code_of(state, node.step.parent) is _code_of(state, parent_id)]
+    spent = [node for node in own if node in lineage or node in siblings or not state.won(node)]
     used = {node.step.strategy.name for node in spent if node.iteration}
     used |= {each.strategy.name for each in state.passed_over if each.by_experience == "skipped"}
     profiles = evaluator.profile([source])[0]
@@ -92,12 +95,61 @@ def _built_in_steps(
             yield Offer(step, findings, weight)
 
 
+def _code_of(state: RunState, name: str | None) -> Node | None:
+    """The node that wrote it. None is the original."""
+    node = state.nodes.get(name or "")
+    return node and (state.last_rewrite(node) if node.iteration else node)
+
+
 def more_trials(node: Node) -> Step:
     """Goes on with the node's tuning."""
     assert node.written is not None
     idea = "go on tuning, first near the best configs"
     strategy = Strategy("more trials", "tile_sizes", idea, _MORE_TRIALS, origin="built_in")
     return Step("", strategy, node.id, None, node.written.source, node.step.knobs)
+
+
+def small_gain_proposal(state: RunState, evaluator: Evaluator) -> Proposal:
+    """One more rewrite for a case's fastest config, if it is faster as it stands. Each is timed once, and not tuned.
+
+    Gains within the margin are no ground for a round, but several of them together can be claimed.
+    """
+    passed_over: list[PassedOver] = []
+    for step, gain in _timed_rewrites(state, evaluator):
+        if gain > policy.STILL_GAINING:
+            return Proposal((step,), passed_over=tuple(passed_over))
+        outcome = f"it gains at most {gain:.2f}x {state.started.timing}" if gain else "it does not run"
+        event = PassedOver(step.strategy, step.parent, f"with the fastest numbers so far, {outcome}")
+        passed_over += [event] * (event not in (*state.passed_over, *passed_over))
+    return Proposal(passed_over=tuple(passed_over))
+
+
+def _timed_rewrites(state: RunState, evaluator: Evaluator) -> Iterator[tuple[Step, float]]:
+    """Each with its largest gain on the cases that its parent wins."""
+    tried = {node.step.source for node in state.nodes.values()}
+    hopeless = {node.step.strategy.name for node in state.nodes.values() if node.written and not node.passed}
+    hopeless |= {each.strategy.name for each in state.passed_over if each.by_experience == "skipped"}
+    for parent, leader, cases in _fastest_configs(state):
+        profiles = evaluator.profile([leader.source], cases)[0]
+        findings = diagnose(evaluator.gpu, [profile for profile in profiles if profile.time])
+        used = hopeless | {node.step.strategy.name for node in (state.lineage(parent) if parent else ())}
+        for move in builtin_moves(leader.source, evaluator.workload, profiles, findings):
+            if not (move.strategy.family in TUNING_FAMILIES or move.strategy.name in used or move.source in tried):
+                pairs = zip(cases, evaluator.profile([move.source], cases)[0], strict=True)
+                gains = (old / new.time for case, new in pairs if new.time and (old := leader.times[case]))
+                step = Step("", move.strategy, parent.id if parent else None, source=move.source, trials=0)
+                yield step, max(gains, default=0.0)
+
+
+def _fastest_configs(state: RunState) -> Iterator[tuple[Node | None, Leader, list[int]]]:
+    """With the cases that each wins. The rules' own go first, so that a model's lead takes nothing from them."""
+    every = state.leaders()
+    own = [entry for entry in every if all(n.step.strategy.origin != "model" for n in state.lineage(entry[0]))]
+    for entries in [own, every][: 1 + (own != every)]:
+        fastest = policy.fastest_by_case(state, entries, policy.STILL_GAINING)
+        winners = [fastest.get(case, (None, original_as_leader(state))) for case in range(len(state.baseline))]
+        for node, leader in {each[1].source: each for each in winners}.values():
+            yield node, leader, [case for case, (_, other) in enumerate(winners) if other.source == leader.source]
 
 
 def fallback_proposal(state: RunState) -> Proposal:

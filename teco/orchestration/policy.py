@@ -12,7 +12,7 @@ from teco.records.run.state import Node, RunState
 from teco.tools.steering import chance_of_winning
 
 _SAME_LINEAGE = 0.5  # the discount for each step already chosen in a lineage
-_STILL_GAINING = 1.03  # what more trials must have gained to be given more
+STILL_GAINING = 1.03  # what more trials, or one more rewrite, must gain for the search to go on from there
 _REACHABLE = 0.88  # of a datasheet's peak
 
 
@@ -51,14 +51,18 @@ def cases_by_leader(state: RunState, nodes: Sequence[Node]) -> dict[str | None, 
 
 def fastest_leaders(state: RunState) -> list[tuple[Node, Leader]]:
     """For each case with a gain, the config that gives it."""
-    entries = state.leaders()
+    return [*fastest_by_case(state, state.leaders(), state.started.margin).values()]
+
+
+def fastest_by_case(
+    state: RunState, entries: Sequence[tuple[Node, Leader]], least_gain: float
+) -> dict[int, tuple[Node, Leader]]:
     gains = [state.best_of([leader.times]) for _, leader in entries]
-    best = enumerate(state.speedups(state.nodes.values()))
-    return [
-        next(entry for entry, own in zip(entries, gains, strict=True) if own[case] == gain)
-        for case, gain in best
-        if gain and gain > state.least_speedup * state.started.margin
-    ]
+    return {
+        case: next(entry for entry, own in zip(entries, gains, strict=True) if own[case] == gain)
+        for case, gain in enumerate(state.best_of([leader.times for _, leader in entries]))
+        if gain and gain > state.least_speedup * least_gain
+    }
 
 
 def survivors(state: RunState, nodes: Sequence[Node], beam: int) -> list[Node]:
@@ -78,7 +82,7 @@ def worth_more_trials(state: RunState, kept: Sequence[Node]) -> Node | None:
         return None
     was_continued = any(best in state.tuned_before(node) for node in state.nodes.values())
     before = state.tuned_before(best)
-    return None if was_continued or (before and state.score([best]) < _STILL_GAINING * state.score(before)) else best
+    return None if was_continued or (before and state.score([best]) < STILL_GAINING * state.score(before)) else best
 
 
 def choose_steps(

@@ -25,10 +25,12 @@ def test_a_capable_models_run_replays_with_no_endpoint(tmp_path, pool):
     around = Services(KnowledgeStore(tmp_path / "store"), pool=pool)
     result = optimize(kernel_path("softmax"), RunSettings(), around, out=tmp_path, replay=str(JOURNAL))
     assert not any("no reply" in note for note in result.notes)
-    assert (result.cases[0].strategy, result.cases[1].strategy) == ("split_row_chunks", "resident_row_tiles")
     assert result.speedup > 1.5 * result.tuning_speedup
-    # Its revision to a single launch passed, but was slower on the case that the strategy aims at.
     state = RunState(read_journal(Path(result.journal)))
+    gains = {node.proposed.name: state.speedups([node]) for node in state.nodes.values()}
+    best = state.speedups(state.nodes.values())
+    assert gains["split_row_chunks"][0] == best[0] and gains["resident_row_tiles"][1] > 0.98 * best[1] > 1.5
+    # Its revision to a single launch passed, but was slower on the case that the strategy aims at.
     [split] = (node for node in state.nodes.values() if node.proposed.name == "split_row_chunks")
     revision = "redundant_row_reduce"
     assert revision in JOURNAL.read_text() and split.step.strategy.name != revision and not split.written.cut_short

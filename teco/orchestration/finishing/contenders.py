@@ -88,8 +88,10 @@ class Contenders(UserDict[str, Contender]):
         context, margin = self._context, self._least * self._context.started.margin
         depths = {name: self.depth(each) for name, each in self.items()}
 
+        worthy = [name for name, depth in depths.items() if not depth]
+
         def adds_something(name: str) -> bool:
-            plainer = context.best_of([c.times for n, c in self.items() if depths[n] < depths[name]])
+            plainer = context.best_of([self[each].times for each in worthy if depths[each] < depths[name]])
             gains = zip(context.best_of([self[name].times]), plainer, strict=True)
             return any(
                 (gain or 0.0)
@@ -97,7 +99,10 @@ class Contenders(UserDict[str, Contender]):
                 for gain, least in gains
             )
 
-        return [name for name, depth in depths.items() if not depth or adds_something(name)]
+        # Against the code that stays, so that two rewrites may be worth together what neither is alone.
+        for name in sorted(depths, key=depths.__getitem__):
+            worthy += [name] * bool(depths[name] and adds_something(name))
+        return [name for name in depths if name in worthy]
 
     def best_of(self, names: Sequence[str]) -> list[str]:
         """The one that would gain most beside the original alone."""
