@@ -9,6 +9,7 @@ from teco.dispatch.condition_code import ConditionWriter, in_words
 from teco.dispatch.conditions import CallProperties, Condition, Question, Size, Structure, Within
 from teco.records.calls import Call
 from teco.records.domain import Domain
+from teco.records.jobs.probe import Inputs
 from teco.records.run.strategy import Config
 from teco.records.timing import Duration
 
@@ -48,6 +49,7 @@ class Widening:
     free: frozenset[tuple[Freedom, str]] = frozenset()  # each with its argument or size, or with ""
     same_code: bool = False  # it differs from the original in numbers alone
     never_differs: bool = False  # no trial gave another result than the original's
+    differing: tuple[Inputs, ...] = ()  # those that did, which its guard must keep from it
 
     def allows(self, freedom: Freedom, subject: str = "") -> bool:
         return (freedom, subject) in self.free

@@ -124,7 +124,7 @@ class CornerLauncher:
                     None,
                 ):
                     tried.append(nearer)
-                return FailedCorner(call, tried[-1], dataclasses.replace(fault, input=_in_words(call)))
+                return FailedCorner(call, tried[-1], dataclasses.replace(fault, input=call_in_words(call)))
         return None
 
     def _own_fault(self, source: str, call: Call) -> Fault | None:
@@ -152,7 +152,7 @@ def case_for(workload: Workload, call: Call) -> Case:
     structure = structure_of(workload.target, CallProperties(call))
     alike = [item for item in workload.cases if structure_of(workload.target, CallProperties(item.call)) == structure]
     nearest = max(alike, key=lambda item: len(set(item.call.arguments) & set(call.arguments)))
-    return dataclasses.replace(changed_to(nearest.case, nearest.call, call), label=_in_words(call))
+    return dataclasses.replace(changed_to(nearest.case, nearest.call, call), label=call_in_words(call))
 
 
 def _most_shared_bytes(launch: Launch) -> int:
@@ -161,7 +161,7 @@ def _most_shared_bytes(launch: Launch) -> int:
     return launch.resources.shared_bytes * (2 if is_pipelined else 16)
 
 
-def _in_words(call: Call) -> str:
+def call_in_words(call: Call) -> str:
     shapes: dict[str, str] = {}
     for path, meta in call.tensors().items():
         strides = f" with strides {list(meta.strides)}" * (not meta.contiguous)

@@ -1,3 +1,4 @@
+import ast
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,7 @@ from teco.records.work import guess_kind
 from teco.records.workload import Case, Target, Workload
 from teco.source.files import new_hidden_character, require_valid
 from teco.source.outline import Outline
+from teco.source.parsing import parse
 from teco.source.side_effects import SideEffect, new_side_effects
 from teco.workload.domain import read_domain
 from teco.workload.recorded.spec import RecordedWorkload
@@ -131,7 +133,19 @@ class Evaluator:
             return _with_side_effect(outside[0])
         # A setting ends with the job, so it is safe to run, and the checks say better what it changes.
         verdict = self._run_checks(source, domain, tier, extra)
+        if self._may_be_in_untimed_backward(source, verdict):
+            forward = self._run_checks(source, dataclasses.replace(domain, gradients=False), tier, extra)
+            verdict = dataclasses.replace(forward, in_backward=verdict.faults) if forward.status == "pass" else verdict
         return _with_side_effect(effects[0]) if effects and verdict.status != "fail" else verdict
+
+    def _may_be_in_untimed_backward(self, source: str, verdict: Verdict) -> bool:
+        """Only other settings in the forward pass are excused. A fault in new code should be repaired."""
+        return (
+            any(fault.kind in ("wrong_gradient", "out_of_bounds") for fault in verdict.faults)
+            and not any(needs_gradients(item.call) for item in self.workload.cases)
+            and any(needs_gradients(model.base.call) for model in self.verifier.size_models)
+            and _kernels_and_backward(source) == _kernels_and_backward(self.workload.source)
+        )
 
     def _run_checks(self, source: str, domain: Domain, tier: Tier, extra: Sequence[Case]) -> Verdict:
         profiles = self.profile([source])[0]
@@ -284,6 +298,16 @@ def _with_causes_of_crashes(
 def profile_key(source: str, case: Case) -> str:
     """Under which a journal holds the source's profile on the case."""
     return _key(source, *case.identity())
+
+
+def _kernels_and_backward(source: str) -> list[str]:
+    functions = [node for node in ast.walk(parse(source)) if isinstance(node, ast.FunctionDef)]
+    return [
+        ast.dump(statement)
+        for each in functions
+        if "backward" in each.name or any("jit" in ast.unparse(decorator) for decorator in each.decorator_list)
+        for statement in each.body
+    ]
 
 
 def _changed_constructors(workload: Workload, source: str) -> list[str]:

@@ -54,6 +54,7 @@ class Domain:
     contiguous: tuple[str, ...] = ()  # paths of tensor arguments
     aligned: tuple[str, ...] = ()
     tests: tuple[DomainTest, ...] = ()
+    gradients: bool = True  # no candidate declares this: the evaluator narrows it for a second look
 
     def admits(self, call: Call) -> bool:
         sizes, tensors = call.sizes(), call.tensors()
@@ -62,4 +63,5 @@ class Domain:
             and all(path in tensors and tensors[path].contiguous for path in self.contiguous)
             and all(path in tensors and tensors[path].aligned for path in self.aligned)
             and all(test.passes(call.readable()) for test in self.tests)
+            and (self.gradients or not any(tensor.requires_grad for tensor in tensors.values()))
         )

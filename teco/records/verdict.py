@@ -82,11 +82,14 @@ class Verdict:
     # In a dtype that no timed case has, as when tiles for float16 overflow shared memory in a test's float32.
     # `verified` then lacks that dtype, so a guard keeps it away.
     too_large: tuple[Fault, ...] = ()
+    # Only in a backward pass that no timed case makes, as when a chunk size is tuned in the forward pass alone.
+    # `verified` then lacks the calls that need a gradient.
+    in_backward: tuple[Fault, ...] = ()
 
     def for_every_call(self) -> "Verdict":
         """For code that has no guard in front of it."""
-        is_spoilt = self.too_large and self.status != "fail"
-        return replace(self, status="fail", faults=self.too_large, verified=()) if is_spoilt else self
+        faults = self.in_backward + self.too_large
+        return replace(self, status="fail", faults=faults, verified=()) if faults and self.status != "fail" else self
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,9 @@ class _Trials:
     def __init__(self, evaluator: Evaluator, far: FarSizes, same_code: bool) -> None:
         self._verifier, self._timed = evaluator.verifier, [item.call for item in evaluator.workload.cases]
         self._far, self._same_code, self._domain = far, same_code, read_domain(far.source)
+        self._fails_in_backward = bool(evaluator.verify(far.source, "full").in_backward)
         self._matched: list[Call] = []
-        self._differs = False
+        self._differing: list[Inputs] = []
         self._shown: dict[tuple[Freedom, str], bool] = {}
 
     def result(self) -> Widening:
@@ -57,7 +58,8 @@ class _Trials:
             tuple(far.slower),
             free - self._declared(),
             self._same_code,
-            not self._differs,
+            not (self._differing or self._fails_in_backward),
+            tuple(self._differing),
         )
 
     def run(self, model: SizeModel, cases: Sequence[TimedCase]) -> None:
@@ -74,7 +76,9 @@ class _Trials:
         self._structure(others)
         if self._same_code:
             self._grant(call)
-        self._compare([*others.other_paths(), *(() if self._same_code else others.for_a_rewrite())], call)
+        # One small call that matches does not outweigh a check of the backward pass that failed.
+        paths = [each for each in others.other_paths() if not (self._fails_in_backward and each.freedom == "gradients")]
+        self._compare([*paths, *(() if self._same_code else others.for_a_rewrite())], call)
         for path in (*call.options(), *options):
             self._option(others, path, is_integer=path in options)
         directions = self._spec_sizes(others, model, cases)
@@ -221,7 +225,7 @@ class _Trials:
 
     def _try(self, inputs: Sequence[Inputs]) -> list[TriedCall]:
         tried = self._verifier.try_calls(self._far.source, inputs)
-        self._differs |= any(each.outcome == "differs" for each in tried)
+        self._differing += [given for given, each in zip(inputs, tried, strict=True) if each.outcome == "differs"]
         return tried
 
     def _is_harmless(self, tried: TriedCall) -> bool:

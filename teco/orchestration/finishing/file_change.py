@@ -10,11 +10,13 @@ from teco.dispatch.codegen.emit import emit_module
 from teco.dispatch.codegen.emitted_tests import standalone_test_files
 from teco.dispatch.codegen.patch import applied, patched_text, unified_diff
 from teco.dispatch.plan import DispatchPlan
+from teco.evaluation.corner_launches import call_in_words
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.project_tests import run_own_tests
 from teco.orchestration.finishing.emitted_inputs import inputs_for_test
 from teco.orchestration.finishing.output_folder import Files, OutputFolder, kept_note
 from teco.orchestration.finishing.tables import FinishedEntry, apply_tables, config_files
+from teco.records.calls import Call
 from teco.records.errors import InputError, Interrupted, TecoError
 from teco.records.files import write_atomically
 from teco.records.packages import install_folder, place_of, project_root
@@ -160,12 +162,14 @@ def check_module(parts: Sequence[tuple[Evaluator, DispatchPlan]], extra: Sequenc
     first, not_checked = parts[0][0], list[str]()
     try:
         change = FileChange(first, [(evaluator.workload, plan) for evaluator, plan in parts])
-        for evaluator, _ in parts:
+        for evaluator, plan in parts:
             verdict = evaluator.verify(change.module, "full", extra).for_every_call()
             # Each variant has passed by itself, so small calls may all go to the PyTorch code.
             passes = verdict.status == "pass" or evaluator.workload.in_torch
             if (faults := verdict.faults or evaluator.timed_faults(change.module)) or not passes:
                 return ModuleCheck(problem=str(next(iter(faults), "unchecked")))
+            if admitted := _wrong_call_admitted(evaluator, plan, change.module):
+                return ModuleCheck(problem=f"its guard admits {call_in_words(admitted)}, on which the result differs")
             not_checked += verdict.not_checked
     except Interrupted:
         raise
@@ -173,6 +177,13 @@ def check_module(parts: Sequence[tuple[Evaluator, DispatchPlan]], extra: Sequenc
         return ModuleCheck(problem=str(error))
     problem, untested = pass_own_tests(change, first)
     return ModuleCheck(change.module, problem, (*not_checked, *untested))
+
+
+def _wrong_call_admitted(evaluator: Evaluator, plan: DispatchPlan, module: str) -> Call | None:
+    """Runs the guards themselves on the calls that a variant is known to get wrong."""
+    wrong = [inputs for each in plan.variants if each.widening for inputs in each.widening.differing]
+    tried = evaluator.verifier.try_calls(module, wrong) if wrong else []
+    return next((each.call for each in tried if each.outcome == "differs"), None)
 
 
 def pass_own_tests(change: FileChange, evaluator: Evaluator) -> tuple[str | None, tuple[str, ...]]:

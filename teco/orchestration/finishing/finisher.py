@@ -143,6 +143,8 @@ class Finisher:
                 self._context.note(f"a warning on {name}: {warning}")
             for fault in verdict.too_large:
                 self._context.note(f"{name} does not get the dtypes of {fault.input}: {gist(fault.message)}")
+            for fault in verdict.in_backward[:1]:
+                self._context.note(f"{name} does not get calls that need a gradient: {gist(str(fault))}")
         else:
             self._contenders.reject(name, verdict.faults)
 

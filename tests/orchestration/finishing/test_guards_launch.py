@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
+import os
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -165,3 +168,41 @@ def test_a_dtype_that_a_guard_would_not_test_excuses_nothing(evaluator_for, virt
         return dataclasses.replace(call, arguments=tuple(arguments))
 
     assert [evaluator.verifier.may_be_kept_away(with_float32(path), fault) for path in "ab"] == [True, False]
+
+
+GRADIENTS_MATCH = """
+import importlib, torch
+gradients = []
+for name in ("saved_chunks", "saved_chunks_optimized"):
+    torch.manual_seed(0)
+    x = torch.randn(5000, requires_grad=True)
+    importlib.import_module(name).target(x).sum().backward()
+    gradients.append(x.grad)
+torch.testing.assert_close(*gradients)
+"""
+
+
+@pytest.mark.parametrize("checks", ["", "checks = [dict(n=5000, training=True)]"], ids=["unchecked", "checked"])
+def test_a_chunk_size_that_the_backward_pass_shares_is_tuned_only_for_calls_without_one(checks, tmp_path, pool):
+    source = re.sub(r"(?m)^checks = .*", checks, kernel_path("saved_chunks").read_text())
+    (file := tmp_path / "saved_chunks.py").write_text(source)
+    settings = RunSettings(gpu="a100", iterations=1, beam=1, trials=2, recall=False)
+    result = optimize(file, settings, Services(KnowledgeStore(tmp_path / "store"), pool=pool), out=tmp_path / "out")
+    assert result.speedup > 2
+    path = os.pathsep.join(map(str, (tmp_path, tmp_path / "out")))
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
+    subprocess.run([sys.executable, "-c", GRADIENTS_MATCH], env=environment, check=True)
+    with open_evaluator(EvaluatorSetup(file, gpu="a100"), pool=pool) as evaluator:
+        tuned = source.replace("x.contiguous(), 16", "x.contiguous(), 64")
+        assert verdict_on(evaluator, tuned).status == ("fail" if checks else "pass")
+        rewritten = tuned.replace("values * values", "values * (values + 0)")
+        assert evaluator.verify(rewritten).status == ("fail" if checks else "pass")
+
+
+def test_a_module_whose_guard_lets_a_wrong_call_through_is_not_emitted(tmp_path, pool, monkeypatch):
+    monkeypatch.setattr("teco.tools.knobs.tables.passing.RowPasser.crosses_autograd", lambda *_: False)
+    source = re.sub(r"(?m)^checks = .*", "", kernel_path("saved_chunks").read_text())
+    (file := tmp_path / "saved_chunks.py").write_text(source)
+    settings = RunSettings(gpu="a100", iterations=1, beam=1, trials=2, recall=False)
+    result = optimize(file, settings, Services(KnowledgeStore(tmp_path / "store"), pool=pool), out=tmp_path / "out")
+    assert result.speedup == 1 and "its guard admits" in result.reason

@@ -27,6 +27,12 @@ class RowPasser:
     def reaches(self, node: ast.AST) -> bool:
         return self._host(node) in self._reachable(self._root)
 
+    def crosses_autograd(self, readers: Iterable[ast.AST]) -> bool:
+        """Whether a reader is in an autograd function, or is called from one."""
+        forwards = [each for each in self._reachable(self._root) if _method(self._module.parents[each], "backward")]
+        inside = {each for forward in forwards for each in self._reachable(forward)}
+        return not inside.isdisjoint(map(self._host, readers))
+
     def inline(self, node: ast.AST) -> str | None:
         """The look-up itself, for a sole reader in the target."""
         if self._host(node) is not self._root or self._rebinding(self._root, self._keys):

@@ -65,6 +65,8 @@ def tabled(
     row = Namespace([variables, *(node.arg for node in find_all(module.tree, ast.arg))]).fresh("tuned")
     passer = RowPasser(module, workload.target, name, table.parameters, row)
     readers = uses.keep_to(passer.reaches)
+    if "is_grad_enabled" in table.code and passer.crosses_autograd(readers):
+        raise InputError("inside an autograd function, a guard cannot see whether the call needs a gradient")
     if inline := uses.launch and uses.is_read_once and passer.inline(uses.launch.call):
         uses.write(editor, inline)
     else:
