@@ -150,7 +150,7 @@ class BeamSearch:
         for node, leader in context.leaders():
             tier: Tier = "full" if leader.source in winners else "quick"
             if (verdict := self.evaluator.verify(leader.source, tier)).status != "pass":
-                fault = one_line(str(next(iter(verdict.faults), "no values could be compared")), 300)
+                fault = one_line(verdict.problem, 300)
                 name = one_line(node.step.strategy.name, 40)
                 context.note(f"{node.id} ({name}) no longer passes the checks, and is rejected: {fault}")
                 context.record(Rejected(node.id, leader.config, verdict.faults, passed_before=True))

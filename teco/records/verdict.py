@@ -6,6 +6,7 @@ from typing import Literal
 from teco.records.calls import Call
 
 Tier = Literal["quick", "full"]  # quick checks run on every candidate, full ones on what is about to be emitted
+_NO_VALUES = "no values could be compared"
 
 FaultKind = Literal[
     "invalid_source",
@@ -85,6 +86,14 @@ class Verdict:
     # Only in a backward pass that no timed case makes, as when a chunk size is tuned in the forward pass alone.
     # `verified` then lacks the calls that need a gradient.
     in_backward: tuple[Fault, ...] = ()
+    unreached: str = ""  # the one of `not_checked` that makes it unchecked
+
+    @property
+    def problem(self) -> str:
+        """Why it did not pass."""
+        return (
+            str(self.faults[0]) if self.faults else f"not checked: {self.unreached}" if self.unreached else _NO_VALUES
+        )
 
     def for_every_call(self) -> "Verdict":
         """For code that has no guard in front of it."""

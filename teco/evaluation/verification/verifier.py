@@ -100,6 +100,40 @@ class Verifier:
 
     def verify(self, source: str, domain: Domain, tier: Tier, extra: Sequence[Case] = ()) -> Verdict:
         """`extra` are further calls to check, by value if they are small enough and by address if not."""
+        outcomes, expectations, path_gaps = self._run_checks(source, domain, tier, extra)
+        skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
+        too_large = [o for o in outcomes if self.may_be_kept_away(o.expectation.seen.call, o.seen.fault)]
+        outcomes = [outcome for outcome in outcomes if not _is_excused(outcome) and outcome not in too_large]
+        unrun = [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
+        notes = [*map(str, path_gaps), *self._gaps(expectations, tier), *unrun]
+        faults = faults_to_report(outcomes)
+        warnings: tuple[str, ...] = ()
+        if not faults and tier == "full":
+            faults, warnings = self._sweep_lengths(source, domain)
+            warnings += tuple(_range_warnings(outcomes))
+        if not faults and tier == "full" and self._real:
+            found = sanitize(self._harness, source, _ragged_probes(outcomes)[-_SANITIZED_CALLS:])
+            faults = (found,) if isinstance(found, Fault) else ()
+            notes += [f"out-of-bounds accesses in the machine code: {found}"] if isinstance(found, str) else []
+        # Where PyTorch code is left to itself, a match says nothing about a kernel.
+        telling = [outcome for outcome in outcomes if outcome.seen.conduct.launches or not self._workload.in_torch]
+        matched = _conclusive([outcome.expectation for outcome in telling])
+        notes += self._limits(outcomes, has_matched=bool(matched))
+        unreached = [*self._unreached_paths(source, path_gaps), *(() if self._real else unrun)]
+        met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
+        verdict = Verdict("fail", faults, tuple(notes), (), warnings, all(met) if met else None)
+        if not faults and matched and not unreached:
+            verdict = dataclasses.replace(verdict, status="pass", verified=_calls(matched))
+        elif not faults:
+            verdict = dataclasses.replace(verdict, status="unchecked", unreached=next(iter(unreached), ""))
+        for call, fault in ((o.expectation.seen.call, o.faults[0]) for o in too_large):
+            verdict = self.without_dtype_of(call, fault, verdict)
+        return verdict
+
+    def _run_checks(
+        self, source: str, domain: Domain, tier: Tier, extra: Sequence[Case]
+    ) -> tuple[list[CheckOutcome], list[Expectation], list[PathGap]]:
+        """On the virtual GPU, and unless that finds a fault, on the real one."""
         outcomes: list[CheckOutcome] = []
         expectations: list[Expectation] = []
         path_gaps: list[PathGap] = []
@@ -117,43 +151,23 @@ class Verifier:
                 expectations += further
                 outcomes += self._run_planned(source, baseline, further, expectations, tier)
                 path_gaps = [] if self._real else paths.gaps(outcomes)
-        notes = [*map(str, path_gaps), *self._gaps(expectations, tier)]
-        skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
-        notes += [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
-        too_large = [o for o in outcomes if self.may_be_kept_away(o.expectation.seen.call, o.seen.fault)]
-        outcomes = [outcome for outcome in outcomes if not _is_excused(outcome) and outcome not in too_large]
-        faults = faults_to_report(outcomes)
-        warnings: tuple[str, ...] = ()
-        if not faults and tier == "full":
-            faults, warnings = self._sweep_lengths(source, domain)
-            warnings += tuple(_range_warnings(outcomes))
-        if not faults and tier == "full" and self._real:
-            ran = [outcome.expectation for outcome in outcomes if outcome.expectation.real]
-            ragged = [item.check.probe for item in ran if item.check.means == "size_dependent"]
-            found = sanitize(self._harness, source, ragged[-_SANITIZED_CALLS:])
-            faults = (found,) if isinstance(found, Fault) else ()
-            notes += [f"out-of-bounds accesses in the machine code: {found}"] if isinstance(found, str) else []
+        return outcomes, expectations, path_gaps
+
+    def _limits(self, outcomes: Sequence[CheckOutcome], *, has_matched: bool) -> Iterator[str]:
+        """What is not checked in this candidate, beside what is not in any."""
         if (configs := max((o.seen.conduct.autotune_configs for o in outcomes), default=0)) > _MOST_CONFIGS:
-            notes.append(f"{configs - _MOST_CONFIGS} of the autotuner's {configs} configurations")
+            yield f"{configs - _MOST_CONFIGS} of the autotuner's {configs} configurations"
         if self._allow_lower_precision:
-            notes.append("precision: it may be lower than the original's, and tolerances follow the candidate's")
-        # Where PyTorch code is left to itself, a match says nothing about a kernel.
-        telling = [outcome for outcome in outcomes if outcome.seen.conduct.launches or not self._workload.in_torch]
-        matched = _conclusive([outcome.expectation for outcome in telling])
-        if outcomes and not matched and self._workload.in_torch:
-            notes.append("its kernels, as it launches none on the calls that are small enough to compare")
-        unreachable = any(outcome.faults[0].kind == "unsupported" for outcome in skipped) and self._real is None
-        # TECO's own dispatcher sends only large calls to some variants, which were compared before it was written.
-        if not all(gap.is_the_originals for gap in path_gaps):
+            yield "precision: it may be lower than the original's, and tolerances follow the candidate's"
+        if outcomes and not has_matched and self._workload.in_torch:
+            yield "its kernels, as it launches none on the calls that are small enough to compare"
+
+    def _unreached_paths(self, source: str, gaps: Sequence[PathGap]) -> list[str]:
+        """TECO's own dispatcher sends only large calls to some variants, which were compared before it was written."""
+        if new := [str(gap) for gap in gaps if not gap.is_the_originals]:
             ours, theirs = (has_earlier_change(each, self._workload.target) for each in (source, self._workload.source))
-            unreachable |= theirs or not ours
-        status = "fail" if faults else "pass" if matched and not unreachable else "unchecked"
-        met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
-        verified = _calls(matched) if status == "pass" else ()
-        verdict = Verdict(status, faults, tuple(notes), verified, warnings, all(met) if met else None)  # type: ignore[arg-type]
-        for call, fault in ((o.expectation.seen.call, o.faults[0]) for o in too_large):
-            verdict = self.without_dtype_of(call, fault, verdict)
-        return verdict
+            return new if theirs or not ours else []
+        return []
 
     def may_be_kept_away(self, call: Call | None, fault: Fault | None) -> bool:
         """Whether the fault is only that of blocks which are too large for a dtype that is never timed."""
@@ -333,6 +347,12 @@ def _each_config(outcomes: Sequence[CheckOutcome], configs: int) -> Iterator[Exp
             probe = dataclasses.replace(item.check.probe, config=config)
             check = Check(probe, "autotune_unsafe", f"the autotuner's configuration {config}, counted from 0")
             yield dataclasses.replace(item, check=check)
+
+
+def _ragged_probes(outcomes: Sequence[CheckOutcome]) -> list[Probe]:
+    """Of those that ran on the real GPU."""
+    ran = [outcome.expectation for outcome in outcomes if outcome.expectation.real]
+    return [item.check.probe for item in ran if item.check.means == "size_dependent"]
 
 
 def _is_excused(outcome: CheckOutcome) -> bool:

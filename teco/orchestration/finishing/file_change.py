@@ -167,7 +167,7 @@ def check_module(parts: Sequence[tuple[Evaluator, DispatchPlan]], extra: Sequenc
             # Each variant has passed by itself, so small calls may all go to the PyTorch code.
             passes = verdict.status == "pass" or evaluator.workload.in_torch
             if (faults := verdict.faults or evaluator.timed_faults(change.module)) or not passes:
-                return ModuleCheck(problem=str(next(iter(faults), "unchecked")))
+                return ModuleCheck(problem=str(next(iter(faults), verdict.problem)))
             if admitted := _wrong_call_admitted(evaluator, plan, change.module):
                 return ModuleCheck(problem=f"its guard admits {call_in_words(admitted)}, on which the result differs")
             not_checked += verdict.not_checked

@@ -167,12 +167,16 @@ def _of_no_trials(state: RunState) -> Iterator[Cause]:
 
 def _of_failures(state: RunState) -> Iterator[Cause]:
     nodes = list(state.nodes.values())
-    if failed := [node for node in nodes if node.written and node.written.verdict and not node.passed]:
-        fault = one_line(str(failed[0].fault or "no values could be compared"), 300)
-        fact = f"{len(failed)} of {len(nodes)} candidates did not pass the checks, such as {_name(failed[0])}: {fault}"
+    if failed := [(n, n.written.verdict) for n in nodes if n.written and n.written.verdict and not n.passed]:
+        name, problem = _name(failed[0][0]), one_line(failed[0][1].problem, 300)
+        fact = f"{len(failed)} of {len(nodes)} candidates did not pass the checks, such as {name}: {problem}"
         yield Cause(fact, _see_report(state))
-    if faults := [fault for node in nodes if node.tuned for fault in node.tuned.faults]:
-        yield Cause(f"configs that were fastest were wrong: {one_line(str(faults[0]), 300)}", _see_report(state))
+    for fault in [fault for node in nodes if node.tuned for fault in node.tuned.faults][:1]:
+        if fault.kind == "unsupported":
+            advice = "run `teco optimize` on a GPU, which compares values at the timed sizes"
+            yield Cause(f"configs that were fastest could not be used: {one_line(fault.message, 300)}", advice)
+        else:
+            yield Cause(f"configs that were fastest were wrong: {one_line(str(fault), 300)}", _see_report(state))
     trials = [trial for node in nodes for trial in node.trials]
     if broken := sum(not any(trial.times) for trial in trials):
         yield Cause(f"{broken} of {len(trials)} trials did not compile or run")

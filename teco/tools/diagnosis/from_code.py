@@ -202,7 +202,8 @@ def _serial_loop(work: KernelWork) -> Fact | None:
     worst = max(loops, key=lambda phase: phase.instructions.round_trips)
     guessed = GUESSED_LOOP.format(worst.line) in work.guesses
     trips = "each trip" if guessed else f"each of {worst.trips / worst.entries:,.0f} trips"
-    text = f"waits for its loads on {trips} of a loop, with nothing fetched ahead"
+    fetched = "although others are fetched ahead" if worst.prefetch else "with nothing fetched ahead"
+    text = f"waits for {'some' if worst.prefetch else 'its'} loads on {trips} of a loop, {fetched}"
     text += f", as in {counted(len(loops) - 1, 'other loop')}" * (len(loops) > 1)
     return Fact(sum(phase.instructions.round_trips for phase in loops) / waits, text, _CODE, worst.line)
 

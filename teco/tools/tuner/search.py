@@ -233,7 +233,7 @@ class ConfigSearch:
     def _passes(self, row: Row) -> bool:
         source = self.knobs.apply(self.space.config(row))
         if (verdict := self.judge.verify(source, "quick")).status != "pass":
-            self.faults += verdict.faults[:1]
+            self.faults += verdict.faults[:1] or [Fault("unsupported", verdict.problem)]
             return False
         self.space.sound.add(row)
         self.passed.add(source)

@@ -79,7 +79,7 @@ def test_what_the_virtual_gpu_cannot_run_is_unchecked(evaluator_for, virtual_gpu
     opaque = rewrite("sgd_step", "", ("rate * grad", f"rate * {assembly}"))
     verdict = verdict_on(evaluator_for("sgd_step", virtual_gpu), opaque.source)
     assert verdict.status == "unchecked"
-    assert any("the candidate on" in line for line in verdict.not_checked)
+    assert "the candidate on" in verdict.problem and verdict.unreached in verdict.not_checked
 
 
 @pytest.fixture
@@ -100,7 +100,8 @@ def test_what_only_the_timed_size_reaches_is_unchecked(evaluator_for, virtual_gp
     source = Outline(rewrite("sgd_step", "", *edits, then=then).source).library()
     for tier in ("quick", "full"):
         verdict = evaluator_for("sgd_step", virtual_gpu).verify(source, tier)
-        assert verdict.status == "unchecked" and f"the values of {step} since size=4194304" in verdict.not_checked[0]
+        assert verdict.status == "unchecked" and f"the values of {step} since size=4194304" in verdict.unreached
+        assert verdict.not_checked[0] == verdict.unreached
 
 
 @pytest.mark.usefixtures("small_calls_only")

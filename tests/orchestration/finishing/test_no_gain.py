@@ -54,6 +54,9 @@ CAUSES = {
     "comes from the caller": lambda: reason(source=NO_KNOBS),
     "1.05x on (1000,) (measured), is inside the noise margin of 1.10x": lambda: reason(*tuned(0.95)),
     "1 of 1 candidates did not pass": lambda: reason(*tuned(verdict=Verdict("fail", (WRONG,)))),
+    "were fastest could not be used: not checked: line 3": lambda: reason(
+        *tuned(0.5, faults=(Fault("unsupported", Verdict("unchecked", unreached="line 3").problem),))
+    ),
     "were fastest were wrong": lambda: reason(*tuned(0.5, faults=(WRONG,))),
     "2 of 2 trials did not compile": lambda: reason(*tuned(None, None)),
     "failed the full checks": lambda: reason(*tuned(0.5), journal.Rejected("n1", {"BLOCK": 0}, (WRONG,))),

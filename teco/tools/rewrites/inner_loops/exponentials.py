@@ -22,7 +22,9 @@ _LARGEST = 1e38  # the factor would overflow float32
 
 def use_base_two(draft: RewriteDraft) -> None:
     for kernel in (each for each in draft.kernels if draft.can_extend(each, _FACTOR)):
-        loops = [loop for loop in find_all(kernel, ast.For) if calls(loop, "exp") and calls(loop, "dot")]
+        loops = [
+            loop for loop in kernel.body if isinstance(loop, ast.For) and calls(loop, "exp") and calls(loop, "dot")
+        ]
         edits = [edit for loop in loops for edit in _edits_of(draft, kernel, loop)]
         if edits:
             draft.prepend(kernel, f"{_FACTOR}: tl.constexpr = {math.log2(math.e)}  # tl.exp2 needs no multiplication")
@@ -37,18 +39,23 @@ def _edits_of(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> li
     products += [(each.target, each.value) for each in find_all(loop, ast.AugAssign) if isinstance(each.op, ast.Mult)]
     for block, scalar in (pair for a, b in products for pair in ((a, b), (b, a))):
         with contextlib.suppress(DeclinedError):
-            require(shapes.get(block) and not shapes.get(scalar) and draft.module.statement(scalar) in loop.body)
+            require(shapes.get(block) and not shapes.get(scalar) and draft.module.statement(scalar) in _trip(loop))
             return _with_scaled_state(draft, loop, scalar)
     return []
 
 
+def _trip(loop: ast.For) -> list[ast.stmt]:
+    """A loop that holds nothing but another, as for unmasked trips, only repeats it."""
+    return _trip(loop.body[0]) if len(loop.body) == 1 and isinstance(loop.body[0], ast.For) else loop.body
+
+
 def _with_scaled_state(draft: RewriteDraft, loop: ast.For, scalar: ast.expr) -> list[Callable[[], None]]:
     state = set(carried(draft.module, loop))
-    (first := _ScaledTrip(draft, scalar, set())).run(loop.body)
+    (first := _ScaledTrip(draft, scalar, set())).run(_trip(loop))
     peaks = first.scaled & state
-    (trip := _ScaledTrip(draft, scalar, set(peaks))).run(loop.body)
+    (trip := _ScaledTrip(draft, scalar, set(peaks))).run(_trip(loop))
     require(trip.scaled & state == peaks and len(trip.exponentials) == len(calls(loop, "exp")))
-    require(draft.editor.owns_its_lines(loop.body[0]) and loop in draft.module.scope(loop).body)
+    require(draft.editor.owns_its_lines(loop.body[0]))
     for peak in sorted(peaks):
         if not _starts_unchanged(draft, loop, peak):
             trip.edits.append(partial(draft.insert_before, loop, f"{peak} *= {_FACTOR}"))
