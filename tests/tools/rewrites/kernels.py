@@ -584,17 +584,28 @@ def inputs(m, n):
     return (torch.randn(m, n),)
 """
 
-# Its scores pass through a cap and get a bias, and its maximum starts finite and is part of the result.
+UNLIMITED_WINDOW = SLIDING_ATTENTION.replace("cases =", "checks = [dict(n=90, window=2**31 - 1)]\ncases =")
+WITH_LOG_SUM = CAUSAL_ATTENTION.replace("total[:, None],", "total[:, None] + (peak + tl.log(total))[:, None],")
+
+# Its scores pass through a cap and get a 16-bit bias. The first keys are padding, hidden by float32's lowest value.
 CAPPED_ATTENTION = (
-    CAUSAL_ATTENTION.replace('tl.full([BM], -float("inf"),', "tl.full([BM], -3.0,")
-    .replace(
+    CAUSAL_ATTENTION.replace(
         "        scores = tl.where(rows[:, None] >=",
         "        if D < 32:\n            scores = 5 * tl.sigmoid(scores)\n"
-        "        scores += 0.01 * lanes[None, :]\n        scores = tl.where(rows[:, None] >=",
+        "        scores += tl.load(v + head + at * D, mask=at < n, other=0.0)[None, :]\n"
+        "        scores += ((at < 5) * -3.4e38)[None, :]\n        scores = tl.where(rows[:, None] >=",
     )
-    .replace("mixed / total[:, None],", "mixed / total[:, None] + (peak + tl.log(total))[:, None],")
-    .replace(
-        "def inputs(n, window):", "checks = [dict(n=90, window=0, width=16)]\n\n\ndef inputs(n, window, width=64):"
-    )
+    .replace("cases =", "checks = [dict(n=90, window=0, width=16)]\ncases =")
+    .replace("def inputs(n, window):", "def inputs(n, window, width=64):")
     .replace("(8, n, 64,", "(8, n, width,")
+)
+
+# Its loop's counter is kept, and must stay 32 bits wide beside a length of 64.
+LAST_VISIBLE_BLOCK = (
+    RAGGED_SUMS.replace("    sums = tl.zeros", "    last = 0\n    sums = tl.zeros")
+    .replace(
+        "other=0.0)\n    tl.store(out + row, tl.sum(sums))",
+        "other=0.0)\n        last = block\n    tl.store(out + row, tl.sum(sums) + last)",
+    )
+    .replace("tl.load(lengths + row), n)", "tl.load(lengths + row).to(tl.int64), n)")
 )

@@ -25,6 +25,7 @@ from tests.tools.rewrites.kernels import (
     WHOLE_ROW_NORM,
     WHOLE_ROW_SOFTMAX,
     WINDOW_ATTENTION,
+    WITH_LOG_SUM,
     WRAPPED_NORMS,
 )
 
@@ -152,6 +153,9 @@ DECLINES = {
         (RAGGED_SUMS, "other=0.0", "other=1.0"),
         (RAGGED_SUMS, "length - block * BLOCK", "length - block * length"),
         (RAGGED_SUMS, "        lanes =", "        length += BLOCK\n        lanes ="),
+        (RAGGED_SUMS, "        lanes =", "        sums += tl.load(x + tl.arange(0, BLOCK)).sum(0)\n        lanes ="),
+        (RAGGED_SUMS, "lanes < length -", "lanes < length * 0.5 -"),
+        (SLIDING_ATTENTION, "total[:, None],", "total[:, None] + (peak + tl.log(total))[:, None],"),
         (RAGGED_SUMS, "        lanes =", "        block = 7 - block\n        lanes ="),
         (SLIDING_ATTENTION, "keys += BN * D", "keys += start"),
         (SLIDING_ATTENTION, "    tl.store(out", "    tl.store(q + rows, peak)\n    tl.store(out"),
@@ -166,6 +170,7 @@ DECLINES = {
         (RAGGED_SUMS, "        lanes =", "        n -= 1\n        lanes ="),
         (RAGGED_SUMS, "range(tl.cdiv(n, BLOCK))", "range(-3, tl.cdiv(n, BLOCK))"),
         (RAGGED_SUMS, "range(tl.cdiv(n, BLOCK))", "range(tl.cdiv(n, BLOCK), 0, -1)"),
+        (RAGGED_SUMS, "range(tl.cdiv(n, BLOCK))", "range(0, tl.cdiv(n, BLOCK), n)"),
         (RAGGED_SUMS, "range(tl.cdiv(n, BLOCK))", "range(tl.load(lengths))"),
     ],
     "base 2": [
@@ -176,7 +181,7 @@ DECLINES = {
             "        scores = tl.abs(scores)\n        new_peak = tl.maximum(",
         ),
         (SLIDING_ATTENTION, "        peak = new_peak", "        if WINDOW:\n            peak = new_peak"),
-        (SLIDING_ATTENTION, '< WINDOW, scores, -float("inf"))', "< WINDOW, scores, -3e38)"),
+        (WITH_LOG_SUM, '< WINDOW, scores, -float("inf"))', "< WINDOW, scores, -1e30)"),
         (SLIDING_ATTENTION, "        weights = ", "        scores /= 2\n        weights = "),
     ],
     "late reduction": [

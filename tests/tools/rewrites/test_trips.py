@@ -24,6 +24,7 @@ def kernel(first, n, M: tl.constexpr, N: tl.constexpr):
 kernel[(1,)](0, 0, 4, 8)
 """
 TL = SimpleNamespace(arange=np.arange, min=np.min, max=np.max, cdiv=lambda a, b: int((a + b - 1) / b))
+TL.cast, TL.int64 = (lambda value, dtype: dtype(value)), np.int64
 
 
 @pytest.mark.parametrize("at", ["j + lanes", "lanes + N * j", "j * 4 + lanes + 3", "j - lanes"])

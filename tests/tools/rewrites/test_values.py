@@ -3,6 +3,7 @@
 import pytest
 
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.hardware.roofline import floor_ms
 from teco.tools.builtin_strategies import builtin_moves
 from teco.tools.knobs import find_knobs
 from teco.tools.rewrites import rewrites
@@ -115,7 +116,8 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("RAGGED_SUMS", ["loop bounds"]),
         ("SLIDING_ATTENTION", ["loop bounds", "unmasked trips"]),
         ("CAUSAL_ATTENTION", ["unmasked trips", "base 2"]),
-        ("CAPPED_ATTENTION", ["base 2"]),
+        ("UNLIMITED_WINDOW", ["loop bounds"]),
+        ("WITH_LOG_SUM", ["base 2"]),
         ("PEAKS_AND_NORMS", ["late reduction", "unmasked trips"]),
         ("WRAPPED_NORMS", ["fused operators"]),
         ("STRIDED_PARTS", ["no copies"]),
@@ -133,6 +135,25 @@ def test_restructured_kernels_pass_verification(kernel, names, tmp_path, pool):
             assert judge.baseline[0].torch_ops and not judge.profile([sources[names[0]]])[0][0].torch_ops
         if kernel == "SWAPPED_HALVES":  # no case had anything to copy there
             assert "scales = scales.contiguous()" in sources["strided loads"]
+
+
+@pytest.mark.parametrize(("kernel", "name"), [("CAPPED_ATTENTION", "base 2"), ("LAST_VISIBLE_BLOCK", "unmasked trips")])
+def test_a_rewrite_keeps_extreme_values_and_types(kernel, name, tmp_path, pool):
+    with evaluator_of(getattr(kernels, kernel), tmp_path, pool) as judge:
+        [source] = [source for each, source in rewrites(judge.workload.source).items() if each.name == name]
+        verdict = judge.verify(source)
+    assert (verdict.status, verdict.faults) == ("pass", ())
+
+
+def test_a_window_may_leave_most_of_the_originals_bytes_unread(tmp_path, pool):
+    decoding = kernels.SLIDING_ATTENTION.replace("tl.program_id(0) * BM +", "n - BM +").replace(
+        "cdiv(n, 64)", "cdiv(1, 1)"
+    )
+    decoding = decoding.replace("tl.minimum(n, (tl.program_id(0) + 1) * BM)", "n").replace("randn(8,", "randn(1024,")
+    with evaluator_of(decoding.replace("n - BM +", "n - BM + tl.program_id(0) +"), tmp_path, pool) as judge:
+        [source] = [source for each, source in rewrites(judge.workload.source).items() if each.name == "loop bounds"]
+        [before], [after] = judge.baseline, judge.profile([source])[0]
+    assert after.time.ms < floor_ms(judge.gpu, before)
 
 
 def test_a_row_in_tiles_keeps_its_branches_and_its_update_in_place(tmp_path, pool):

@@ -2,12 +2,23 @@
 
 import ast
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.module import constexprs
-from teco.tools.knobs.syntax import assignments, called, calls, constant, evaluate, find_all, is_variable, names, stored
+from teco.tools.knobs.syntax import (
+    assignments,
+    called,
+    calls,
+    constant,
+    evaluate,
+    find_all,
+    is_variable,
+    last_word,
+    names,
+    stored,
+)
 from teco.tools.rewrites.analysis.loops import CountedLoop
 from teco.tools.rewrites.analysis.paths import is_static
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, require
@@ -54,13 +65,25 @@ def as_arm(draft: RewriteDraft, node: ast.expr) -> str:
     return draft.operand(node) if isinstance(node, ast.IfExp) else draft.editor.text(node)
 
 
+def end_within(draft: RewriteDraft, loop: CountedLoop, name: str, limits: Iterable[tuple[str, str]]) -> list[str]:
+    """Lines that set a variable to the least of the loop's stop and the limits, each under its condition, if any.
+
+    It keeps the counter's type, and never lies before the start.
+    """
+    start = ast.unparse(loop.start) if loop.start else "0"
+    lines = [f"{name} = tl.maximum({ast.unparse(loop.stop)}, {start})"]
+    for condition, limit in dict.fromkeys(limits):
+        line = f"{name} = tl.minimum({name}, tl.maximum({limit}, {start})).to({name}.dtype)"
+        lines += [f"if {condition}:", draft.indent_step(loop.node) + line] if condition else [line]
+    return lines
+
+
 def trips_before(draft: RewriteDraft, loop: CountedLoop, value: str) -> str:
-    """How many trips have a counter below `value`, if the loop goes that far."""
-    start = f" - {draft.operand(loop.start)}" if loop.start and constant(loop.start) != 0 else ""
-    distance = f"tl.maximum({value}{start}, 0)"
-    return (
-        f"tl.cdiv({distance}, {draft.editor.text(loop.step)})" if loop.step and constant(loop.step) != 1 else distance
-    )
+    """How many trips have a counter below `value`, which is not before the start."""
+    distance = f"({value} - {draft.operand(loop.start)})" if loop.start and constant(loop.start) != 0 else value
+    if not loop.step or constant(loop.step) == 1:
+        return distance
+    return f"tl.cdiv({distance.removeprefix('(').removesuffix(')')}, {ast.unparse(loop.step)})"
 
 
 def counter_after(draft: RewriteDraft, loop: CountedLoop, trips: str) -> str:
@@ -103,7 +126,7 @@ class _Difference:
         self._add(check.left, sign)
         self._add(check.comparators[0], -sign)
         self._number -= isinstance(op, ast.LtE | ast.GtE)  # it now holds where the difference is below 0
-        require(len(self._counters) == 1 and self._counter_stays())
+        require(len(self._counters) == 1 and self._counter_stays() and self._is_positive(self._loop.step))
         counter = self._counters[0]
         limits = [self._limit(counter.sign, is_highest) for is_highest in (False, True)]
         if counter.text:  # the division rounds towards 0, which is right only for counters from 0 on
@@ -125,7 +148,7 @@ class _Difference:
                 self._counters.append(_Term(sign, ""))
             case ast.BinOp(a, ast.Mult(), b) if is_variable(a, counter) or is_variable(b, counter):
                 size = b if is_variable(a, counter) else a
-                require((constant(size) or 0) > 0 or self._is_block_size(size))
+                require(self._is_positive(size))
                 self._counters.append(_Term(sign, ast.unparse(size)))
             case ast.Name(name) if name in self._changing:
                 if not isinstance(definition := module.definition(node), ast.expr):
@@ -135,7 +158,7 @@ class _Difference:
                 self._add_term(node, sign)
 
     def _add_term(self, node: ast.expr, sign: int) -> None:
-        require(self._changing.isdisjoint(names(node)) and not calls(node, "load"))
+        require(self._changing.isdisjoint(names(node)) and not calls(node, "load") and not self._may_be_fraction(node))
         lanes = self._draft.module.resolved(node)
         if isinstance(lanes, ast.Call) and called(lanes) == "arange" and len(lanes.args) == 2:
             require(constant(lanes.args[0]) == 0)
@@ -146,10 +169,31 @@ class _Difference:
         text = ast.unparse(node)
         self._terms.append(_Term(sign, text, "block") if is_block else _Term(sign, bracketed(node, text)))
 
-    def _is_block_size(self, node: ast.expr) -> bool:
-        """And so above 0."""
+    def _is_positive(self, node: ast.expr | None) -> bool:
+        """As a block size is, a count of programs, or a product of those."""
         sizes = {size.id for shape in self._shapes.values() for size in shape if isinstance(size, ast.Name)}
-        return isinstance(node, ast.Name) and node.id in sizes.intersection(constexprs(self._kernel)) - self._changing
+        match node:
+            case ast.Name(name) if name in sizes and name in constexprs(self._kernel):
+                return name not in stored(self._kernel)
+            case ast.Name(name) if (
+                name not in self._changing and (value := self._draft.module.resolved(node)) is not node
+            ):
+                return self._is_positive(value)
+            case ast.BinOp(left, ast.Mult(), right):
+                return self._is_positive(left) and self._is_positive(right)
+        return node is None or called(node) == "num_programs" or (constant(node) or 0) > 0
+
+    def _may_be_fraction(self, node: ast.expr) -> bool:
+        """A limit is rounded as if all were integers."""
+        draft, launches = self._draft, self._draft.kernels[self._kernel]
+        behind = draft.variables_behind(self._kernel, node)
+        floats = {name for each in launches for name, dtype in each.pointers.items() if "float" in dtype}
+        floats |= {name for each in launches for name, value in each.non_pointers.items() if isinstance(value, float)}
+        parts = [part for source in draft.module.sources_of(self._kernel, [node]) for part in ast.walk(source)]
+        return not behind.isdisjoint(floats) or any(
+            isinstance(part, ast.Div) or isinstance(getattr(part, "value", 0), float) or "float" in last_word(part)
+            for part in parts
+        )
 
     def _counter_stays(self) -> bool:
         """`start = tl.multiple_of(start, BLOCK)` leaves it as it was."""
@@ -181,6 +225,7 @@ class _Difference:
                 number -= sign
         parts.sort(key=lambda part: -part[0])
         parts += [(number, str(abs(number)))] * bool(number or not parts)
+        parts[0] = parts[0][0], f"tl.cast({parts[0][1]}, tl.int64)"  # 2**31 - 1 often stands for no limit
         return "".join(f" {'-' if sign < 0 else '+'} {text}" for sign, text in parts).removeprefix(" + ").strip()
 
     def _options(self, check: ast.Compare) -> Iterator[tuple[ast.expr, bool]]:

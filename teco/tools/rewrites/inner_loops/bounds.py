@@ -19,14 +19,14 @@ from teco.tools.rewrites.analysis.loops import (
     counted_loop,
     readers_after,
 )
-from teco.tools.rewrites.analysis.trips import Turn, as_arm, counter_after, set_range, trips_before, turns
+from teco.tools.rewrites.analysis.trips import Turn, counter_after, end_within, set_range, trips_before, turns
 from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, number, require
 from teco.tools.rewrites.splitting.stages import skipping
 
 _Known = float | str | None  # a number in every lane, the name of an unchanged variable, or nothing
 _HIDDEN = -math.inf
 _EXPONENTIALS = ("exp", "exp2")
-_SKIPPED = "hidden_trips"
+_START, _END, _SKIPPED = "visible_start", "visible_end", "hidden_trips"
 
 
 def bound_loops(draft: RewriteDraft) -> None:
@@ -39,26 +39,25 @@ def bound_loops(draft: RewriteDraft) -> None:
 
 
 def _bound(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> None:
+    require({*names(kernel), *stored(kernel)}.isdisjoint((_START, _END, _SKIPPED)))
     hiding = list(_hiding_turns(draft, kernel, loop))
     opening = next(((turn, advances) for turn, advances in hiding if not turn.holds_first), None)
     closing = next((turn for turn, _ in hiding if turn.holds_first), None)
     require(opening or closing)
-    stop = draft.editor.text(loop.stop)
+    start, stop = draft.editor.text(loop.start) if loop.start else "0", draft.editor.text(loop.stop)
     if closing:
-        stop = _only_if(closing, f"tl.minimum({stop}, {closing.ends})", as_arm(draft, loop.stop))
-    if not opening:
-        draft.editor.replace(loop.stop, stop)
-        return
-    turn, advances = opening
-    lines = [f"{_SKIPPED} = {_only_if(turn, trips_before(draft, loop, turn.begins), '0')}"]
-    lines += [skipping(draft, kernel, name, advance, _SKIPPED) for name, advance in advances.items()]
-    draft.insert_before(loop.node, *lines)
-    set_range(draft, loop, counter_after(draft, loop, _SKIPPED), stop)
-
-
-def _only_if(turn: Turn, bound: str, otherwise: str) -> str:
-    """A mask under `if CAUSAL:` bounds the loop only then."""
-    return f"{bound} if {turn.condition} else {otherwise}" if turn.options else bound
+        draft.insert_before(loop.node, *end_within(draft, loop, stop := _END, [(closing.condition, closing.ends)]))
+    if opening:
+        turn, advances = opening
+        trips = trips_before(draft, loop, _START)
+        draft.insert_before(
+            loop.node,
+            *end_within(draft, loop, _START, [(turn.condition, turn.begins)]),
+            f"{_SKIPPED} = {trips}" + f" if {turn.condition} else 0" * bool(turn.options),
+            *(skipping(draft, kernel, name, advance, _SKIPPED) for name, advance in advances.items()),
+        )
+        start = counter_after(draft, loop, _SKIPPED)
+    set_range(draft, loop, start, stop)
 
 
 def _hiding_turns(
@@ -73,26 +72,26 @@ def _hiding_turns(
             require(not (bound and draft.depends_on(kernel, bound, "program_id", "load")))  # the author has set it
             trip = _MaskedTrip(turn, {name: name for name in state}, set())
             trip.run(node.body)
-            require(all(_only_shifts(module, node, name) for name in trip.taken_as_finite))
+            for peak in sorted(trip.taken_as_finite):
+                (first := _MaskedTrip(turn, {name: name for name in state} | {peak: _HIDDEN}, set())).run(node.body)
+                require(
+                    calls(node, *_EXPONENTIALS)
+                    and (first.variables[peak] == _HIDDEN or _only_shifts(module, node, peak))
+                )
             changed = [name for name in state if trip.variables[name] != name]
             require(not any(readers_after(module, node, name) for name in changed))
             advances = {name: advance for name in changed if (advance := advance_of(node, name))}
             if not turn.holds_first:
                 require(all(name in advances and stored(node).count(name) == 1 for name in changed))
-                require(_SKIPPED not in {*names(kernel), *stored(kernel)})
             yield turn, advances
 
 
 def _only_shifts(module: KernelModule, loop: ast.For, peak: str) -> bool:
-    """Whether it is a softmax's maximum, and leaves the loops only as a part of the log-sum-exp."""
-    for reader in readers_after(module, loop, peak):
-        loops = [each for each in module.ancestors(reader) if isinstance(each, ast.For)]
-        user = loops[0] if loops else module.statement(reader)
-        if not calls(user, *(_EXPONENTIALS if loops else ("log", "log2"))):
-            return False
-        if not loops and peak in stored(user):
-            break
-    return bool(calls(loop, *_EXPONENTIALS))
+    """Whether only the loops of a softmax read its maximum, for which any shift is as good as another."""
+    return all(
+        any(isinstance(each, ast.For) and calls(each, *_EXPONENTIALS) for each in module.ancestors(reader))
+        for reader in readers_after(module, loop, peak)
+    )
 
 
 class _MaskedTrip:
@@ -136,7 +135,8 @@ class _MaskedTrip:
             case ast.Compare(left, [ast.Eq() | ast.Gt() | ast.NotEq() as op], [limit]) if number(limit) == _HIDDEN:
                 if isinstance(peak := self.value(left), str):
                     self.taken_as_finite.add(peak)
-                    return int(not isinstance(op, ast.Eq))
+                if isinstance(peak, str) or peak == _HIDDEN:
+                    return int((peak == _HIDDEN) == isinstance(op, ast.Eq))
             case ast.Compare():
                 return 0 if node is self.turn.check else None
             case ast.BinOp(left=left, op=op, right=right):
@@ -146,7 +146,8 @@ class _MaskedTrip:
             case ast.Subscript(value=inner):
                 return _as_number(self.value(inner))
             case ast.Call(func=ast.Attribute(value=owner, attr=word)):
-                operands = [self.value(each) for each in node.args] + [None] * 3
+                is_method = ast.unparse(owner) not in ("tl", "tl.math")  # as in `x.sum(0)`
+                operands = [self.value(each) for each in [owner] * is_method + node.args] + [None] * 3
                 return _as_number(self.value(owner)) if word == "to" else self._call(node, word, *operands[:3])
         return number(node)
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from teco.source.parsing import first_line
 from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.syntax import called, calls, find_all, stored
 from teco.tools.rewrites.analysis.loops import carried, readers_after, start_value
@@ -18,21 +19,35 @@ from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, nu
 _FACTOR = "LOG2_E"
 _UNCHANGED = (0, math.inf, -math.inf)  # by the factor
 _LARGEST = 1e38  # the factor would overflow float32
+_HELPER = "_to_base_2"
+_HELPER_LINES = (
+    "@triton.jit",
+    f"def {_HELPER}(x):",
+    "{step}x = tl.cast(x, tl.float32)",
+    f"{{step}}return tl.where(x > -{_LARGEST}, x * {math.log2(math.e)}, x)  # a mask of finfo.min must stay finite",
+    "",
+    "",
+)
 
 
 def use_base_two(draft: RewriteDraft) -> None:
-    for kernel in (each for each in draft.kernels if draft.can_extend(each, _FACTOR)):
+    has_helper = _HELPER in draft.module.kernels
+    for kernel in sorted((each for each in draft.kernels if draft.can_extend(each, _FACTOR)), key=lambda k: k.lineno):
         loops = [
             loop for loop in kernel.body if isinstance(loop, ast.For) and calls(loop, "exp") and calls(loop, "dot")
         ]
-        edits = [edit for loop in loops for edit in _edits_of(draft, kernel, loop)]
-        if edits:
-            draft.prepend(kernel, f"{_FACTOR}: tl.constexpr = {math.log2(math.e)}  # tl.exp2 needs no multiplication")
-        for edit in reversed(edits):  # of two edits to one node, the editor makes the earlier one last
+        trips = [trip for loop in loops if (trip := _scaled_trip(draft, kernel, loop))]
+        if not trips or kernel not in draft.module.tree.body:
+            continue
+        draft.prepend(kernel, f"{_FACTOR}: tl.constexpr = {math.log2(math.e)}  # tl.exp2 needs no multiplication")
+        if not has_helper and (has_helper := any(trip.calls_helper for trip in trips)):
+            text = "".join(f"{line}\n" for line in _HELPER_LINES).format(step=draft.indent_step(kernel.body[0]))
+            draft.insert_above_comments(first_line(kernel), text)
+        for edit in [edit for trip in trips for edit in trip.edits][::-1]:  # the editor makes the earlier edit last
             edit()
 
 
-def _edits_of(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> list[Callable[[], None]]:
+def _scaled_trip(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> "_ScaledTrip | None":
     """With the first scalar factor of a block that leads to all of the loop's exponentials."""
     shapes = footprint(kernel, draft.module.kernels, {}).shape_of
     products = [(each.left, each.right) for each in find_all(loop, ast.BinOp) if isinstance(each.op, ast.Mult)]
@@ -41,7 +56,7 @@ def _edits_of(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> li
         with contextlib.suppress(DeclinedError):
             require(shapes.get(block) and not shapes.get(scalar) and draft.module.statement(scalar) in _trip(loop))
             return _with_scaled_state(draft, loop, scalar)
-    return []
+    return None
 
 
 def _trip(loop: ast.For) -> list[ast.stmt]:
@@ -49,7 +64,7 @@ def _trip(loop: ast.For) -> list[ast.stmt]:
     return _trip(loop.body[0]) if len(loop.body) == 1 and isinstance(loop.body[0], ast.For) else loop.body
 
 
-def _with_scaled_state(draft: RewriteDraft, loop: ast.For, scalar: ast.expr) -> list[Callable[[], None]]:
+def _with_scaled_state(draft: RewriteDraft, loop: ast.For, scalar: ast.expr) -> "_ScaledTrip":
     state = set(carried(draft.module, loop))
     (first := _ScaledTrip(draft, scalar, set())).run(_trip(loop))
     peaks = first.scaled & state
@@ -58,23 +73,20 @@ def _with_scaled_state(draft: RewriteDraft, loop: ast.For, scalar: ast.expr) -> 
     require(draft.editor.owns_its_lines(loop.body[0]))
     for peak in sorted(peaks):
         if not _starts_unchanged(draft, loop, peak):
-            trip.edits.append(partial(draft.insert_before, loop, f"{peak} *= {_FACTOR}"))
+            trip.calls_helper = trip.may_mask_finitely = True
+            trip.edits.append(partial(draft.insert_before, loop, f"{peak} = {_HELPER}({peak})"))
         if readers_after(draft.module, loop, peak):
+            # In a row that is all masked it may be the mask's value, which would not come back as it was.
+            require(not trip.may_mask_finitely)
             trip.edits.append(partial(draft.editor.insert_after, loop, f"{peak} *= 1 / {_FACTOR}"))
-    return trip.edits
+    return trip
 
 
 def _starts_unchanged(draft: RewriteDraft, loop: ast.For, peak: str) -> bool:
     try:
-        fill = start_value(draft.module, loop, peak).fill
+        return number(start_value(draft.module, loop, peak).fill) in _UNCHANGED
     except DeclinedError:
         return False
-    return _is_unchanged(fill)
-
-
-def _is_unchanged(literal: ast.expr) -> bool:
-    require((value := number(literal)) in (None, *_UNCHANGED) or abs(value or 0) < _LARGEST)
-    return value in _UNCHANGED
 
 
 class _ScaledTrip:
@@ -84,6 +96,7 @@ class _ScaledTrip:
         self._draft, self._scalar, self.scaled = draft, scalar, scaled
         self.edits: list[Callable[[], None]] = []
         self.exponentials: list[ast.Call] = []
+        self.calls_helper = self.may_mask_finitely = False
 
     def run(self, statements: Sequence[ast.stmt], in_branch: bool = False) -> None:
         for statement in statements:
@@ -113,7 +126,7 @@ class _ScaledTrip:
         match node:
             case _ if node is self._scalar:
                 require(not self._is_any_scaled(node))
-                self._scale(node, as_operand=True)
+                self._multiply(node, _FACTOR)
                 return True
             case ast.Name(name):
                 return name in self.scaled
@@ -130,7 +143,7 @@ class _ScaledTrip:
             case ast.Call(args=[condition, *arms], keywords=[]) if called(node) == "where":
                 self._plain(condition)
                 return self._alike(arms)
-            case ast.Call(args=arms, keywords=[]) if called(node) in ("maximum", "minimum"):
+            case ast.Call(args=[_, _] as arms, keywords=[]) if called(node) in ("maximum", "minimum"):
                 return self._alike(arms)
             case ast.Call(args=[block, *_]) if (
                 ast.unparse(node.func) == "tl.max" and len(node.args + node.keywords) < 3
@@ -162,10 +175,17 @@ class _ScaledTrip:
                 self._scale(node)
         return any(found)
 
-    def _scale(self, node: ast.expr, as_operand: bool = False) -> None:
+    def _scale(self, node: ast.expr) -> None:
         value = self._draft.module.resolved(node)
-        if as_operand or not (called(value) == "zeros" or _is_unchanged(value)):
+        if called(value) == "zeros" or number(value) in _UNCHANGED:
+            return
+        require(not isinstance(getattr(node, "ctx", None), ast.Store))
+        self.may_mask_finitely = True
+        if abs(number(value) or math.inf) < _LARGEST:
             self._multiply(node, _FACTOR)
+        else:
+            self.calls_helper = True
+            self.edits.append(partial(self._draft.editor.change, node, lambda text: f"{_HELPER}({text})"))
 
     def _plain(self, node: ast.expr) -> None:
         if self._is_scaled(node):

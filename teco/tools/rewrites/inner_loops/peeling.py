@@ -7,9 +7,9 @@ import ast
 import contextlib
 import math
 
-from teco.tools.knobs.syntax import calls, find_all, names, stored
+from teco.tools.knobs.syntax import calls, constant, find_all, names, stored
 from teco.tools.rewrites.analysis.loops import CountedLoop, counted_loop
-from teco.tools.rewrites.analysis.trips import as_arm, counter_after, set_range, trips_before, turns
+from teco.tools.rewrites.analysis.trips import as_arm, counter_after, end_within, set_range, trips_before, turns
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, require
 
 _END, _MASKED = "unmasked_end", "MASKED"
@@ -32,11 +32,10 @@ def _peel(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> No
     require(not calls(loop.steps, "load") and names(loop.steps).isdisjoint(stored(node)))
     masks = [each for each in turns(draft, kernel, loop) if each.holds_first]
     require(masks)
-    lines = [f"{_END} = {ast.unparse(loop.stop)}"]
-    for condition, limit in dict.fromkeys((each.condition, each.begins) for each in masks):
-        line = f"{_END} = tl.minimum({_END}, {limit})"
-        lines += [f"if {condition}:", draft.indent_step(node) + line] if condition else [line]
-    draft.insert_before(node, *lines, f"{_END} = {counter_after(draft, loop, trips_before(draft, loop, _END))}")
+    lines = end_within(draft, loop, _END, ((each.condition, each.begins) for each in masks))
+    if loop.step and constant(loop.step) != 1:
+        lines.append(f"{_END} = {counter_after(draft, loop, trips_before(draft, loop, _END))}")
+    draft.insert_before(node, *lines)
     draft.nest(node, f"for {_MASKED} in tl.static_range(2):  # first the trips in which the masks hide nothing")
     start, stop = (as_arm(draft, each) if each else "0" for each in (loop.start, loop.stop))
     set_range(draft, loop, f"{_END} if {_MASKED} else {start}", f"{stop} if {_MASKED} else {_END}")
