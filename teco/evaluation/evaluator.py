@@ -224,7 +224,7 @@ class Evaluator:
             return _at_least(profile, original.time.ms)
         if any(launch.work.guesses for launch in profile.launches):  # then its own traffic may be too low
             profile = _at_least(profile, least_estimate_ms(self.gpu, original))
-        floor = floor_ms(self.gpu, original)
+        floor = floor_ms(self.gpu, original, profile)
         if profile.time and original.time and profile.time.ms < floor <= original.time.ms:
             message = f"{profile.time.ms:.3g} ms is less than moving the data takes on this GPU ({floor:.3g} ms)"
             return dataclasses.replace(profile, time=None, fault=Fault("below_floor", message, profile.case))

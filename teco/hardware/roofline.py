@@ -46,12 +46,12 @@ def roofline(gpu: Gpu, profile: CaseProfile) -> Roofline:
 def unmasked_share(gpu: Gpu, profile: CaseProfile) -> float:
     """The share of the roofline if no work is necessary that a mask discards.
 
-    A causal mask spares dots, but every input is still read.
+    A causal mask spares dots, but every input is still read. A mask that keeps less may spare bytes too.
     """
     whole = roofline(gpu, profile)
-    kept = min((launch.work.unmasked for launch in profile.launches), default=1.0)
+    kept = _kept_share(profile)
     reading = whole.necessary_bytes / (gpu.bandwidth_gbps * 1e6) if whole.necessary_flops else 0.0
-    return whole.share * max(whole.ms * kept, reading, _SHORTEST_CALL_MS) / whole.ms
+    return whole.share * max(whole.ms * kept, reading * min(1.0, 2 * kept), _SHORTEST_CALL_MS) / whole.ms
 
 
 def least_estimate_ms(gpu: Gpu, profile: CaseProfile) -> float:
@@ -60,11 +60,22 @@ def least_estimate_ms(gpu: Gpu, profile: CaseProfile) -> float:
     return roofline(gpu, profile).necessary_bytes / rate
 
 
-def floor_ms(gpu: Gpu, profile: CaseProfile) -> float:
+def floor_ms(gpu: Gpu, profile: CaseProfile, rewritten: CaseProfile | None = None) -> float:
     """A measured time below this is impossible.
 
-    Only bytes count, and only those that the call is known to touch and that L2 cannot have held.
+    Only bytes count, and only those that the call is known to touch and that L2 cannot have held. If it is
+    `rewritten` to touch fewer, it may leave out as large a share as its masks discard, as a sliding window does.
     """
-    known = sum(launch.work.unique_bytes for launch in profile.launches if not launch.work.guesses)
+    known = _known_bytes(profile)
+    if rewritten:
+        known = min(known, max(_known_bytes(rewritten), known * _kept_share(profile)))
     moved = min(profile.io_bytes, known + profile.torch_bytes) - gpu.l2_bytes
     return max(0.0, moved) / (gpu.bandwidth_gbps * 1e6 * _FLOOR_SAFETY)
+
+
+def _known_bytes(profile: CaseProfile) -> float:
+    return sum(launch.work.unique_bytes for launch in profile.launches if not launch.work.guesses)
+
+
+def _kept_share(profile: CaseProfile) -> float:
+    return min((launch.work.unmasked for launch in profile.launches), default=1.0)

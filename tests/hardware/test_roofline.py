@@ -51,3 +51,12 @@ def test_the_floor_lies_well_below_the_roofline():
 def test_no_floor_rests_on_a_guess_or_on_data_that_fit_in_l2():
     assert floor_ms(A100, profile(ONE_MS_OF_BYTES, unique_bytes=ONE_MS_OF_BYTES, guesses=("a mask",))) == 0
     assert floor_ms(A100, profile(A100.l2_bytes, unique_bytes=A100.l2_bytes)) == 0
+
+
+def test_a_rewrite_may_leave_out_as_many_bytes_as_the_masks_discard_and_no_more():
+    def floor(unmasked, share):
+        original = profile(ONE_MS_OF_BYTES, unique_bytes=ONE_MS_OF_BYTES, unmasked=unmasked)
+        return floor_ms(A100, original, profile(ONE_MS_OF_BYTES, unique_bytes=share * ONE_MS_OF_BYTES))
+
+    assert floor(1.0, 0.01) == floor(0.2, 1.0) > 0.4
+    assert 0.08 < floor(0.2, 0.01) == floor(0.2, 0.2) < 0.1

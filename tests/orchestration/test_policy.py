@@ -79,6 +79,12 @@ def test_a_causal_mask_spares_neither_the_bytes_nor_the_launch():
         assert policy.roofline_share(state, DEFAULT_GPU, 0) > 0.85
 
 
+def test_a_narrow_window_may_spare_bytes_too():
+    original = profile(2e9, ms=1.1, tensor_flops=1e9, dot_bits=16, unmasked=0.1)
+    state = RunState([dataclasses.replace(tree().started, baseline=(original,))])
+    assert policy.share_if_at_roofline(state, DEFAULT_GPU, ()) is None
+
+
 def test_a_more_confident_step_is_passed_over_only_with_the_reason():
     state = tree((step("a", "fusion"), (0.5, 0.5)), *((step(name, "persistent"), (1.2, 1.2)) for name in "bc"))
     passed_over = []
