@@ -363,3 +363,13 @@ def test_the_cores_share_a_long_autotune_list_and_the_whole_list_is_timed(tmp_pa
     with opened(kernel_file(tmp_path, *edits)) as evaluator:
         assert blocks[0, 2] in (32, 128, 512) and blocks[1, 2] in (64, 256, 1024)
         assert evaluator.baseline[0].launches[0].constants["BLOCK"] == blocks[0, 1] >= 256
+
+
+def test_a_vector_whose_last_element_is_tiny_can_still_be_checked(tmp_path, pool):
+    head = kernel_path("saved_chunks").read_text().partition("cases =")[0]
+    (file := tmp_path / "square.py").write_text(
+        f"{head}cases = [dict(n=4096)]\n\n\ndef inputs(n):\n"
+        "    x = torch.randn(n, dtype=torch.float16)\n    x[-1] = 0.002\n    return (x,)\n"
+    )
+    with open_evaluator(EvaluatorSetup(file, gpu="a100"), pool=pool) as evaluator:
+        assert evaluator.verifier.soundness("quick").status == "pass"

@@ -196,7 +196,8 @@ def _corrupted(tensor: torch.Tensor, corruption: Corruption | None) -> torch.Ten
     if corruption == "last row lost" and tensor.numel():
         damaged = tensor.clone()
         rows = damaged.view(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
-        filled = (rows != 0).sum(1)
+        is_one_float = tensor.is_floating_point() and rows.shape[1] == 1
+        filled = rows[:, 0].float().nan_to_num().abs() if is_one_float else (rows != 0).sum(1)
         rows[int((filled >= filled.median()).nonzero()[-1])].zero_()  # one that is nearly all zeros has little to lose
         return damaged
     if corruption == "5% scale" and tensor.is_floating_point():
