@@ -138,7 +138,7 @@ def _guard_for_structure(structure: Structure, evidence: _Evidence, finalist: Fi
         *(condition for terms in groups for condition in _combinations(terms, verified)),
         *_combinations([Term(path, "layout") for path in typical.tensors], laid_out),
         *_alignment(laid_out, domain),
-        *_gradients(verified),
+        *_gradients(evidence.timed if finalist.widening and finalist.widening.wrong_gradients else verified),
         *_floats(evidence),
         *_sizes(evidence, domain),
     ]

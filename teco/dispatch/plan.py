@@ -50,6 +50,7 @@ class Widening:
     same_code: bool = False  # it differs from the original in numbers alone
     never_differs: bool = False  # no trial gave another result than the original's
     differing: tuple[Inputs, ...] = ()  # those that did, which its guard must keep from it
+    wrong_gradients: bool = False  # on some call, so those that matched on small ones prove nothing
 
     def allows(self, freedom: Freedom, subject: str = "") -> bool:
         return (freedom, subject) in self.free

@@ -120,7 +120,8 @@ def small_gain_proposal(state: RunState, evaluator: Evaluator) -> Proposal:
             return Proposal((step,), passed_over=tuple(passed_over))
         outcome = f"it gains at most {gain:.2f}x {state.started.timing}" if gain else "it does not run"
         event = PassedOver(step.strategy, step.parent, f"with the fastest numbers so far, {outcome}")
-        passed_over += [event] * (event not in (*state.passed_over, *passed_over))
+        if event not in (*state.passed_over, *passed_over):
+            passed_over.append(event)
     return Proposal(passed_over=tuple(passed_over))
 
 
@@ -145,7 +146,7 @@ def _fastest_configs(state: RunState) -> Iterator[tuple[Node | None, Leader, lis
     """With the cases that each wins. The rules' own go first, so that a model's lead takes nothing from them."""
     every = state.leaders()
     own = [entry for entry in every if all(n.step.strategy.origin != "model" for n in state.lineage(entry[0]))]
-    for entries in [own, every][: 1 + (own != every)]:
+    for entries in [own] if own == every else [own, every]:
         fastest = policy.fastest_by_case(state, entries, policy.STILL_GAINING)
         winners = [fastest.get(case, (None, original_as_leader(state))) for case in range(len(state.baseline))]
         for node, leader in {each[1].source: each for each in winners}.values():

@@ -193,6 +193,11 @@ class Verifier:
         base = self._base(CheckPlanner(model, domain, self._seed))
         return base.probe.inputs, self._virtual.observe([base.probe])[0].call
 
+    def long_calls(self, model: SizeModel, domain: Domain) -> list[tuple[Inputs, Call | None]]:
+        """In each, one size spans many blocks."""
+        probes = [check.probe for check in CheckPlanner(model, domain, self._seed).long_calls()]
+        return [(probe.inputs, seen.call) for probe, seen in zip(probes, self._virtual.observe(probes), strict=True)]
+
     def try_calls(self, source: str, inputs: Sequence[Inputs], *, dry: bool = False) -> list[TriedCall]:
         """On the virtual GPU. Unlike a check, a call that differs only keeps a condition in the candidate's guard."""
         probes = [Probe(each, dry=dry) for each in inputs]

@@ -86,12 +86,14 @@ class OtherCalls:
             yield OtherCall(self.like(with_dtype(self.call, other, path)), "any dtype")
         yield from self._layouts(tensors)
 
-    def other_paths(self) -> Iterator[OtherCall]:
-        """What may reach code that no check has run, where even other numbers could be wrong."""
+    def with_gradients(self) -> Inputs:
         tensors = self.call.tensors()
         wanting = {path: replace(meta, requires_grad=True) for path, meta in tensors.items() if "float" in meta.dtype}
-        yield OtherCall(self._with(*_tensors(wanting)), "gradients")
-        for path, meta in tensors.items():
+        return self._with(*_tensors(wanting))
+
+    def other_paths(self) -> Iterator[OtherCall]:
+        """What may reach code that no check has run, where even other numbers could be wrong."""
+        for path, meta in self.call.tensors().items():
             for axis, factor in dict.fromkeys([(0, 2), (0, 0), (len(meta.shape) - 1, 0)] if meta.shape else []):
                 sizes = {f"{path}.shape[{axis}]": meta.shape[axis] * factor or 1}  # a larger pool, or a broadcast
                 yield OtherCall(self.like(with_sizes(self.call, sizes)), "unequal sizes")

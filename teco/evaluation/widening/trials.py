@@ -44,7 +44,7 @@ class _Trials:
     def __init__(self, evaluator: Evaluator, far: FarSizes, same_code: bool) -> None:
         self._verifier, self._timed = evaluator.verifier, [item.call for item in evaluator.workload.cases]
         self._far, self._same_code, self._domain = far, same_code, read_domain(far.source)
-        self._fails_in_backward = bool(evaluator.verify(far.source, "full").in_backward)
+        self._wrong_gradients = bool(evaluator.verify(far.source, "full").in_backward)
         self._matched: list[Call] = []
         self._differing: list[Inputs] = []
         self._shown: dict[tuple[Freedom, str], bool] = {}
@@ -58,8 +58,9 @@ class _Trials:
             tuple(far.slower),
             free - self._declared(),
             self._same_code,
-            not (self._differing or self._fails_in_backward),
+            not (self._differing or self._wrong_gradients),
             tuple(self._differing),
+            self._wrong_gradients,
         )
 
     def run(self, model: SizeModel, cases: Sequence[TimedCase]) -> None:
@@ -76,9 +77,8 @@ class _Trials:
         self._structure(others)
         if self._same_code:
             self._grant(call)
-        # One small call that matches does not outweigh a check of the backward pass that failed.
-        paths = [each for each in others.other_paths() if not (self._fails_in_backward and each.freedom == "gradients")]
-        self._compare([*paths, *(() if self._same_code else others.for_a_rewrite())], call)
+        self._gradients(others, model)
+        self._compare([*others.other_paths(), *(() if self._same_code else others.for_a_rewrite())], call)
         for path in (*call.options(), *options):
             self._option(others, path, is_integer=path in options)
         directions = self._spec_sizes(others, model, cases)
@@ -144,7 +144,16 @@ class _Trials:
         for other, tried in self._outcomes(others):
             self._show(other.freedom, other.subjects, self._is_harmless(tried))
             is_index = other.freedom == "any dtype" and _floats(tried.call) == _floats(start)
-            self._keep([tried] if is_index or other.freedom == "gradients" else [])
+            self._keep([tried] if is_index else [])
+
+    def _gradients(self, small: OtherCalls, model: SizeModel) -> None:
+        """Also on long calls: a backward pass that expects other blocks than the forward's is right within one."""
+        long = [OtherCalls(inputs, call) for inputs, call in self._verifier.long_calls(model, self._domain) if call]
+        tried = self._try([each.with_gradients() for each in (small, *long)])
+        self._wrong_gradients |= any(each.outcome == "differs" for each in tried)
+        is_known = all(self._is_harmless(each) and each.outcome != "unknown" for each in tried)
+        self._show("gradients", [""], is_known and not self._wrong_gradients)
+        self._keep(tried[:1] if is_known else [])
 
     def _option(self, others: OtherCalls, path: str, *, is_integer: bool) -> None:
         """Only matches show that a value does not matter: an original that takes few values refuses most trials."""

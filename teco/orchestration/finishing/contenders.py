@@ -101,7 +101,8 @@ class Contenders(UserDict[str, Contender]):
 
         # Against the code that stays, so that two rewrites may be worth together what neither is alone.
         for name in sorted(depths, key=depths.__getitem__):
-            worthy += [name] * bool(depths[name] and adds_something(name))
+            if depths[name] and adds_something(name):
+                worthy.append(name)
         return [name for name in depths if name in worthy]
 
     def best_of(self, names: Sequence[str]) -> list[str]:

@@ -175,28 +175,29 @@ import importlib, torch
 gradients = []
 for name in ("saved_chunks", "saved_chunks_optimized"):
     torch.manual_seed(0)
-    x = torch.randn(5000, requires_grad=True)
+    x = torch.randn(5000, dtype=torch.float16, requires_grad=True)
     importlib.import_module(name).target(x).sum().backward()
     gradients.append(x.grad)
 torch.testing.assert_close(*gradients)
 """
 
 
-@pytest.mark.parametrize("checks", ["", "checks = [dict(n=5000, training=True)]"], ids=["unchecked", "checked"])
-def test_a_chunk_size_that_the_backward_pass_shares_is_tuned_only_for_calls_without_one(checks, tmp_path, pool):
+@pytest.mark.parametrize("checked", [0, 50, 5000], ids=["no gradient", "within one chunk", "over many"])
+def test_a_chunk_size_that_the_backward_pass_shares_is_tuned_only_for_calls_without_one(checked, tmp_path, pool):
+    checks = f"checks = [dict(n={checked}, training=True)]" * bool(checked)
     source = re.sub(r"(?m)^checks = .*", checks, kernel_path("saved_chunks").read_text())
     (file := tmp_path / "saved_chunks.py").write_text(source)
     settings = RunSettings(gpu="a100", iterations=1, beam=1, trials=2, recall=False)
     result = optimize(file, settings, Services(KnowledgeStore(tmp_path / "store"), pool=pool), out=tmp_path / "out")
-    assert result.speedup > 2
+    assert result.speedup > 1
     path = os.pathsep.join(map(str, (tmp_path, tmp_path / "out")))
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
     subprocess.run([sys.executable, "-c", GRADIENTS_MATCH], env=environment, check=True)
     with open_evaluator(EvaluatorSetup(file, gpu="a100"), pool=pool) as evaluator:
-        tuned = source.replace("x.contiguous(), 16", "x.contiguous(), 64")
-        assert verdict_on(evaluator, tuned).status == ("fail" if checks else "pass")
+        tuned = source.replace("x.contiguous(), 256", "x.contiguous(), 512")
+        assert verdict_on(evaluator, tuned).status == ("fail" if checked > 256 else "pass")
         rewritten = tuned.replace("values * values", "values * (values + 0)")
-        assert evaluator.verify(rewritten).status == ("fail" if checks else "pass")
+        assert evaluator.verify(rewritten).status == ("fail" if checked > 256 else "pass")
 
 
 def test_a_module_whose_guard_lets_a_wrong_call_through_is_not_emitted(tmp_path, pool, monkeypatch):
