@@ -60,11 +60,6 @@ def turns(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> It
                 yield turn
 
 
-def as_arm(draft: RewriteDraft, node: ast.expr) -> str:
-    """Its text, fit to stand in a conditional expression."""
-    return draft.operand(node) if isinstance(node, ast.IfExp) else draft.editor.text(node)
-
-
 def end_within(draft: RewriteDraft, loop: CountedLoop, name: str, limits: Iterable[tuple[str, str]]) -> list[str]:
     """Lines that set a variable to the least of the loop's stop and the limits, each under its condition, if any.
 
@@ -80,10 +75,8 @@ def end_within(draft: RewriteDraft, loop: CountedLoop, name: str, limits: Iterab
 
 def trips_before(draft: RewriteDraft, loop: CountedLoop, value: str) -> str:
     """How many trips have a counter below `value`, which is not before the start."""
-    distance = f"({value} - {draft.operand(loop.start)})" if loop.start and constant(loop.start) != 0 else value
-    if not loop.step or constant(loop.step) == 1:
-        return distance
-    return f"tl.cdiv({distance.removeprefix('(').removesuffix(')')}, {ast.unparse(loop.step)})"
+    distance = f"{value} - {draft.operand(loop.start)}" if loop.start and constant(loop.start) != 0 else value
+    return f"tl.cdiv({distance}, {ast.unparse(loop.step)})" if loop.step and constant(loop.step) != 1 else distance
 
 
 def counter_after(draft: RewriteDraft, loop: CountedLoop, trips: str) -> str:
@@ -130,7 +123,7 @@ class _Difference:
         counter = self._counters[0]
         limits = [self._limit(counter.sign, is_highest) for is_highest in (False, True)]
         if counter.text:  # the division rounds towards 0, which is right only for counters from 0 on
-            require(self._starts_from_zero_or_more())
+            require(evaluate(self._loop.start or ast.Constant(0), {}) >= 0)
             limits = [f"tl.cdiv({limit}, {counter.text})" for limit in limits]
         return Turn(check, counter.sign > 0, limits[0], limits[1], self._varies, tuple(self._options(check))[::-1])
 
@@ -201,14 +194,6 @@ class _Difference:
         values = [value for each in node.body for target, value in assignments(each) if is_variable(target, counter)]
         hints = [each for each in values if isinstance(each, ast.Call) and called(each) == "multiple_of"]
         return stored(node).count(counter) == 1 + sum(any(is_variable(a, counter) for a in h.args[:1]) for h in hints)
-
-    def _starts_from_zero_or_more(self) -> bool:
-        start = self._draft.module.resolved(self._loop.start or ast.Constant(0))
-        options = [start.body, start.orelse] if isinstance(start, ast.IfExp) else [start]
-        floors = [
-            each.args[-1] if isinstance(each, ast.Call) and called(each) == "maximum" else each for each in options
-        ]
-        return all((value := constant(each)) is not None and value >= 0 for each in floors)
 
     def _limit(self, direction: int, is_highest: bool) -> str:
         """The lowest or the highest multiple of the counter at which a lane turns."""

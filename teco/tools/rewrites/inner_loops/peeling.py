@@ -9,7 +9,7 @@ import math
 
 from teco.tools.knobs.syntax import calls, constant, find_all, names, stored
 from teco.tools.rewrites.analysis.loops import CountedLoop, counted_loop
-from teco.tools.rewrites.analysis.trips import as_arm, counter_after, end_within, set_range, trips_before, turns
+from teco.tools.rewrites.analysis.trips import counter_after, end_within, set_range, trips_before, turns
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, require
 
 _END, _MASKED = "unmasked_end", "MASKED"
@@ -37,7 +37,7 @@ def _peel(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> No
         lines.append(f"{_END} = {counter_after(draft, loop, trips_before(draft, loop, _END))}")
     draft.insert_before(node, *lines)
     draft.nest(node, f"for {_MASKED} in tl.static_range(2):  # first the trips in which the masks hide nothing")
-    start, stop = (as_arm(draft, each) if each else "0" for each in (loop.start, loop.stop))
+    start, stop = (draft.operand(each) if each else "0" for each in (loop.start, loop.stop))
     set_range(draft, loop, f"{_END} if {_MASKED} else {start}", f"{stop} if {_MASKED} else {_END}")
     for mask in masks:
         editor.change(mask.check, lambda text: f"({text}) | (not {_MASKED})")
