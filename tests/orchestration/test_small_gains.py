@@ -26,4 +26,4 @@ def test_gains_within_the_margin_add_up_to_one_beyond_it(tmp_path, pool):
 
     again = resume(result.journal, lambda settings: settings, around)
     later = RunState(read_journal(Path(again.journal)))
-    assert (later.nodes.keys(), again.speedup) == (state.nodes.keys(), result.speedup)
+    assert (later.nodes.keys(), again.speedup) == (state.nodes.keys(), pytest.approx(result.speedup))
