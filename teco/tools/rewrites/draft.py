@@ -1,6 +1,7 @@
 import ast
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -77,6 +78,11 @@ class RewriteDraft:
         lines = range(call.lineno, (call.end_lineno or 0) + 1)
         copies = [op.name for op in self._torch_ops or () if op.line in lines and op.bytes_read <= op.bytes_written]
         return self._torch_ops is None or f"aten.{operator}" in copies
+
+    def most_trips(self, kernel: ast.FunctionDef) -> float:
+        """Of any of its loops, in any launch."""
+        trips = [phase.trips for launch in self.kernels[kernel] for phase in launch.work.phases if phase.line]
+        return max(trips, default=0 if self.kernels[kernel] else math.inf)
 
     def sites(self, kernel: ast.FunctionDef) -> list[LaunchSite]:
         """Launched or not: a change of signature must reach them all."""

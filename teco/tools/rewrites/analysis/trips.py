@@ -2,10 +2,10 @@
 
 import ast
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from teco.tools.knobs.footprint import footprint
+from teco.tools.knobs.footprint import Shape, footprint
 from teco.tools.knobs.module import constexprs
 from teco.tools.knobs.syntax import (
     assignments,
@@ -49,10 +49,11 @@ def turns(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> It
     launches = [
         {name: float(n) for name, n in each.constants.items() if isinstance(n, int)} for each in draft.kernels[kernel]
     ]
+    shapes = footprint(kernel, draft.module.kernels, {}).shape_of
     for check in sorted(find_all(loop.node, ast.Compare), key=lambda each: (each.lineno, each.col_offset)):
         with contextlib.suppress(DeclinedError):
             require(check not in ast.walk(loop.steps))
-            turn = _Difference(draft, kernel, loop).turn(check)
+            turn = _Difference(draft, kernel, loop, shapes).turn(check)
             skipped = [
                 any(evaluate(test, flags) == (not outcome) for test, outcome in turn.options) for flags in launches
             ]
@@ -104,9 +105,10 @@ class _Term:
 class _Difference:
     """One side of a comparison less the other, as a multiple of the counter plus terms that stay the same."""
 
-    def __init__(self, draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> None:
-        self._draft, self._kernel, self._loop = draft, kernel, loop
-        self._shapes = footprint(kernel, draft.module.kernels, {}).shape_of
+    def __init__(
+        self, draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop, shapes: Mapping[ast.expr, Shape]
+    ) -> None:
+        self._draft, self._kernel, self._loop, self._shapes = draft, kernel, loop, shapes
         self._changing = set(stored(loop.node))
         self._counters: list[_Term] = []  # each with what it is multiplied by
         self._terms: list[_Term] = []

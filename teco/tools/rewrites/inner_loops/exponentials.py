@@ -12,7 +12,7 @@ from functools import partial
 
 from teco.source.parsing import first_line
 from teco.tools.knobs.footprint import footprint
-from teco.tools.knobs.syntax import called, calls, find_all, stored
+from teco.tools.knobs.syntax import called, calls, find_all, names, stored
 from teco.tools.rewrites.analysis.loops import carried, readers_after, start_value
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, number, require
 
@@ -125,7 +125,7 @@ class _ScaledTrip:
     def _is_scaled(self, node: ast.expr) -> bool:
         match node:
             case _ if node is self._scalar:
-                require(not self._is_any_scaled(node))
+                require(self.scaled.isdisjoint(names(node)))
                 self._multiply(node, _FACTOR)
                 return True
             case ast.Name(name):
@@ -152,9 +152,6 @@ class _ScaledTrip:
             case _:
                 self._plain_parts(node)
         return False
-
-    def _is_any_scaled(self, node: ast.expr) -> bool:
-        return any(each.id in self.scaled for each in find_all(node, ast.Name))
 
     def _arithmetic(self, left: ast.expr, op: ast.operator, right: ast.expr) -> bool:
         if isinstance(op, ast.Add | ast.Sub):

@@ -5,7 +5,6 @@ A `tl.static_range` makes the two copies, so the body stands in the file only on
 
 import ast
 import contextlib
-import math
 
 from teco.tools.knobs.syntax import calls, constant, find_all, names, stored
 from teco.tools.rewrites.analysis.loops import CountedLoop, counted_loop
@@ -17,9 +16,8 @@ _FEWEST_TRIPS = 4
 
 
 def peel_masked_trips(draft: RewriteDraft) -> None:
-    for kernel, launches in draft.kernels.items():
-        trips = [phase.trips for launch in launches for phase in launch.work.phases if phase.line]
-        if max(trips, default=0 if launches else math.inf) >= _FEWEST_TRIPS and draft.can_extend(kernel, _END, _MASKED):
+    for kernel in draft.kernels:
+        if draft.most_trips(kernel) >= _FEWEST_TRIPS and draft.can_extend(kernel, _END, _MASKED):
             for node in find_all(kernel, ast.For):
                 with contextlib.suppress(DeclinedError):
                     _peel(draft, kernel, counted_loop(node))

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import math
 
 from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.module import constexprs
@@ -12,9 +11,8 @@ from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, require, unus
 
 
 def reduce_late(draft: RewriteDraft) -> None:
-    for kernel, launches in draft.kernels.items():
-        trips = [phase.trips for launch in launches for phase in launch.work.phases if phase.line]
-        if max(trips, default=0 if launches else math.inf) <= 1 or "tl" not in names(kernel):
+    for kernel in draft.kernels:
+        if draft.most_trips(kernel) <= 1 or "tl" not in names(kernel):
             continue
         added: list[str] = []
         for loop in find_all(kernel, ast.For):
