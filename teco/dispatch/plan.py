@@ -48,8 +48,7 @@ class Widening:
     slower: tuple[Call, ...] = ()  # those among them on which it is estimated to lose
     free: frozenset[tuple[Freedom, str]] = frozenset()  # each with its argument or size, or with ""
     same_code: bool = False  # it differs from the original in numbers alone
-    never_differs: bool = False  # no trial gave another result than the original's
-    differing: tuple[Inputs, ...] = ()  # those that did, which its guard must keep from it
+    differing: tuple[Inputs, ...] = ()  # trials with another result than the original's, which its guard must keep out
     wrong_gradients: bool = False  # on some call, so those that matched on small ones prove nothing
 
     def allows(self, freedom: Freedom, subject: str = "") -> bool:

@@ -64,10 +64,10 @@ def floor_ms(gpu: Gpu, profile: CaseProfile, rewritten: CaseProfile | None = Non
     """A measured time below this is impossible.
 
     Only bytes count, and only those that the call is known to touch and that L2 cannot have held. If it is
-    `rewritten` to touch fewer, it may leave out as large a share as its masks discard, as a sliding window does.
+    `rewritten` to touch fewer, by no guess, it may leave out the share that its masks discard, as a window does.
     """
     known = _known_bytes(profile)
-    if rewritten:
+    if rewritten and not any(launch.work.guesses for launch in rewritten.launches):
         known = min(known, max(_known_bytes(rewritten), known * _kept_share(profile)))
     moved = min(profile.io_bytes, known + profile.torch_bytes) - gpu.l2_bytes
     return max(0.0, moved) / (gpu.bandwidth_gbps * 1e6 * _FLOOR_SAFETY)

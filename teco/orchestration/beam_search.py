@@ -134,7 +134,7 @@ class BeamSearch:
             if (verdict := self.evaluator.verify(leader.source, "full")).status == "pass":
                 passed.add(leader.source)
             else:
-                context.record(Rejected(node.id, leader.config, verdict.faults))
+                context.record(Rejected(node.id, leader.config, verdict.faults, unreached=verdict.unreached))
         return []
 
     def estimate_again(self) -> None:
@@ -153,7 +153,7 @@ class BeamSearch:
                 fault = one_line(verdict.problem, 300)
                 name = one_line(node.step.strategy.name, 40)
                 context.note(f"{node.id} ({name}) no longer passes the checks, and is rejected: {fault}")
-                context.record(Rejected(node.id, leader.config, verdict.faults, passed_before=True))
+                context.record(Rejected(node.id, leader.config, verdict.faults, True, verdict.unreached))
 
     def take(self, proposal: Proposal) -> list[Node]:
         """One more iteration, with steps that an agent proposed over MCP."""
@@ -315,4 +315,4 @@ def _rejected_code(node: Node) -> tuple[str, Verdict]:
     assert node.tuned is not None
     rejection = node.rejections[0]
     source = next(leader.source for leader in node.tuned.leaders if leader.config == rejection.config)
-    return source, Verdict("fail", rejection.faults)
+    return source, Verdict("fail", rejection.faults, unreached=rejection.unreached)

@@ -108,5 +108,5 @@ def _lines_for(event: journal.Event, state: RunState, *, verbose: bool) -> list[
         case journal.Written() if not state.nodes[event.node].passed:
             return [f"{_title(state.nodes[event.node])}: {_outcome(state, state.nodes[event.node])}"]
         case journal.Rejected():
-            return [f"{event.node} fails the full checks: {'; '.join(map(str, event.faults))}"]
+            return [f"{event.node} fails the full checks: {'; '.join(map(str, event.faults)) or event.problem}"]
     return []

@@ -60,3 +60,9 @@ def test_a_rewrite_may_leave_out_as_many_bytes_as_the_masks_discard_and_no_more(
 
     assert floor(1.0, 0.01) == floor(0.2, 1.0) > 0.4
     assert 0.08 < floor(0.2, 0.01) == floor(0.2, 0.2) < 0.1
+
+
+def test_a_rewrite_whose_traffic_rests_on_a_guess_keeps_the_originals_floor():
+    original = profile(ONE_MS_OF_BYTES, unique_bytes=ONE_MS_OF_BYTES, unmasked=0.2)
+    guessed = profile(ONE_MS_OF_BYTES, unique_bytes=ONE_MS_OF_BYTES, guesses=("a mask",))
+    assert floor_ms(A100, original, guessed) == floor_ms(A100, original) > 0.4

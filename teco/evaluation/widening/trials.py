@@ -58,7 +58,6 @@ class _Trials:
             tuple(far.slower),
             free - self._declared(),
             self._same_code,
-            not (self._differing or self._wrong_gradients),
             tuple(self._differing),
             self._wrong_gradients,
         )

@@ -17,7 +17,7 @@ from teco.records.run.journal import Leader, Rejected, Retimed, Times
 from teco.records.run.state import Node
 from teco.records.text import one_line
 from teco.records.timing import geometric_mean
-from teco.records.verdict import Fault, Tier
+from teco.records.verdict import Tier, Verdict
 from teco.records.workload import Workload
 
 
@@ -135,9 +135,9 @@ class Contenders(UserDict[str, Contender]):
             for node, leader in self._with_twins(contender):
                 self._context.record(Retimed(node.id, leader.config, times))
 
-    def reject(self, name: str, faults: tuple[Fault, ...]) -> None:
+    def reject(self, name: str, verdict: Verdict) -> None:
         for node, leader in self._with_twins(self.pop(name)):
-            self._context.record(Rejected(node.id, leader.config, faults))
+            self._context.record(Rejected(node.id, leader.config, verdict.faults, unreached=verdict.unreached))
 
     def _with_twins(self, contender: Contender) -> list[tuple[Node, Leader]]:
         """Other nodes that led to the same code did not enter, and share its fate."""

@@ -146,7 +146,7 @@ class Finisher:
             for fault in verdict.in_backward[:1]:
                 self._context.note(f"{name} does not get calls that need a gradient: {gist(str(fault))}")
         else:
-            self._contenders.reject(name, verdict.faults)
+            self._contenders.reject(name, verdict)
 
     def _widen(self, contender: Contender, cases: Sequence[int]) -> None:
         self._context.observer.status(f"trying {contender.node.id} on other dtypes, layouts, options and sizes")

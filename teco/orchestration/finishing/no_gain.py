@@ -73,7 +73,7 @@ def _lost_gains(state: RunState, *, explained: bool) -> Iterator[Cause]:
     nodes = list(state.nodes.values())
     for node in [node for node in nodes if node.rejections][:1]:
         faults = node.rejections[0].faults
-        fault = one_line(str(next(iter(faults), "no values could be compared")), 300)
+        fault = one_line(node.rejections[0].problem, 300)
         advice = _see_report(state)
         if faults and all(each.kind == "special_values" for each in faults):
             planted = one_line(faults[0].input.rpartition("; ")[2], 100)

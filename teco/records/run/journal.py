@@ -173,6 +173,11 @@ class Rejected:
     config: Config
     faults: tuple[Fault, ...]
     passed_before: bool = False  # on another basis
+    unreached: str = ""  # what left it unchecked, if it has no fault
+
+    @property
+    def problem(self) -> str:
+        return Verdict("fail", self.faults, unreached=self.unreached).problem
 
 
 @dataclass(frozen=True)

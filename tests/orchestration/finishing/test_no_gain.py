@@ -80,6 +80,11 @@ def test_a_failure_on_a_planted_value_names_it_and_the_way_to_exclude_it():
     assert "if no caller sends -inf in whole rows of q, say so in the spec's `never`" in text
 
 
+def test_a_config_that_the_full_checks_leave_unchecked_is_told_what_they_missed():
+    text = reason(*tuned(0.5), journal.Rejected("n1", {"BLOCK": 0}, (), unreached="line 3"))
+    assert "failed the full checks: not checked: line 3" in text
+
+
 def test_a_block_size_that_the_caller_passes_is_named(tmp_path, around, small):
     edits = ("scale(x):", "scale(x, BLOCK):"), ("    BLOCK = 32\n", ""), ("(size),)", "(size), 1024)")
     text = optimize(kernel_file(tmp_path, *edits), dataclasses.replace(small, trials=1), around).reason

@@ -99,7 +99,7 @@ def _extend_autotuners(editor: SourceEditor, knobs: Knobs, plan: DispatchPlan, c
             own = {
                 k.uses[0].parameter: config[k.name] for k in knobs.knobs if k.autotuner is tuner and k.name in config
             }
-            if own and not (variant.widening and variant.widening.never_differs):
+            if own and (not (tried := variant.widening) or tried.differing or tried.wrong_gradients):
                 raise InputError("an autotuner could choose its config for calls on which that is wrong")
             added.setdefault(tuner, []).extend([dict(values) | own] if own else [])
     for tuner, listed in added.items():
