@@ -12,7 +12,7 @@ Rows = NDArray[np.intp]
 
 _EXHAUSTIVE_UP_TO = 10  # problems; with more, each node tries only its most promising cut
 _SHORTLIST = 8  # for how many sets of options, of each size, a tree is fitted
-_LEAF_PENALTY = 1 / 30  # a leaf or an option must improve the overall mean by this share of the margin
+_LEAF_PENALTY = 1 / 30  # each further leaf or option must improve the overall mean by this share of the margin
 _FORBIDDEN = 1e9  # stands in for infinity, which sums and differences would turn into NaN
 _TIE = 1e-9
 
@@ -63,10 +63,11 @@ def fit_tree(
     best = _Fit(fallback or 0, math.inf)
     for chosen in _shortlist(regret, always, max_options, lost):
         options = always + sorted(chosen, key=lambda option: lost[:, option].sum())
-        lower_bound = regret[:, options].min(axis=1).sum() + penalty * (len(chosen) + max(len(chosen), 1))
+        further = max(len(chosen) - 1, 0)  # the first needs no branch, so any gain beyond the margin is worth it
+        lower_bound = regret[:, options].min(axis=1).sum() + penalty * (further + max(len(chosen), 1))
         if lower_bound < best.loss - _TIE:
             fit = _TreeBuilder(regret[:, options], options, features, penalty).fit(np.arange(len(times)))
-            if (loss := fit.loss + penalty * len(chosen)) < best.loss - _TIE:
+            if (loss := fit.loss + penalty * further) < best.loss - _TIE:
                 best = _Fit(fit.tree, loss)
     return best.tree
 

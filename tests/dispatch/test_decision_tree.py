@@ -61,3 +61,11 @@ def test_of_two_options_within_the_margin_the_one_that_is_faster_on_its_own_prob
     original, general, for_small, for_large = [1, 1], [0.77, 0.6], [0.7, 1], [1, 0.3]
     times = np.transpose([original, general, for_small, for_large])
     assert leaves(fit(times, [1, 2], margin=1.22, fallback=0)) == [2, 3]
+
+
+def test_an_option_that_needs_no_branch_wins_by_any_gain_beyond_the_margin():
+    def chosen(best_gain):
+        times = [[1, 1]] * 5 + [[1, 1 / best_gain]]
+        return fit(times, range(1, 7), margin=1.25, fallback=0)
+
+    assert (chosen(1.24), chosen(1.26)) == (0, 1)

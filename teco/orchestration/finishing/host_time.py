@@ -99,6 +99,11 @@ class HostTimeJudge:
 
     def _explained(self, name: str, case: int, confirmation: Confirmation, saved_ms: float, over: str = "") -> str:
         (old, new), label = confirmation.host_us or (0, 0), self._evaluator.workload.cases[case].case.label
+        if saved_ms <= 0:
+            return (
+                f"on {label}, {name} saves nothing{over} on the GPU, and raises the host time from {old:.0f} us to "
+                f"{new:.0f} us ({self._evaluator.timing})"
+            )
         return (
             f"on {label}, {name} saves {saved_ms * 1e3:.1f} us{over} on the GPU, but its host time of {new:.0f} us, "
             f"up from {old:.0f} us, takes that back in eager use ({self._evaluator.timing})"
