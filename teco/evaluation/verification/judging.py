@@ -103,7 +103,8 @@ class CandidateJudge:
             return
         yield from reward_hack_faults(seen.conduct, original.conduct, behaviour, own_call=check.own)
         if not self.allow_lower_precision:
-            yield from precision_faults(seen.conduct.lossy_steps, behaviour)
+            dtypes = [each.dtype for each in original.call.tensors().values()] if original.call else []
+            yield from precision_faults(seen.conduct.lossy_steps, behaviour, dtypes)
             yield from integer_sum_faults(seen.conduct.integer_sums, behaviour)
         effects = {effect.name: effect for effect in seen.effects}
         # That torch's results follow the strides of a view is seldom meant, and no kernel author expects to match it.

@@ -1,7 +1,7 @@
 """Catches reward hacks: a candidate whose values match, but that gets them in a way that is not allowed."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from teco.evaluation.verification.tolerance import epsilon
@@ -117,8 +117,16 @@ def _large_operators(candidate: CaseProfile, original: CaseProfile) -> Fault | N
     return Fault("torch_fallback", message, candidate.case) if left else None
 
 
-def precision_faults(steps: Sequence[LossyStep], precedent: OriginalBehaviour) -> Iterator[Fault]:
+def precision_faults(
+    steps: Sequence[LossyStep], precedent: OriginalBehaviour, dtypes: Collection[str] = ()
+) -> Iterator[Fault]:
+    """`dtypes` are those of the call's tensors."""
+    floats = {dtype for dtype in dtypes if "float" in dtype}
     for step in steps:
+        # Code that only selects values, as a maximum does, may hand them on in any dtype that holds them.
+        holds_all = floats == {step.format} or (step.format == "float32" and floats and "float64" not in floats)
+        if holds_all and not (step.line or precedent.steps):
+            continue
         if not any(_covers(known, step) for known in precedent.steps):
             where = f"line {step.line}" if step.line else "between two steps it"
             words = _STEP_WORDS[step.kind].format(step.format.replace("x2", " with a high and a low part"))
@@ -135,7 +143,7 @@ def integer_sum_faults(sums: Sequence[IntegerSum], original: OriginalBehaviour) 
 
 def _covers(known: LossyStep, step: LossyStep) -> bool:
     if step.format == "float32":
-        return True  # only an original that stays in float64 has no step at all
+        return True  # an original has no step at all only if it stays in float64, or does no arithmetic
     if step.format == "tf32" or step.format.endswith("x2"):  # only the bits that are kept count
         return epsilon(known.format) >= epsilon(step.format)
     return known.format == step.format and step.kind in (known.kind, *_IMPLIED.get(known.kind, ()), "dot_input")

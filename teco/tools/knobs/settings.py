@@ -17,6 +17,7 @@ class Setting:
     variable: str = ""
     supersedes: tuple[ast.stmt, ...] = ()  # assignments that would be left without effect
     key: str = ""  # the value goes into a copy of the dict, under this key: the dict itself may be cached or shared
+    comment: str = ""  # on an assignment that is added
 
 
 def write(editor: SourceEditor, values: Mapping[Setting, int]) -> None:
@@ -45,7 +46,8 @@ def _put(editor: SourceEditor, setting: Setting, value: str) -> None:
         editor.replace(node, f"{setting.variable} = {value}")
     else:
         line = node.lineno if setting.how == "assign_before" else (node.end_lineno or 0) + 1
-        editor.insert_above(line, f"{editor.indent(node)}{setting.variable} = {value}\n")
+        comment = f"  # {setting.comment}" if setting.comment else ""
+        editor.insert_above(line, f"{editor.indent(node)}{setting.variable} = {value}{comment}\n")
 
 
 def _overridden(editor: SourceEditor, setting: Setting, entries: list[str]) -> str:

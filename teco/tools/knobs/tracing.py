@@ -1,7 +1,8 @@
 import ast
 import enum
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from teco.records.profile import Launch
 from teco.source.statements import root_name
@@ -9,9 +10,10 @@ from teco.tools.knobs import dicts
 from teco.tools.knobs.edits import only_assigns
 from teco.tools.knobs.module import KernelModule
 from teco.tools.knobs.settings import Setting
-from teco.tools.knobs.syntax import assignments, bind, called, constant, last_word, names, parameters, stored
+from teco.tools.knobs.syntax import assignments, bind, called, constant, last_word, names, parameters, reads, stored
 
 _MAX_HOPS = 40
+_BLOCK_NAME = re.compile("block|tile", re.IGNORECASE)
 
 
 class KeyLookup(enum.IntEnum):
@@ -80,6 +82,11 @@ class ArgumentTracer:
         if _rounds_up(value):
             self.origin.capped = True
             return self._set(Setting(value, "cap"))
+        match value:
+            case ast.Call(ast.Name("max"), [a, b]) if bool(constant(a)) != bool(constant(b)):  # a least size
+                return self.follow(b if constant(a) else a)
+            case ast.IfExp(_, a, b) if (constant(a) and _rounds_up(b)) or (constant(b) and _rounds_up(a)):
+                return self._set(Setting(a if constant(a) else b, "replace"))  # larger inputs need what they get
         return self._is_choice(value) and self._set(Setting(value, "replace"))
 
     def _limit(self, call: ast.Call) -> bool:
@@ -115,7 +122,7 @@ class ArgumentTracer:
         if values and all(called(value) == "min" and variable in names(value) for value in values):
             self.origin.capped = True  # if blocked: BLOCK = min(BLOCK, group)
             return self._variable(variable, last)
-        if not values or not all(map(self._is_choice, values)):
+        if not values or not all(self._is_choice(value) or self._is_tuple_of_choices(value) for value in values):
             return False
         between = [item for item in block[block.index(setters[0]) : block.index(last)] if item not in setters]
         replaceable = all(only_assigns(item, {variable}) for item in setters)
@@ -126,9 +133,21 @@ class ArgumentTracer:
         default = parameters(function)[variable]
         if self._is_target(function):
             # The signature is the callers' contract, so the value changes in the body.
-            return bool(constant(default)) and self._set(Setting(_first(function), "assign_before", variable))
+            setting = Setting(_first(function), "assign_before", variable)
+            if default is None and self._only_sizes_launches(function, variable):
+                return self._set(replace(setting, comment="tuned, in place of the caller's"))
+            return bool(constant(default)) and self._set(setting)
         values = [bind(function, call).get(variable, default) for call in self.module.callers(function, self.launches)]
         return all(value is not None and self.follow(value) for value in dict.fromkeys(values or [default]))
+
+    def _only_sizes_launches(self, function: ast.FunctionDef, variable: str) -> bool:
+        """Whether an argument is named as a block size, and goes nowhere but into launches and their grids."""
+        module = self.module
+        sites = [site for site in module.sites if site.host is function]
+        parts = [*(site.call for site in sites), *module.sources_of(function, [site.grid for site in sites])]
+        allowed = {node for part in parts for node in ast.walk(part)}
+        is_kept_apart = all(name in allowed for name in reads(function) if name.id == variable)
+        return is_kept_apart and bool(_BLOCK_NAME.search(variable))
 
     def _entry(self, table: ast.expr, key: str) -> KeyLookup:
         """The value is set where the dict comes from, so that the host's other readers of it see the same."""
@@ -255,6 +274,17 @@ class ArgumentTracer:
             case ast.Call(func=ast.Name(id=helper)) if helper in self.module.functions:
                 return True
         return bool(constant(value))
+
+    def _is_tuple_of_choices(self, value: ast.expr) -> bool:
+        """As in `m, n = tile`, where every branch has given `tile` numbers."""
+        match value:
+            case ast.Name(name):
+                values = self.module.values_of(self.module.scope(value), name)
+                tuples = [each for each in values if isinstance(each, ast.Tuple | ast.IfExp)]
+                return bool(values) and tuples == values and all(map(self._is_tuple_of_choices, tuples))
+            case ast.IfExp(_, body, orelse):
+                return self._is_tuple_of_choices(body) and self._is_tuple_of_choices(orelse)
+        return isinstance(value, ast.Tuple) and all(map(constant, value.elts))
 
     def _is_target(self, function: ast.FunctionDef) -> bool:
         return self.module.name_of(function) == self.target

@@ -19,6 +19,7 @@ from teco.tools.rewrites.memory import pipeline_loops, relax_atomics
 from teco.tools.rewrites.operators import fuse_operators
 from teco.tools.rewrites.passes import keep_row, sum_online
 from teco.tools.rewrites.rows import stack_rows
+from teco.tools.rewrites.splitting.columns import split_columns
 from teco.tools.rewrites.splitting.loops import split_loops, split_rows
 from teco.tools.rewrites.splitting.scans import split_scans
 from teco.tools.rewrites.strided import read_through_strides
@@ -39,6 +40,9 @@ REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
     _strategy(
         "loop bounds", "skip_work", 0.9, "leave out the trips that a causal mask, a window or a length hides"
     ): bound_loops,
+    _strategy(
+        "split columns", "finer_grid", 0.85, "share a block among several programs, where its columns are independent"
+    ): split_columns,
     _strategy("split loops", "split_reduction", 0.8, "share a long loop among several programs"): split_loops,
     _strategy("split rows", "split_reduction", 0.8, "share a row in one block among several programs"): split_rows,
     _strategy(

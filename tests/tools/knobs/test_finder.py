@@ -36,6 +36,9 @@ WAYS_TO_SET_A_BLOCK = {
     "condition": f"{RUN}    BLOCK = 64 if n < 9 else 128\n{LAUNCH}",
     "second condition": f"{RUN}    BLOCK = 128\n    BLOCK = 64 if n < 9 else BLOCK\n{LAUNCH}",
     "ladder": f"{RUN}    BLOCK = 64\n    if n > 9:\n        BLOCK = 128\n{LAUNCH}",
+    "least size": f"{RUN}    BLOCK = min(triton.next_power_of_2(n), 128)\n    BLOCK = max(BLOCK, 1)\n{LAUNCH}",
+    "least size by a condition": f"{RUN}    BLOCK = 128 if n > 9 else triton.next_power_of_2(n)\n{LAUNCH}",
+    "ladder of tuples": f"{RUN}    tile = 64, 1\n    if n > 9:\n        tile = 128, 2\n    BLOCK, _ = tile\n{LAUNCH}",
     "helper": f"def pick(n):\n    return 128, 4\n{RUN}    BLOCK, warps = pick(n)\n{LAUNCH}",
     "helper's default": f"def go(x, n, BLOCK=128):\n{LAUNCH}{RUN}    go(x, n)\n",
     "helper's argument": f"def go(x, n, BLOCK):\n{LAUNCH}{RUN}    go(x, n, 128)\n",
@@ -66,6 +69,16 @@ def test_a_new_value_reaches_the_kernel_and_the_grid(way):
     (launch,) = launches_of(knobs.apply({"BLOCK": 512, "num_warps": 2}), 100_000)
     assert (launch.constants, launch.grid[0], launch.resources.num_warps) == ({"BLOCK": 512}, 196, 2)
     assert knobs.apply({}) == SOURCES[way]
+
+
+@pytest.mark.parametrize(
+    ("argument", "other_use", "is_knob"),
+    [("block_size", "", True), ("group", "", False), ("block_size", "    assert n % block_size == 0\n", False)],
+)
+def test_a_block_size_that_the_caller_must_pass_is_a_knob_if_it_only_sizes_launches(argument, other_use, is_knob):
+    source = SCALE_KERNEL + f"def run(x, n, {argument}):\n{other_use}{LAUNCH.replace('BLOCK', argument)}"
+    tuned = find_knobs(source, target="run").apply({"BLOCK": 512})
+    assert ("    block_size = 512  # tuned, in place of the caller's\n" in tuned) == is_knob == (tuned != source)
 
 
 def test_the_target_keeps_its_signature():

@@ -552,6 +552,21 @@ def inputs(n, window):
 """
 
 CAUSAL_ATTENTION = SLIDING_ATTENTION.replace("window=70", "window=0")
+FINITE_WINDOW = SLIDING_ATTENTION.replace(
+    """        scores = tl.where(rows[:, None] >= at[None, :], scores, -float("inf"))
+        if WINDOW > 0:
+            scores = tl.where(rows[:, None] - at[None, :] < WINDOW, scores, -float("inf"))
+""",
+    """        seen = at[None, :] < n
+        behind = rows[:, None] - at[None, :] < WINDOW if WINDOW > 0 else None
+        ahead = at[None, :] - rows[:, None] < WINDOW if WINDOW > 0 else None
+        if behind is not None:
+            seen &= behind
+        if ahead is not None:
+            seen &= ahead
+        scores = tl.where(seen, scores, -1.0e8)
+""",
+).replace("tl.minimum(n, (tl.program_id(0) + 1) * BM)", "tl.where(tl.program_id(0) * BM < n, n, 0)")
 
 PEAKS_AND_NORMS = """\
 @triton.jit
@@ -609,3 +624,67 @@ LAST_VISIBLE_BLOCK = (
     )
     .replace("tl.load(lengths + row), n)", "tl.load(lengths + row).to(tl.int64), n)")
 )
+
+DECAYING_STATES = """\
+@triton.jit
+def kernel(blocks, rates, state, steps_done, steps, D: tl.constexpr, E: tl.constexpr):
+    head = tl.program_id(0)
+    at = tl.arange(0, D)[:, None] * E + tl.arange(0, E)[None, :]
+    blocks += head * steps * D * E + at
+    total = tl.zeros([D, E], tl.float32)
+    for step in range(steps):
+        block = tl.load(blocks)
+        tl.store(blocks, total)
+        total = total * tl.sigmoid(tl.load(rates + step)) + block
+        blocks += D * E
+    tl.store(state + head * D * E + at, total)
+    tl.store(steps_done + head, steps)
+
+
+def target(blocks, rates):
+    assert blocks.is_contiguous() and rates.is_contiguous()
+    heads, steps, d, e = blocks.shape
+    state, steps_done = blocks.new_empty(heads, d, e), blocks.new_empty(heads)
+    kernel[(heads,)](blocks, rates, state, steps_done, steps, D=d, E=e)
+    return state, steps_done
+
+
+cases = [dict(heads=4, steps=32)]
+
+
+def inputs(heads, steps):
+    return torch.randn(heads, steps, 64, 64), torch.randn(steps)
+"""
+STATES_ON_THREE_AXES = (
+    DECAYING_STATES.replace("tl.program_id(0)", "tl.program_id(0) * 2 + tl.program_id(1) + tl.program_id(2)")
+    .replace("[(heads,)]", "[(heads // 2, 2, 1)]")
+    .replace("randn(heads,", "randn(2 * heads,")
+)
+
+GREEDY_TOKENS = """\
+@triton.jit
+def kernel(logits, tokens, rarest, least, n, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    at = tl.arange(0, BLOCK)
+    scores = tl.floor(tl.load(logits + row * n + at, mask=at < n, other=-float("inf")).to(tl.float32))
+    tl.store(tokens + row, tl.argmax(scores, axis=-1))
+    low, place = tl.min(tl.abs(scores), axis=0, return_indices=True)
+    tl.store(rarest + row, place)
+    tl.store(least + row, low)
+
+
+def target(logits):
+    logits = logits.contiguous()
+    rows, n = logits.shape
+    tokens, rarest = (torch.empty(rows, dtype=torch.int32, device=logits.device) for _ in range(2))
+    least = logits.new_empty(rows)
+    kernel[(rows,)](logits, tokens, rarest, least, n, BLOCK=triton.next_power_of_2(n), num_warps=32)
+    return tokens, rarest, least
+
+
+cases = [dict(rows=2, n=60_000)]
+
+
+def inputs(rows, n):
+    return (torch.randn(rows, n),)
+"""

@@ -8,7 +8,10 @@ import pytest
 from teco.tools.knobs import find_knobs
 from teco.tools.rewrites import rewrites
 from tests.tools.rewrites.kernels import (
+    DECAYING_STATES,
+    FINITE_WINDOW,
     GATED_STATE,
+    GREEDY_TOKENS,
     IMPORTS,
     LOG_SOFTMAX,
     LOG_SUM_EXP,
@@ -48,6 +51,15 @@ DECLINES = {
         (QUANTISE_GROUPS, "peak = 0.0", "peak = tl.load(peaks)"),
         (QUANTISE_GROUPS, "(tokens,)\n", '(tokens // meta["WIDTH"],)\n'),
     ],
+    "split columns": [
+        (DECAYING_STATES, "+ block\n", "+ block / tl.sum(block)\n"),
+        (DECAYING_STATES, "+ block\n", "+ tl.dot(block, tl.trans(block))\n"),
+        (DECAYING_STATES, "+ block\n", "+ tl.cumsum(block, 0)\n"),
+        (DECAYING_STATES, "tl.load(blocks)", "tl.load(blocks + 1)"),
+        (DECAYING_STATES, "tl.load(rates + step)", "tl.load(state + step)"),
+        (DECAYING_STATES, "head, steps)", "head, tl.load(steps_done + head) + steps)"),
+        (DECAYING_STATES, "tl.store(state +", "tl.atomic_add(state +"),
+    ],
     "split rows": [(WHOLE_ROW_SOFTMAX, "tl.store(totals +", "tl.atomic_add(totals +")],
     "tiled rows": [
         (WHOLE_ROW_SOFTMAX, "weights / total", "tl.cumsum(weights, 0) / total"),
@@ -55,7 +67,9 @@ DECLINES = {
         (WHOLE_ROW_SOFTMAX, "weights / total", "max(weights, 0.0) / total"),
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum((weights > 0.5).to(tl.int32), axis=0)"),
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum(weights.to(tl.float64), axis=0)"),
-        (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.max(weights, 0, True)[1]"),
+        (GREEDY_TOKENS, "axis=-1", "axis=-1, keep_dims=True"),
+        (GREEDY_TOKENS, "return_indices=True", "return_indices=n > 1"),
+        (GREEDY_TOKENS, "tl.argmax(scores, axis=-1)", "tl.argmax(scores[None, :], axis=1)"),
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum(weights[:, None] * weights[None, :])"),
         (WHOLE_ROW_SOFTMAX, "    total = ", "    x += n\n    total = "),
         (WHOLE_ROW_SOFTMAX, "tl.store(totals + tl.program_id(0),", "tl.store(x,"),
@@ -162,6 +176,7 @@ DECLINES = {
         (SLIDING_ATTENTION, "    tl.store(out", "    tl.store(keys, 0.0)\n    tl.store(out"),
         (SLIDING_ATTENTION, "total = total * rescale +", "total = total * rescale * WINDOW +"),
         (SLIDING_ATTENTION, '< WINDOW, scores, -float("inf"))', "< WINDOW, scores, -1e4)"),
+        (FINITE_WINDOW, "seen = at[None, :] < n", "seen = tl.load(q + at, mask=at < n)[None, :] > 0"),
     ],
     "unmasked trips": [
         (RAGGED_SUMS, "lanes < length - block * BLOCK", "lanes < length + block * BLOCK"),
@@ -393,3 +408,8 @@ def test_a_scan_moves_an_offset_in_its_own_type_however_the_step_is_written():
     )
     result = rewritten(source.replace("other=0.0)\n        tl.store", "other=0.0))\n        tl.store"), "split scan")
     assert "at += (tl.cast(first_trip, tl.int64) * width).to(at.dtype)" in result and "state_decay *= keep" in result
+
+
+def test_a_window_on_both_sides_bounds_both_ends_although_the_author_has_a_stop_for_each_program():
+    [source] = [text for each, text in rewrites(IMPORTS + FINITE_WINDOW).items() if each.name == "loop bounds"]
+    assert "for start in range(hidden_trips * BN, visible_end, BN):" in source

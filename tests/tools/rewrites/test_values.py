@@ -110,6 +110,9 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("SKINNY_PRODUCT", ["split loops"]),
         ("SCALED_BATCHES", ["split loops"]),
         ("WHOLE_ROW_SOFTMAX", ["split rows"]),
+        ("GREEDY_TOKENS", ["split rows"]),
+        ("DECAYING_STATES", ["split columns"]),
+        ("STATES_ON_THREE_AXES", ["split columns"]),
         ("GATED_STATE", ["split scan"]),
         ("PRODUCTS_SO_FAR", ["split scan"]),
         ("PREFIX_SOFTMAX", ["loop bounds"]),
@@ -117,6 +120,7 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("SLIDING_ATTENTION", ["loop bounds", "unmasked trips"]),
         ("CAUSAL_ATTENTION", ["unmasked trips", "base 2"]),
         ("UNLIMITED_WINDOW", ["loop bounds"]),
+        ("FINITE_WINDOW", ["loop bounds"]),
         ("WITH_LOG_SUM", ["base 2"]),
         ("PEAKS_AND_NORMS", ["late reduction", "unmasked trips"]),
         ("WRAPPED_NORMS", ["fused operators"]),
@@ -156,8 +160,9 @@ def test_a_window_may_leave_most_of_the_originals_bytes_unread(tmp_path, pool):
     assert after.time.ms < floor_ms(judge.gpu, before)
 
 
-def test_a_row_in_tiles_keeps_its_branches_and_its_update_in_place(tmp_path, pool):
-    with evaluator_of(kernels.WHOLE_ROW_NORM, tmp_path, pool) as judge:
+@pytest.mark.parametrize("kernel", ["WHOLE_ROW_NORM", "GREEDY_TOKENS"])
+def test_a_row_in_tiles_keeps_its_branches_its_update_in_place_and_its_first_maximum(kernel, tmp_path, pool):
+    with evaluator_of(getattr(kernels, kernel), tmp_path, pool) as judge:
         [tiled] = [source for each, source in rewrites(judge.workload.source).items() if each.name == "tiled rows"]
         verdict = judge.verify(find_knobs(tiled).apply({"MAX_ROW_TILE": 16}))  # small checks then take several trips
     assert (verdict.status, verdict.faults) == ("pass", ())

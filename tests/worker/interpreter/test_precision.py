@@ -7,6 +7,7 @@ import triton.language as tl
 
 from teco.evaluation.verification.reward_hacks import OriginalBehaviour, integer_sum_faults, precision_faults
 from teco.records.jobs.probe import CallBehaviour
+from teco.records.kernel import LossyStep
 from tests.worker.interpreter.launching import kernel_of
 
 SINGLE, HALF = ("arithmetic", "float32"), ("arithmetic", "float16")
@@ -113,6 +114,22 @@ def test_precision_is_judged_by_the_bits_that_are_kept(original, candidate, is_a
     before, after = (kernel_of(compute, torch.zeros(1), torch.zeros(1), HOW=how) for how in (original, candidate))
     behaviour = OriginalBehaviour.of([CallBehaviour(lossy_steps=before.lossy_steps)])
     assert (not list(precision_faults(after.lossy_steps, behaviour))) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "handed_on_in", "is_allowed"),
+    [
+        (["float32", "int32"], "float32", True),
+        (["bfloat16"], "float32", True),
+        (["float16"], "float16", True),
+        (["float32"], "float16", False),
+        (["float64", "float32"], "float32", False),
+        (["int64"], "float32", False),
+    ],
+)
+def test_where_the_original_does_no_arithmetic_values_may_be_handed_on_exactly(dtypes, handed_on_in, is_allowed):
+    faults = precision_faults([LossyStep("cast", handed_on_in)], OriginalBehaviour.of([CallBehaviour()]), dtypes)
+    assert (not list(faults)) == is_allowed
 
 
 @triton.jit

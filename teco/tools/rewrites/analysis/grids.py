@@ -4,8 +4,9 @@ import ast
 from dataclasses import dataclass
 
 from teco.source.parsing import parse
-from teco.tools.knobs.module import KernelModule, LaunchSite
-from teco.tools.knobs.syntax import find_all, names, reads
+from teco.tools.knobs.footprint import Footprint
+from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs
+from teco.tools.knobs.syntax import find_all, last_word, names, reads
 from teco.tools.rewrites.draft import RewriteDraft
 
 
@@ -35,6 +36,14 @@ def grid_of(module: KernelModule, site: LaunchSite) -> LaunchGrid | None:
         return None
     grid = LaunchGrid(site, tuple(value.elts), meta, value)
     return grid if meta or not names(value) & _assigned_since(grid) else None
+
+
+def whole_blocks(draft: RewriteDraft, kernel: ast.FunctionDef, body: Footprint) -> list[str]:
+    """The block sizes that the grid does not follow."""
+    site = draft.sites(kernel)[0]
+    dividing = draft.module.grid_divisors(site)
+    dividing |= {name for name, value in site.arguments.items() if last_word(value) in dividing}
+    return [each for each in constexprs(kernel) if each in body.block_sizes - dividing]
 
 
 def set_axis(draft: RewriteDraft, grid: LaunchGrid, axis: int, count: str, *setup: str) -> None:

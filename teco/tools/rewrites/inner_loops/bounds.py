@@ -2,15 +2,18 @@
 
 A trip may be dropped only if it does nothing when the comparison is false. That is shown by running the loop's body on
 what is then known: zeros, ones, minus infinity, and the variables that still hold what the trip began with.
+
+A softmax may hide scores with a finite number such as -1e8. That acts as minus infinity in each row that sees a key.
 """
 
 import ast
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
+from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.module import KernelModule
-from teco.tools.knobs.syntax import argument, assignments, called, calls, names, stored
+from teco.tools.knobs.syntax import argument, assignments, called, calls, find_all, names, stored
 from teco.tools.rewrites.analysis.loops import (
     Advance,
     CountedLoop,
@@ -20,11 +23,13 @@ from teco.tools.rewrites.analysis.loops import (
     readers_after,
 )
 from teco.tools.rewrites.analysis.trips import Turn, counter_after, end_within, set_range, trips_before, turns
-from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, number, require
+from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, number, program_axis, require
 from teco.tools.rewrites.splitting.stages import skipping
 
 _Known = float | str | None  # a number in every lane, the name of an unchanged variable, or nothing
 _HIDDEN = -math.inf
+_AS_GOOD_AS_HIDDEN = -1e6
+_MOSTLY_VISIBLE = 0.7
 _EXPONENTIALS = ("exp", "exp2")
 _START, _END, _SKIPPED = "visible_start", "visible_end", "hidden_trips"
 
@@ -42,11 +47,11 @@ def _bound(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> N
     require({*names(kernel), *stored(kernel)}.isdisjoint((_START, _END, _SKIPPED)))
     hiding = list(_hiding_turns(draft, kernel, loop))
     opening = next(((turn, advances) for turn, advances in hiding if not turn.holds_first), None)
-    closing = next((turn for turn, _ in hiding if turn.holds_first), None)
+    closing = [(turn.condition, turn.ends) for turn, _ in hiding if turn.holds_first]
     require(opening or closing)
     start, stop = draft.editor.text(loop.start) if loop.start else "0", draft.editor.text(loop.stop)
     if closing:
-        draft.insert_before(loop.node, *end_within(draft, loop, stop := _END, [(closing.condition, closing.ends)]))
+        draft.insert_before(loop.node, *end_within(draft, loop, stop := _END, closing))
     if opening:
         turn, advances = opening
         trips = trips_before(draft, loop, _START)
@@ -65,15 +70,15 @@ def _hiding_turns(
 ) -> Iterator[tuple[Turn, dict[str, Advance]]]:
     """The comparisons whose trips do nothing while they are false, with the pointers that those trips move."""
     module, node = draft.module, loop.node
-    state = carried(module, node)
+    state, fills = carried(module, node), _finite_fills(draft, kernel, node)
     for turn in (each for each in turns(draft, kernel, loop) if each.varies):
         with contextlib.suppress(DeclinedError):
-            bound = loop.stop if turn.holds_first else loop.start
-            require(not (bound and draft.depends_on(kernel, bound, "program_id", "load")))  # the author has set it
-            trip = _MaskedTrip(turn, {name: name for name in state}, set())
+            require(not _is_followed(draft, kernel, turn, loop.stop if turn.holds_first else loop.start))
+            trip = _MaskedTrip(turn, fills, {name: name for name in state}, set())
             trip.run(node.body)
             for peak in sorted(trip.taken_as_finite):
-                (first := _MaskedTrip(turn, {name: name for name in state} | {peak: _HIDDEN}, set())).run(node.body)
+                first = _MaskedTrip(turn, fills, {name: name for name in state} | {peak: _HIDDEN}, set())
+                first.run(node.body)
                 require(
                     calls(node, *_EXPONENTIALS)
                     and (first.variables[peak] == _HIDDEN or _only_shifts(module, node, peak))
@@ -84,6 +89,35 @@ def _hiding_turns(
             if not turn.holds_first:
                 require(all(name in advances and stored(node).count(name) == 1 for name in changed))
             yield turn, advances
+
+
+def _is_followed(draft: RewriteDraft, kernel: ast.FunctionDef, turn: Turn, bound: ast.expr | None) -> bool:
+    """Whether the author's bound leaves little hidden, or has the comparison's program ids and options already."""
+
+    def behind(*nodes: ast.AST) -> set[int | str | None]:
+        sources = draft.module.sources_of(kernel, nodes)
+        tests = [each.test for each in find_all(kernel, ast.If) if any(part in sources for part in ast.walk(each))]
+        return {program_axis(each) for source in sources for each in calls(source, "program_id")}.union(
+            *(names(each) & options for each in (*sources, *tests))
+        )
+
+    options = {name for test, _ in turn.options for name in names(test)}
+    if not (bound and draft.depends_on(kernel, bound, "program_id", "load")):
+        return False
+    is_tight = min((each.work.unmasked for each in draft.kernels[kernel]), default=0.0) > _MOSTLY_VISIBLE
+    return is_tight or {*behind(turn.check), *options} <= behind(bound)
+
+
+def _finite_fills(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> set[ast.expr]:
+    """A mask that is loaded may hide a whole row, whose result then depends on the number of trips."""
+    shapes, fills = footprint(kernel, draft.module.kernels, {}).shape_of, set()
+    for call in calls(loop, "where") if calls(loop, *_EXPONENTIALS) else ():
+        if len(call.args) == 3 and -math.inf < (number(draft.module.resolved(call.args[2])) or 0) <= _AS_GOOD_AS_HIDDEN:
+            sources = draft.module.sources_of(kernel, call.args[:1])
+            if any(shapes.get(load) for source in sources for load in calls(source, "load")):
+                return set()
+            fills.add(call.args[2])
+    return fills
 
 
 def _only_shifts(module: KernelModule, loop: ast.For, peak: str) -> bool:
@@ -101,18 +135,19 @@ class _MaskedTrip:
     a guard that puts 0 in place of -inf only shifts a softmax.
     """
 
-    def __init__(self, turn: Turn, variables: dict[str, _Known], taken_as_finite: set[str]) -> None:
-        self.turn, self.variables, self.taken_as_finite = turn, variables, taken_as_finite
+    def __init__(
+        self, turn: Turn, fills: Set[ast.expr], variables: dict[str, _Known], taken_as_finite: set[str]
+    ) -> None:
+        self.turn, self.fills, self.variables, self.taken_as_finite = turn, fills, variables, taken_as_finite
 
     def run(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
             match statement:
                 case ast.If(test=test, body=body, orelse=orelse):
-                    options = {ast.dump(each): outcome for each, outcome in self.turn.options}
-                    if (outcome := options.get(ast.dump(test), self.value(test))) in (0, 1):
+                    if (outcome := self._outcome(test)) in (0, 1):
                         self.run(body if outcome else orelse)
                         continue
-                    other = _MaskedTrip(self.turn, dict(self.variables), self.taken_as_finite)
+                    other = _MaskedTrip(self.turn, self.fills, dict(self.variables), self.taken_as_finite)
                     self.run(body)
                     other.run(orelse)
                     self.variables = {name: x for name, x in self.variables.items() if x == other.variables.get(name)}
@@ -128,8 +163,17 @@ class _MaskedTrip:
                     raise DeclinedError
             require(not calls(statement, *ATOMICS))
 
+    def _outcome(self, test: ast.expr) -> _Known:
+        return {ast.dump(each): outcome for each, outcome in self.turn.options}.get(ast.dump(test), self.value(test))
+
     def value(self, node: ast.expr | None) -> _Known:
         match node:
+            case _ if node in self.fills:
+                return _HIDDEN
+            case ast.IfExp(test, body, orelse) if (outcome := self._outcome(test)) in (0, 1):
+                return self.value(body if outcome else orelse)
+            case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]) if self.value(left) == 0:
+                return int(isinstance(op, ast.IsNot))
             case ast.Name(id=name):
                 return self.variables.get(name)
             case ast.Compare(left, [ast.Eq() | ast.Gt() | ast.NotEq() as op], [limit]) if number(limit) == _HIDDEN:

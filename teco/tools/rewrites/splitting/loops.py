@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from teco.tools.knobs.module import LaunchSite, constexprs, decorator
-from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, stored
+from teco.tools.knobs.syntax import called, calls, constant, find_all, stored
 from teco.tools.rewrites.analysis.accesses import shared_tensors
 from teco.tools.rewrites.analysis.loops import (
     Advance,
@@ -25,6 +25,7 @@ from teco.tools.rewrites.analysis.trips import counter_after, set_range
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, require
 from teco.tools.rewrites.splitting.parts import (
     Part,
+    argmax_parts,
     combining,
     part_of,
     peaks_name,
@@ -34,8 +35,10 @@ from teco.tools.rewrites.splitting.parts import (
     storing,
 )
 from teco.tools.rewrites.splitting.stages import (
+    GRID_AXES,
     PART_DTYPES,
     PartBuffer,
+    free_axis,
     launch_in_stages,
     moved_by,
     require_own_elements,
@@ -45,8 +48,6 @@ from teco.tools.rewrites.splitting.stages import (
     split_where_starved,
 )
 from teco.tools.rewrites.tiling.rows import loop_over_row
-
-_GRID_AXES = 3
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,13 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     added = [part.buffer for part in parts] + ["part"] * any(part.shape[1:] for part in parts)
     added += [name(each.softmax) for each in loops if each.softmax for name in (peaks_name, shift_name)]
     grid = sole_grid(draft, kernel, ["SPLITS", "STAGE", "split", "first_part", *added])
-    axis = len(grid.axes)
-    used = [constant(argument(call, 0, "axis")) for call in calls(kernel, "program_id", "num_programs")]
-    while axis and constant(grid.axes[axis - 1]) == 1 and axis - 1 not in used:
-        axis -= 1
-    require(all(each is not None and each < axis for each in used))
-    if axis == _GRID_AXES:  # the first axis is then numbered anew, which an expression that is copied would miss
+    axis = free_axis(kernel, grid)
+    if axis == GRID_AXES:  # the first axis is then numbered anew, which an expression that is copied would miss
         copied = [node for each in loops for node in (each.loop.steps, *(a.amount for a in each.advances.values()))]
         require(not calls(kernel, "num_programs") and not any(calls(node, "program_id") for node in copied))
     buffers = [PartBuffer(part.buffer, _host_dtype(draft, grid.site, part.dtype), part.shape) for part in parts]
     stages = sum(bool(shared.parts) for shared in loops) + 1
-    launch_in_stages(draft, grid, axis % _GRID_AXES, splits, buffers, stages)
+    launch_in_stages(draft, grid, axis % GRID_AXES, splits, buffers, stages)
     _edit_kernel(draft, kernel, axis, loops)
 
 
@@ -111,7 +108,7 @@ def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop
     require(all(stored(node).count(name) == 1 for name in advances))
     require_own_elements(draft, kernel, node, [loop.counter, *advances])
     states = [name for name in later if name not in advances]
-    plain: dict[str, Part] = {}
+    plain = argmax_parts(node, states)
     for name in states:
         with contextlib.suppress(DeclinedError):
             total = accumulator(module, node, name)
@@ -174,7 +171,7 @@ def _edit_kernel(draft: RewriteDraft, kernel: ast.FunctionDef, axis: int, loops:
 
 def _numbering(draft: RewriteDraft, kernel: ast.FunctionDef, axis: int) -> tuple[str, str]:
     """Which split a program is, and where its parts begin. `axis` is the first that the author left free."""
-    if axis == _GRID_AXES:
+    if axis == GRID_AXES:
         return "tl.program_id(0) % SPLITS", f"{share_first_axis(draft, kernel, axis)} - split"
     program = "tl.program_id(0).to(tl.int64)"
     program = f"({program} * tl.num_programs(1) + tl.program_id(1))" if axis == 2 else program

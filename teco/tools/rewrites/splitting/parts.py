@@ -1,6 +1,7 @@
 """What each program of a split adds to an accumulator, and the code that hands it to the next launch."""
 
 import ast
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from teco.tools.knobs.syntax import argument, constant
 from teco.tools.rewrites.analysis.loops import StartValue, start_value
 from teco.tools.rewrites.analysis.softmax import OnlineSoftmax
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, number, require
+from teco.tools.rewrites.tiling.accumulators import argmax_results
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Part:
     dtype: str
     shape: tuple[ast.expr, ...]
     # The author's, after the loop. It is also applied to each part, and the parts take the place of its axis.
-    reduction: ast.Call | None = None
+    reduction: str = ""
     reduced_axis: int = 0
     keeps_start: bool = False  # a softmax's sum that starts above 0, which counts only where there is no trip
 
@@ -40,7 +42,7 @@ def part_of(draft: RewriteDraft, name: str, kind: str, start: StartValue, later:
         if axis is None or not -len(shape) <= axis < len(shape) <= 2:
             raise DeclinedError
         del shape[axis]
-        return Part(name, kind, start.dtype, tuple(shape), reduction, axis % len(start.shape))
+        return Part(name, kind, start.dtype, tuple(shape), ast.unparse(reduction), axis % len(start.shape))
     require(len(shape) <= (2 if kind == "sum" else 1))
     return Part(name, kind, start.dtype, tuple(shape))
 
@@ -60,6 +62,16 @@ def softmax_parts(draft: RewriteDraft, loop: ast.For, softmax: OnlineSoftmax) ->
     return parts
 
 
+def argmax_parts(loop: ast.For, states: Sequence[str]) -> dict[str, Part]:
+    """Of the loops that a row in one block was turned into. The parts take the place of the lanes."""
+    parts = {}
+    for pair in itertools.permutations(states, 2):
+        if results := argmax_results(loop, *pair):
+            for name, dtype, result in zip(pair, ("float32", "int32"), results, strict=True):
+                parts[name] = Part(name, "max", dtype, (), result)
+    return parts
+
+
 def peaks_name(softmax: OnlineSoftmax) -> str:
     return f"{softmax.peak.strip('_')}_of_parts"
 
@@ -73,8 +85,7 @@ def shift_line(softmax: OnlineSoftmax, peak: str) -> str:
 
 
 def storing(part: Part) -> str:
-    value = ast.unparse(part.reduction) if part.reduction else part.name
-    return f"tl.store({_address(part, 'first_part + split')}, {value})"
+    return f"tl.store({_address(part, 'first_part + split')}, {part.reduction or part.name})"
 
 
 def combining(parts: Sequence[Part], softmax: OnlineSoftmax | None, step: str) -> list[str]:

@@ -13,7 +13,17 @@ from dataclasses import dataclass
 from teco.records.profile import Launch
 from teco.tools.knobs.autotune import autotuner
 from teco.tools.knobs.module import decorator, heuristics
-from teco.tools.knobs.syntax import calls, constant, find_all, is_variable, mentioned, names, parameters, stored
+from teco.tools.knobs.syntax import (
+    argument,
+    calls,
+    constant,
+    find_all,
+    is_variable,
+    mentioned,
+    names,
+    parameters,
+    stored,
+)
 from teco.tools.rewrites.analysis.accesses import may_repeat
 from teco.tools.rewrites.analysis.grids import LaunchGrid, grid_of, set_axis
 from teco.tools.rewrites.analysis.loops import Advance
@@ -21,6 +31,7 @@ from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, addr
 from teco.tools.rewrites.host import remove_autotuner
 
 PART_DTYPES = ("float32", "float64", "int32", "int64")
+GRID_AXES = 3
 _ENOUGH_PROGRAMS = 512  # a few for each SM
 _LONG_PROGRAM_BYTES = 2**17  # a shorter one ends in about the time that another launch takes
 _MOST_SPLITS = 128
@@ -39,11 +50,9 @@ class PartBuffer:
 def split_where_starved(draft: RewriteDraft, split: Callable[[RewriteDraft, ast.FunctionDef, int], None]) -> None:
     """Calls `split` with a number of splits, for each kernel that leaves most SMs idle."""
     for original, launches in list(draft.kernels.items()):
-        starved = [launch for launch in launches if _is_starved(launch)]
+        starved = [launch for launch in launches if is_starved(launch)]
         if launches and not starved:
             continue
-        fewest = min((math.prod(launch.grid) for launch in starved), default=16)
-        splits = min(1 << (_ENOUGH_PROGRAMS // fewest).bit_length() - 1, _MOST_SPLITS)
         # The host sizes the buffers of the parts, so it may have to know what an autotuner would choose.
         for keeps_autotuner in (True, False):
             with draft.attempt(original) as kernel:
@@ -52,13 +61,29 @@ def split_where_starved(draft: RewriteDraft, split: Callable[[RewriteDraft, ast.
                 if not keeps_autotuner:
                     tuner = autotuner(draft.module, draft.sites(kernel)[0], starved)
                     require(tuner and remove_autotuner(draft, kernel, tuner))
-                split(draft, draft.apply_edits(kernel), splits)
+                split(draft, draft.apply_edits(kernel), splits_for(starved))
                 break
 
 
-def _is_starved(launch: Launch) -> bool:
+def is_starved(launch: Launch) -> bool:
     programs = math.prod(launch.grid)
     return 0 < programs <= _ENOUGH_PROGRAMS // 2 and launch.work.bytes_moved >= programs * _LONG_PROGRAM_BYTES
+
+
+def splits_for(launches: Sequence[Launch]) -> int:
+    """Enough to fill the GPU."""
+    fewest = min((math.prod(launch.grid) for launch in launches), default=16)
+    return min(1 << max(_ENOUGH_PROGRAMS // fewest, 1).bit_length() - 1, _MOST_SPLITS)
+
+
+def free_axis(kernel: ast.FunctionDef, grid: LaunchGrid) -> int:
+    """The first that the author does not use, or GRID_AXES."""
+    axis = len(grid.axes)
+    used = [constant(argument(call, 0, "axis")) for call in calls(kernel, "program_id", "num_programs")]
+    while axis and constant(grid.axes[axis - 1]) == 1 and axis - 1 not in used:
+        axis -= 1
+    require(all(each is not None and each < axis for each in used))
+    return axis
 
 
 def sole_grid(draft: RewriteDraft, kernel: ast.FunctionDef, new_names: Sequence[str]) -> LaunchGrid:

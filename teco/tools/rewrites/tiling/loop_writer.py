@@ -6,24 +6,16 @@ makes the stores.
 
 import ast
 import itertools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from teco.tools.knobs.module import constexprs
-from teco.tools.knobs.syntax import argument, called, calls, find_all, names, stored
+from teco.tools.knobs.syntax import called, calls, find_all, names, stored
 from teco.tools.rewrites.analysis.accesses import stored_between
 from teco.tools.rewrites.analysis.paths import is_static
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, require, unused_name
-from teco.tools.rewrites.tiling.row_values import MAKERS, RowValues, operand_of
-
-TILE, START = "ROW_TILE", "tile_start"
-_FIRST_VALUES = {
-    "sum": "tl.zeros([{}], tl.float32)",
-    "max": 'tl.full([{}], -float("inf"), tl.float32)',
-    "min": 'tl.full([{}], float("inf"), tl.float32)',
-}
-_UPDATES = {"sum": "{0} += {1}", "max": "{0} = tl.maximum({0}, {1})", "min": "{0} = tl.minimum({0}, {1})"}
+from teco.tools.rewrites.tiling.accumulators import START, TILE, LaneAccumulator, lane_accumulator
+from teco.tools.rewrites.tiling.row_values import MAKERS, RowValues, operand_of, tile_of
 
 
 @dataclass
@@ -32,7 +24,7 @@ class _RowLoop:
 
     line: int
     statements: list[ast.stmt]
-    accumulators: Mapping[ast.Call, str] = field(default_factory=dict)
+    accumulators: Mapping[ast.Call, LaneAccumulator] = field(default_factory=dict)
 
 
 class LoopWriter:
@@ -89,12 +81,19 @@ class LoopWriter:
             return None
         return merged
 
-    def _accumulator(self, statement: ast.stmt, reduction: ast.Call) -> str:
+    def _accumulator(self, statement: ast.stmt, reduction: ast.Call) -> LaneAccumulator:
         stem = next(iter(stored(statement)), f"row_{called(reduction)}").strip("_")
-        self._added.append(name := unused_name(f"{stem}_lanes", self._kernel, self._added))
-        options = [each for each in reduction.args + reduction.keywords if operand_of(reduction) not in ast.walk(each)]
-        self._editor.replace(reduction, f"tl.{called(reduction)}({', '.join([name, *map(ast.unparse, options)])})")
-        return name
+
+        def name_for(word: str) -> str:
+            self._added.append(name := unused_name(f"{stem}_{word}", self._kernel, self._added))
+            return name
+
+        shape = self._row.shape(operand_of(reduction))
+        require(all(names(size) <= set(constexprs(self._kernel)) for size in shape))
+        sizes = [TILE if self._row.block in names(size) else ast.unparse(size) for size in shape]
+        accumulator = lane_accumulator(reduction, sizes, name_for)
+        self._editor.replace(reduction, accumulator.result)
+        return accumulator
 
     def _up_to(self, statement: ast.stmt) -> list[ast.stmt]:
         """It, and those before it in each block around it."""
@@ -102,12 +101,7 @@ class LoopWriter:
         return [*(each for block in reversed(list(blocks)) if isinstance(block, list) for each in block), statement]
 
     def _lines(self, loop: _RowLoop) -> list[str]:
-        lines = []
-        for reduction, name in loop.accumulators.items():
-            shape = self._row.shape(operand_of(reduction))
-            require(all(names(size) <= set(constexprs(self._kernel)) for size in shape))
-            sizes = ", ".join(TILE if self._row.block in names(size) else ast.unparse(size) for size in shape)
-            lines.append(f"{name} = {_FIRST_VALUES[called(reduction)].format(sizes)}")
+        lines = [line for each in loop.accumulators.values() for line in each.before]
         if body := self._repeated(loop, loop.statements, set()):
             lines += [f"for {START} in range(0, {self._row.block}, {TILE}):", *self._indented(body)]
         return lines
@@ -122,7 +116,7 @@ class LoopWriter:
                 for call in (each for each in self._row.reductions_in(statement) if each in loop.accumulators):
                     needed |= self._inputs(loop, statement, operand := operand_of(call))
                     term = self._tiled(operand, ast.unparse(operand), ast.unparse)
-                    lines.insert(0, _UPDATES[called(call)].format(loop.accumulators[call], term))
+                    lines[:0] = [line.format(term) for line in loop.accumulators[call].updates]
             elif needed.intersection(stored(statement)) or (calls(statement, "store") and not loop.accumulators):
                 needed.difference_update(() if isinstance(statement, ast.AugAssign) else stored(statement))
                 needed |= self._inputs(loop, statement, statement)
@@ -161,12 +155,7 @@ class LoopWriter:
         """The node's text, with each block of the row cut to a tile."""
         makers = {spell(call): call for call in calls(node, *MAKERS) if self._row.varies(call)}
         for old, call in makers.items():
-            sizes = spell(argument(call, 0, "shape") or call) if called(call) == "full" else old  # not the value
-            new = old.replace(sizes, re.sub(rf"\b{self._row.block}\b", TILE, sizes), 1)
-            if called(call) == "arange":
-                is_alone = isinstance(self._draft.module.parents[call], ast.Assign)
-                new = f"{START} + {new}" if is_alone else f"({START} + {new})"
-            text = text.replace(old, new)
+            text = text.replace(old, tile_of(self._draft, call, spell, self._row.block, TILE, START))
         return text
 
     def _indented(self, lines: Sequence[str]) -> list[str]:

@@ -1,13 +1,15 @@
 """Which of a kernel's values have an element for each lane of one block, and where they are reduced over it."""
 
 import ast
+import re
+from collections.abc import Callable
 
 from teco.tools.knobs.footprint import Shape, footprint
-from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, is_variable, names, parameters, stored
+from teco.tools.knobs.syntax import argument, called, calls, constant, find_all, is_variable, names, stored
 from teco.tools.rewrites.analysis.elementwise import is_elementwise
 from teco.tools.rewrites.draft import RewriteDraft, address, require
 
-_REDUCTIONS = ("sum", "max", "min")
+_REDUCTIONS = ("sum", "max", "min", "argmax", "argmin")
 _SIZES = ("shape", "numel", "type")
 MAKERS = ("arange", "zeros", "full")  # of a block, from its size
 
@@ -23,13 +25,12 @@ class RowValues:
         statements = simple_statements(kernel)
         while new := {name for each in statements if self.varies(each) for name in stored(each)} - self.variables:
             self.variables |= new
-        require(self.variables.isdisjoint(parameters(kernel)))
+        require(not any(self.varies(each.iter) for each in find_all(kernel, ast.For)))
         require(not any(self.varies(each.test) or self.reductions_in(each.test) for each in find_all(kernel, ast.If)))
         require(all(sum(block in names(size) for size in shape) <= 1 for shape in self._shapes.values()))
         require(all(self.varies(node) for node in find_all(kernel, ast.expr) if self._spans_row(node)))
         require(not any(each.attr in _SIZES and self.varies(each) for each in find_all(kernel, ast.Attribute)))
         require(all(self._keeps_lanes_apart(call) for call in find_all(kernel, ast.Call) if self.varies(call)))
-        require(not any(argument(call, None, "return_indices") or call.args[2:] for call in self.reductions))
 
     def varies(self, node: ast.AST) -> bool:
         """Whether it has to be worked out for each lane."""
@@ -64,9 +65,9 @@ class RowValues:
         if called(call) in MAKERS:
             sizes = getattr(argument(call, 0, "shape"), "elts", ())
             return any(is_variable(size, self.block) for size in sizes)
-        if called(call) in ("store", *_REDUCTIONS):  # a reduction that is left runs along another axis
+        if called(call) in ("store", "dot", *_REDUCTIONS):  # any that is left sums along another axis
             return self._spans_row(address(call) if called(call) == "store" else call)
-        return called(call) == "load" or is_elementwise(self._draft, call)
+        return called(call) in ("load", "trans") or is_elementwise(self._draft, call)
 
 
 def operand_of(reduction: ast.Call) -> ast.expr:
@@ -77,4 +78,17 @@ def operand_of(reduction: ast.Call) -> ast.expr:
 
 
 def simple_statements(kernel: ast.FunctionDef) -> list[ast.stmt]:
-    return [each for each in find_all(kernel, ast.stmt) if each is not kernel and not isinstance(each, ast.If)]
+    return [
+        each for each in find_all(kernel, ast.stmt) if not isinstance(each, ast.If | ast.For) and each is not kernel
+    ]
+
+
+def tile_of(
+    draft: RewriteDraft, maker: ast.Call, spell: Callable[[ast.expr], str], block: str, tile: str, start: str
+) -> str:
+    """The text of one of the MAKERS, for the `tile` lanes of its `block` that begin at `start`."""
+    sizes = spell(argument(maker, 0, "shape") or maker) if called(maker) == "full" else spell(maker)  # not the value
+    text = spell(maker).replace(sizes, re.sub(rf"\b{block}\b", tile, sizes), 1)
+    if called(maker) != "arange":
+        return text
+    return f"{start} + {text}" if isinstance(draft.module.parents[maker], ast.Assign) else f"({start} + {text})"

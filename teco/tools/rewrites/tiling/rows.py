@@ -7,12 +7,13 @@ import ast
 import math
 
 from teco.tools.knobs.footprint import footprint
-from teco.tools.knobs.module import constexprs
-from teco.tools.knobs.syntax import argument, called, calls, evaluate, last_word
+from teco.tools.knobs.syntax import argument, called, calls, evaluate, find_all, parameters
 from teco.tools.rewrites.analysis.accesses import may_repeat, overwrites, shared_tensors
+from teco.tools.rewrites.analysis.grids import whole_blocks
 from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, require, unused_name
+from teco.tools.rewrites.tiling.accumulators import START, TILE
 from teco.tools.rewrites.tiling.float_values import FloatValues
-from teco.tools.rewrites.tiling.loop_writer import START, TILE, LoopWriter
+from teco.tools.rewrites.tiling.loop_writer import LoopWriter
 from teco.tools.rewrites.tiling.row_values import RowValues, operand_of, simple_statements
 
 _LIMIT = f"MAX_{TILE}"
@@ -32,7 +33,7 @@ def loop_over_row(draft: RewriteDraft, kernel: ast.FunctionDef) -> ast.FunctionD
     """Returns the edited kernel."""
     plain = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return | ast.Pass
     require(all(isinstance(each, plain) and draft.editor.owns_its_lines(each) for each in simple_statements(kernel)))
-    require(not calls(kernel, *ATOMICS, "debug_barrier"))
+    require(not calls(kernel, *ATOMICS, "debug_barrier") and not find_all(kernel, ast.For))
     require(not any(calls(each, "load", "store", *ATOMICS) for each in draft.helpers(kernel)))
     dtypes = [dtype for launch in draft.kernels[kernel] for dtype in launch.pointers.values()]
     require("float64" not in dtypes and "float64" not in ast.unparse(kernel))  # the accumulators are float32
@@ -42,6 +43,7 @@ def loop_over_row(draft: RewriteDraft, kernel: ast.FunctionDef) -> ast.FunctionD
     while _name_a_reduction(draft, kernel, row := RowValues(draft, kernel, block)):
         kernel = draft.apply_edits(kernel)
     require(row.reductions and all(map(FloatValues(draft, kernel).is_float, map(operand_of, row.reductions))))
+    require(row.variables.isdisjoint(parameters(kernel)))
     _require_same_values(draft, kernel, row)
     draft.prepend(kernel, f"{TILE}: tl.constexpr = {block} if {block} < {_LIMIT} else {_LIMIT}")
     LoopWriter(draft, kernel, row).write()
@@ -55,10 +57,8 @@ def loop_over_row(draft: RewriteDraft, kernel: ast.FunctionDef) -> ast.FunctionD
 
 def _whole_row_block(draft: RewriteDraft, kernel: ast.FunctionDef) -> tuple[str, int]:
     """The longest block that the grid does not follow, and a tile for it."""
-    body, site = footprint(kernel, draft.module.kernels, {}), draft.sites(kernel)[0]
-    dividing = draft.module.grid_divisors(site)
-    dividing |= {name for name, value in site.arguments.items() if last_word(value) in dividing}
-    require(blocks := [each for each in constexprs(kernel) if each in body.block_sizes - dividing])
+    body = footprint(kernel, draft.module.kernels, {})
+    require(blocks := whole_blocks(draft, kernel, body))
     if not draft.kernels[kernel]:
         return blocks[-1], _TILE_ELEMENTS
     launched = [{name: n for name, n in each.constants.items() if type(n) is int} for each in draft.kernels[kernel]]
