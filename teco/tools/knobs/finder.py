@@ -104,6 +104,9 @@ class _SiteReader:
         tuner = None if settings else self.tuner
         is_block = parameter in self.body.block_sizes or (self.body.hidden_blocks and use.divides_grid)
         if settings and parameter in self.body.loop_steps and self._is_grid_axis(origin):
+            if any(origin.aliases & names(each) for each in self._result_allocations()):
+                self._leave(parameter, "is a size of the result")
+                return None
             return Knob(
                 parameter, "tile", _SPLITS, (replace(use, multiplies_grid=True),), settings, capped=origin.capped
             )
@@ -190,15 +193,18 @@ class _SiteReader:
         raising = [node for node in ast.walk(host) if isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)]
         if origin.capped and any(aliases & names(check.test) for check in raising):
             return True
+        return any(aliases & self.module.divisors(host, allocation) for allocation in self._result_allocations())
+
+    def _result_allocations(self) -> list[ast.expr]:
+        host = self.site.host
         if not isinstance(host, ast.FunctionDef) or self.module.name_of(host) != self.target:
-            return False
+            return []
         results = [node.value for node in ast.walk(host) if isinstance(node, ast.Return) and node.value]
         variables = [
             item for result in results for item in (result.elts if isinstance(result, ast.Tuple) else [result])
         ]
         values = [self.module.sole_value(host, item.id) for item in variables if isinstance(item, ast.Name)]
-        allocations = [value for value in values if value and called(value) in ("empty", "zeros")]
-        return any(aliases & self.module.divisors(host, allocation) for allocation in allocations)
+        return [value for value in values if value and called(value) in ("empty", "zeros", "full")]
 
     def _orders_programs(self, parameter: str) -> bool:
         users = calls(self.site.kernel, "min", "minimum", "swizzle2d", *self.module.kernels)

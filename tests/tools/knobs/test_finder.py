@@ -211,6 +211,24 @@ def run(x, rows, n):
     assert "GROUP" not in [knob.name for knob in find_knobs(source).knobs]
 
 
+@pytest.mark.parametrize(("returned", "expected"), [("parts.sum()", ["SPLITS", "num_warps"]), ("parts", ["num_warps"])])
+def test_the_number_of_splits_is_no_knob_where_it_is_a_size_of_the_result(returned, expected):
+    source = f"""
+@triton.jit
+def add_up(x, parts, n, SPLITS: tl.constexpr):
+    total = 0.0
+    for at in range(tl.program_id(0), n, SPLITS):
+        total += tl.load(x + at)
+    tl.store(parts + tl.program_id(0), total)
+def run(x, n):
+    SPLITS = 4
+    parts = torch.empty(SPLITS)
+    add_up[(SPLITS,)](x, parts, n, SPLITS)
+    return {returned}
+"""
+    assert [knob.name for knob in find_knobs(source, target="run").knobs] == expected
+
+
 def test_a_method_that_is_the_target_keeps_its_default():
     source = f"{SCALE_KERNEL}class Layer:\n    def forward(self, x, n, BLOCK=128):\n    {LAUNCH}"
     knobs = find_knobs(source, None, "Layer.forward")

@@ -688,3 +688,35 @@ cases = [dict(rows=2, n=60_000)]
 def inputs(rows, n):
     return (torch.randn(rows, n),)
 """
+
+SHORT_OR_LONG_SUMS = """\
+@triton.jit
+def kernel(x, lengths, out, n, FITS: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    at = tl.arange(0, BLOCK)
+    length = tl.load(lengths + row)
+    if FITS:
+        # One block is enough.
+        tl.store(out + row, tl.sum(tl.load(x + row * n + at, mask=at < length, other=0.0)))
+    else:
+        sums = tl.zeros([BLOCK], tl.float32)
+        if length > 0:
+            for start in range(0, length, BLOCK):
+                sums += tl.load(x + row * n + start + at, mask=start + at < length, other=0.0)
+            tl.store(out + row, tl.sum(sums))
+
+
+def target(x, lengths):
+    x, lengths = x.contiguous(), lengths.contiguous()
+    rows, n = x.shape
+    out = x.new_zeros(rows)
+    kernel[(rows,)](x, lengths, out, n, n <= 64, BLOCK=64)
+    return out
+
+
+cases = [dict(rows=2, n=100_000)]
+
+
+def inputs(rows, n):
+    return torch.randn(rows, n), torch.arange(rows) % 2 * n
+"""

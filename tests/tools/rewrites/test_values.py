@@ -105,6 +105,7 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("QUANTISE_GROUPS", ["several rows"]),
         ("LOG_SOFTMAX", ["split loops", "one pass", "online sum"]),
         ("ROW_MEANS", ["split loops"]),
+        ("SHORT_OR_LONG_SUMS", ["split loops"]),
         ("WINDOW_ATTENTION", ["split loops"]),
         ("LOG_SUM_EXP", ["split loops"]),
         ("SKINNY_PRODUCT", ["split loops"]),

@@ -23,6 +23,7 @@ from teco.tools.rewrites.analysis.loops import (
 from teco.tools.rewrites.analysis.softmax import OnlineSoftmax, online_softmax
 from teco.tools.rewrites.analysis.trips import counter_after, set_range
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, require
+from teco.tools.rewrites.splitting.branches import lift_loops
 from teco.tools.rewrites.splitting.parts import (
     Part,
     argmax_parts,
@@ -59,7 +60,7 @@ class _SharedLoop:
 
 
 def split_loops(draft: RewriteDraft) -> None:
-    split_where_starved(draft, _split)
+    split_where_starved(draft, lambda draft, kernel, splits: _split(draft, lift_loops(draft, kernel), splits))
 
 
 def split_rows(draft: RewriteDraft) -> None:
