@@ -1,0 +1,1 @@
+"""`teco optimize` on vLLM's kernels from AgentKernelArena, at the sizes of a serving engine."""
