@@ -122,10 +122,11 @@ def precision_faults(
 ) -> Iterator[Fault]:
     """`dtypes` are those of the call's tensors."""
     floats = {dtype for dtype in dtypes if "float" in dtype}
+    has_integers = any("int" in dtype for dtype in dtypes)  # which a float may not hold
     for step in steps:
         # Code that only selects values, as a maximum does, may hand them on in any dtype that holds them.
         holds_all = floats == {step.format} or (step.format == "float32" and floats and "float64" not in floats)
-        if holds_all and not (step.line or precedent.steps):
+        if holds_all and not (step.line or precedent.steps or has_integers):
             continue
         if not any(_covers(known, step) for known in precedent.steps):
             where = f"line {step.line}" if step.line else "between two steps it"

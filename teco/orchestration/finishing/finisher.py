@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ from teco.records.run.journal import Chosen
 from teco.records.text import gist
 from teco.records.timing import Duration
 from teco.records.verdict import Fault
+from teco.tools.knobs.settings import OVERRIDES_CALLER
 from teco.workload.domain import read_domain
 
 _MOST_NARROWINGS = 12  # of one guard. Each needs new compiles
@@ -141,6 +143,8 @@ class Finisher:
             contender.tier = "full"
             for warning in verdict.warnings:
                 self._context.note(f"a warning on {name}: {warning}")
+            for argument in re.findall(rf"(\w+) = \d+  # {OVERRIDES_CALLER}", contender.leader.source):
+                self._context.note(f"{name} ignores the caller's {argument}. You may prefer to pass its value instead")
             for fault in verdict.too_large:
                 self._context.note(f"{name} does not get the dtypes of {fault.input}: {gist(fault.message)}")
             for fault in verdict.in_backward[:1]:

@@ -17,7 +17,18 @@ from teco.tools.knobs.footprint import Footprint, footprint
 from teco.tools.knobs.knob import Kind, Knob, Knobs, KnobUse
 from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs, decorator, heuristics
 from teco.tools.knobs.settings import Setting
-from teco.tools.knobs.syntax import called, calls, constant, divisions, find_all, last_word, names, parameters, stored
+from teco.tools.knobs.syntax import (
+    argument,
+    called,
+    calls,
+    constant,
+    divisions,
+    find_all,
+    last_word,
+    names,
+    parameters,
+    stored,
+)
 from teco.tools.knobs.tracing import ArgumentTracer, KeyLookup, ValueOrigin
 
 _WARPS = (1, 2, 4, 8, 16, 32)
@@ -111,6 +122,12 @@ class _SiteReader:
                 parameter, "tile", _SPLITS, (replace(use, multiplies_grid=True),), settings, capped=origin.capped
             )
         made_up_for = use.divides_grid or (is_block and (use.trip_counts or parameter in self.body.loop_steps))
+        # A loop may also carry a reduction on, as a scan does, so there only the caller's own value is suspect.
+        is_suspect = parameter not in self.body.loop_steps or any(each.comment for each in settings)
+        if is_block and made_up_for and is_suspect and self._groups_values(parameter):
+            self.fixed.update(settings)
+            self._leave(parameter, "is the size of a group whose values depend on each other")
+            return None
         if made_up_for and not self._host_relies_on(origin):
             in_dot = any(parameter == last_word(size) for dot in self.body.dots for size in (dot.m, dot.k, dot.n))
             in_dot |= self.body.hidden_blocks and bool(self.body.dots)
@@ -123,6 +140,23 @@ class _SiteReader:
         elif self._orders_programs(parameter):
             return Knob(parameter, "group", _GROUPS, (use,), settings, tuner)
         return None
+
+    def _groups_values(self, parameter: str) -> bool:
+        """Whether each lane's result depends on a reduction over the block, as in blockwise quantisation.
+
+        The checks cannot be relied on here: on random values, another group size changes little.
+        """
+        module, kernel = self.module, self.site.kernel
+
+        def spans(node: ast.AST | None) -> bool:
+            return isinstance(node, ast.expr) and any(parameter in names(s) for s in self.body.shape_of.get(node, ()))
+
+        values = [value for store in calls(kernel, "store") if spans(value := argument(store, 1, "value")) and value]
+        sources = module.sources_of(kernel, values)
+        for source in sources:
+            sources += {module.kernels[called(each)] for each in calls(source, *module.kernels)}.difference(sources)
+        reductions = [call for source in sources for call in calls(source, "sum", "max", "min", "reduce")]
+        return any(not spans(call) and any(map(spans, ast.walk(call))) for call in reductions)
 
     def _borrows_its_size(self, use: KnobUse, origin: ValueOrigin) -> bool:
         """Whether a dot's side that only steps a loop gets the other side's variable, as in `BLOCK_N=BLOCK`."""

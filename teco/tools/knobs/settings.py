@@ -7,6 +7,8 @@ from typing import Literal
 
 from teco.tools.knobs.edits import LINE_LENGTH, SourceEditor
 
+OVERRIDES_CALLER = "tuned, in place of the caller's"
+
 
 @dataclass(frozen=True)
 class Setting:

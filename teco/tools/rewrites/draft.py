@@ -217,6 +217,17 @@ def bracketed(node: ast.expr, text: str) -> str:
     return text if isinstance(node, ast.Name | ast.Constant | ast.Attribute | ast.Call | ast.Subscript) else f"({text})"
 
 
+def negated(test: ast.expr) -> ast.expr:
+    """Of a truth value."""
+    match test:
+        case ast.UnaryOp(ast.Not(), inner):
+            return inner
+        case ast.Compare(left, [ast.Is() | ast.IsNot() | ast.Eq() | ast.NotEq() as op], right):
+            opposite = {ast.Is: ast.IsNot, ast.IsNot: ast.Is, ast.Eq: ast.NotEq, ast.NotEq: ast.Eq}[type(op)]
+            return ast.Compare(left, [opposite()], right)
+    return ast.UnaryOp(ast.Not(), test)
+
+
 def number(node: ast.expr | None) -> float | None:
     """The value of a literal, such as `0`, `-1e9` or `float("-inf")`."""
     match node:

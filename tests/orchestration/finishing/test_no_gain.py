@@ -85,6 +85,12 @@ def test_a_config_that_the_full_checks_leave_unchecked_is_told_what_they_missed(
     assert "failed the full checks: not checked: line 3" in text
 
 
+def test_a_patch_that_overrides_the_callers_block_size_says_so(tmp_path, around, small):
+    edits = ("scale(x):", "scale(x, BLOCK):"), ("    BLOCK = 32\n", ""), ("(size),)", "(size), 32)")
+    result = optimize(kernel_file(tmp_path, *edits), small, around)
+    assert result.speedup > 1 and any("ignores the caller's BLOCK" in note for note in result.notes)
+
+
 def test_a_block_size_that_the_caller_passes_and_the_host_reads_is_named(tmp_path, around, small):
     edits = ("scale(x):", "scale(x, BLOCK):"), ("BLOCK = 32", "assert BLOCK > 1"), ("(size),)", "(size), 1024)")
     text = optimize(kernel_file(tmp_path, *edits), dataclasses.replace(small, trials=1), around).reason

@@ -229,6 +229,21 @@ def run(x, n):
     assert [knob.name for knob in find_knobs(source, target="run").knobs] == expected
 
 
+@pytest.mark.parametrize("host", ["def run(x, n):\n    block = 64\n", "def run(x, n, block):\n"])
+@pytest.mark.parametrize(("value", "is_knob"), [("x / tl.max(tl.abs(x))", False), ("tl.abs(x)", True)])
+def test_a_block_whose_values_are_scaled_by_its_own_maximum_is_no_knob(host, value, is_knob):
+    source = f"""
+@triton.jit
+def quantise(values, peaks, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(values + at, mask=at < n)
+    tl.atomic_max(peaks, tl.max(x))
+    tl.store(values + at, {value}, mask=at < n)
+{host}    quantise[(triton.cdiv(n, block),)](x, x, n, block)
+"""
+    assert ("BLOCK" in [knob.name for knob in find_knobs(source, target="run").knobs]) == is_knob
+
+
 def test_a_method_that_is_the_target_keeps_its_default():
     source = f"{SCALE_KERNEL}class Layer:\n    def forward(self, x, n, BLOCK=128):\n    {LAUNCH}"
     knobs = find_knobs(source, None, "Layer.forward")

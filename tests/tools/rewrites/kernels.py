@@ -567,6 +567,12 @@ FINITE_WINDOW = SLIDING_ATTENTION.replace(
         scores = tl.where(seen, scores, -1.0e8)
 """,
 ).replace("tl.minimum(n, (tl.program_id(0) + 1) * BM)", "tl.where(tl.program_id(0) * BM < n, n, 0)")
+# The rows before the padding's end see no key, and average all the values.
+LEFT_PADDED = (
+    FINITE_WINDOW.replace("rows[:, None] - at[None, :] < WINDOW if", "at[None, :] >= WINDOW if")
+    .replace("at[None, :] - rows[:, None] < WINDOW if", "at[None, :] <= rows[:, None] if")
+    .replace("cases =", "checks = [dict(n=200, window=70)]\ncases =")
+)
 
 PEAKS_AND_NORMS = """\
 @triton.jit

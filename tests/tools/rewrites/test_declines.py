@@ -21,6 +21,7 @@ from tests.tools.rewrites.kernels import (
     RAGGED_SUMS,
     ROW_MEANS,
     SCALED_BATCHES,
+    SHORT_OR_LONG_SUMS,
     SKINNY_PRODUCT,
     SLIDING_ATTENTION,
     STRIDED_PARTS,
@@ -68,6 +69,7 @@ DECLINES = {
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum((weights > 0.5).to(tl.int32), axis=0)"),
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum(weights.to(tl.float64), axis=0)"),
         (GREEDY_TOKENS, "axis=-1", "axis=-1, keep_dims=True"),
+        (GREEDY_TOKENS, "axis=-1", "-1, False"),
         (GREEDY_TOKENS, "return_indices=True", "return_indices=n > 1"),
         (GREEDY_TOKENS, "tl.argmax(scores, axis=-1)", "tl.argmax(scores[None, :], axis=1)"),
         (WHOLE_ROW_SOFTMAX, "tl.sum(weights, axis=0)", "tl.sum(weights[:, None] * weights[None, :])"),
@@ -177,6 +179,9 @@ DECLINES = {
         (SLIDING_ATTENTION, "total = total * rescale +", "total = total * rescale * WINDOW +"),
         (SLIDING_ATTENTION, '< WINDOW, scores, -float("inf"))', "< WINDOW, scores, -1e4)"),
         (FINITE_WINDOW, "seen = at[None, :] < n", "seen = tl.load(q + at, mask=at < n)[None, :] > 0"),
+        (FINITE_WINDOW, "seen = at[None, :] < n", "seen = rows[:, None] < n"),
+        (FINITE_WINDOW, "seen = at[None, :] < n", "seen = at[None, :] >= 3"),
+        (FINITE_WINDOW, "* 0.125", "* 0.125 + tl.load(q + at, mask=at < n)[None, :]"),
     ],
     "unmasked trips": [
         (RAGGED_SUMS, "lanes < length - block * BLOCK", "lanes < length + block * BLOCK"),
@@ -413,3 +418,16 @@ def test_a_scan_moves_an_offset_in_its_own_type_however_the_step_is_written():
 def test_a_window_on_both_sides_bounds_both_ends_although_the_author_has_a_stop_for_each_program():
     [source] = [text for each, text in rewrites(IMPORTS + FINITE_WINDOW).items() if each.name == "loop bounds"]
     assert "for start in range(hidden_trips * BN, visible_end, BN):" in source
+
+
+@pytest.mark.parametrize(
+    ("test", "opposite"),
+    [("length", "length == 0"), ("not length < 1", "length < 1"), ("length > 0", "not (length > 0)")],
+)
+def test_a_lifted_loop_keeps_the_authors_comments_and_gets_a_test_that_compiles(test, opposite):
+    commented = SHORT_OR_LONG_SUMS.replace("if length > 0:", f"if {test}:  # has work").replace(
+        "    else:", "        return\n        # The end.\n    else:  # a long row"
+    )
+    [source] = [text for each, text in rewrites(IMPORTS + commented).items() if each.name == "split loops"]
+    assert f"    if {opposite}:\n        return\n    # has work\n" in source
+    assert "        return\n        # The end.\n    # a long row\n" in source

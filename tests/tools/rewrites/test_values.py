@@ -122,6 +122,7 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("CAUSAL_ATTENTION", ["unmasked trips", "base 2"]),
         ("UNLIMITED_WINDOW", ["loop bounds"]),
         ("FINITE_WINDOW", ["loop bounds"]),
+        ("LEFT_PADDED", ["loop bounds"]),
         ("WITH_LOG_SUM", ["base 2"]),
         ("PEAKS_AND_NORMS", ["late reduction", "unmasked trips"]),
         ("WRAPPED_NORMS", ["fused operators"]),

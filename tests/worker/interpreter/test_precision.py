@@ -119,7 +119,8 @@ def test_precision_is_judged_by_the_bits_that_are_kept(original, candidate, is_a
 @pytest.mark.parametrize(
     ("dtypes", "handed_on_in", "is_allowed"),
     [
-        (["float32", "int32"], "float32", True),
+        (["float32", "bool"], "float32", True),
+        (["float32", "int32"], "float32", False),
         (["bfloat16"], "float32", True),
         (["float16"], "float16", True),
         (["float32"], "float16", False),

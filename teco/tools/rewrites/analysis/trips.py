@@ -21,7 +21,7 @@ from teco.tools.knobs.syntax import (
 )
 from teco.tools.rewrites.analysis.loops import CountedLoop
 from teco.tools.rewrites.analysis.paths import is_static
-from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, require
+from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, bracketed, negated, require
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class Turn:
     @property
     def condition(self) -> str:
         """Under which the kernel makes the comparison at all."""
-        tests = [(bracketed(test, ast.unparse(test)), outcome) for test, outcome in self.options]
-        if len(tests) == 1 and tests[0][1]:
-            return ast.unparse(self.options[0][0])
-        return " and ".join(text if outcome else f"not {text}" for text, outcome in tests)
+        tests = [test if outcome else negated(test) for test, outcome in self.options]
+        return ast.unparse(tests[0]) if len(tests) == 1 else " and ".join(bracketed(t, ast.unparse(t)) for t in tests)
 
 
-def turns(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> Iterator[Turn]:
-    """Of the comparisons that some launch makes."""
+def turns(
+    draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop, *, also_unused: bool = False
+) -> Iterator[Turn]:
+    """Of the comparisons that some launch makes, or of all."""
     launches = [
         {name: float(n) for name, n in each.constants.items() if isinstance(n, int)} for each in draft.kernels[kernel]
     ]
@@ -57,7 +57,7 @@ def turns(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> It
             skipped = [
                 any(evaluate(test, flags) == (not outcome) for test, outcome in turn.options) for flags in launches
             ]
-            if not (launches and all(skipped)):
+            if also_unused or not (launches and all(skipped)):
                 yield turn
 
 

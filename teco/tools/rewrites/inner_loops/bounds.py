@@ -2,8 +2,6 @@
 
 A trip may be dropped only if it does nothing when the comparison is false. That is shown by running the loop's body on
 what is then known: zeros, ones, minus infinity, and the variables that still hold what the trip began with.
-
-A softmax may hide scores with a finite number such as -1e8. That acts as minus infinity in each row that sees a key.
 """
 
 import ast
@@ -11,7 +9,6 @@ import contextlib
 import math
 from collections.abc import Iterator, Set
 
-from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.module import KernelModule
 from teco.tools.knobs.syntax import argument, assignments, called, calls, find_all, names, stored
 from teco.tools.rewrites.analysis.loops import (
@@ -24,11 +21,11 @@ from teco.tools.rewrites.analysis.loops import (
 )
 from teco.tools.rewrites.analysis.trips import Turn, counter_after, end_within, set_range, trips_before, turns
 from teco.tools.rewrites.draft import ATOMICS, DeclinedError, RewriteDraft, number, program_axis, require
+from teco.tools.rewrites.inner_loops.finite_masks import NEW_NAMES, SEES_A_KEY, finite_masks
 from teco.tools.rewrites.splitting.stages import skipping
 
 _Known = float | str | None  # a number in every lane, the name of an unchanged variable, or nothing
 _HIDDEN = -math.inf
-_AS_GOOD_AS_HIDDEN = -1e6
 _MOSTLY_VISIBLE = 0.7
 _EXPONENTIALS = ("exp", "exp2")
 _START, _END, _SKIPPED = "visible_start", "visible_end", "hidden_trips"
@@ -44,17 +41,21 @@ def bound_loops(draft: RewriteDraft) -> None:
 
 
 def _bound(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> None:
-    require({*names(kernel), *stored(kernel)}.isdisjoint((_START, _END, _SKIPPED)))
-    hiding = list(_hiding_turns(draft, kernel, loop))
+    require({*names(kernel), *stored(kernel)}.isdisjoint((_START, _END, _SKIPPED, *NEW_NAMES)))
+    finite = finite_masks(draft, kernel, loop)
+    hiding = list(_hiding_turns(draft, kernel, loop, finite.fills))
     opening = next(((turn, advances) for turn, advances in hiding if not turn.holds_first), None)
     closing = [(turn.condition, turn.ends) for turn, _ in hiding if turn.holds_first]
     require(opening or closing)
     start, stop = draft.editor.text(loop.start) if loop.start else "0", draft.editor.text(loop.stop)
+    draft.insert_before(loop.node, *finite.lines)
     if closing:
-        draft.insert_before(loop.node, *end_within(draft, loop, stop := _END, closing))
+        whole = [f"{_END} = tl.where({SEES_A_KEY}, {_END}, {ast.unparse(loop.stop)})"] * bool(finite.fills)
+        draft.insert_before(loop.node, *end_within(draft, loop, stop := _END, closing), *whole)
     if opening:
         turn, advances = opening
         trips = trips_before(draft, loop, _START)
+        trips = f"tl.where({SEES_A_KEY}, {trips}, 0)" if finite.fills else trips
         draft.insert_before(
             loop.node,
             *end_within(draft, loop, _START, [(turn.condition, turn.begins)]),
@@ -66,11 +67,11 @@ def _bound(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> N
 
 
 def _hiding_turns(
-    draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop
+    draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop, fills: Set[ast.expr]
 ) -> Iterator[tuple[Turn, dict[str, Advance]]]:
     """The comparisons whose trips do nothing while they are false, with the pointers that those trips move."""
     module, node = draft.module, loop.node
-    state, fills = carried(module, node), _finite_fills(draft, kernel, node)
+    state = carried(module, node)
     for turn in (each for each in turns(draft, kernel, loop) if each.varies):
         with contextlib.suppress(DeclinedError):
             require(not _is_followed(draft, kernel, turn, loop.stop if turn.holds_first else loop.start))
@@ -106,18 +107,6 @@ def _is_followed(draft: RewriteDraft, kernel: ast.FunctionDef, turn: Turn, bound
         return False
     is_tight = min((each.work.unmasked for each in draft.kernels[kernel]), default=0.0) > _MOSTLY_VISIBLE
     return is_tight or {*behind(turn.check), *options} <= behind(bound)
-
-
-def _finite_fills(draft: RewriteDraft, kernel: ast.FunctionDef, loop: ast.For) -> set[ast.expr]:
-    """A mask that is loaded may hide a whole row, whose result then depends on the number of trips."""
-    shapes, fills = footprint(kernel, draft.module.kernels, {}).shape_of, set()
-    for call in calls(loop, "where") if calls(loop, *_EXPONENTIALS) else ():
-        if len(call.args) == 3 and -math.inf < (number(draft.module.resolved(call.args[2])) or 0) <= _AS_GOOD_AS_HIDDEN:
-            sources = draft.module.sources_of(kernel, call.args[:1])
-            if any(shapes.get(load) for source in sources for load in calls(source, "load")):
-                return set()
-            fills.add(call.args[2])
-    return fills
 
 
 def _only_shifts(module: KernelModule, loop: ast.For, peak: str) -> bool:

@@ -11,7 +11,7 @@ from teco.tools.knobs.footprint import Footprint, footprint
 from teco.tools.knobs.syntax import called, calls, evaluate, find_all, names
 from teco.tools.rewrites.analysis.accesses import shared_tensors
 from teco.tools.rewrites.analysis.grids import set_axis, whole_blocks
-from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address, require
+from teco.tools.rewrites.draft import ATOMICS, RewriteDraft, address, require, unused_name
 from teco.tools.rewrites.splitting.stages import (
     GRID_AXES,
     free_axis,
@@ -64,14 +64,18 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, block: str, tile: int) 
     _require_no_race(draft, kernel, columns)
     grid = sole_grid(draft, kernel, [_TILE, _FIRST, "SPLITS"])
     require(block in grid.site.arguments and draft.editor.owns_its_lines(draft.module.statement(grid.site.call)))
-    axis, width = free_axis(kernel, grid), draft.operand(grid.site.arguments[block])
+    axis, given, setup = free_axis(kernel, grid), grid.site.arguments[block], []
+    width = given.id if isinstance(given, ast.Name) else unused_name(block, grid.site.host)
+    if not isinstance(given, ast.Name):  # so that the grid follows an edit of it
+        setup.append(f"{width} = {ast.unparse(given)}")
+        draft.editor.replace(given, width)
     count, lines = f"{width} // {_TILE}", [f"{_FIRST} = tl.program_id({axis}) * {_TILE}"]
     if axis == GRID_AXES:
         require(not calls(kernel, "num_programs"))
         share_first_axis(draft, kernel, axis)
         count = f"{draft.operand(grid.axes[0])} * ({count})"
         lines = [f"SPLITS: tl.constexpr = {block} // {_TILE}", f"{_FIRST} = tl.program_id(0) % SPLITS * {_TILE}"]
-    set_axis(draft, grid, axis % GRID_AXES, count, f"{_TILE} = min({width}, {tile})")
+    set_axis(draft, grid, axis % GRID_AXES, count, *setup, f"{_TILE} = min({width}, {tile})")
     draft.editor.add_keywords(grid.site.call, {_TILE: _TILE})
     draft.add_parameters(kernel, [f"{_TILE}: tl.constexpr"])
     draft.prepend(kernel, *lines)

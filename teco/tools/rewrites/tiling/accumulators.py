@@ -15,6 +15,7 @@ _FIRST_VALUES = {
     "min": 'tl.full([{}], float("inf"), tl.float32)',
 }
 _UPDATES = {"sum": "{0} += {1}", "max": "{0} = tl.maximum({0}, {1})", "min": "{0} = tl.minimum({0}, {1})"}
+_PLAIN_KEYWORDS = {"input", "axis", "return_indices"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ def lane_accumulator(reduction: ast.Call, sizes: Sequence[str], name_for: Callab
         result = f"tl.{kind}({', '.join([lanes, *map(ast.unparse, options)])})"
         return LaneAccumulator((first,), (_UPDATES[kind].format(lanes, "{}"),), result)
     require(len(sizes) == 1 and (not with_index or constant(with_index) == 1))
-    require(not argument(reduction, (4 if with_index else 3) - is_method, "keep_dims"))
+    passed = len(reduction.args) + is_method  # beyond these, they say how ties are broken, and keep axes
+    require(passed <= 2 + bool(with_index) and {each.arg for each in reduction.keywords} <= _PLAIN_KEYWORDS)
     places, tile, wins = name_for("places"), name_for("tile"), name_for("wins")
     updates = (
         f"{tile} = {{}}",
