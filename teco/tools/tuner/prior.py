@@ -20,7 +20,7 @@ from teco.hardware.occupancy import REGISTERS_PER_SM, SCHEDULERS_PER_SM, WARP_SI
 from teco.records.profile import Launch
 from teco.tools.knobs.footprint import PROGRAM_IDS, BlockAccess, BlockReduction, Dot, Footprint, Loop
 from teco.tools.knobs.knob import Knob, KnobUse
-from teco.tools.knobs.syntax import evaluate
+from teco.tools.knobs.syntax import evaluate, names
 
 Array = NDArray[np.float64]
 
@@ -129,6 +129,8 @@ class _ProgramModel:
                 grid[axis] *= values / before
             elif use.divides_grid:
                 length = evaluate(body.spans.get(use.parameter), self.given)
+                if not length > 0 and use.parameter in body.axes and launch.grid[body.axes[use.parameter]] == 1:
+                    length = before * self._filled_share(use.parameter)
                 grid[body.axes.get(use.parameter, 0)] *= (
                     np.ceil(length / values) / math.ceil(length / before) if length > 0 else before / values
                 )
@@ -141,6 +143,19 @@ class _ProgramModel:
         self.stages = self.zero + self.values["num_stages"]
         self.threads = self.warps * WARP_SIZE
         self.operands = list(dict.fromkeys(access for dot in body.dots for access in dot.operands))
+
+    def _filled_share(self, block: str) -> float:
+        """Of a block whose length is loaded, such as a few new tokens, as the launch's stores show it."""
+        stores = [each for each in self.body.accesses if each.writes and not each.loops]
+        stores = [each for each in stores if any(block in names(size) for size in each.shape)]
+        whole = sum(
+            math.prod(evaluate(n, self.given) for n in each.shape) * self.width(each.pointer) for each in stores
+        )
+        pointers = {each.pointer for each in stores}
+        written = sum(
+            each.bytes for each in self.launch.work.accesses if each.kind == "store" and each.argument in pointers
+        )
+        return min(1.0, written / whole / self.launch.work.programs) if written and whole > 0 else 1.0
 
     def size(self, node: ast.expr) -> Array:
         return np.asarray(self.zero + np.maximum(1, np.nan_to_num(evaluate(node, self.values), nan=_UNKNOWN_SIZE)))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from teco.hardware.gpus import find_gpu
+from teco.records.work import Access
 from teco.tools.knobs import find_knobs
 from teco.tools.tuner.space import ConfigSpace
 from tests.tools.fake_judge import FakeJudge
@@ -121,3 +122,23 @@ def run(x, rows, n):
 """
     one, four = cycles(source, (2**20, 128), {"num_warps": 1}, {"num_warps": 4})
     assert four > 1.5 * one
+
+
+@pytest.mark.parametrize(("tokens", "is_faster"), [(4, True), (128, False)])
+def test_a_block_is_cut_to_a_loaded_length_that_the_stores_show(tokens, is_faster):
+    source = """
+@triton.jit
+def mix(x, weights, n, BLOCK: tl.constexpr):
+    rows, at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, 128)
+    total = tl.zeros([BLOCK, 128], tl.float32)
+    for start in range(0, 4096, 128):
+        total = tl.dot(total.to(tl.float16), tl.load(weights + start + at[:, None] + at[None, :]))
+    tl.store(x + rows[:, None] * 128 + at[None, :], total, mask=rows[:, None] < tl.load(weights))
+
+
+def run(x, n):
+    mix[(2048, triton.cdiv(n, 128))](x, x, n, BLOCK=128)
+"""
+    store = Access("store", 8, "x", 2048 * tokens * 128 * 2, 2, 16, 8, 1.0)
+    short, whole = cycles(source, (tokens,), {"BLOCK": 32}, {"BLOCK": 128}, accesses=(store,), programs=2048)
+    assert (short < whole) == is_faster
