@@ -38,6 +38,11 @@ class Budget:
         return Deadline(self.end.at and self.end.at - self._finishing_seconds * (1 - _GRACE))
 
     @property
+    def securing_begins(self) -> Deadline:
+        """When the thorough last checks must give way to those of a plain result."""
+        return Deadline(self.end.at and self.end.at - self._finishing_seconds)
+
+    @property
     def is_short_of_time(self) -> bool:
         return self.end.seconds_left() < 2 * self._finishing_seconds
 

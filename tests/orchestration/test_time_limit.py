@@ -53,6 +53,12 @@ def test_a_plain_result_is_secured_before_guards_are_widened(tmp_path, around, s
     assert any("not widened" in note for note in result.notes) and "checking the emitted module" in clock.seen
 
 
+def test_widening_that_takes_longer_than_expected_gives_way_to_a_plain_result(tmp_path, around, small, monkeypatch):
+    clock = Clock(monkeypatch, {"other dtypes": LIMIT - 40, "trying": 2 * LIMIT})  # the second is the second try's
+    result = run(tmp_path, around, small, clock)
+    assert not clock.jumps and result.speedup > 1.25 and any("not widened" in note for note in result.notes)
+
+
 @pytest.mark.parametrize("is_resumed", [False, True])
 def test_what_the_plain_result_loses_is_not_lost_to_the_full_one(tmp_path, around, small, monkeypatch, is_resumed):
     is_dispatched = False

@@ -22,19 +22,21 @@ _UNFINISHED = Cause("the time limit came before the last checks ended, so no can
 
 
 def finish_in_time(context: OptimizationContext, evaluator: Evaluator, budget: Budget) -> EmittedModule:
-    """When time is short it secures a plain result first, whose checks the thorough one then reuses."""
+    """Once time is short it secures a plain result, whose checks the thorough one then reuses."""
     deadline, secured, notes = evaluator.harness.pool.deadline, None, list[str]()
     is_unlimited = context.settings.max_minutes is None
-    deadline.at = (Deadline.after(60 * _MINUTES_WITHOUT_LIMIT) if is_unlimited else budget.end).at
     try:
+        if not budget.is_short_of_time:  # how long widening takes is not known until it has been tried
+            deadline.at = (Deadline.after(60 * _MINUTES_WITHOUT_LIMIT) if is_unlimited else budget.securing_begins).at
+            with contextlib.suppress(OutOfTimeError):
+                return Finisher(context, evaluator).finish()
+        deadline.at = budget.end.at
         with contextlib.suppress(OutOfTimeError):
-            if budget.is_short_of_time:
-                secured, notes = _in_a_hurry(context, evaluator)
-            return Finisher(context, evaluator).finish()
+            secured, notes = _in_a_hurry(context, evaluator)
+            if not is_unlimited:
+                return Finisher(context, evaluator).finish()
     finally:
         deadline.at = None  # writing the files takes a few short jobs
-    if is_unlimited:
-        secured, notes = _in_a_hurry(context, evaluator)
     if not (secured and (is_unlimited or secured.plan.variants)):
         return Finisher(context, evaluator).unchanged([_UNFINISHED])
     for text in (*notes, _SLOW if is_unlimited else _HURRIED):
