@@ -71,8 +71,8 @@ class LaunchState:
         ]
         self.stamps.start(programs)
 
-    def check_deadline(self) -> None:
-        if self._cpu_deadline is not None and time.process_time() > self._cpu_deadline:
+    def check_deadline(self, seconds_needed: float = 0.0) -> None:
+        if self._cpu_deadline is not None and time.process_time() + seconds_needed > self._cpu_deadline:
             raise TooSlow("the kernel did not finish in time on the virtual GPU; a loop may never end")
 
     def fill(self, element: str) -> Array:

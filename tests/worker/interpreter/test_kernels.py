@@ -253,6 +253,13 @@ def test_deadline_stops_a_long_loop():
         launch(fibonacci, 1, torch.empty(1, dtype=torch.int32), 2**31 - 1, deadline=time.monotonic() + 0.2)
 
 
+def test_a_loop_that_could_not_end_in_time_does_not_wait_for_the_deadline():
+    deadline = time.monotonic() + 30
+    with pytest.raises(TooSlow):
+        launch(fibonacci, 1, torch.empty(1, dtype=torch.int32), 2**31 - 1, deadline=deadline)
+    assert time.monotonic() < deadline
+
+
 def test_empty_grid_runs_nothing():
     out = torch.zeros(1, dtype=torch.int32)
     launch(fibonacci, 0, out, 3)

@@ -1,5 +1,6 @@
 """Loops and branches over compiled blocks. All running programs take the same path."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ Frame = list[Any]  # the launch, then one slot for each live value
 Body = Callable[[Frame, Sequence[Any]], Sequence[Any]]
 
 _MAX_IDLE_POLLS = 2000  # iterations without a write, after which a spin-wait that counts its tries is given up
+_TRIPS_FOR_A_FORECAST, _FORECAST_SAFETY = 256, 10
 
 
 def iterations(op: Op, lower: Array, upper: Array, step: Array) -> range:
@@ -29,8 +31,11 @@ def iterations(op: Op, lower: Array, upper: Array, step: Array) -> range:
 def for_loop(op: Op, body: Body) -> Body:
     def run(frame: Frame, operands: Sequence[Any]) -> Sequence[Any]:
         carried, make_index, check_deadline = operands[3:], operands[0].dtype.type, frame[0].check_deadline
-        for index in iterations(op, *operands[:3]):
-            check_deadline()
+        trips, began = iterations(op, *operands[:3]), time.process_time()
+        for done, index in enumerate(trips):
+            # A length that was read from garbage would use up the whole time limit.
+            left = (time.process_time() - began) * (len(trips) / done - 1) if done == _TRIPS_FOR_A_FORECAST else 0.0
+            check_deadline(left / _FORECAST_SAFETY)
             carried = body(frame, (make_index(index), *carried))
         return carried
 
