@@ -18,6 +18,7 @@ class HostTimeJudge:
 
     def __init__(self, context: OptimizationContext, evaluator: Evaluator, contenders: Contenders) -> None:
         self._context, self._evaluator, self._contenders = context, evaluator, contenders
+        self._noted: set[int] = set()
 
     def takes_early(self, name: str, cases: Sequence[int]) -> bool:
         """Asked before a guard's checks, which take minutes. The module is judged again, with its dispatcher's time."""
@@ -93,8 +94,10 @@ class HostTimeJudge:
 
     def _take_back(self, name: str, case: int, confirmation: Confirmation) -> None:
         text = self._explained(name, case, confirmation, confirmation.gain.original_ms - confirmation.gain.candidate_ms)
-        self._context.note(text)
-        self._contenders.obstacles.append(Cause(text, _ADVICE))
+        if case not in self._noted:  # slower forms of the same rewrite usually follow
+            self._noted.add(case)
+            self._context.note(text)
+            self._contenders.obstacles.append(Cause(text, _ADVICE))
         self._contenders.take_away(name, case)
 
     def _explained(self, name: str, case: int, confirmation: Confirmation, saved_ms: float, over: str = "") -> str:

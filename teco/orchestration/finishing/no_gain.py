@@ -98,8 +98,8 @@ def _lost_gains(state: RunState, *, explained: bool) -> Iterator[Cause]:
             yield Cause("a candidate's gain did not hold when it was timed again", "run it again on an idle GPU")
         else:  # estimates have no noise
             yield Cause(
-                "a candidate's gain did not hold in the module that was emitted for it",
-                "make the function that launches the kernel the target",
+                "a candidate's gain did not hold in the module that was emitted for it, on new random inputs",
+                "fix the values that the time depends on, or make the function that launches the kernel the target",
             )
 
 

@@ -14,7 +14,7 @@ from teco.records.run.state import Node
 from teco.records.run.strategy import Config
 from teco.records.text import gist
 from teco.records.verdict import Verdict
-from teco.tools.knobs import find_knobs
+from teco.tools.knobs import Knobs, find_knobs
 from teco.tools.tuner import tune
 from teco.tools.tuner.search import Trial, Tuning, machine_code
 
@@ -87,18 +87,23 @@ class NodeTuner:
         is_asked_for = step.trials is not None or self.context.tuned_before(self.node)
         if is_asked_for or not (other.passed and self.context.trials_of(other)):
             return False
-        covers_knobs = other.step.knobs is None or (step.knobs is not None and {*step.knobs} <= {*other.step.knobs})
+        # A built-in rewrite may compile to the code it began with. A model's numbers are a new start for the tuner.
+        wanted = step.knobs or ([knob.family for knob in self._knobs(self.node).knobs] * (step.source is not None))
+        covers_knobs = other.step.knobs is None or (bool(wanted) and {*wanted} <= {*other.step.knobs})
         covers_cases = not aims or {*(self.node.proposed.expects or range(len(self.context.baseline)))} <= {*aims}
         return covers_knobs and covers_cases and bool(self._program(self.node) & self._program(other))
 
     def _program(self, node: Node) -> set[object]:
         """Its machine code, which ignores names and comments, and its source with every knob at one value."""
-        assert node.written is not None and node.written.source is not None
-        source, workload = node.written.source, self.evaluator.workload
-        profiles = self.evaluator.profile([source])[0]
-        knobs = find_knobs(source, profiles, workload.target.name, workload.edit)
+        knobs = self._knobs(node)
+        profiles = self.evaluator.profile([knobs.module.source])[0]
         code = machine_code(profiles), tuple(each.torch_ops for each in profiles), tuple(k.name for k in knobs.knobs)
         return {code, knobs.apply({knob.name: knob.values[0] for knob in knobs.knobs})}
+
+    def _knobs(self, node: Node) -> Knobs:
+        assert node.written is not None and node.written.source is not None
+        source, workload = node.written.source, self.evaluator.workload
+        return find_knobs(source, self.evaluator.profile([source])[0], workload.target.name, workload.edit)
 
     def _start(self) -> Sequence[Leader]:
         parent = self.context.nodes.get(self.node.step.parent or "")
