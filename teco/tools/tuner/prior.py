@@ -148,13 +148,9 @@ class _ProgramModel:
         """Of a block whose length is loaded, such as a few new tokens, as the launch's stores show it."""
         stores = [each for each in self.body.accesses if each.writes and not each.loops]
         stores = [each for each in stores if any(block in names(size) for size in each.shape)]
-        whole = sum(
-            math.prod(evaluate(n, self.given) for n in each.shape) * self.width(each.pointer) for each in stores
-        )
-        pointers = {each.pointer for each in stores}
-        written = sum(
-            each.bytes for each in self.launch.work.accesses if each.kind == "store" and each.argument in pointers
-        )
+        whole = sum(math.prod(evaluate(n, self.given) for n in one.shape) * self.width(one.pointer) for one in stores)
+        wanted = {("store", each.pointer) for each in stores}
+        written = sum(each.bytes for each in self.launch.work.accesses if (each.kind, each.argument) in wanted)
         return min(1.0, written / whole / self.launch.work.programs) if written and whole > 0 else 1.0
 
     def size(self, node: ast.expr) -> Array:
