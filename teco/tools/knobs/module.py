@@ -134,13 +134,16 @@ class KernelModule:
         """All that the scope assigns to the variable."""
         return _definitions(scope).get(variable, [])
 
+    def values_and_updates(self, scope: ast.AST, variable: str) -> list[ast.AST]:
+        """Also the statements that change it in place, such as `+=`."""
+        return [*self.values_of(scope, variable), *_updates(scope).get(variable, [])]
+
     def sources_of(self, scope: ast.AST, roots: Iterable[ast.AST]) -> list[ast.AST]:
         """The given expressions, and all that the scope's assignments and updates feed into them."""
         found = list(roots)
         for node in found:
             for variable in sorted(syntax.names(node)):
-                feeding = [*self.values_of(scope, variable), *_updates(scope).get(variable, [])]
-                found += [value for value in feeding if value not in found]
+                found += [value for value in self.values_and_updates(scope, variable) if value not in found]
         return found
 
     def divisors(self, scope: ast.AST, root: ast.AST) -> set[str]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from teco.tools.knobs.footprint import footprint
-from teco.tools.knobs.syntax import argument, called, calls, find_all, is_variable
+from teco.tools.knobs.syntax import argument, called, calls
 from teco.tools.rewrites.analysis.loops import CountedLoop
 from teco.tools.rewrites.analysis.trips import Turn, end_within, turns
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, number, require
@@ -66,7 +66,7 @@ def _behind_scores(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLo
     pending: list[ast.AST] = [*calls(loop.node, "exp", "exp2")]
     for node in pending:
         if isinstance(node, ast.Name):
-            inputs = [*draft.module.values_of(kernel, node.id), *_updates(kernel, node.id)]
+            inputs = draft.module.values_and_updates(kernel, node.id)
         elif isinstance(node, ast.Call) and called(node) in ("dot", "load"):
             inputs = [total] if called(node) == "dot" and (total := argument(node, 2, "acc")) else []
         else:
@@ -85,8 +85,8 @@ def _conjuncts(draft: RewriteDraft, kernel: ast.FunctionDef, mask: ast.AST, seen
             return
         case ast.Name(name) if name in seen:
             return
-        case ast.Name(name) if values := draft.module.values_of(kernel, name):
-            parts, seen = [*values, *_updates(kernel, name)], seen | {name}
+        case ast.Name(name) if draft.module.values_of(kernel, name):
+            parts, seen = draft.module.values_and_updates(kernel, name), seen | {name}
         case ast.BinOp(a, ast.BitAnd(), b) | ast.IfExp(_, a, b):
             parts = [a, b]
         case ast.BoolOp(ast.And(), operands):
@@ -99,7 +99,3 @@ def _conjuncts(draft: RewriteDraft, kernel: ast.FunctionDef, mask: ast.AST, seen
             raise DeclinedError
     for part in parts:
         yield from _conjuncts(draft, kernel, part, seen)
-
-
-def _updates(kernel: ast.FunctionDef, variable: str) -> list[ast.AugAssign]:
-    return [each for each in find_all(kernel, ast.AugAssign) if is_variable(each.target, variable)]
