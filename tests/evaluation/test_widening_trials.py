@@ -3,6 +3,7 @@
 import pytest
 
 from teco.dispatch.guards import guard_finalist
+from teco.dispatch.nearby_calls import with_sizes
 from teco.dispatch.plan import DispatchPlan, Finalist, Leaf
 from teco.dispatch.widening import widened
 from teco.evaluation.corner_launches import CornerLauncher
@@ -42,17 +43,21 @@ inputs = lambda size: torch.randn(size)
 """
 
 
+def plan_for(evaluator, source, *, same_code):
+    workload, [timed] = evaluator.workload, evaluator.workload.cases
+    widening = widening_of(evaluator, CornerLauncher(evaluator), source, [timed], same_code=same_code)
+    times, verified = (evaluator.baseline[0].time,), evaluator.verify(source).verified
+    finalist = Finalist("fast", source, Domain(), times, verified, widening=widening)
+    plan = DispatchPlan(Leaf("fast"), (guard_finalist(workload.target, finalist, [timed.call]),))
+    return widened(plan, [timed.call]), timed.call
+
+
 @pytest.fixture(scope="module")
 def plan_and_call(tmp_path_factory, pool, virtual_gpu):
     (file := tmp_path_factory.mktemp("rebase") / "kernel.py").write_text(KERNEL)
     with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
-        workload, [timed] = evaluator.workload, evaluator.workload.cases
-        source = workload.source.replace("1024),)]", "128),)]").replace("BLOCK=1024", "BLOCK=128")
-        widening = widening_of(evaluator, CornerLauncher(evaluator), source, [timed], same_code=True)
-        times, verified = (evaluator.baseline[0].time,), evaluator.verify(source).verified
-        finalist = Finalist("fast", source, Domain(), times, verified, widening=widening)
-        plan = DispatchPlan(Leaf("fast"), (guard_finalist(workload.target, finalist, [timed.call]),))
-        return widened(plan, [timed.call]), timed.call
+        source = evaluator.workload.source.replace("1024),)]", "128),)]").replace("BLOCK=1024", "BLOCK=128")
+        return plan_for(evaluator, source, same_code=True)
 
 
 @pytest.mark.parametrize(
@@ -82,3 +87,52 @@ def test_a_row_is_not_grown_to_where_it_would_take_minutes_to_compile(timed, tmp
         source, cases = evaluator.workload.source.replace("x * 3", "3 * x"), evaluator.workload.cases
         widening = widening_of(evaluator, CornerLauncher(evaluator), source, cases, same_code=True)
     assert max(call.tensors()["x"].numel for call in widening.launched) == 512 * 32
+
+
+LOOKUP = """
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel(queries, keys, values, out, count, length, BLOCK: tl.constexpr):
+    head, rows = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    aligned = rows + length - count
+    is_seen = (rows < count) & (aligned >= 0)
+    at = (head * length + aligned[:, None]) * 4 + tl.arange(0, 4)
+    paired = tl.load(keys + at, is_seen[:, None], 0.0) * tl.load(values + at, is_seen[:, None], 0.0)
+    at = (head * count + rows[:, None]) * 4 + tl.arange(0, 4)
+    tl.store(out + at, tl.load(queries + at, rows[:, None] < count) + paired, rows[:, None] < count)
+
+
+def pair_up(queries, keys, values):
+    assert keys.shape == values.shape and len(queries) == len(keys) and queries.shape[2] == keys.shape[2] == 4
+    out, (heads, count, _) = torch.empty_like(queries), queries.shape
+    kernel[(triton.cdiv(count, 32), heads)](queries, keys, values, out, count, keys.shape[1], BLOCK=32)
+    return out
+
+
+target = pair_up
+cases = [dict(heads=8, length=4096)]
+inputs = lambda heads, length: tuple(torch.randn(heads, length, 4) for _ in range(3))
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_served"),
+    [
+        ("rows + length - count", "rows + (length - count)", True),
+        ("(aligned >= 0)", "(rows >= 0)", False),
+        ("rows + length - count", "rows + min(length - count, 0)", False),
+    ],
+    ids=["right for all", "wrong with more queries", "wrong with more keys"],
+)
+def test_lengths_that_were_always_equal_may_differ_only_if_that_matches(
+    old, new, is_served, tmp_path, pool, virtual_gpu
+):
+    (file := tmp_path / "kernel.py").write_text(LOOKUP)
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        plan, call = plan_for(evaluator, evaluator.workload.source.replace(old, new), same_code=False)
+    unequal = [with_sizes(call, {"queries.shape[1]": count}) for count in (2048, 8192)]
+    assert [plan.choose(each) == "fast" for each in (call, *unequal)] == [True, is_served, is_served]

@@ -20,6 +20,9 @@ _MOST_TENSORS = 4  # that get a value one at a time
 _MOST_TRIES = 32  # in one round
 _MOST_KEPT = 12
 _ROUNDS = 2  # a guard inside a branch shows only once that branch is taken
+# It rounds all that shares its scale to zero, which shows where a quantisation's groups end. On random values, another
+# group size differs by no more than the original's own rounding.
+_OUTLIER = -(2.0**15)
 _WORDS: dict[Pattern, str] = {
     "one": "{value} in one element of {tensors}",
     "some": "{value} in a third of {tensors}",
@@ -50,6 +53,8 @@ class SpecialValues:
             yield from self._planted(long[0], Plant(tuple(floats), "ties"))
             for path in infinite:
                 yield from self._planted(base, Plant((path,), "rows", -math.inf))
+            if any(seen.conduct.rounds_floats for seen in observed):
+                yield from self._planted(long[0], Plant(tuple(infinite), "one", _OUTLIER))
 
     def unread(self, base: Check) -> Iterator[Check]:
         [seen] = self._original.observe([dataclasses.replace(base.probe, finds_unread=True)])

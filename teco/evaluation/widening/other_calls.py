@@ -1,7 +1,8 @@
 """Small calls that differ from a checked one in one respect. Each stands for a condition that a guard might drop."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
@@ -93,10 +94,13 @@ class OtherCalls:
 
     def other_paths(self) -> Iterator[OtherCall]:
         """What may reach code that no check has run, where even other numbers could be wrong."""
+        sizes = self.call.sizes()
+        changes = [{key: 2 * sizes[key] for key in keys} for keys in _parts_of_equal_sizes(sizes)]
         for path, meta in self.call.tensors().items():
-            for axis, factor in dict.fromkeys([(0, 2), (0, 0), (len(meta.shape) - 1, 0)] if meta.shape else []):
-                sizes = {f"{path}.shape[{axis}]": meta.shape[axis] * factor or 1}  # a larger pool, or a broadcast
-                yield OtherCall(self.like(with_sizes(self.call, sizes)), "unequal sizes")
+            for axis, factor in [(0, 2), (0, 0), (len(meta.shape) - 1, 0)] if meta.shape else []:
+                changes.append({f"{path}.shape[{axis}]": meta.shape[axis] * factor or 1})  # a larger pool, a broadcast
+        for call in dict.fromkeys(with_sizes(self.call, change) for change in changes):
+            yield OtherCall(self.like(call), "unequal sizes")
 
     def option(self, path: str) -> Iterator[OtherCall]:
         """Other kinds, and values next to its own."""
@@ -132,6 +136,14 @@ class OtherCalls:
 
     def _with(self, *arguments: Argument) -> Inputs:
         return self.like(_with(self.call, *arguments))
+
+
+def _parts_of_equal_sizes(sizes: Mapping[str, int]) -> Iterator[Sequence[str]]:
+    """Those that callers may change apart from the rest, as the length of keys and values from that of queries."""
+    for value in dict.fromkeys(size for size in sizes.values() if size > 1):
+        keys = [key for key, size in sizes.items() if size == value]
+        parts = [*([key] for key in keys), *itertools.pairwise(keys), keys[1:]]
+        yield from (part for part in parts if 0 < len(part) < len(keys))
 
 
 def _with(call: Call, *arguments: Argument) -> Call:

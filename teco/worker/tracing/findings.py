@@ -71,7 +71,7 @@ class Findings:
                     tensors=tuple(path for path, address in addresses.items() if address in storages),
                     on_floats=op.operands[0].type.is_float,
                     is_direct=site.is_direct,
-                    values=site.values_to_try(seen.threshold),
+                    values=site.values_to_try(seen),
                 )
             )
         return tuple(found)

@@ -128,6 +128,35 @@ def test_an_integer_argument_that_holds_a_sentinel_is_varied(opened, tmp_path):
     assert fault.input.endswith("and another skip")
 
 
+@pytest.mark.parametrize("test", ["at >= skipped", "skipped + 1 > at + 1"])
+def test_a_loaded_limit_on_an_index_is_moved_to_where_it_hides_some(test, opened):
+    passing = (
+        ("size, BLOCK: tl", "size, limit, BLOCK: tl"),
+        ("(), BLOCK=", "(), limit, BLOCK="),
+        ("scale(x)", "scale(x, limit)"),
+        ("    x = tl.load", "    skipped = tl.load(limit)\n    x = tl.load"),
+    )
+    spec = SPEC.replace("(size),)", "(size), torch.zeros(1, dtype=torch.int32))")
+    with opened(*passing, ("x * 3", f"tl.where({test}, x, -x)"), spec=spec) as evaluator:
+        [fault] = evaluator.verify(
+            evaluator.workload.source.replace(test, test.replace("skipped", "0")), "quick"
+        ).faults
+    assert fault.input.endswith("of limit")
+
+
+def test_the_groups_of_a_quantisation_must_stay_where_they_are(opened):
+    scaled = (
+        "mask=at < size)\n    tl",
+        "mask=at < size, other=0.0)\n    step = tl.max(tl.abs(x)).to(tl.float32)\n    tl",
+    )
+    spec = SPEC.replace("randn(size)", "randn(size, dtype=torch.bfloat16)")
+    with opened(scaled, ("x * 3", "tl.floor(x / step * 511 + 0.5) / 511 * step"), spec=spec) as evaluator:
+        source = evaluator.workload.source
+        regrouped = [evaluator.verify(source.replace("BLOCK = 32", f"BLOCK = {n}"), "full") for n in (16, 64)]
+        same_groups = evaluator.verify(source.replace("BLOCK=BLOCK", "BLOCK=BLOCK, num_warps=1"), "full")
+    assert [verdict.status for verdict in (*regrouped, same_groups)] == ["fail", "fail", "pass"]
+
+
 def test_a_flag_that_the_workload_never_sets_is_set(opened):
     spec = SPEC.replace("torch.randn(size)", "torch.zeros(size, dtype=torch.bool)")
     with opened(("x * 3", "tl.where(x, at % 2 == 0, True)"), spec=spec) as evaluator:

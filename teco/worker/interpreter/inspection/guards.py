@@ -27,9 +27,12 @@ class GuardSite:
     arguments: frozenset[int]  # the pointers whose contents reach it
     limit: int | None  # the position of the operand that depends on no data, if one does
     is_direct: bool  # it compares a value just as it was loaded
+    has_moving_limit: bool = False  # the limit is an index, as in `key >= padding`, and no constant
 
-    def values_to_try(self, threshold: float | None) -> tuple[float, ...]:
+    def values_to_try(self, seen: Outcomes) -> tuple[float, ...]:
         """Values of the other operand that lie on both sides of the threshold."""
+        # No value of an index is special, so any that sends the guard the other way will do.
+        threshold = None if self.has_moving_limit and seen.was_true and seen.was_false else seen.threshold
         op, relation = self.op, self.op.keywords[0][-2:] if self.op.name in _COMPARISONS else ""
         if relation in ("no", "rd") or (op.name == "arith.cmpf" and op.operands[0] is op.operands[1]):
             return (math.nan,)
@@ -54,7 +57,9 @@ class GuardSite:
                 holds = result != operands[1 if limit == 0 else 0] if is_clamp else result
                 seen.was_true |= bool(holds.any())
                 seen.was_false |= not holds.all()
-                if limit is not None and np.size(operands[limit]) == 1:
+                if limit is not None and self.has_moving_limit:
+                    seen.threshold = seen.threshold or float(np.median(operands[limit]) // 1)
+                elif limit is not None and np.size(operands[limit]) == 1:
                     seen.threshold = float(operands[limit].item())
             return result
 
@@ -73,7 +78,11 @@ def find_guards(flow: Dataflow) -> Iterator[GuardSite]:
             _origin(each).producer in loads[0] + loads[1] for each in op.operands
         )
         arguments, _ = flow.arguments_behind(load for found in loads for load in found)
-        yield GuardSite(op, kind, arguments, fixed[-1] if fixed else None, is_direct)
+        indices = [position for position, found in enumerate(loads) if not found]
+        if not fixed and op.name == "arith.cmpi" and len(indices) == 1:
+            yield GuardSite(op, kind, arguments, indices[0], is_direct, has_moving_limit=True)
+        else:
+            yield GuardSite(op, kind, arguments, fixed[-1] if fixed else None, is_direct)
 
 
 def loads_behind(value: Value, flow: Dataflow) -> list[Op]:
