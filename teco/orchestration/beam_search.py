@@ -134,7 +134,7 @@ class BeamSearch:
             if (verdict := self.evaluator.verify(leader.source, "full")).status == "pass":
                 passed.add(leader.source)
             else:
-                context.record(Rejected(node.id, leader.config, verdict.faults, unreached=verdict.unreached))
+                context.record(Rejected.for_verdict(node.id, leader.config, verdict))
         return []
 
     def estimate_again(self) -> None:
@@ -153,7 +153,7 @@ class BeamSearch:
                 fault = one_line(verdict.problem, 300)
                 name = one_line(node.step.strategy.name, 40)
                 context.note(f"{node.id} ({name}) no longer passes the checks, and is rejected: {fault}")
-                context.record(Rejected(node.id, leader.config, verdict.faults, True, verdict.unreached))
+                context.record(Rejected.for_verdict(node.id, leader.config, verdict, passed_before=True))
 
     def take(self, proposal: Proposal) -> list[Node]:
         """One more iteration, with steps that an agent proposed over MCP."""
@@ -269,7 +269,7 @@ class BeamSearch:
     def _tune(self, node: Node, earlier: Sequence[Node]) -> None:
         context, step, tuner = self.context, node.step, self._tuner(node)
         assert node.written is not None and node.written.source is not None
-        if twin := tuner.trials and next(filter(tuner.repeats, earlier), None):
+        if twin := tuner.trials and tuner.twin_among(earlier):
             context.note(f"{node.id} is the same program as {twin.id}, so only its own numbers are timed")
         tuning = tuner.tune(node.written.source, 0 if twin else tuner.trials, node.written.hints, context.record)
         leaders = leaders_of(tuning)
@@ -315,4 +315,4 @@ def _rejected_code(node: Node) -> tuple[str, Verdict]:
     assert node.tuned is not None
     rejection = node.rejections[0]
     source = next(leader.source for leader in node.tuned.leaders if leader.config == rejection.config)
-    return source, Verdict("fail", rejection.faults, unreached=rejection.unreached)
+    return source, rejection.verdict

@@ -137,7 +137,7 @@ class Contenders(UserDict[str, Contender]):
 
     def reject(self, name: str, verdict: Verdict) -> None:
         for node, leader in self._with_twins(self.pop(name)):
-            self._context.record(Rejected(node.id, leader.config, verdict.faults, unreached=verdict.unreached))
+            self._context.record(Rejected.for_verdict(node.id, leader.config, verdict))
 
     def _with_twins(self, contender: Contender) -> list[tuple[Node, Leader]]:
         """Other nodes that led to the same code did not enter, and share its fate."""

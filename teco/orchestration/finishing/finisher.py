@@ -1,4 +1,3 @@
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,7 +26,6 @@ from teco.records.run.journal import Chosen
 from teco.records.text import gist
 from teco.records.timing import Duration
 from teco.records.verdict import Fault
-from teco.tools.knobs.settings import OVERRIDES_CALLER
 from teco.workload.domain import read_domain
 
 _MOST_NARROWINGS = 12  # of one guard. Each needs new compiles
@@ -143,7 +141,8 @@ class Finisher:
             contender.tier = "full"
             for warning in verdict.warnings:
                 self._context.note(f"a warning on {name}: {warning}")
-            for argument in re.findall(rf"(\w+) = \d+  # {OVERRIDES_CALLER}", contender.leader.source):
+            knobs = self._plainest.knobs_of(self._evaluator.workload.source)
+            for argument in knobs.arguments_ignored_by(contender.leader.source):
                 self._context.note(f"{name} ignores the caller's {argument}. You may prefer to pass its value instead")
             for fault in verdict.too_large:
                 self._context.note(f"{name} does not get the dtypes of {fault.input}: {gist(fault.message)}")

@@ -81,21 +81,26 @@ class NodeTuner:
         leaders = self._start() if source is None else self._leaders[source]
         return compiled_code(self.context, leaders, kernel, form, case, page)
 
-    def repeats(self, other: Node) -> bool:
-        """Whether `other` tunes the same program, but for its numbers, on all of this node's knobs and cases."""
-        step, aims = self.node.step, other.proposed.expects
-        is_asked_for = step.trials is not None or self.context.tuned_before(self.node)
-        if is_asked_for or not (other.passed and self.context.trials_of(other)):
-            return False
+    def twin_among(self, others: Sequence[Node]) -> Node | None:
+        """The first that tunes the same program, but for its numbers, on all of this node's knobs and cases."""
+        context, step = self.context, self.node.step
+        tuned = [other for other in others if other.passed and context.trials_of(other)]
+        if step.trials is not None or context.tuned_before(self.node) or not tuned:  # asked for as it is
+            return None
+        knobs = self._knobs(self.node)
+        program, cases = self._program(knobs), {*(self.node.proposed.expects or range(len(context.baseline)))}
         # A built-in rewrite may compile to the code it began with. A model's numbers are a new start for the tuner.
-        wanted = step.knobs or ([knob.family for knob in self._knobs(self.node).knobs] * (step.source is not None))
-        covers_knobs = other.step.knobs is None or (bool(wanted) and {*wanted} <= {*other.step.knobs})
-        covers_cases = not aims or {*(self.node.proposed.expects or range(len(self.context.baseline)))} <= {*aims}
-        return covers_knobs and covers_cases and bool(self._program(self.node) & self._program(other))
+        wanted = {*(step.knobs or ([knob.family for knob in knobs.knobs] * (step.source is not None)))}
 
-    def _program(self, node: Node) -> set[object]:
+        def is_twin(other: Node) -> bool:
+            covers_knobs = other.step.knobs is None or (bool(wanted) and wanted <= {*other.step.knobs})
+            covers_cases = not other.proposed.expects or cases <= {*other.proposed.expects}
+            return covers_knobs and covers_cases and bool(program & self._program(self._knobs(other)))
+
+        return next(filter(is_twin, tuned), None)
+
+    def _program(self, knobs: Knobs) -> set[object]:
         """Its machine code, which ignores names and comments, and its source with every knob at one value."""
-        knobs = self._knobs(node)
         profiles = self.evaluator.profile([knobs.module.source])[0]
         code = machine_code(profiles), tuple(each.torch_ops for each in profiles), tuple(k.name for k in knobs.knobs)
         return {code, knobs.apply({knob.name: knob.values[0] for knob in knobs.knobs})}

@@ -175,9 +175,17 @@ class Rejected:
     passed_before: bool = False  # on another basis
     unreached: str = ""  # what left it unchecked, if it has no fault
 
+    @classmethod
+    def for_verdict(cls, node: str, config: Config, verdict: Verdict, *, passed_before: bool = False) -> "Rejected":
+        return cls(node, config, verdict.faults, passed_before, verdict.unreached)
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict("fail", self.faults, unreached=self.unreached)
+
     @property
     def problem(self) -> str:
-        return Verdict("fail", self.faults, unreached=self.unreached).problem
+        return self.verdict.problem
 
 
 @dataclass(frozen=True)

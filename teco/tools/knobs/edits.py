@@ -33,12 +33,21 @@ class SourceEditor:
         self._newline = "\r\n" if lines and lines[0].endswith(b"\r\n") else "\n"
         self._edits: list[_Splice] = []
 
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        """Before any edit, and without their endings."""
+        return [line.decode() for line in self._data.splitlines()]
+
+    def comments_above(self, line: int) -> list[str]:
+        above = map(str.strip, reversed(self.lines[: line - 1]))
+        return [*itertools.takewhile(lambda text: text.startswith("#"), above)][::-1]
+
     def text(self, node: Node) -> str:
         start, end = self._span(node)
         return self._data[start:end].decode()
 
     def indent(self, node: Node) -> str:
-        line = self._data[self._line_starts[node.lineno - 1] : self._line_starts[node.lineno]].decode()
+        line = self.lines[node.lineno - 1]
         return line[: len(line) - len(line.lstrip(" \t"))]
 
     def replace(self, node: Node, text: str) -> None:
@@ -56,6 +65,9 @@ class SourceEditor:
         start = self._line_starts[line - 1]
         unfinished = start > 0 and self._data[start - 1 : start] not in b"\r\n"
         self._edits.append(_Splice(start, start, lambda _: self._with_newlines("\n" * unfinished + text)))
+
+    def insert_above_comments(self, line: int, text: str) -> None:
+        self.insert_above(line - len(self.comments_above(line)), text)
 
     def insert_after(self, statement: ast.stmt, text: str) -> None:
         self.insert_above((statement.end_lineno or 0) + 1, f"{self.indent(statement)}{text}\n")

@@ -16,7 +16,7 @@ from teco.tools.knobs.descriptors import descriptor_blocks
 from teco.tools.knobs.footprint import Footprint, footprint
 from teco.tools.knobs.knob import Kind, Knob, Knobs, KnobUse
 from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs, decorator, heuristics
-from teco.tools.knobs.settings import OVERRIDES_CALLER, Setting
+from teco.tools.knobs.settings import Setting
 from teco.tools.knobs.syntax import (
     argument,
     called,
@@ -123,7 +123,7 @@ class _SiteReader:
             )
         made_up_for = use.divides_grid or (is_block and (use.trip_counts or parameter in self.body.loop_steps))
         # A loop may also carry a reduction on, as a scan does, so there only the caller's own value is suspect.
-        is_suspect = parameter not in self.body.loop_steps or any(each.comment == OVERRIDES_CALLER for each in settings)
+        is_suspect = parameter not in self.body.loop_steps or any(each.overrides_caller for each in settings)
         if is_block and made_up_for and is_suspect and self._groups_values(parameter):
             self.fixed.update(settings)
             self._leave(parameter, "is the size of a group whose values depend on each other")

@@ -11,6 +11,7 @@ from teco.tools.knobs.edits import SourceEditor, drop_unused
 from teco.tools.knobs.footprint import Footprint
 from teco.tools.knobs.module import KernelModule, LaunchSite
 from teco.tools.knobs.settings import Setting, write
+from teco.tools.knobs.syntax import find_all, stored
 
 Kind = Literal["tile", "group", "num_warps", "num_stages"]  # a group is how many tiles share data in L2
 
@@ -81,6 +82,19 @@ class Knobs:
             if len(values) == 1 or (values and knob.capped):
                 config[knob.name] = max(values)
         return config
+
+    def arguments_ignored_by(self, source: str) -> list[str]:
+        """The target's arguments that are knobs, and to which another version of the source assigns."""
+        other = KernelModule(source)
+        assigned = {other.name_of(each): stored(each) for each in find_all(other.tree, ast.FunctionDef)}
+        return [
+            setting.variable
+            for knob in self.knobs
+            for setting in knob.settings
+            if setting.overrides_caller
+            and isinstance(target := self.module.scope(setting.node), ast.FunctionDef)
+            and setting.variable in assigned.get(self.module.name_of(target), ())
+        ]
 
     def apply(self, config: Config) -> str:
         editor = SourceEditor(self.module.source)

@@ -7,8 +7,6 @@ from typing import Literal
 
 from teco.tools.knobs.edits import LINE_LENGTH, SourceEditor
 
-OVERRIDES_CALLER = "tuned, in place of the caller's"
-
 
 @dataclass(frozen=True)
 class Setting:
@@ -19,7 +17,7 @@ class Setting:
     variable: str = ""
     supersedes: tuple[ast.stmt, ...] = ()  # assignments that would be left without effect
     key: str = ""  # the value goes into a copy of the dict, under this key: the dict itself may be cached or shared
-    comment: str = ""  # on an assignment that is added
+    overrides_caller: bool = False  # the variable is a required argument of the target
 
 
 def write(editor: SourceEditor, values: Mapping[Setting, int]) -> None:
@@ -48,7 +46,7 @@ def _put(editor: SourceEditor, setting: Setting, value: str) -> None:
         editor.replace(node, f"{setting.variable} = {value}")
     else:
         line = node.lineno if setting.how == "assign_before" else (node.end_lineno or 0) + 1
-        comment = f"  # {setting.comment}" if setting.comment else ""
+        comment = "  # tuned, in place of the caller's" if setting.overrides_caller else ""
         editor.insert_above(line, f"{editor.indent(node)}{setting.variable} = {value}{comment}\n")
 
 

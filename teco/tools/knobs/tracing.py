@@ -9,7 +9,7 @@ from teco.source.statements import root_name
 from teco.tools.knobs import dicts
 from teco.tools.knobs.edits import only_assigns
 from teco.tools.knobs.module import KernelModule
-from teco.tools.knobs.settings import OVERRIDES_CALLER, Setting
+from teco.tools.knobs.settings import Setting
 from teco.tools.knobs.syntax import assignments, bind, called, constant, last_word, names, parameters, reads, stored
 
 _MAX_HOPS = 40
@@ -135,7 +135,7 @@ class ArgumentTracer:
             # The signature is the callers' contract, so the value changes in the body.
             setting = Setting(_first(function), "assign_before", variable)
             if default is None and self._only_sizes_launches(function, variable):
-                return self._set(replace(setting, comment=OVERRIDES_CALLER))
+                return self._set(replace(setting, overrides_caller=True))
             return bool(constant(default)) and self._set(setting)
         values = [bind(function, call).get(variable, default) for call in self.module.callers(function, self.launches)]
         return all(value is not None and self.follow(value) for value in dict.fromkeys(values or [default]))

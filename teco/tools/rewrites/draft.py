@@ -1,6 +1,5 @@
 import ast
 import contextlib
-import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -127,14 +126,7 @@ class RewriteDraft:
     def insert_before(self, statement: ast.stmt, *lines: str) -> None:
         """The comments above the statement stay with it."""
         indent = self.editor.indent(statement)
-        self.insert_above_comments(statement.lineno, "".join(f"{indent}{line}\n" for line in lines))
-
-    def insert_above_comments(self, line: int, text: str) -> None:
-        self.editor.insert_above(line - len(self.comments_above(line)), text)
-
-    def comments_above(self, line: int) -> list[str]:
-        above = reversed(self.module.source.split("\n")[: line - 1])
-        return [*itertools.takewhile(lambda text: text.startswith("#"), map(str.strip, above))][::-1]
+        self.editor.insert_above_comments(statement.lineno, "".join(f"{indent}{line}\n" for line in lines))
 
     def nest(self, statement: ast.stmt, header: str, *after: str) -> None:
         """Moves the statement under an `if` or a `for`, with more lines after it."""

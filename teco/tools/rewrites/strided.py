@@ -82,7 +82,7 @@ def read_through_strides(draft: RewriteDraft) -> None:
     if edited:
         first = min(edited, key=lambda kernel: kernel.lineno)
         line = min(each.lineno for each in first.decorator_list)
-        draft.insert_above_comments(line, _HELPERS.replace("    ", draft.indent_step(first.body[0])))
+        draft.editor.insert_above_comments(line, _HELPERS.replace("    ", draft.indent_step(first.body[0])))
 
 
 def _copy(draft: RewriteDraft, site: LaunchSite, parameter: str) -> _Copy:

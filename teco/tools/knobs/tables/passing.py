@@ -83,10 +83,8 @@ class RowPasser:
         statement = next(each for each in function.body if (each.end_lineno or 0) >= before)
         if not self._editor.owns_its_lines(statement):
             raise InputError(f"{function.name} has several statements on a line")
-        source, line = self._module.source.split("\n"), first_line(statement)
-        while source[line - 2].lstrip().startswith("#"):
-            line -= 1
-        self._editor.insert_above(line, "".join(f"{self._editor.indent(statement)}{each}\n" for each in lines))
+        indent = self._editor.indent(statement)
+        self._editor.insert_above_comments(first_line(statement), "".join(f"{indent}{each}\n" for each in lines))
 
     def _look_up(self, names: _Names) -> str:
         return f"{self._table}({', '.join(names[key] for key in self._keys)})"

@@ -42,7 +42,7 @@ def use_base_two(draft: RewriteDraft) -> None:
         draft.prepend(kernel, f"{_FACTOR}: tl.constexpr = {math.log2(math.e)}  # tl.exp2 needs no multiplication")
         if not has_helper and (has_helper := any(trip.calls_helper for trip in trips)):
             text = "".join(f"{line}\n" for line in _HELPER_LINES).format(step=draft.indent_step(kernel.body[0]))
-            draft.insert_above_comments(first_line(kernel), text)
+            draft.editor.insert_above_comments(first_line(kernel), text)
         for edit in [edit for trip in trips for edit in trip.edits][::-1]:  # the editor makes the earlier edit last
             edit()
 

@@ -42,7 +42,7 @@ def _lines_of(draft: RewriteDraft, arm: list[ast.stmt]) -> list[str]:
     """With its comments, also the one on the `if` or the `else`."""
     if not arm:
         return []
-    lines, first = _source_lines(draft), arm[0].lineno - 1
+    lines, first = draft.editor.lines, arm[0].lineno - 1
     while lines[first - 1].strip()[:1] in ("", "#"):
         first -= 1
     on_header = [draft.editor.indent(arm[0]) + each for each in re.findall(r":\s*(#.*)", lines[first - 1])]
@@ -51,11 +51,7 @@ def _lines_of(draft: RewriteDraft, arm: list[ast.stmt]) -> list[str]:
 
 def _comments_below(draft: RewriteDraft, statement: ast.stmt) -> list[str]:
     start = draft.editor.indent(statement) + "#"
-    return [*itertools.takewhile(lambda line: line.startswith(start), _source_lines(draft)[statement.end_lineno :])]
-
-
-def _source_lines(draft: RewriteDraft) -> list[str]:
-    return draft.module.source.replace("\r\n", "\n").split("\n")
+    return [*itertools.takewhile(lambda line: line.startswith(start), draft.editor.lines[statement.end_lineno :])]
 
 
 def _last_branch(kernel: ast.FunctionDef) -> ast.If | None:

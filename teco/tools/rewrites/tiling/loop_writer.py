@@ -49,7 +49,7 @@ class LoopWriter:
             elif isinstance(statement, ast.Return):
                 self._draft.insert_before(statement, *self._lines(_RowLoop(statement.lineno, self._up_to(statement))))
             elif self._moves(statement):
-                first = statement.lineno - len(self._draft.comments_above(statement.lineno))
+                first = statement.lineno - len(self._editor.comments_above(statement.lineno))
                 self._editor.remove_lines(ast.Pass(lineno=first, end_lineno=statement.end_lineno))
             elif isinstance(statement, ast.If):
                 for arm in filter(None, (statement.body, statement.orelse)):
@@ -146,10 +146,10 @@ class LoopWriter:
 
     def _copy(self, statement: ast.stmt) -> list[str]:
         """With its comments, and without its indentation."""
-        lines = self._draft.module.source.replace("\r\n", "\n").split("\n")[statement.lineno - 1 : statement.end_lineno]
+        lines = self._editor.lines[statement.lineno - 1 : statement.end_lineno]
         text = self._tiled(statement, "\n".join(lines), lambda part: self._editor.text(part).replace("\r\n", "\n"))
         own = [line.removeprefix(self._editor.indent(statement)) for line in text.split("\n")]
-        return [*self._draft.comments_above(statement.lineno), *own]
+        return [*self._editor.comments_above(statement.lineno), *own]
 
     def _tiled(self, node: ast.AST, text: str, spell: Callable[[ast.expr], str]) -> str:
         """The node's text, with each block of the row cut to a tile."""
