@@ -17,6 +17,7 @@ from teco.tools.knobs.footprint import Footprint, footprint
 from teco.tools.knobs.knob import Kind, Knob, Knobs, KnobUse
 from teco.tools.knobs.module import KernelModule, LaunchSite, constexprs, decorator, heuristics
 from teco.tools.knobs.settings import Setting
+from teco.tools.knobs.sm_grids import programs_per_sm
 from teco.tools.knobs.syntax import (
     argument,
     called,
@@ -97,6 +98,10 @@ class _SiteReader:
         for parameter in constexprs(self.site.kernel):
             if parameter not in LAUNCH_OPTIONS and (knob := self._constant(parameter)):
                 yield knob
+        # Programs that wait for each other must all be on the GPU at once.
+        may_wait = any(find_all(each, ast.While) for each in (self.site.kernel, *self.module.helpers(self.site.kernel)))
+        if self.body.loops and not may_wait and (knob := programs_per_sm(self.module, self.site, self.launches)):
+            yield knob
         yield from self._option("num_warps", _WARPS)
         # Triton pipelines only the loads that feed a dot in a loop, unless the loop itself asks for more.
         if any(dot.loops for dot in self.body.dots) or "num_stages" in parameters(self.site.kernel):
@@ -170,8 +175,7 @@ class _SiteReader:
 
     def _is_grid_axis(self, origin: ValueOrigin) -> bool:
         """Whether the value counts programs, as it does where they share a loop."""
-        grids = self.module.sources_of(self.site.host, [self.site.grid])
-        axes = [axis for grid in grids for each in find_all(grid, ast.Tuple) for axis in each.elts]
+        axes = [size for _, size in self.module.grid_axes(self.site)]
         axes += [axis.right for axis in axes if isinstance(axis, ast.BinOp) and isinstance(axis.op, ast.Mult)]
         return any(last_word(axis) in origin.aliases for axis in axes)
 

@@ -27,6 +27,7 @@ Shape = tuple[ast.expr, ...]
 
 PROGRAM_ID = "<program id>"
 PROGRAM_IDS = (PROGRAM_ID, "<program id 1>", "<program id 2>")  # by axis
+PROGRAM_COUNTS = ("<programs 0>", "<programs 1>", "<programs 2>")
 _UNKNOWN = ast.Name("<unknown>", ast.Load())
 _ONE = ast.Constant(1)
 _REDUCTIONS = {"sum", "max", "min", "argmax", "argmin", "reduce", "xor_sum"}
@@ -272,8 +273,8 @@ class _FootprintReader:
             if owner.shape or word == "to":
                 values.insert(0, owner)
         first = values[0] if values else _Value()
-        if word == "program_id":
-            return _Value(ast.Name(PROGRAM_IDS[(constant(argument(call, 0, "axis")) or 0) % 3], ast.Load()))
+        if by_axis := {"program_id": PROGRAM_IDS, "num_programs": PROGRAM_COUNTS}.get(word):
+            return _Value(ast.Name(by_axis[(constant(argument(call, 0, "axis")) or 0) % 3], ast.Load()))
         if word == "arange" and len(values) == 2:
             low, high = first.scalar, values[1].scalar
             return self._block((high if constant(low) == 0 else ast.BinOp(high, ast.Sub(), low),))
@@ -335,7 +336,7 @@ class _FootprintReader:
         return _Value(shape=shape)
 
     def _note_span(self, size: ast.expr, length: ast.expr) -> None:
-        if isinstance(size, ast.Name) and not names(length) & {_UNKNOWN.id, *PROGRAM_IDS, size.id}:
+        if isinstance(size, ast.Name) and not names(length) & {_UNKNOWN.id, *PROGRAM_IDS, *PROGRAM_COUNTS, size.id}:
             self.found.spans.setdefault(size.id, length)
 
 

@@ -1,4 +1,5 @@
 import ast
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -25,8 +26,12 @@ class KnobUse:
     divides_grid: bool = False
     trip_counts: tuple[str, ...] = ()  # the other arguments that the host computes by dividing by it
     multiplies_grid: bool = False  # it counts the programs that share a loop
+    sm_axis: int | None = None  # it is no argument then, but multiplies the count of SMs that sizes this grid axis
+    sm_programs: float = 0.0  # on that axis, at a factor of 1
 
     def seen_in(self, launch: Launch) -> int | None:
+        if self.sm_axis is not None:
+            return math.ceil(launch.grid[self.sm_axis] / self.sm_programs) if self.sm_programs else None
         value = (launch.constants | launch.options).get(self.parameter)
         return value if type(value) is int else None
 

@@ -112,6 +112,14 @@ class KernelModule:
         every = [call for call in syntax.find_all(self.tree, ast.Call) if syntax.is_variable(call.func, function.name)]
         return [call for call in every if any(leads_to(call, launch) for launch in launches)] or every
 
+    def helpers(self, node: ast.AST) -> list[ast.FunctionDef]:
+        """The file's own Triton functions that the code calls, at any depth."""
+        found = [node]
+        for caller in found:
+            callees = {self.kernels[syntax.called(call)] for call in syntax.calls(caller, *self.kernels)}
+            found += callees.difference(found)
+        return [each for each in found[1:] if isinstance(each, ast.FunctionDef)]
+
     def earlier(self, statement: ast.stmt) -> Iterator[list[ast.stmt] | ast.FunctionDef]:
         """Outwards from the statement: what precedes it in each block, and each function around it."""
         for outer in (statement, *self.ancestors(statement)):
@@ -164,6 +172,12 @@ class KernelModule:
                 values = self.values_of(scope, name)
                 pending += [(value, below) for value in values if self._may_reach(value, node, scope)]
         return found
+
+    def grid_axes(self, site: LaunchSite) -> list[tuple[int, ast.expr]]:
+        """The sizes that the host may give the grid, each with its axis."""
+        grids = self.sources_of(site.host, [site.grid])
+        tuples = [each for grid in grids for each in syntax.find_all(grid, ast.Tuple) if len(each.elts) <= 3]
+        return [pair for each in tuples for pair in enumerate(each.elts)]
 
     def grid_divisors(self, site: LaunchSite) -> set[str]:
         """Also of a grid that the host's callers work out and pass in."""

@@ -13,11 +13,15 @@ class Setting:
     """One edit that gives a knob its value."""
 
     node: ast.expr | ast.stmt
-    how: Literal["replace", "cap", "heuristic", "assign_after", "assign_before"]
+    how: Literal["replace", "cap", "scale", "heuristic", "assign_after", "assign_before"]
     variable: str = ""
     supersedes: tuple[ast.stmt, ...] = ()  # assignments that would be left without effect
     key: str = ""  # the value goes into a copy of the dict, under this key: the dict itself may be cached or shared
     overrides_caller: bool = False  # the variable is a required argument of the target
+    in_brackets: bool = False  # a product in this place needs them
+
+    def scaled(self, text: str, factor: str) -> str:
+        return f"({text} * {factor})" if self.in_brackets else f"{text} * {factor}"
 
 
 def write(editor: SourceEditor, values: Mapping[Setting, int]) -> None:
@@ -38,6 +42,8 @@ def _put(editor: SourceEditor, setting: Setting, value: str) -> None:
         editor.replace(node, value)
     elif setting.how == "cap":
         editor.change(node, lambda size: f"min({size}, {value})")
+    elif setting.how == "scale":
+        editor.change(node, lambda count: count if value == "1" else setting.scaled(count, value))
     elif setting.how == "heuristic":
         editor.replace(node, f"lambda args: {value}")
     elif setting.supersedes:

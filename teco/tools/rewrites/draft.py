@@ -151,14 +151,6 @@ class RewriteDraft:
         seen = {name for launch in self.kernels[kernel] for name in launch.pointers}
         return seen or starts & set(parameters(kernel))
 
-    def helpers(self, node: ast.AST) -> list[ast.FunctionDef]:
-        """The file's own Triton functions that the code calls, at any depth."""
-        found = [node]
-        for caller in found:
-            callees = {self.module.kernels[called(call)] for call in calls(caller, *self.module.kernels)}
-            found += callees.difference(found)
-        return [each for each in found[1:] if isinstance(each, ast.FunctionDef)]
-
     def depends_on(self, kernel: ast.FunctionDef, node: ast.AST, *words: str) -> bool:
         """Whether a call of one of these functions feeds into the expression."""
         return any(calls(source, *words) for source in self.module.sources_of(kernel, [node]))

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from teco.hardware.gpus import RESERVED_SHARED_BYTES, Gpu
 from teco.hardware.occupancy import REGISTERS_PER_SM, SCHEDULERS_PER_SM, WARP_SIZE
 from teco.records.profile import Launch
-from teco.tools.knobs.footprint import PROGRAM_IDS, BlockAccess, BlockReduction, Dot, Footprint, Loop
+from teco.tools.knobs.footprint import PROGRAM_COUNTS, PROGRAM_IDS, BlockAccess, BlockReduction, Dot, Footprint, Loop
 from teco.tools.knobs.knob import Knob, KnobUse
 from teco.tools.knobs.syntax import evaluate, names
 
@@ -117,13 +117,16 @@ class _ProgramModel:
         self.given: Mapping[str, float] = numbers(launch) | launch.options
         self.values: dict[str, Any] = dict(self.given)
         self.group: Any = 1.0
+        self.sharing: Any = 1.0  # this many programs share the loops of one of the launch's
         grid = [self.zero + size for size in launch.grid]
         for knob, use, values in settings:
             before = self.given.get(use.parameter, 1.0)
             self.values[use.parameter] = values
             if knob.kind == "group":
                 self.group = values
-            if use.multiplies_grid:
+            if use.sm_axis is not None:
+                self.sharing = values / (use.seen_in(launch) or 1)
+            elif use.multiplies_grid:
                 # The axis of that length, or else the second, where the built-in splits put their programs.
                 axis = next((axis for axis in (1, 0, 2) if launch.grid[axis] == before), 1)
                 grid[axis] *= values / before
@@ -137,7 +140,8 @@ class _ProgramModel:
             for count in use.trip_counts:
                 self.values[count] = np.ceil(self.values.get(count, np.nan) * before / values)
         working = [size for axis, size in enumerate(grid) if axis not in body.idle_axes]
-        self.count = np.maximum(1, np.round(math.prod(working, start=self.zero + 1)))
+        self.count = np.maximum(1, np.round(math.prod(working, start=self.zero + self.sharing)))
+        self.values |= dict(zip(PROGRAM_COUNTS, grid, strict=True))
         self.values |= {name: np.maximum(0, size - 1) / 2 for name, size in zip(PROGRAM_IDS, grid, strict=True)}
         self.warps = self.zero + self.values["num_warps"]
         self.stages = self.zero + self.values["num_stages"]
@@ -179,7 +183,7 @@ class _ProgramModel:
                 known = np.ceil((stop - start) / step)
                 guess = np.nan_to_num(_UNKNOWN_TRIPS * evaluate(loop.step, self.given) / step, nan=_UNKNOWN_TRIPS)
             total = total * np.maximum(1, np.where(np.isfinite(known), known, guess))
-        return total
+        return np.asarray(np.maximum(1, total / self.sharing))
 
     def dot_width(self, dot: Dot) -> float:
         return 4.0 if dot.widened else self.width(dot.operands[0].pointer if dot.operands else "")

@@ -59,6 +59,12 @@ class _Remover(cst.CSTTransformer):
             return updated_node
         return updated_node.with_changes(args=_ending_like(arguments, updated_node.args[-1]))
 
+    def leave_BinaryOperation(
+        self, original_node: cst.BinaryOperation, updated_node: cst.BinaryOperation
+    ) -> cst.BaseExpression:
+        is_scaled = m.matches(original_node, m.BinaryOperation(operator=m.Multiply(), right=self._get))
+        return updated_node.left if is_scaled and m.matches(updated_node.right, m.Integer("1")) else updated_node
+
     def leave_Dict(self, original_node: cst.Dict, updated_node: cst.Dict) -> cst.BaseExpression:
         merging = m.Dict([m.StarredDictElement(), m.StarredDictElement(self._get)])
         return updated_node.elements[0].value if m.matches(original_node, merging) else updated_node

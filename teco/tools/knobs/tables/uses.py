@@ -161,10 +161,12 @@ def _write_setting(editor: SourceEditor, setting: Setting, get: str) -> None:
     def value(old: str) -> str:
         if setting.key:
             return f"{{**{old if old.isidentifier() else f'({old})'}, **{get}{{}})}}"
+        if setting.how == "scale":
+            return setting.scaled(old, f"{get}1)")
         return f"min({old}, {get}{old}))" if setting.how == "cap" else f"{get}{old})"
 
     node = setting.node
-    if setting.how in ("replace", "cap"):
+    if setting.how in ("replace", "cap", "scale"):
         editor.change(node, value)
     else:
         line = node.lineno if setting.how == "assign_before" else (node.end_lineno or 0) + 1

@@ -16,7 +16,7 @@ _ELEMENTWISE = {
 
 def is_elementwise(draft: RewriteDraft, call: ast.Call) -> bool:
     own = draft.module.kernels.get(ast.unparse(call.func))
-    helpers = [own, *draft.helpers(own)] if own else []
+    helpers = [own, *draft.module.helpers(own)] if own else []
     inside = [node for helper in helpers for statement in helper.body for node in ast.walk(statement)]
     if any(isinstance(node, ast.If | ast.IfExp | ast.For | ast.While | ast.Subscript) for node in inside):
         return False

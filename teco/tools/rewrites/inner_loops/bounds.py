@@ -33,7 +33,7 @@ _START, _END, _SKIPPED = "visible_start", "visible_end", "hidden_trips"
 
 def bound_loops(draft: RewriteDraft) -> None:
     for kernel in draft.kernels:
-        if "tl" not in names(kernel) or any(calls(each, "store", *ATOMICS) for each in draft.helpers(kernel)):
+        if "tl" not in names(kernel) or any(calls(each, "store", *ATOMICS) for each in draft.module.helpers(kernel)):
             continue
         for node in (statement for statement in kernel.body if isinstance(statement, ast.For)):
             with contextlib.suppress(DeclinedError):

@@ -70,7 +70,7 @@ def _behind_scores(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLo
         elif isinstance(node, ast.Call) and called(node) in ("dot", "load"):
             inputs = [total] if called(node) == "dot" and (total := argument(node, 2, "acc")) else []
         else:
-            require(not (called(node) and any(calls(each, "where", "load") for each in draft.helpers(node))))
+            require(not (called(node) and any(calls(each, "where", "load") for each in draft.module.helpers(node))))
             inputs = list(ast.iter_child_nodes(node))
         pending += [each for each in inputs if each not in pending]
         if isinstance(node, ast.expr):

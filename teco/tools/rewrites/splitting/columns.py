@@ -57,7 +57,7 @@ def _first_tile(body: Footprint, block: str, launches: list[Launch]) -> int | No
 
 def _split(draft: RewriteDraft, kernel: ast.FunctionDef, block: str, tile: int) -> None:
     require(not calls(kernel, *ATOMICS, "debug_barrier") and not find_all(kernel, ast.While))
-    require(not any(calls(each, "load", "store", "program_id", *ATOMICS) for each in draft.helpers(kernel)))
+    require(not any(calls(each, "load", "store", "program_id", *ATOMICS) for each in draft.module.helpers(kernel)))
     columns = RowValues(draft, kernel, block)
     stores = calls(kernel, "store")
     require(not columns.reductions and any(map(columns.varies, stores)))

@@ -57,7 +57,11 @@ def split_where_starved(draft: RewriteDraft, split: Callable[[RewriteDraft, ast.
         for keeps_autotuner in (True, False):
             with draft.attempt(original) as kernel:
                 require(not calls(kernel, *ATOMICS, "debug_barrier") and not find_all(kernel, ast.While))
-                require(not any(calls(each, "load", "store", "program_id", *ATOMICS) for each in draft.helpers(kernel)))
+                require(
+                    not any(
+                        calls(each, "load", "store", "program_id", *ATOMICS) for each in draft.module.helpers(kernel)
+                    )
+                )
                 if not keeps_autotuner:
                     tuner = autotuner(draft.module, draft.sites(kernel)[0], starved)
                     require(tuner and remove_autotuner(draft, kernel, tuner))

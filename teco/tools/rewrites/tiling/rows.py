@@ -34,7 +34,7 @@ def loop_over_row(draft: RewriteDraft, kernel: ast.FunctionDef) -> ast.FunctionD
     plain = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return | ast.Pass
     require(all(isinstance(each, plain) and draft.editor.owns_its_lines(each) for each in simple_statements(kernel)))
     require(not calls(kernel, *ATOMICS, "debug_barrier") and not find_all(kernel, ast.For))
-    require(not any(calls(each, "load", "store", *ATOMICS) for each in draft.helpers(kernel)))
+    require(not any(calls(each, "load", "store", *ATOMICS) for each in draft.module.helpers(kernel)))
     dtypes = [dtype for launch in draft.kernels[kernel] for dtype in launch.pointers.values()]
     require("float64" not in dtypes and "float64" not in ast.unparse(kernel))  # the accumulators are float32
     require(draft.can_extend(kernel, TILE, _LIMIT, START))
