@@ -136,3 +136,77 @@ def test_lengths_that_were_always_equal_may_differ_only_if_that_matches(
         plan, call = plan_for(evaluator, evaluator.workload.source.replace(old, new), same_code=False)
     unequal = [with_sizes(call, {"queries.shape[1]": count}) for count in (2048, 8192)]
     assert [plan.choose(each) == "fast" for each in (call, *unequal)] == [True, is_served, is_served]
+
+
+@pytest.mark.parametrize("given", ["torch.float16", "None"])
+@pytest.mark.parametrize(("stored", "is_served"), [("3 * x", True), ("(x * 3).to(tl.{})", False)])
+def test_another_output_dtype_is_served_if_it_matches(given, stored, is_served, tmp_path, pool, virtual_gpu):
+    edits = ("def scale(x)", f"def scale(x, out_dtype={given})"), ("empty_like(x)", "empty_like(x, dtype=out_dtype)")
+    file = kernel_file(tmp_path, *edits, ("torch.randn(size)", "torch.randn(size).half()"), ("x * 3", "x * 3.0"))
+    file.write_text(file.read_text().replace("mask=at < size)\n    tl", "mask=at < size).to(tl.float32)\n    tl"))
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        source = evaluator.workload.source.replace("x * 3.0", stored.format("float16"))
+        plan, call = plan_for(evaluator, source, same_code=False)
+    wider = Call((call.arguments[0], Argument("out_dtype", "object", value="torch.float32")))
+    assert [plan.choose(each) == "fast" for each in (call, wider)] == [True, is_served]
+
+
+@pytest.mark.parametrize(
+    ("check", "is_guarded"), [("len(gain) == 1", False), ("len(gain) in (1, len(x))", True)], ids=["scalar", "or a row"]
+)
+def test_a_tensor_of_one_element_is_guarded_only_if_the_original_takes_more(
+    check, is_guarded, tmp_path, pool, virtual_gpu
+):
+    file = kernel_file(
+        tmp_path,
+        ("out_ptr, size,", "out_ptr, gain, step, size,"),
+        ("x * 3", "x * tl.load(gain + at * step, mask=at < size)"),
+        ("def scale(x):", f"def scale(x, gain):\n    assert {check}"),
+        ("(x, out,", "(x, out, gain, int(len(gain) > 1),"),
+        ("torch.randn(size),", "torch.randn(size), torch.randn(1)"),
+    )
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        source = evaluator.workload.source.replace("gain + at * step, mask=at < size", "gain")
+        plan, call = plan_for(evaluator, source, same_code=False)
+    per_element = with_sizes(call, {"gain.shape[0]": call.sizes()["x.shape[0]"]})
+    assert [plan.choose(each) == "fast" for each in (call, per_element)] == [True, not is_guarded]
+
+
+KERNEL_FOR_LONG_ROWS = """@triton.jit
+def long_kernel(x_ptr, out_ptr, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + at, mask=at < size)
+    tl.store(out_ptr + at, x + x + x, mask=at < size)
+
+
+"""
+CAPPED_BLOCK = (
+    ("def scale(x):", KERNEL_FOR_LONG_ROWS + "def scale(x):"),
+    ("BLOCK = 32", "BLOCK = min(triton.next_power_of_2(len(x)), 65536)"),
+    ("    scale_kernel[", "    kernel = scale_kernel if len(x) <= BLOCK else long_kernel\n    kernel["),
+    ("BLOCK=BLOCK)", "BLOCK=BLOCK, num_warps=32)"),
+)
+
+
+def test_a_size_has_no_limit_once_its_block_has_reached_a_cap(tmp_path, pool, virtual_gpu):
+    file = kernel_file(tmp_path, *CAPPED_BLOCK, ("1 << 20", "50_000"))
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        plan, call = plan_for(evaluator, evaluator.workload.source.replace("x * 3", "3 * x"), same_code=False)
+    assert plan.choose(with_sizes(call, {"x.shape[0]": 10_000_000})) == "fast"
+
+
+@pytest.mark.parametrize(("row", "is_served"), [("size * tl.program_id(1)", True), ("0", False)])
+def test_a_batch_that_was_always_one_may_grow_only_if_each_of_its_rows_is_read(
+    row, is_served, tmp_path, pool, virtual_gpu
+):
+    file = kernel_file(
+        tmp_path,
+        ("x_ptr + at", "x_ptr + tl.program_id(1) * size + at"),
+        ("out_ptr + at", "out_ptr + tl.program_id(1) * size + at"),
+        ("x.numel(), BLOCK),)](x, out, x.numel()", "x.shape[1], BLOCK), len(x))](x, out, x.shape[1]"),
+        ("randn(size)", "randn(1, size)"),
+    )
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        source = evaluator.workload.source.replace("x_ptr + tl.program_id(1) * size", f"x_ptr + {row}")
+        plan, call = plan_for(evaluator, source, same_code=False)
+    assert [plan.choose(each) == "fast" for each in (call, with_sizes(call, {"x.shape[0]": 2}))] == [True, is_served]

@@ -77,11 +77,11 @@ class FarSizes:
             steps = iter(self._steps([case for case in cases if case]))
             return [next(steps) if case else None for case in cases]
 
-        # A size that is compiled in may set a tile, or merely an address.
+        # A size that is compiled in may set a tile, or merely an address, or a tile that has reached its cap.
         doubled = rung(2, [tiled or elements > 0 for tiled, elements in zip(follows, held, strict=True)])
         follows = [
-            tiled and not (step and _takes_no_more(step.ours, start))
-            for tiled, step, start in zip(follows, doubled, starts, strict=True)
+            tiled and not (step and (_takes_no_more(step.ours, start) or not _is_compiled_in(each, step.ours, 2)))
+            for each, tiled, step, start in zip(directions, follows, doubled, starts, strict=True)
         ]
         held = list(map(_held_per_thread, directions, timed, doubled))
         # Where no larger block may be compiled, the size can still fill the one that there is.
@@ -138,9 +138,9 @@ class FarSizes:
         return steps
 
 
-def _is_compiled_in(direction: Direction, profile: CaseProfile) -> bool:
+def _is_compiled_in(direction: Direction, profile: CaseProfile, factor: int = 1) -> bool:
     constants = [value for launch in profile.launches for value in launch.constants.values() if type(value) is int]
-    return direction.grows and any(direction.value <= value < 2 * direction.value for value in constants)
+    return direction.grows and any(1 <= value / (factor * direction.value) < 2 for value in constants)
 
 
 def _held_per_thread(direction: Direction, start: _Step, doubled: _Step | None) -> int:

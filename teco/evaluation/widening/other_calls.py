@@ -15,6 +15,7 @@ from teco.records.workload import Case
 
 COMMON_FLOATS = ("float16", "bfloat16", "float32")
 _OTHER_FLOATS = (0.0, -0.75, 0.25, 30.0)
+_DTYPE_OPTIONS = tuple(f"torch.{name}" for name in (*COMMON_FLOATS, "float64", "int32"))
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ class OtherCalls:
     def like(self, call: Call) -> Inputs:
         return replace(self.inputs, case=changed_to(self.inputs.case, self.call, call))
 
+    def dtype_options(self) -> list[str]:
+        """Arguments such as `out_dtype`. Where None is given, only the name tells."""
+        given = (each for each in self.call.arguments if each.path.isidentifier())
+        return [
+            each.path
+            for each in given
+            if (each.kind == "object" and each.value in _DTYPE_OPTIONS)
+            or (each == Argument(each.path, "scalar") and "dtype" in each.path.lower())
+        ]
+
     def kinds_of_tensors(self) -> Iterator[OtherCall]:
         for path in filter(str.isidentifier, self.call.tensors()):
             yield from (self._value(path, value, "any kind") for value in (None, 1.0))
@@ -62,7 +73,7 @@ class OtherCalls:
     def with_unread_tensors(self) -> Iterator[OtherCall]:
         """Each None as an empty tensor, so that any read of it is out of bounds."""
         for path, kind in CallProperties(self.call).kinds.items():
-            if kind == "None" and path.isidentifier():
+            if kind == "None" and path.isidentifier() and path not in self.dtype_options():
                 yield OtherCall(
                     self._with(Argument(path, "tensor", TensorMeta((0,), (1,), "float32"))), "unread", (path,)
                 )
@@ -105,8 +116,12 @@ class OtherCalls:
     def option(self, path: str) -> Iterator[OtherCall]:
         """Other kinds, and values next to its own."""
         value = next(argument.value for argument in self.call.arguments if argument.path == path)
-        yield self._value(path, None, "any kind")
-        if isinstance(value, bool):
+        if value is not None:
+            yield self._value(path, None, "any kind")
+        if path in self.dtype_options():
+            dtypes = (Argument(path, "object", value=other) for other in _DTYPE_OPTIONS if other != value)
+            yield from (OtherCall(self._with(each), "any value", (path,)) for each in dtypes)
+        elif isinstance(value, bool):
             yield self._value(path, not value, "any value")
         elif isinstance(value, int | float) and math.isfinite(value):
             yield OtherCall(

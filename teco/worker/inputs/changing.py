@@ -12,6 +12,7 @@ from teco.worker.tracing.operators import unwatched
 
 _MOST_COPIED = 2**23  # elements; larger calls are only ever run for their addresses
 _INTEGER_SCALE = 2**26  # so that code which computes in float32 loses digits
+_GOLDEN_RATIO = 1.618034  # the fractions of its multiples lie far apart
 
 
 def with_changes(function: Any, arguments: Arguments, changes: Sequence[Argument]) -> Arguments:
@@ -53,7 +54,7 @@ def _made(old: Any, change: Argument) -> Any:
 
 
 def _tensor(old: torch.Tensor, meta: TensorMeta) -> torch.Tensor:
-    """Floats repeat the old values. Integers that are resized become zeros, since they may be indices."""
+    """Floats come from the old values. Integers that are resized become zeros, since they may be indices."""
     offset = int(not meta.aligned)
     span = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
     storage = torch.zeros(span, dtype=getattr(torch, meta.dtype), device=old.device)
@@ -64,9 +65,16 @@ def _tensor(old: torch.Tensor, meta: TensorMeta) -> torch.Tensor:
             values = old.detach().flatten()
             if old.is_floating_point():
                 values = values.double() * (1 if new.is_floating_point() else _INTEGER_SCALE)
-            values = values.repeat(-(-meta.numel // len(values)))[: meta.numel].view(meta.shape)
+                values = _continued(values, meta.numel)
+            values = values.view(meta.shape)
             distinct = tuple(slice(None if stride else 1) for stride in meta.strides)  # an expanded axis has one
             new[distinct] = values[distinct].to(new.dtype)
     if isinstance(old, torch.nn.Parameter):
         return torch.nn.Parameter(new, meta.requires_grad)
     return new.detach().requires_grad_(meta.requires_grad)
+
+
+def _continued(values: torch.Tensor, count: int) -> torch.Tensor:
+    """No copy equals another, or code that reads only the first of a grown axis would match. Signs and bounds stay."""
+    copies = torch.arange(-(-count // len(values)), dtype=values.dtype, device=values.device)
+    return torch.outer(1 - (copies * _GOLDEN_RATIO).frac() * 0.75, values).flatten()[:count]
