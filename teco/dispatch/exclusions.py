@@ -30,6 +30,7 @@ def one_limit(
         if above := [other for other in values if other > value]:
             options.append(cond.Within((size,), min=between(value, min(above)) + 1 if between else min(above)))
     options = [option for option in options if all(map(option.holds, timed))]
+    options.sort(key=lambda option: isinstance(option, cond.Within) and option.max is None)  # what grew is to blame
     return (max(options, key=lambda option: sum(map(option.holds, ran))),) if options else ()
 
 

@@ -29,7 +29,7 @@ def without_losses(plan: DispatchPlan, timed: Sequence[Call]) -> DispatchPlan:
         for loss in sorted(losses, key=lambda loss: min((_distance(loss, case) for case in cases), default=0)):
             if all(condition.holds(loss) for condition in found):
                 left = [facts for facts in ran if all(each.holds(facts) for each in found)]
-                found += one_limit(loss, cases, left, round_between) or excluding(loss, cases)
+                found += _keeping_out(loss, cases, left)
         return tuple(found)
 
     variants = (
@@ -37,6 +37,16 @@ def without_losses(plan: DispatchPlan, timed: Sequence[Call]) -> DispatchPlan:
         for v in plan.variants
     )
     return replace(plan, variants=tuple(variants))
+
+
+def _keeping_out(
+    loss: CallProperties, cases: Sequence[CallProperties], ran: Sequence[CallProperties]
+) -> Sequence[Condition]:
+    """A dtype is kept out only at the sizes where it loses."""
+    limits = one_limit(loss, cases, ran, round_between)
+    if limits and isinstance(limits[0], cond.OneOf) and (alike := [each for each in ran if not limits[0].holds(each)]):
+        return [cond.AnyOf((*limits, *one_limit(loss, alike, alike, round_between)))]
+    return limits or excluding(loss, cases)
 
 
 def widened(plan: DispatchPlan, timed: Sequence[Call]) -> DispatchPlan:

@@ -47,6 +47,14 @@ def test_an_expected_loss_becomes_one_round_limit():
     assert next(served_in_words(plan)).startswith("fast: calls where x.shape[0] <= 512 and ")
 
 
+def test_a_dtype_is_kept_out_only_at_the_sizes_where_it_loses():
+    timed = (matrix(4096, 64), matrix(64, 4096))
+    short, long = (matrix(*each.tensors()["x"].shape, dtype="bfloat16") for each in timed)
+    plan = plan_with("any dtype", timed=timed, matched=(short,), launched=(short, long), slower=(long,))
+    assert [plan.choose(each) for each in (*timed, short, long)] == ["fast", "fast", "fast", ORIGINAL]
+    assert "x.shape[1] <= 512" in next(served_in_words(plan))
+
+
 def test_sizes_that_happened_to_be_equal_each_keep_the_limit():
     def pair(first, second):
         return call(a=tensor(first), b=tensor(second))

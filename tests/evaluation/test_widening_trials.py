@@ -8,9 +8,13 @@ from teco.dispatch.plan import DispatchPlan, Finalist, Leaf
 from teco.dispatch.widening import widened
 from teco.evaluation.corner_launches import CornerLauncher
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.evaluation.widening.other_calls import OtherCalls
 from teco.evaluation.widening.trials import widening_of
 from teco.records.calls import Argument, Call
 from teco.records.domain import Domain
+from teco.records.jobs.probe import Inputs
+from teco.records.workload import Case
+from tests.dispatch.builders import call as call_of
 from tests.dispatch.builders import tensor
 from tests.small_kernel import kernel_file
 
@@ -136,6 +140,14 @@ def test_lengths_that_were_always_equal_may_differ_only_if_that_matches(
         plan, call = plan_for(evaluator, evaluator.workload.source.replace(old, new), same_code=False)
     unequal = [with_sizes(call, {"queries.shape[1]": count}) for count in (2048, 8192)]
     assert [plan.choose(each) == "fast" for each in (call, *unequal)] == [True, is_served, is_served]
+
+
+@pytest.mark.parametrize("more", [{}, {"out": (7, 4), "sums": (7,)}], ids=["every part", "likely parts"])
+def test_a_square_bias_is_set_apart_with_the_keys(more):
+    shapes = {"q": (7, 4), "k": (7, 4), "v": (7, 4), "bias": (7, 7)} | more
+    start = call_of(**{name: tensor(*shape) for name, shape in shapes.items()})
+    tried = [each.inputs.case.changes for each in OtherCalls(Inputs(Case("small", "cases", 0)), start).other_paths()]
+    assert {"k": (14, 4), "v": (14, 4), "bias": (7, 14)} in [{c.path: c.tensor.shape for c in each} for each in tried]
 
 
 @pytest.mark.parametrize("given", ["torch.float16", "None"])

@@ -61,7 +61,8 @@ def skipped_checks(expectations: Sequence[Expectation]) -> Iterator[str]:
         reason = one_line(fault.of_original.strip().rpartition("\n")[2], 160)
         if fault.kind == "layout_assumed":
             reason = "it seems to assume contiguous tensors, as the same values in another layout change its result"
-        yield f"{subject} skipped, because {cause} ({fault.input}{more}): {reason}"
+        advice = ". A `compare` in the spec can set the tolerance" * item.is_blind
+        yield f"{subject} skipped, because {cause} ({fault.input}{more}): {reason}{advice}"
 
 
 def coverage_of(expectations: Sequence[Expectation]) -> GuardCoverage:

@@ -54,12 +54,19 @@ class SpecialValues:
             for path in infinite:
                 yield from self._planted(base, Plant((path,), "rows", -math.inf))
             if any(seen.conduct.rounds_floats for seen in observed):
-                yield from self._planted(long[0], Plant(tuple(infinite), "one", _OUTLIER))
+                for start in (base, *long):  # a group may span any axis
+                    yield from self._planted(start, Plant(tuple(infinite), "one", _OUTLIER))
 
     def unread(self, base: Check) -> Iterator[Check]:
         [seen] = self._original.observe([dataclasses.replace(base.probe, finds_unread=True)])
         for check in self._planted(base, *seen.unread):
             yield dataclasses.replace(check, means="unread_memory")
+
+    def uneven(self, base: Check) -> Iterator[Check]:
+        """Coverage cannot show these: masked lanes send a guard both ways, and a loop's bounds are no guard."""
+        [seen] = self._original.observe([base.probe])
+        for plant in seen.uneven[:_MOST_TENSORS]:
+            yield from self._planted(base, plant)
 
     def from_guards(self, base: Check, planner: CheckPlanner) -> list[Check]:
         """Keeps an input if it sends a guard a new way, or holds the very value that an integer is compared with."""

@@ -258,6 +258,7 @@ class Verifier:
                 recorded = planner.own_calls("quick")[-1:] if self.size_models[position].refits_indices() else []
                 for start in (base, *recorded):
                     yield from self._special.from_guards(start, planner)
+                    yield from self._special.uneven(start) if tier == "full" else ()
                     yield from self._special.unread(start) if position in thorough else ()
                 if position in thorough:
                     yield from self._special.standard(

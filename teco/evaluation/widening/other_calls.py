@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from teco.dispatch.conditions import CallProperties, main_tensor
+from teco.dispatch.conditions import CallProperties, argument_of, main_tensor
 from teco.dispatch.nearby_calls import with_sizes
 from teco.dispatch.plan import Freedom
 from teco.records.calls import Argument, Call, Scalar, TensorMeta
@@ -15,6 +15,7 @@ from teco.records.workload import Case
 
 COMMON_FLOATS = ("float16", "bfloat16", "float32")
 _OTHER_FLOATS = (0.0, -0.75, 0.25, 30.0)
+_MOST_FOR_EVERY_PART = 5  # equal sizes, which have 30 parts
 _DTYPE_OPTIONS = tuple(f"torch.{name}" for name in (*COMMON_FLOATS, "float64", "int32"))
 
 
@@ -153,12 +154,22 @@ class OtherCalls:
         return self.like(_with(self.call, *arguments))
 
 
-def _parts_of_equal_sizes(sizes: Mapping[str, int]) -> Iterator[Sequence[str]]:
+def _parts_of_equal_sizes(sizes: Mapping[str, int]) -> Iterator[Collection[str]]:
     """Those that callers may change apart from the rest, as the length of keys and values from that of queries."""
     for value in dict.fromkeys(size for size in sizes.values() if size > 1):
         keys = [key for key, size in sizes.items() if size == value]
-        parts = [*([key] for key in keys), *itertools.pairwise(keys), keys[1:]]
-        yield from (part for part in parts if 0 < len(part) < len(keys))
+        every = (part for count in range(1, len(keys)) for part in itertools.combinations(keys, count))
+        yield from every if len(keys) <= _MOST_FOR_EVERY_PART else _likely_parts(keys)
+
+
+def _likely_parts(keys: Sequence[str]) -> Iterator[Collection[str]]:
+    """Arguments that belong together stand side by side or take turns. A bias or a mask has an axis of each sort."""
+    by_argument = [[*axes] for _, axes in itertools.groupby(keys, argument_of)]
+    plain, squares = [axes[0] for axes in by_argument if not axes[1:]], [axes for axes in by_argument if axes[1:]]
+    runs = [*([key] for key in plain), *itertools.pairwise(plain), plain[::2], plain[1::2], plain[1:], []]
+    for run, end in itertools.product(runs, (0, -1)):
+        if 0 < len(part := [*run, *(axes[end] for axes in squares)]) < len(keys):
+            yield part
 
 
 def _with(call: Call, *arguments: Argument) -> Call:

@@ -72,7 +72,7 @@ class _Trials:
         axes = {n for key, n in fixed.items() if key not in integers}
         options = [key for key, n in fixed.items() if key in integers and (n <= LARGEST_OPTION or n not in axes)]
         largest = max(cases, key=lambda item: total_elements(item.call))
-        self._dtypes(others, largest)
+        self._dtypes(others, largest, cases)
         self._structure(others)
         if self._same_code:
             self._grant(call)
@@ -95,7 +95,7 @@ class _Trials:
         for key, tried in zip(keys, self._verifier.try_calls(self._far.source, halved), strict=True):
             self._show("follows", [key], tried.outcome in ("refused", "undefined"))
 
-    def _dtypes(self, others: OtherCalls, largest: TimedCase) -> None:
+    def _dtypes(self, others: OtherCalls, largest: TimedCase, cases: Sequence[TimedCase]) -> None:
         main = main_tensor(CallProperties(others.call))
         if main is None or "float" not in (own := others.call.tensors()[main].dtype):
             self._show("any dtype", [""], False)
@@ -109,6 +109,9 @@ class _Trials:
         wanted = [(d, case) for d, case in zip(right, timed, strict=True) if d in COMMON_FLOATS]
         launching = [d for (d, _), ok in zip(wanted, self._far.launches([c for _, c in wanted]), strict=True) if ok]
         self._keep(tried[dtype] for dtype in launching)
+        # A dtype that loses on the largest case may still gain on the others.
+        losing = [dtype for dtype in launching if with_dtype(largest.call, dtype) in self._far.slower]
+        self._far.launches([changed_to(c.case, c.call, with_dtype(c.call, dtype)) for dtype in losing for c in cases])
         is_harmless = all(map(self._is_harmless, tried.values()))
         self._show("any dtype", [""], is_plain and is_harmless and len(launching) == len(wanted))
 

@@ -135,6 +135,7 @@ class Observation:
     reached: bool = True  # false when an earlier probe ended the process; the fault is then that one's
     guards: tuple[Guard, ...] = ()
     unread: tuple[Plant, ...] = ()  # each poisons what the call never read of one argument
+    uneven: tuple[Plant, ...] = ()  # each varies integers that are all equal, and that the call only reads
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import base64
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,14 @@ def plant(planted: Plant, tensors: Mapping[str, torch.Tensor]) -> None:
                 elements[_chosen(places, planted.pattern)] = _as_bytes(planted.value, tensor).to(tensor.device)
                 if stays_sorted:
                     tensor.copy_(tensor.cummax(0).values)
+
+
+def unevenly(path: str, tensor: torch.Tensor) -> Iterator[Plant]:
+    """For lengths that are all full, or offsets that are all zero: other values that callers are likely to send."""
+    if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() > 1 and not tensor.is_meta:
+        low, high = map(int, tensor.aminmax())
+        if low == high and (high == 0 or high > 1):
+            yield Plant((path,), "some", high * 2 // 3 or 1)
 
 
 def unread_elements(tensor: torch.Tensor, read_bytes: np.ndarray[Any, Any]) -> str:

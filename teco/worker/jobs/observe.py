@@ -19,7 +19,7 @@ from teco.worker.device import Device
 from teco.worker.faults import fault_from, is_sticky
 from teco.worker.inputs.arguments import Arguments, describe_call, named_values, signature_of, storage_key, tensors_in
 from teco.worker.inputs.builder import InputBuilder, cotangents_for, float_tensors, with_option, with_other_option
-from teco.worker.inputs.planting import unread_elements
+from teco.worker.inputs.planting import unevenly, unread_elements
 from teco.worker.inputs.targets import load_target
 from teco.worker.tracing import launches, trace
 from teco.worker.tracing.behaviour import ProcessState, as_torch_original, counting_threads, summarise
@@ -84,6 +84,7 @@ class _ProbeRun:
             with unwatched():
                 tensors = self._tensors(arguments) if probe.covers_guards or probe.finds_unread else {}
                 addresses = {path: tensor.untyped_storage().data_ptr() for path, tensor in tensors.items()}
+                uneven = [(storage_key(t), plant) for path, t in tensors.items() for plant in unevenly(path, t)]
             with contextlib.nullcontext() if subject.device.real else launches.following_lines(self._loaded.module):
                 log = self._call(self._function, arguments, recorded, prefix)
             deferred = ["starts a thread"] if threads else []
@@ -104,8 +105,9 @@ class _ProbeRun:
             tuple(log.effects),
             (*recorded.hazards, *overruns),
             behaviour,
-            guards=recorded.findings.guards(addresses),
+            guards=recorded.findings.guards(addresses, self.call.sizes().values()),
             unread=unread,
+            uneven=tuple(plant for key, plant in uneven if key in recorded.read - recorded.written),
         )
 
     def _observe_reference(self, arguments: Arguments, prefix: Path) -> Observation:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import linecache
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,7 +54,7 @@ class Findings:
             total.threshold = total.threshold if seen.threshold is None else seen.threshold
             storages.update(arguments[at].buffer.address for at in site.arguments if isinstance(arguments[at], Pointer))
 
-    def guards(self, addresses: Mapping[str, int]) -> tuple[Guard, ...]:
+    def guards(self, addresses: Mapping[str, int], sizes: Collection[int]) -> tuple[Guard, ...]:
         """`addresses` gives the storage of each of the call's tensors."""
         found = []
         for site, (place, seen, storages) in self._guards.items():
@@ -71,7 +71,7 @@ class Findings:
                     tensors=tuple(path for path, address in addresses.items() if address in storages),
                     on_floats=op.operands[0].type.is_float,
                     is_direct=site.is_direct,
-                    values=site.values_to_try(seen),
+                    values=site.values_to_try(seen, sizes),
                 )
             )
         return tuple(found)

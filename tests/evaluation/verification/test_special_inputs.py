@@ -1,5 +1,7 @@
 """Faults that random inputs never reach, what a spec can say of them, and the coverage that shows what is left."""
 
+import functools
+
 import pytest
 import torch
 
@@ -142,6 +144,56 @@ def test_a_loaded_limit_on_an_index_is_moved_to_where_it_hides_some(test, opened
             evaluator.workload.source.replace(test, test.replace("skipped", "0")), "quick"
         ).faults
     assert fault.input.endswith("of limit")
+
+
+WINDOW_SUMS = """
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel(x, starts, ends, out, size, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    start, end, total = tl.load(starts + row), tl.load(ends + row), 0.0
+    for first in range(0, size, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        total += tl.sum(tl.load(x + row * size + at, (at >= start) & (at < end) & (at < size), 0.0))
+    tl.store(out + row, total)
+
+
+def window_sums(x, starts, ends):
+    out = x.new_empty(len(x))
+    kernel[(len(x),)](x.contiguous(), starts, ends, out, x.shape[1], BLOCK=32)
+    return out
+
+
+target = window_sums
+cases = [dict(rows=64, size=4096)]
+inputs = lambda rows, size: (torch.randn(rows, size), torch.zeros(rows, dtype=torch.int32), torch.full((rows,), size))
+"""
+FROM_THE_START = ("range(0, size", "range(start, size"), ("(at >= start) & ", "")
+
+
+@pytest.mark.parametrize(
+    ("original", "old", "new", "status"),
+    [
+        ((), "(at < end) & ", "", "fail"),
+        ([("at >= start", "at - start >= 0")], "at - start >= 0", "at >= 0", "fail"),
+        (FROM_THE_START, "range(start, size", "range(0, size", "fail"),
+        ((), "range(0, size", "range(tl.minimum(start, 31), size - start // 32 * 32", "fail"),
+        ((), "range(0, size", "range(start, end", "pass"),
+        ([("BLOCK=32", "BLOCK=8192")], "(at >= start)", "(at >= start % size)", "pass"),
+    ],
+    ids=["full lengths", "a difference", "a loop's bound", "whole blocks", "honest", "padding stays inside the row"],
+)
+def test_lengths_and_padding_that_never_vary_are_varied(original, old, new, status, tmp_path, pool, virtual_gpu):
+    source = functools.reduce(lambda text, edit: text.replace(*edit), original, WINDOW_SUMS)
+    (file := tmp_path / "kernel.py").write_text(source)
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        verdict = evaluator.verify(evaluator.workload.source.replace(old, new), "full")
+    assert verdict.status == status, verdict.problem
+    assert {fault.kind for fault in verdict.faults} <= {"special_values"}
 
 
 def test_the_groups_of_a_quantisation_must_stay_where_they_are(opened):

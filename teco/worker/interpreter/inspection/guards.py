@@ -1,7 +1,7 @@
 """A kernel's guards: the comparisons and clamps that its branches, masks and selects come from."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,10 +29,12 @@ class GuardSite:
     is_direct: bool  # it compares a value just as it was loaded
     has_moving_limit: bool = False  # the limit is an index, as in `key >= padding`, and no constant
 
-    def values_to_try(self, seen: Outcomes) -> tuple[float, ...]:
-        """Values of the other operand that lie on both sides of the threshold."""
-        # No value of an index is special, so any that sends the guard the other way will do.
-        threshold = None if self.has_moving_limit and seen.was_true and seen.was_false else seen.threshold
+    def values_to_try(self, seen: Outcomes, sizes: Collection[int]) -> tuple[float, ...]:
+        """Values of the other operand that lie on both sides of the threshold. `sizes` are the call's."""
+        threshold = seen.threshold
+        if self.has_moving_limit:
+            is_open = threshold is not None and seen.was_true != seen.was_false
+            return self._among_the_indices(threshold or 0, sizes) if is_open else ()
         op, relation = self.op, self.op.keywords[0][-2:] if self.op.name in _COMPARISONS else ""
         if relation in ("no", "rd") or (op.name == "arith.cmpf" and op.operands[0] is op.operands[1]):
             return (math.nan,)
@@ -47,6 +49,12 @@ class GuardSite:
         is_below = (relation in ("lt", "ge")) == (self.limit == 1)
         return threshold - 1 if is_below else threshold + 1, threshold
 
+    def _among_the_indices(self, largest: float, sizes: Collection[int]) -> tuple[float, ...]:
+        """The last and the middle one. Masked lanes count too, so the axis ends somewhere in the last block."""
+        last_block = largest + 1 - max(self.op.result.type.shape, default=1)
+        length = min((size for size in sizes if max(last_block, 1) < size <= largest + 1), default=last_block + 1)
+        return tuple(dict.fromkeys(float(value) for value in (length - 1, length // 2) if value > 0))
+
     def watching(self, operation: Operation) -> Operation:
         op, limit, is_clamp = self.op, self.limit, self.kind == "clamp"
 
@@ -58,7 +66,7 @@ class GuardSite:
                 seen.was_true |= bool(holds.any())
                 seen.was_false |= not holds.all()
                 if limit is not None and self.has_moving_limit:
-                    seen.threshold = seen.threshold or float(np.median(operands[limit]) // 1)
+                    seen.threshold = max(seen.threshold or 0.0, float(np.max(operands[limit])))
                 elif limit is not None and np.size(operands[limit]) == 1:
                     seen.threshold = float(operands[limit].item())
             return result

@@ -11,7 +11,7 @@ from teco.worker.interpreter.parsing.nodes import Op
 
 @dataclass
 class Outcomes:
-    """Which ways one guard went, and the constant or scalar that it compared data with."""
+    """Which ways one guard went, and the constant, the scalar or the largest index that it compared data with."""
 
     was_true: bool = False
     was_false: bool = False
