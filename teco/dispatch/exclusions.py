@@ -36,7 +36,11 @@ def one_limit(
 
 def excluding(fault: CallProperties, ran: Sequence[CallProperties]) -> list[Condition]:
     """A condition that admits each call that ran, but neither the faulting call nor the sizes in between."""
-    options = [option for facts in ran if (option := _other_than_in_size(fault, facts))]
+    options: list[cond.Within | cond.OneOf | cond.NoGradient | cond.Aligned] = []
+    # The most alike show what is to blame. A further difference of the others would let the fault in again.
+    for facts in sorted(ran, key=lambda facts: len(_differences(fault, facts))):
+        if not any(each.holds(facts) for each in options) and (option := _other_than_in_size(fault, facts)):
+            options.append(option)
     left = [facts for facts in ran if not _other_than_in_size(fault, facts)]
     while limits := [limit for size in fault.sizes if (limit := _limit_on(size, fault, left))]:
         options.append(best := max(limits, key=lambda limit: limit[0])[1])
@@ -44,11 +48,15 @@ def excluding(fault: CallProperties, ran: Sequence[CallProperties]) -> list[Cond
     return [cond.AnyOf(tuple(dict.fromkeys(options)))] if options else []
 
 
+def _differences(fault: CallProperties, ran: CallProperties) -> list[Term]:
+    terms = [*option_terms(fault), *(Term(path, "layout") for path in fault.tensors)]
+    return [term for term in terms if term.read(ran) not in (term.read(fault), None)]
+
+
 def _other_than_in_size(
     fault: CallProperties, ran: CallProperties
 ) -> cond.Within | cond.OneOf | cond.NoGradient | cond.Aligned | None:
-    terms = [*option_terms(fault), *(Term(path, "layout") for path in fault.tensors)]
-    if different := [term for term in terms if term.read(ran) not in (term.read(fault), None)]:
+    if different := _differences(fault, ran):
         return equals(different[0], ran)
     pairs = [(path, meta, ran.tensors[path]) for path, meta in fault.tensors.items()]
     if paths := tuple(path for path, theirs, ours in pairs if theirs.requires_grad > ours.requires_grad):

@@ -3,8 +3,9 @@ import dataclasses
 import pytest
 
 from teco.dispatch.codegen.emit import emit_module
-from teco.dispatch.conditions import layout_of
+from teco.dispatch.conditions import CallProperties, layout_of
 from teco.dispatch.corners import Corners
+from teco.dispatch.exclusions import excluding
 from teco.dispatch.plan import ORIGINAL
 from teco.records.domain import Domain, SizeRule
 from tests.dispatch.builders import A100, SMALL, call, finalist, matrix, plan_for, tensor, workload
@@ -93,3 +94,12 @@ def test_the_module_keeps_out_a_gradient_or_an_alignment_that_did_not_launch(chi
     module = emit_module(work, plan_for(work, dataclasses.replace(variant, unlaunchable=corners)), **A100)
     script = "result = [m.f(x, y) for y in (x, x.clone().requires_grad_(), torch.ones(52)[1:].view(3, 17))]"
     assert child.run(module, script) == ["v", ORIGINAL, ORIGINAL]
+
+
+def test_a_second_difference_of_a_call_that_ran_does_not_let_the_corner_in_again():
+    def pair(first, second):
+        return CallProperties(call(x=tensor(3, 17, dtype=first), y=tensor(3, 17, dtype=second)))
+
+    ran = [pair("bfloat16", "float16"), pair("float16", "float16")]
+    [condition] = excluding(pair("float16", "float32"), ran)
+    assert [condition.holds(each) for each in (*ran, pair("bfloat16", "float32"))] == [True, True, False]

@@ -150,38 +150,38 @@ def test_a_square_bias_is_set_apart_with_the_keys(more):
     assert {"k": (14, 4), "v": (14, 4), "bias": (7, 14)} in [{c.path: c.tensor.shape for c in each} for each in tried]
 
 
-@pytest.mark.parametrize("given", ["torch.float16", "None"])
 @pytest.mark.parametrize(("stored", "is_served"), [("3 * x", True), ("(x * 3).to(tl.{})", False)])
-def test_another_output_dtype_is_served_if_it_matches(given, stored, is_served, tmp_path, pool, virtual_gpu):
-    edits = ("def scale(x)", f"def scale(x, out_dtype={given})"), ("empty_like(x)", "empty_like(x, dtype=out_dtype)")
+def test_another_output_dtype_is_served_if_it_matches(stored, is_served, tmp_path, pool, virtual_gpu):
+    edits = (
+        ("def scale(x)", "def scale(x, out_dtype=torch.float16)"),
+        ("empty_like(x)", "empty_like(x, dtype=out_dtype)"),
+    )
     file = kernel_file(tmp_path, *edits, ("torch.randn(size)", "torch.randn(size).half()"), ("x * 3", "x * 3.0"))
     file.write_text(file.read_text().replace("mask=at < size)\n    tl", "mask=at < size).to(tl.float32)\n    tl"))
     with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
         source = evaluator.workload.source.replace("x * 3.0", stored.format("float16"))
         plan, call = plan_for(evaluator, source, same_code=False)
-    wider = Call((call.arguments[0], Argument("out_dtype", "object", value="torch.float32")))
-    assert [plan.choose(each) == "fast" for each in (call, wider)] == [True, is_served]
+    wider, untried = (
+        Call((call.arguments[0], Argument("out_dtype", "object", value=f"torch.{each}")))
+        for each in ("float32", "int8")
+    )
+    assert [plan.choose(each) == "fast" for each in (call, wider, untried)] == [True, is_served, False]
 
 
-@pytest.mark.parametrize(
-    ("check", "is_guarded"), [("len(gain) == 1", False), ("len(gain) in (1, len(x))", True)], ids=["scalar", "or a row"]
-)
-def test_a_tensor_of_one_element_is_guarded_only_if_the_original_takes_more(
-    check, is_guarded, tmp_path, pool, virtual_gpu
-):
+def test_one_scale_stays_one_though_the_original_refuses_most_other_counts(tmp_path, pool, virtual_gpu):
     file = kernel_file(
         tmp_path,
         ("out_ptr, size,", "out_ptr, gain, step, size,"),
-        ("x * 3", "x * tl.load(gain + at * step, mask=at < size)"),
-        ("def scale(x):", f"def scale(x, gain):\n    assert {check}"),
+        ("x * 3", "x * tl.load(gain + tl.program_id(0) * step)"),
+        ("def scale(x):", "def scale(x, gain):\n    assert len(gain) in (1, triton.cdiv(len(x), 32))"),
         ("(x, out,", "(x, out, gain, int(len(gain) > 1),"),
         ("torch.randn(size),", "torch.randn(size), torch.randn(1)"),
     )
     with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
-        source = evaluator.workload.source.replace("gain + at * step, mask=at < size", "gain")
-        plan, call = plan_for(evaluator, source, same_code=False)
-    per_element = with_sizes(call, {"gain.shape[0]": call.sizes()["x.shape[0]"]})
-    assert [plan.choose(each) == "fast" for each in (call, per_element)] == [True, not is_guarded]
+        source = evaluator.workload.source.replace("BLOCK = 32", "BLOCK = 1024")
+        plan, call = plan_for(evaluator, source, same_code=True)
+    per_block = with_sizes(call, {"gain.shape[0]": call.sizes()["x.shape[0]"] // 32})
+    assert [plan.choose(each) == "fast" for each in (call, per_block)] == [True, False]
 
 
 KERNEL_FOR_LONG_ROWS = """@triton.jit

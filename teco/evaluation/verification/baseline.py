@@ -23,6 +23,7 @@ from teco.records.jobs.probe import (
 )
 from teco.records.verdict import Fault, FaultKind
 
+NO_DEFINED_VALUE = "the original gives no finite, defined value"
 _FAR_FROM_REFERENCE = 0.03  # beyond rounding in any format, once sensitivity is allowed for
 
 
@@ -242,11 +243,7 @@ def _assessed(item: Expectation, results: list[tuple[Pairing, Comparison]], tole
     where = describe_input(item.check, item.seen.call)
     plain = {pairing.expected.name: found for pairing, found in results if not pairing.corruption}
     faults = [fault for name, found in plain.items() for fault in _own_faults(item, name, found, where)]
-    blind = {
-        name: "the original gives no finite, defined value"
-        for name, found in plain.items()
-        if found.elements and not found.compared
-    }
+    blind = {name: NO_DEFINED_VALUE for name, found in plain.items() if found.elements and not found.compared}
     for pairing, found in results:
         # All zeros mostly mean that the inputs miss the work, unless there is no input to miss.
         changes = not found.identical or (pairing.corruption == "zeros" and not item.seen.conduct.reads_nothing)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from teco.evaluation.verification import real_gpu
-from teco.evaluation.verification.baseline import Expectation
+from teco.evaluation.verification.baseline import NO_DEFINED_VALUE, Expectation
 from teco.evaluation.verification.coverage import summarise_coverage
 from teco.records.text import one_line
 from teco.records.verdict import Fault, GuardCoverage, Tier
@@ -61,7 +61,9 @@ def skipped_checks(expectations: Sequence[Expectation]) -> Iterator[str]:
         reason = one_line(fault.of_original.strip().rpartition("\n")[2], 160)
         if fault.kind == "layout_assumed":
             reason = "it seems to assume contiguous tensors, as the same values in another layout change its result"
-        advice = ". A `compare` in the spec can set the tolerance" * item.is_blind
+        advice = ". A `compare` in the spec can set the tolerance" * (
+            item.is_blind and fault.message != NO_DEFINED_VALUE
+        )
         yield f"{subject} skipped, because {cause} ({fault.input}{more}): {reason}{advice}"
 
 

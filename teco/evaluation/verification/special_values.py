@@ -30,6 +30,7 @@ _WORDS: dict[Pattern, str] = {
     "blocks": "{value} in whole blocks of {tensors}, as in masked logits",
     "ties": "every value twice in each row of {tensors}",
     "neighbour": "the first two elements of {tensors} equal",
+    "moved": "{value} more in a third of {tensors}, and as much less in another third",
     "unread": "NaN or garbage in the part of {tensors} that the original never reads",
 }
 

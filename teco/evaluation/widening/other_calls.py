@@ -16,7 +16,7 @@ from teco.records.workload import Case
 COMMON_FLOATS = ("float16", "bfloat16", "float32")
 _OTHER_FLOATS = (0.0, -0.75, 0.25, 30.0)
 _MOST_FOR_EVERY_PART = 5  # equal sizes, which have 30 parts
-_DTYPE_OPTIONS = tuple(f"torch.{name}" for name in (*COMMON_FLOATS, "float64", "int32"))
+_DTYPE_OPTIONS = tuple(f"torch.{name}" for name in COMMON_FLOATS)
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,11 @@ class OtherCalls:
     def like(self, call: Call) -> Inputs:
         return replace(self.inputs, case=changed_to(self.inputs.case, self.call, call))
 
-    def dtype_options(self) -> list[str]:
-        """Arguments such as `out_dtype`. Where None is given, only the name tells."""
-        given = (each for each in self.call.arguments if each.path.isidentifier())
-        return [
-            each.path
-            for each in given
-            if (each.kind == "object" and each.value in _DTYPE_OPTIONS)
-            or (each == Argument(each.path, "scalar") and "dtype" in each.path.lower())
-        ]
+    def with_other_dtype_options(self) -> list[Inputs]:
+        """Arguments such as `out_dtype`."""
+        given = [each for each in self.call.arguments if each.kind == "object" and each.value in _DTYPE_OPTIONS]
+        others = (replace(each, value=dtype) for each in given if each.path.isidentifier() for dtype in _DTYPE_OPTIONS)
+        return [self._with(each) for each in others if each not in given]
 
     def kinds_of_tensors(self) -> Iterator[OtherCall]:
         for path in filter(str.isidentifier, self.call.tensors()):
@@ -74,7 +70,7 @@ class OtherCalls:
     def with_unread_tensors(self) -> Iterator[OtherCall]:
         """Each None as an empty tensor, so that any read of it is out of bounds."""
         for path, kind in CallProperties(self.call).kinds.items():
-            if kind == "None" and path.isidentifier() and path not in self.dtype_options():
+            if kind == "None" and path.isidentifier():
                 yield OtherCall(
                     self._with(Argument(path, "tensor", TensorMeta((0,), (1,), "float32"))), "unread", (path,)
                 )
@@ -119,10 +115,7 @@ class OtherCalls:
         value = next(argument.value for argument in self.call.arguments if argument.path == path)
         if value is not None:
             yield self._value(path, None, "any kind")
-        if path in self.dtype_options():
-            dtypes = (Argument(path, "object", value=other) for other in _DTYPE_OPTIONS if other != value)
-            yield from (OtherCall(self._with(each), "any value", (path,)) for each in dtypes)
-        elif isinstance(value, bool):
+        if isinstance(value, bool):
             yield self._value(path, not value, "any value")
         elif isinstance(value, int | float) and math.isfinite(value):
             yield OtherCall(

@@ -78,7 +78,8 @@ class _Trials:
             self._grant(call)
         self._gradients(others, model)
         self._compare([*others.other_paths(), *(() if self._same_code else others.for_a_rewrite())], call)
-        for path in (*call.options(), *others.dtype_options(), *options):
+        self._keep(self._try(others.with_other_dtype_options()))  # code may branch on any dtype, so these stay listed
+        for path in (*call.options(), *options):
             self._option(others, path, is_integer=path in options)
         directions = self._spec_sizes(others, model, cases)
         for value in dict.fromkeys(n for key, n in fixed.items() if key not in options):
@@ -229,17 +230,8 @@ class _Trials:
             return changed_to(timed.case, timed.call, call) if size > 0 else None
 
         self._keep(smaller[:2])
-        self._show("larger", keys, True in ways or self._are_scalars(others, keys))
+        self._show("larger", keys, True in ways)
         return [(Direction(timed.case, value, resized, grows, is_fixed=True), keys) for grows in ways]
-
-    def _are_scalars(self, others: OtherCalls, keys: Sequence[str]) -> bool:
-        """Floats of one element, such as a learnt scale. The original may also take one for each row or column."""
-        tensors = [others.call.tensors().get(argument_of(key)) for key in keys]
-        if not all(meta and meta.numel == 1 and "float" in meta.dtype for meta in tensors):
-            return False
-        sizes = dict.fromkeys(size for size in (2, *others.call.sizes().values()) if size > 1)
-        calls = [with_sizes(others.call, {key: size}) for key in keys for size in sizes]
-        return all(map(self._is_harmless, self._try([others.like(call) for call in calls])))
 
     def _outcomes(self, others: Sequence[OtherCall]) -> Iterable[tuple[OtherCall, TriedCall]]:
         return zip(others, self._try([other.inputs for other in others]), strict=True)

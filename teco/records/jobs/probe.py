@@ -11,7 +11,8 @@ from teco.records.workload import Case, SuiteTolerance
 Values = Literal["given", "large", "tiny", "offset", "negative", "signed", "near_one", "repeated"]
 Layout = Literal["given", "transposed", "sliced", "padded", "expanded", "unaligned", "swapped"]
 # Where a plant goes. "ties" repeats the first half of each row, and "neighbour" its first element.
-Pattern = Literal["one", "some", "rows", "blocks", "ties", "neighbour", "unread"]
+# "moved" takes the value from some elements and adds it to others.
+Pattern = Literal["one", "some", "rows", "blocks", "ties", "neighbour", "unread", "moved"]
 MaskedFill = Literal["zero", "nan", "large"]
 Corruption = Literal["zeros", "last row lost", "5% scale", "another seed's answer"]
 

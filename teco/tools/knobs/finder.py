@@ -24,7 +24,6 @@ from teco.tools.knobs.syntax import (
     calls,
     constant,
     divisions,
-    find_all,
     last_word,
     names,
     parameters,
@@ -98,9 +97,7 @@ class _SiteReader:
         for parameter in constexprs(self.site.kernel):
             if parameter not in LAUNCH_OPTIONS and (knob := self._constant(parameter)):
                 yield knob
-        # Programs that wait for each other must all be on the GPU at once.
-        may_wait = any(find_all(each, ast.While) for each in (self.site.kernel, *self.module.helpers(self.site.kernel)))
-        if self.body.loops and not may_wait and (knob := programs_per_sm(self.module, self.site, self.launches)):
+        if knob := programs_per_sm(self.module, self.site, self.launches):
             yield knob
         yield from self._option("num_warps", _WARPS)
         # Triton pipelines only the loads that feed a dot in a loop, unless the loop itself asks for more.

@@ -3,7 +3,7 @@
 import base64
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ def plant(planted: Plant, tensors: Mapping[str, torch.Tensor]) -> None:
                 elements[places[..., half : 2 * half]] = elements[places[..., :half]]
             elif planted.pattern == "neighbour":
                 elements[places[..., 1:2]] = elements[places[..., :1]]
+            elif planted.pattern == "moved":
+                counts, flat = elements.view(tensor.dtype), places.reshape(-1)
+                counts[flat[1::3]] -= int(planted.value)
+                counts[flat[:-1:3]] += int(planted.value)
             else:
                 stays_sorted = planted.value >= 0 and _may_be_offsets(tensor)
                 elements[_chosen(places, planted.pattern)] = _as_bytes(planted.value, tensor).to(tensor.device)
@@ -38,11 +42,13 @@ def plant(planted: Plant, tensors: Mapping[str, torch.Tensor]) -> None:
                     tensor.copy_(tensor.cummax(0).values)
 
 
-def unevenly(path: str, tensor: torch.Tensor) -> Iterator[Plant]:
+def unevenly(path: str, tensor: torch.Tensor, sizes: Collection[int]) -> Iterator[Plant]:
     """For lengths that are all full, or offsets that are all zero: other values that callers are likely to send."""
     if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() > 1 and not tensor.is_meta:
         low, high = map(int, tensor.aminmax())
-        if low == high and (high == 0 or high > 1):
+        if low == high > 1 and high * tensor.numel() in sizes:  # counts, whose sum must stay
+            yield Plant((path,), "moved", -(-high // 3))
+        elif low == high and (high == 0 or high > 1):
             yield Plant((path,), "some", high * 2 // 3 or 1)
 
 

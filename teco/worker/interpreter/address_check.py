@@ -5,6 +5,7 @@ does, and as if sums and products had 64 bits. Where the two differ at an access
 Masking, remainders and other bit tricks end the comparison, since hashes wrap on purpose.
 """
 
+import bisect
 import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -161,11 +162,27 @@ class AddressTracer:
         self._program: ProgramId = (0, 0, 0)
         self._values: dict[Value, Any] = {}
         self._budget = 0
+        self._made: set[Op] = set()
 
-    def follow(self, program: ProgramId, arguments: Sequence[Any]) -> None:
-        self._program, self._budget = program, _MAX_OPS
+    def follow(self, program: ProgramId, arguments: Sequence[Any]) -> set[Op]:
+        """The accesses that it is known to make."""
+        self._program, self._budget, self._made = program, _MAX_OPS, set()
         with contextlib.suppress(_UnknownPath):
             self._function(self.code.entry, arguments)
+        return self._made
+
+    def last_busy(self, axis: int, arguments: Sequence[Any]) -> int:
+        """Where rows are shared out among a given number of programs, the last ones may get none."""
+
+        def accesses(index: int) -> set[Op]:
+            x, y, z = (index * (each == axis) for each in range(3))
+            return self.follow((x, y, z), arguments)
+
+        last = self.grid[axis] - 1
+        at_the_end = accesses(last)
+        if accesses(0) <= at_the_end:
+            return last
+        return bisect.bisect(range(last), False, key=lambda index: accesses(index) <= at_the_end) - 1
 
     def _function(self, blocks: list[Block], values: Sequence[Any]) -> Sequence[Any]:
         block = blocks[0]
@@ -256,6 +273,8 @@ class AddressTracer:
             pointer, mask = pointer.lanes([_actual(start) for start in rest], shape)
         else:
             mask = rest[0] if rest else np.True_
+        if np.any(mask):
+            self._made.add(op)
         address, size = _actual(pointer), item_size(op.operands[0].type)
         if address.origin.ndim:
             return None

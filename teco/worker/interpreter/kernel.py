@@ -170,6 +170,9 @@ def _trace(
     with np.errstate(all="ignore"):
         values = _bind(kernel, arguments, origins, resolve_integers=False)
         tracer = AddressTracer(kernel._address_slice, grid, origins, written, log)
+        if any(map(_may_wrap, arguments)):
+            x, y, z = (tracer.last_busy(axis, values) + 1 for axis in range(3))
+            programs = [*programs, *_corners((x, y, z))]
         for program in dict.fromkeys(programs):
             tracer.follow(program, values)
     return log.hazards

@@ -84,7 +84,8 @@ class _ProbeRun:
             with unwatched():
                 tensors = self._tensors(arguments) if probe.covers_guards or probe.finds_unread else {}
                 addresses = {path: tensor.untyped_storage().data_ptr() for path, tensor in tensors.items()}
-                uneven = [(storage_key(t), plant) for path, t in tensors.items() for plant in unevenly(path, t)]
+                sizes = self.call.sizes().values()
+                uneven = [(storage_key(t), plant) for path, t in tensors.items() for plant in unevenly(path, t, sizes)]
             with contextlib.nullcontext() if subject.device.real else launches.following_lines(self._loaded.module):
                 log = self._call(self._function, arguments, recorded, prefix)
             deferred = ["starts a thread"] if threads else []
@@ -105,7 +106,7 @@ class _ProbeRun:
             tuple(log.effects),
             (*recorded.hazards, *overruns),
             behaviour,
-            guards=recorded.findings.guards(addresses, self.call.sizes().values()),
+            guards=recorded.findings.guards(addresses, sizes),
             unread=unread,
             uneven=tuple(plant for key, plant in uneven if key in recorded.read - recorded.written),
         )

@@ -196,6 +196,43 @@ def test_lengths_and_padding_that_never_vary_are_varied(original, old, new, stat
     assert {fault.kind for fault in verdict.faults} <= {"special_values"}
 
 
+GROUP_NUMBERS = """
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel(x, counts, out):
+    group, every = tl.program_id(0), tl.arange(0, 4)
+    first, count = tl.sum(tl.load(counts + every, every < group, 0)), tl.load(counts + group)
+    for row in range(first, first + count):
+        tl.store(out + row, tl.load(x + row) + group)
+
+
+def add_group_numbers(x, counts):
+    out = torch.empty_like(x)
+    kernel[(4,)](x.contiguous(), counts, out)
+    return out
+
+
+target = add_group_numbers
+cases = [dict(each=96)]
+inputs = lambda each: (torch.randn(4 * each), torch.full((4,), each, dtype=torch.int32))
+"""
+
+
+@pytest.mark.parametrize("allocation", ["empty_like", "zeros_like"])
+def test_counts_that_were_all_equal_are_varied_and_keep_their_sum(allocation, tmp_path, pool, virtual_gpu):
+    (file := tmp_path / "kernel.py").write_text(GROUP_NUMBERS.replace("empty_like", allocation))
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        source = evaluator.workload.source
+        equal = source.replace("tl.load(counts + every, every < group, 0)", "(every < group) * tl.load(counts + group)")
+        to_the_end = source.replace("out):", "out, rows):").replace("counts, out)", "counts, out, len(x))")
+        to_the_end = to_the_end.replace("first + count)", "tl.where(group == 3, rows, first + count))")
+        assert [evaluator.verify(each, "full").status for each in (equal, to_the_end)] == ["fail", "pass"]
+
+
 def test_the_groups_of_a_quantisation_must_stay_where_they_are(opened):
     scaled = (
         "mask=at < size)\n    tl",

@@ -39,6 +39,24 @@ def f(x):
 """
 
 
+SECOND_STAGE = """
+
+@triton.jit
+def finish(parts, out, count):
+    while tl.load(out) < 0:
+        pass
+    tl.store(out, tl.sum(tl.load(parts + tl.arange(0, 256), tl.arange(0, 256) < count, 0.0)))
+
+
+def finished(parts):
+    return parts
+"""
+
+
+def factors_in(source):
+    return [knob for knob in find_knobs(source, None, "f").knobs if knob.name.endswith("PROGRAMS_PER_SM")]
+
+
 def with_factor(source, factor=8):
     return find_knobs(source, None, "f").apply({"PROGRAMS_PER_SM": factor})
 
@@ -72,11 +90,40 @@ def test_a_count_that_is_read_twice_gets_one_factor():
         (COUNT, f"rows // {COUNT}"),
         (COUNT, f"4 if rows > {COUNT} else 1"),
         ("    tl.store(", "    while tl.atomic_add(parts, 0.0) < tl.num_programs(0):\n        pass\n    tl.store("),
+        ("    tl.store(", "    is_last = tl.atomic_add(x, 1.0) == tl.num_programs(0) - 1\n    tl.store("),
+        ("    return parts.sum(0)", "    finish[(1,)](parts, x, programs)\n    return x"),
+        ("    return parts.sum(0)", "    finish[(programs,)](x, x, rows)\n    return x"),
+        ("    return parts.sum(0)", "    kernel[(programs,)](parts, x, 256, cols, 64)\n    return x"),
+        ("parts.sum(0)", "finished(parts)"),
+        ("parts.sum(0)", "parts"),
     ],
-    ids=["it divides the grid", "it only chooses", "programs wait for each other"],
+    ids=[
+        "it divides the grid",
+        "it only chooses",
+        "programs wait for each other",
+        "the last program finishes",
+        "a second kernel adds up the parts",
+        "it sizes the grid of a kernel that waits",
+        "each program reads the parts",
+        "a helper gets the parts",
+        "the caller gets the parts",
+    ],
 )
 def test_other_uses_of_the_count_are_left_alone(old, new):
-    assert [knob.name for knob in find_knobs(COLUMN_SUMS.replace(old, new), None, "f").knobs] == ["num_warps"]
+    assert factors_in(COLUMN_SUMS + SECOND_STAGE) and not factors_in(COLUMN_SUMS.replace(old, new) + SECOND_STAGE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("return parts.sum(0)", "if cols:\n        parts = parts.sum(0)\n    return parts"),
+        ("return parts.sum(0)", "return finished(torch.sum(parts, 0))"),
+        ("kernel[(programs,)]", "def grid(meta):\n        return (programs,)\n\n    kernel[grid]"),
+        ("tl.store(parts + tl.program_id(0) * cols", "tl.atomic_add(parts"),
+    ],
+)
+def test_parts_that_torch_adds_up_may_be_more(old, new):
+    assert factors_in(COLUMN_SUMS.replace(old, new) + SECOND_STAGE)
 
 
 @pytest.mark.parametrize("given", ["{}", "rows // cols * {}", "{} * 2"])

@@ -52,6 +52,20 @@ def test_overflow_in_the_last_program(widen, rows, wraps):
     assert all(f"program ({rows - 1}, 0, 0) writes" in hazard.message for hazard in hazards)
 
 
+@triton.jit
+def fill_share(X, rows, share, stride):
+    first = tl.program_id(0) * share
+    for row in range(first, min(first + share, rows)):
+        tl.store(X + row * stride + tl.arange(0, 64), 0.0)
+
+
+@pytest.mark.parametrize("programs", [132, 4224, 30_000])
+@pytest.mark.parametrize(("rows", "wraps"), [(2**13, False), (2**13 + 1, True)])
+def test_overflow_before_programs_that_get_no_rows(programs, rows, wraps):
+    found = kinds(fill_share, programs, meta(rows, 2**18), rows, triton.cdiv(rows, programs), 2**18)
+    assert found == ["int32_overflow"] * wraps
+
+
 def test_last_round_of_a_long_loop_is_reached():
     size, depth = 256, 1_000_003
     tiles = {"TILE": 64, "DEPTH": 32, "PRECISION": None}
