@@ -27,6 +27,7 @@ from teco.worker.tracing.operator_costs import (
 _SYNCS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive"}
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _ROUNDINGS = {"round", "floor", "ceil", "trunc"}
+_PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")}
 _GUARD_BYTES = 256
 _TORCH_NAMESPACES = {"aten", "prim", "prims", "profiler"}
 _GPU_KEYS = (
@@ -137,7 +138,7 @@ class OperatorWatch(CustomOpInliningMode):
         if self._in_torch and recorded is not None and _rounds_floats(operator, args, kwargs):
             recorded.torch_rounds = True
             args = (_nudged(args[0], recorded.findings.nudge), *args[1:])
-        result = operator(*args, **kwargs)
+        result = _product(operator, args, kwargs) if operator in _PRODUCTS else operator(*args, **kwargs)
         with unwatched():
             if operator_name(operator) == "convolution" and args[0].numel() and not result.numel():
                 raise RuntimeError("the convolution's window is larger than its input")  # as torch does, but for meta
@@ -153,6 +154,15 @@ class OperatorWatch(CustomOpInliningMode):
             name = f"a {dtype_name(tensor.dtype)} tensor of shape {list(tensor.shape)}"
             self._guarded.append((storage_bytes(tensor)[-_GUARD_BYTES:], name))
         storage_bytes(tensor).fill_(self._poison)
+
+
+def _product(operator: Any, factors: tuple[torch.Tensor, ...], kwargs: dict[str, Any]) -> Any:
+    """Sums in float32 and rounds once, as tensor cores do. Many CPUs take 40 times as long with 16-bit floats."""
+    with unwatched():
+        dtype = factors[0].dtype
+        if dtype in (torch.float16, torch.bfloat16) and all(each.is_cpu and each.dtype == dtype for each in factors):
+            return operator(*(each.float() for each in factors), **kwargs).to(dtype)
+    return operator(*factors, **kwargs)
 
 
 def _rounds_floats(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
