@@ -8,7 +8,9 @@ from teco.dispatch.plan import Widening
 from teco.evaluation.machine import choose_device, read_environment
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.runner.pool import WorkerPool
+from teco.evaluation.verification.verifier import Verifier
 from teco.knowledge.store import KnowledgeStore
+from teco.orchestration.finishing.replacement import Replacement
 from teco.orchestration.optimize import Services
 from teco.records.run.journal import RunSettings
 from tests.dispatch.child import Child
@@ -98,3 +100,13 @@ def unwidened(monkeypatch):
         return Widening(free=frozenset(("one kind", path) for path in tensors), same_code=same_code)  # as tables need
 
     monkeypatch.setattr("teco.orchestration.finishing.finisher.widening_of", widening_of)
+
+
+@pytest.fixture
+def quickly_checked(monkeypatch, unwidened):
+    """For tests of a run's course. The full checks take almost half of a small run, and have tests of their own."""
+    verify = Verifier.verify
+    monkeypatch.setattr(
+        Verifier, "verify", lambda self, source, domain, _, *extra: verify(self, source, domain, "quick", *extra)
+    )
+    monkeypatch.setattr(Replacement, "_needs_no_guard", lambda self, source: False)  # it widens, too

@@ -13,7 +13,7 @@ from teco.cli.app import app
 from tests.rewrites import ROOT
 from tests.small_kernel import kernel_file
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 PAGES = [ROOT / "README.md", ROOT / "PLAN.md", ROOT / "CLAUDE.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands

@@ -74,7 +74,7 @@ def run(server, tmp_path, around, small):
     return optimize(kernel_file(tmp_path), settings, around)
 
 
-@pytest.mark.usefixtures("unwidened")
+@pytest.mark.usefixtures("quickly_checked")
 def test_the_choice_reaches_the_writer_and_the_store_and_is_paid_for_once(tmp_path, around, small):
     def chooses(request):
         return picks(int(re.search(r"^(\d+)\. \w+ \(cheaper_math\)", request.text, re.MULTILINE)[1]))
@@ -92,7 +92,7 @@ def test_the_choice_reaches_the_writer_and_the_store_and_is_paid_for_once(tmp_pa
     assert RunState(read_journal(Path(replayed.journal))).advice == (advice,)
 
 
-@pytest.mark.usefixtures("unwidened")
+@pytest.mark.usefixtures("quickly_checked")
 def test_a_failed_choice_does_not_stop_the_model_from_planning(tmp_path, around, small):
     with ScriptedServer(script, chooses=lambda request: fails(400)) as server:
         result = run(server, tmp_path, around, dataclasses.replace(small, iterations=2))

@@ -16,7 +16,7 @@ from teco.records.verdict import Verdict
 from tests.rewrites import ROOT
 from tests.small_kernel import KERNEL, kernel_file
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 FILLED = KERNEL.replace("torch.empty_like(x)", "torch.zeros_like(x).clone().clone()")
 BIG = ("1 << 20", "1 << 24")

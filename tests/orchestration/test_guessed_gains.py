@@ -13,7 +13,7 @@ from tests.hardware.test_roofline import profile
 from tests.orchestration.test_runs import one_rewrite, with_model
 from tests.small_kernel import kernel_file
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 WITH_TILES = [
     ("out_ptr, size,", "out_ptr, tiles, size,"),

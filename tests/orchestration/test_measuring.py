@@ -12,7 +12,7 @@ from teco.records.run.state import RunState
 from tests import scripted_server as scripted
 from tests.small_kernel import kernel_file
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 
 def block(old, new, **words):

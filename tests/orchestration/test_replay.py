@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("unwidened")
 JOURNAL = Path(__file__).with_name("replay") / "softmax.journal.jsonl"
 
 
+@pytest.mark.slow
 def test_a_capable_models_run_replays_with_no_endpoint(tmp_path, pool):
     around = Services(KnowledgeStore(tmp_path / "store"), pool=pool)
     result = optimize(kernel_path("softmax"), RunSettings(), around, out=tmp_path, replay=str(JOURNAL))

@@ -20,7 +20,7 @@ from tests import scripted_server as scripted
 from tests.orchestration.pretend_gpu import PretendCard
 from tests.small_kernel import SPEC, kernel_file
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 WIDER = ("BLOCK = 32", "BLOCK = 1024")
 
@@ -70,7 +70,7 @@ def test_a_useless_model_costs_nothing_of_the_built_in_result(reply, tmp_path, a
 
 
 def test_estimates_for_an_original_that_goes_out_of_bounds_come_with_a_warning(tmp_path, around, small):
-    file = kernel_file(tmp_path, ("    x = tl.load(", "    tl.load(x_ptr + size, volatile=True)\n    x = tl.load("))
+    file = kernel_file(tmp_path, ("x * 3", "x * 3 + tl.where(at < size, 0.0, tl.load(x_ptr + size))"))
     result = optimize(file, dataclasses.replace(small, iterations=0), around)
     assert any("may crash on a GPU" in note for note in result.notes)
 

@@ -10,7 +10,7 @@ from teco.records.run.journal import RunSettings, read_journal
 from teco.records.run.state import RunState
 from tests.tools.rewrites.kernels import CAUSAL_ATTENTION, IMPORTS
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 
 def test_gains_within_the_margin_add_up_to_one_beyond_it(tmp_path, pool):

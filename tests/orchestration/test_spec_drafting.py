@@ -8,7 +8,7 @@ from teco.workload.template import spec_template
 from tests.scripted_server import ScriptedServer, says
 from tests.small_kernel import KERNEL, SPEC, kernel_file
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 GOOD = SPEC.replace("1 << 20", "4096")
 

@@ -57,7 +57,7 @@ def test_estimates_skip_nothing_in_a_measured_run():
     assert names([offer("a", 0.2, 0, timing="measured")], timing="measured") == ([], [("a", "skipped")])
 
 
-@pytest.mark.usefixtures("unwidened")
+@pytest.mark.usefixtures("quickly_checked")
 def test_a_first_run_gives_the_trials_of_a_hopeless_rewrite_to_the_tuner(around, small, tmp_path):
     def tree(**changes):
         result = optimize(kernel_file(tmp_path), replace(small, beam=3, trials=2, **changes), around)

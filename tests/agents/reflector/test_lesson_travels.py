@@ -8,7 +8,7 @@ from teco.records.run.journal import RunSettings
 from tests import scripted_server as scripted
 from tests.small_kernel import kernel_file
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 RULE = "has no tl.tripled"
 ROW_SUM = [

@@ -15,7 +15,7 @@ from teco.records.verdict import Fault, Verdict
 from tests import scripted_server as scripted
 from tests.small_kernel import kernel_file
 
-pytestmark = pytest.mark.usefixtures("unwidened")
+pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 # A launch takes the host 300 us, and the GPU 100 us with the original's block size, or 50 us with any other.
 SLOW_HOST = """
