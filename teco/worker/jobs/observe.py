@@ -66,6 +66,7 @@ class _ProbeRun:
             self.device.running(contents=not probe.dry, masked_fill=probe.masked_fill, deadline=deadline),
             self.device.values_unneeded() if self.job.only_compiles else contextlib.nullcontext(),
             launches.forced_autotuning(probe.config, trial_runs=probe.autotuning),
+            contextlib.nullcontext() if probe.autotuning else launches.as_if_tuned_before(),
             counting_threads() as threads,
             watch,
         ):

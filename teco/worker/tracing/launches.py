@@ -92,6 +92,19 @@ def forced_autotuning(index: int, *, trial_runs: bool) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def as_if_tuned_before() -> Iterator[None]:
+    """Autotuners skip their own `pre_hook` and `reset_to_zero`, which run only on the call that tunes."""
+
+    def choose(prune: Callable[..., Any], tuner: Any, kwargs: Any) -> Any:
+        undo.callback(setattr, tuner, "pre_hook", tuner.pre_hook)
+        tuner.pre_hook = lambda *_, **__: None
+        return prune(tuner, kwargs)
+
+    with contextlib.ExitStack() as undo, patched(Autotuner, "prune_configs", choose):
+        yield
+
+
 def share_of_configs(index: int, shares: int) -> contextlib.AbstractContextManager[None]:
     """Autotuners try only every `shares`th configuration."""
 

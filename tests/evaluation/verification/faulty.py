@@ -406,6 +406,16 @@ FAULTY = [
         autotuned("sum_kernel", "{'ROWS': 32}", "{'ROWS': 16}", options=", reset_to_zero=['out_ptr']"),
         ("ROWS=32, ", ""),
     ),
+    *(
+        faulty(
+            "unwritten_output",
+            "column_sum",
+            f"whole blocks that only {name} clears",
+            autotuned("sum_kernel", "{}, num_warps=2", "{}, num_warps=4", options=f", {name}={value}"),
+            ("torch.zeros(cols,", "(torch.zeros if cols % 64 else torch.empty)(cols,"),
+        )
+        for name, value in dict(reset_to_zero="['out_ptr']", pre_hook="lambda a, **_: a['out_ptr'].zero_()").items()
+    ),
     # Races
     faulty(
         "race",
