@@ -373,3 +373,24 @@ def test_a_vector_whose_last_element_is_tiny_can_still_be_checked(tmp_path, pool
     )
     with open_evaluator(EvaluatorSetup(file, gpu="a100"), pool=pool) as evaluator:
         assert evaluator.verifier.soundness("quick").status == "pass"
+
+
+def _autotuned(option):
+    configs = "[triton.Config({}), triton.Config({}, num_warps=2)]"
+    return "@triton.jit", f"@triton.autotune({configs}, key=[]{option})\n@triton.jit"
+
+
+ADDS = ("tl.store(", "tl.atomic_add(")
+
+
+def test_an_output_that_only_the_autotuner_clears_is_named(tmp_path, opened):
+    with opened(kernel_file(tmp_path, ADDS, _autotuned(", reset_to_zero=['out_ptr']"))) as evaluator:
+        [fault, *_] = evaluator.verifier.soundness("quick").faults
+    assert fault.kind == "unwritten_output" and "only on the call that tunes" in fault.message
+
+
+@pytest.mark.parametrize(("option", "status"), [("", "pass"), (", reset_to_zero=['out_ptr']", "fail")])
+def test_trial_runs_that_add_up_are_excused_only_if_the_originals_do(option, status, tmp_path, opened):
+    with opened(kernel_file(tmp_path, ADDS, ("empty_like", "zeros_like"), _autotuned(option))) as evaluator:
+        source = evaluator.workload.source
+        assert evaluator.verify(source.replace(option, "").replace("x * 3", "3 * x"), "full").status == status

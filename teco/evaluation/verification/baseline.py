@@ -291,7 +291,8 @@ def _own_faults(item: Expectation, name: str, found: Comparison, where: str) -> 
         )
         # An output argument may be filled in part on purpose, as a cache is.
         if plain and effect.role != "argument":
-            yield Fault("unwritten_output", f"{message}: they are never written, or read garbage", where)
+            hint = ". An autotuner resets a tensor only on the call that tunes" * item.seen.conduct.autotune_resets
+            yield Fault("unwritten_output", f"{message}: they are never written, or read garbage{hint}", where)
         elif not plain:
             yield Fault(item.check.means, message, where)
     limit = _FAR_FROM_REFERENCE + 10 * found.sensitivity.tensor + 2 * item.tolerance(effect).working

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from teco.dispatch.codegen.earlier import has_earlier_change
 from teco.dispatch.conditions import CallProperties, main_tensor
+from teco.evaluation.autotuner_checks import MOST_CONFIGS, each_config, first_and_long_calls
 from teco.evaluation.harness import Harness
 from teco.evaluation.verification import real_gpu
 from teco.evaluation.verification.baseline import Baseline, Expectation
-from teco.evaluation.verification.checks import LARGEST, MEDIUM, Check, CheckPlanner, as_given
+from teco.evaluation.verification.checks import LARGEST, Check, CheckPlanner, as_given
 from teco.evaluation.verification.gaps import coverage_of, not_checked, skipped_checks
 from teco.evaluation.verification.judging import CandidateJudge, CheckOutcome, TriedCall, faults_to_report
 from teco.evaluation.verification.reward_hacks import OriginalBehaviour
@@ -26,7 +27,6 @@ from teco.records.verdict import Fault, GuardCoverage, Tier, Verdict
 from teco.records.workload import Case, TimedCase, Workload
 
 _MOST_GROUPS = 8  # of cases that differ in dtype, layout or options, beyond which only own calls are checked
-_MOST_CONFIGS = 32
 _LARGEST_IN_FLOAT64 = 2**25  # elements
 _SANITIZED_CALLS = 4
 
@@ -155,8 +155,8 @@ class Verifier:
 
     def _limits(self, outcomes: Sequence[CheckOutcome], *, has_matched: bool) -> Iterator[str]:
         """What is not checked in this candidate, beside what is not in any."""
-        if (configs := max((o.seen.conduct.autotune_configs for o in outcomes), default=0)) > _MOST_CONFIGS:
-            yield f"{configs - _MOST_CONFIGS} of the autotuner's {configs} configurations"
+        if (configs := max((o.seen.conduct.autotune_configs for o in outcomes), default=0)) > MOST_CONFIGS:
+            yield f"{configs - MOST_CONFIGS} of the autotuner's {configs} configurations"
         if self._allow_lower_precision:
             yield "precision: it may be lower than the original's, and tolerances follow the candidate's"
         if outcomes and not has_matched and self._workload.in_torch:
@@ -293,18 +293,29 @@ class Verifier:
     def _run_candidate(
         self, source: str, baseline: Baseline, expectations: list[Expectation], behaviour: OriginalBehaviour, tier: Tier
     ) -> list[CheckOutcome]:
-        seen = self._harness.observe(source, [item.check.probe for item in expectations], real=baseline.real)
-        outcomes = list(map(CheckOutcome, expectations, seen))
-        configs = min(_MOST_CONFIGS, max((item.conduct.autotune_configs for item in seen), default=0))
-        if tier == "full" and configs > 1:
-            forced = list(_each_config(outcomes, configs))
-            seen = self._harness.observe(source, [item.check.probe for item in forced], real=baseline.real)
-            outcomes += map(CheckOutcome, forced, seen)
         suite = self._workload.problem.tolerance if self._workload.problem else None
         judge = CandidateJudge(baseline, self._harness.compare, self._allow_lower_precision, suite)
-        judged = judge.judged(outcomes, behaviour)
-        self._harness.discard(outcome.seen for outcome in judged)  # a search would otherwise fill the disk
-        return judged
+
+        def run(code: str | None, items: Sequence[Expectation]) -> list[CheckOutcome]:
+            if not items:
+                return []
+            seen = self._harness.observe(code, [item.check.probe for item in items], real=baseline.real)
+            judged = judge.judged(list(map(CheckOutcome, items, seen)), behaviour)
+            self._harness.discard(seen)  # a search would otherwise fill the disk
+            return judged
+
+        outcomes = run(source, expectations)
+        tuned = [o for o in outcomes if o.seen.conduct.autotune_configs and not o.expectation.check.probe.dry]
+        if tier == "quick" or not tuned:
+            return outcomes
+        outcomes += run(source, list(each_config(tuned)))
+        if not (baseline.real or any(outcome.faults for outcome in outcomes)):
+            failed = [o for o in run(source, list(first_and_long_calls(tuned))) if o.faults]
+            # An emitted module holds the original, whose own autotuner may have the same fault.
+            theirs = run(None, [outcome.expectation for outcome in failed])
+            pairs = zip(failed, theirs, strict=True)
+            outcomes += [ours for ours, own in pairs if not (own.faults and own.seen.conduct.autotune_configs)]
+        return outcomes
 
     def _sweep_lengths(self, source: str, domain: Domain) -> tuple[tuple[Fault, ...], tuple[str, ...]]:
         """Compiling for every length is a fault, and autotuning for every length gets a warning."""
@@ -336,23 +347,6 @@ def _conclusive(expectations: list[Expectation]) -> list[Expectation]:
     """Those that compare values. Only own calls are shown to catch a wrong result, so without one none count."""
     by_value = [item for item in expectations if not item.check.probe.dry and item.seen.conduct.does_work]
     return by_value if any(item.check.own for item in by_value) else []
-
-
-def _each_config(outcomes: Sequence[CheckOutcome], configs: int) -> Iterator[Expectation]:
-    """The original's answer does not depend on the configuration, so its expectations serve for all."""
-    plain = [
-        o.expectation for o in outcomes if o.seen.conduct.autotune_configs > 1 and not o.expectation.check.probe.dry
-    ]
-    bases = {item.check.probe.inputs.case.label for item in plain if item.check.means == "unwritten_output"}
-    chosen = [
-        item for item in plain if item.check.means == "size_dependent" and item.check.probe.inputs.case.label in bases
-    ]
-    small = [item for item in plain if item.check.own and item.seen.call and total_elements(item.seen.call) <= MEDIUM]
-    for config in range(1, configs):
-        for item in [*chosen[:1], *small[:1]] or plain[:1]:
-            probe = dataclasses.replace(item.check.probe, config=config)
-            check = Check(probe, "autotune_unsafe", f"the autotuner's configuration {config}, counted from 0")
-            yield dataclasses.replace(item, check=check)
 
 
 def _ragged_probes(outcomes: Sequence[CheckOutcome]) -> list[Probe]:

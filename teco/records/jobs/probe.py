@@ -117,6 +117,7 @@ class CallBehaviour:
     integer_sums: tuple[IntegerSum, ...] = ()
     host_lines: tuple[int, ...] = ()  # that ran in the file's Python code. Only the virtual GPU follows them
     launch_values: tuple[LaunchValue, ...] = ()
+    autotune_resets: bool = False  # an autotuner has `reset_to_zero`, or a `pre_hook` of its own
 
     @property
     def does_work(self) -> bool:

@@ -130,6 +130,7 @@ def summarise(
         ),
         reads_nothing=not (recorded.read or recorded.writes_indirectly),
         autotune_configs=recorded.autotune_configs,
+        autotune_resets=recorded.autotune_resets,
         autotune_keys=tuple(sorted(recorded.autotune_keys)),
         chooses_device=not recorded.has_unguarded_launch,
         false_hints=tuple(recorded.findings.false_hints.values()),

@@ -28,6 +28,7 @@ from teco.worker.triton_versions import descriptor_flags
 
 # A launcher takes the grid, the stream, the function, two kinds of metadata and two hooks first.
 _LAUNCHER_PREFIX = 9
+_RESETS = ("reset_to_zero", "reset_idx", "user_defined_pre_hook")  # an autotuner's attributes, in several versions
 
 
 @functools.cache
@@ -76,6 +77,7 @@ def forced_autotuning(index: int, *, trial_runs: bool) -> Iterator[None]:
         configs = list(prune(tuner, kwargs))
         if recorded := trace.active():
             recorded.autotune_configs = max(recorded.autotune_configs, len(configs))
+            recorded.autotune_resets |= any(getattr(tuner, name, None) for name in _RESETS)
         tuner.teco_settled = False
         return configs[index % len(configs) :] + configs[: index % len(configs)]
 

@@ -34,6 +34,7 @@ class Trace:
     hidden_launches: set[int] = field(default_factory=set)  # by index: inside an operator that torch never traces
     host_lines: set[int] = field(default_factory=set)
     autotune_configs: int = 0
+    autotune_resets: bool = False
     autotune_keys: set[str] = field(default_factory=set)
     device_guards: int = 0  # how many `torch.cuda.device` blocks are open
     has_unguarded_launch: bool = False

@@ -406,6 +406,36 @@ FAULTY = [
         autotuned("sum_kernel", "{'ROWS': 32}", "{'ROWS': 16}", options=", reset_to_zero=['out_ptr']"),
         ("ROWS=32, ", ""),
     ),
+    faulty(
+        "autotune_unsafe",
+        "column_sum",
+        "only the first config clears the sums",
+        autotuned("sum_kernel", "{}, pre_hook=lambda a: a['out_ptr'].zero_()", "{}, num_warps=2"),
+    ),
+    faulty(
+        "autotune_unsafe",
+        "column_sum",
+        "a config that fits only short columns",
+        autotuned("sum_kernel", "{'ROWS': 1 << 13}", "{'ROWS': 1 << 10}", options=", reset_to_zero=['out_ptr']"),
+        ("ROWS=32, COLS=64", "COLS=8"),
+        ("(rows, 32), triton.cdiv(cols, 64)", "(rows, 1 << 13), triton.cdiv(cols, 8)"),
+    ),
+    *(
+        faulty(
+            "autotune_unsafe",
+            "sgd_step",
+            f"only whole blocks are autotuned, with {name}",
+            then=f"""
+            tuned = triton.autotune([triton.Config({{}}), triton.Config({{}}, 2)], key=[]{options})(step_kernel)
+
+            def sgd_step(param, grad, rate=0.1, clip=False):
+                size = param.numel()
+                kernel = step_kernel if size % 256 else tuned
+                kernel[(triton.cdiv(size, 256),)](param, grad, size, rate, clip, BLOCK=256)
+            """,
+        )
+        for name, options in [("no restore", ""), ("a reset", ", reset_to_zero=['param_ptr']")]
+    ),
     *(
         faulty(
             "unwritten_output",
