@@ -50,6 +50,7 @@ def test_a_capable_model_repairs_a_version_and_then_revises_it_for_speed(tmp_pat
     assert node.step.strategy.name == "prefetched_scale_tiles"
 
 
+@pytest.mark.slow
 def test_a_capable_models_triton_for_pytorch_code_replays(tmp_path, pool):
     around, journal = (
         Services(KnowledgeStore(tmp_path / "store"), pool=pool),

@@ -20,7 +20,7 @@ from tests import scripted_server as scripted
 from tests.orchestration.pretend_gpu import PretendCard
 from tests.small_kernel import SPEC, kernel_file
 
-pytestmark = pytest.mark.usefixtures("quickly_checked")
+pytestmark = pytest.mark.usefixtures("unwidened")
 
 WIDER = ("BLOCK = 32", "BLOCK = 1024")
 

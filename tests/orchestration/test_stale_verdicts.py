@@ -23,7 +23,7 @@ from tests import scripted_server as scripted
 from tests.report.journals import events
 from tests.small_kernel import kernel_file
 
-pytestmark = pytest.mark.usefixtures("quickly_checked")
+pytestmark = pytest.mark.usefixtures("unwidened")
 
 INLINED = """
 def scale(x):

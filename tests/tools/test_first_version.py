@@ -45,7 +45,7 @@ def lowered(pool, virtual_gpu):
         ("x.softmax(1).tanh() + F.elu(x - 0.5) * F.softplus(x)", {}),
         ("(x.cumsum(1), x.argmax(0), (x - 1).square().mean(), x.min(1))", {}),
         ("(x / (x.abs().amax(1, keepdim=True) / 127)).round().to(torch.int8)", {}),
-        ("self.norm(x)", dict(members="self.norm = nn.BatchNorm1d(cols)")),
+        pytest.param("self.norm(x)", dict(members="self.norm = nn.BatchNorm1d(cols)"), marks=pytest.mark.slow),
         ("self.linear(x)", dict(members="self.linear = nn.Linear(cols, 512)")),
         pytest.param("self.body(x)", dict(members=CONVOLUTION, **IMAGES), marks=pytest.mark.slow),
         pytest.param(
@@ -53,7 +53,7 @@ def lowered(pool, virtual_gpu):
             dict(members=VOLUME_NORM, sizes=VOLUMES, shape="rows, cols, depth, height, width"),
             marks=pytest.mark.slow,
         ),
-        ("self.body(x)", dict(members=MOSTLY_ZEROS, **IMAGES)),
+        pytest.param("self.body(x)", dict(members=MOSTLY_ZEROS, **IMAGES), marks=pytest.mark.slow),
         ("x * x.shape[1] ** 0.5", {}),
     ],
     ids=[

@@ -134,6 +134,7 @@ def test_calls_inside_lightning_attentions_guard_launch_and_match(pool, tmp_path
         assert_admitted_calls_launch(evaluator, stages, dict(b=2, h=8, n=1024, d=128), tmp_path, child, LIGHTNING_SPEC)
 
 
+@pytest.mark.slow
 def test_tiles_that_are_too_large_only_for_an_untimed_dtype_still_win(tmp_path, pool, any_gpu):
     head = kernel_path("matmul").read_text().partition("cases =")[0]
     (file := tmp_path / "matmul.py").write_text(
@@ -182,7 +183,9 @@ torch.testing.assert_close(*gradients)
 """
 
 
-@pytest.mark.parametrize("checked", [0, 50, 5000], ids=["no gradient", "within one chunk", "over many"])
+@pytest.mark.parametrize(
+    "checked", [0, pytest.param(50, marks=pytest.mark.slow), 5000], ids=["no gradient", "within one chunk", "over many"]
+)
 def test_a_chunk_size_that_the_backward_pass_shares_is_tuned_only_for_calls_without_one(checked, tmp_path, pool):
     checks = f"checks = [dict(n={checked}, training=True)]" * bool(checked)
     source = re.sub(r"(?m)^checks = .*", checks, kernel_path("saved_chunks").read_text())

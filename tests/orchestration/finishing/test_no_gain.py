@@ -109,6 +109,7 @@ def test_a_descriptor_whose_block_a_hook_sets_is_tuned(around, small):
     assert "BLOCK" in trial.config and all(trial.times)
 
 
+@pytest.mark.slow
 def test_a_paged_kernel_keeps_its_gain_in_a_short_patch(around, small):
     result = optimize(kernel_path("paged"), dataclasses.replace(small, trials=1), around)
     assert result.speedup > 2 and all(case.strategy != "original" for case in result.cases)
