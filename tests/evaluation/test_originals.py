@@ -8,7 +8,7 @@ from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.records.errors import InputError
 from teco.records.jobs.protocol import ProfileJob
 from teco.records.profile import CaseProfile
-from tests.rewrites import ROOT, kernel_path
+from tests.rewrites import ROOT, autotuned, kernel_path
 from tests.small_kernel import KERNEL, SPEC, kernel_file
 
 TRITONBENCH = ROOT / "TritonBench" / "data" / "TritonBench_G_v1"
@@ -376,8 +376,7 @@ def test_a_vector_whose_last_element_is_tiny_can_still_be_checked(tmp_path, pool
 
 
 def _autotuned(option):
-    configs = "[triton.Config({}), triton.Config({}, num_warps=2)]"
-    return "@triton.jit", f"@triton.autotune({configs}, key=[]{option})\n@triton.jit"
+    return autotuned("scale_kernel", "{}", "{}, num_warps=2", options=option)
 
 
 ADDS = ("tl.store(", "tl.atomic_add(")

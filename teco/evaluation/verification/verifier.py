@@ -21,7 +21,7 @@ from teco.records import codec
 from teco.records.calls import Call
 from teco.records.domain import Domain
 from teco.records.errors import InputError
-from teco.records.jobs.probe import Inputs, Probe
+from teco.records.jobs.probe import Inputs, Observation, Probe
 from teco.records.text import one_line
 from teco.records.verdict import Fault, GuardCoverage, Tier, Verdict
 from teco.records.workload import Case, TimedCase, Workload
@@ -296,24 +296,29 @@ class Verifier:
         suite = self._workload.problem.tolerance if self._workload.problem else None
         judge = CandidateJudge(baseline, self._harness.compare, self._allow_lower_precision, suite)
 
-        def run(code: str | None, items: Sequence[Expectation]) -> list[CheckOutcome]:
-            if not items:
-                return []
-            seen = self._harness.observe(code, [item.check.probe for item in items], real=baseline.real)
-            judged = judge.judged(list(map(CheckOutcome, items, seen)), behaviour)
-            self._harness.discard(seen)  # a search would otherwise fill the disk
-            return judged
+        def judged(items: Sequence[Expectation], seen: Sequence[Observation]) -> list[CheckOutcome]:
+            return judge.judged(list(map(CheckOutcome, items, seen)), behaviour) if items else []
 
-        outcomes = run(source, expectations)
+        def run(items: Sequence[Expectation]) -> list[CheckOutcome]:
+            probes = [item.check.probe for item in items]
+            seen = self._harness.observe(source, probes, real=baseline.real) if probes else []
+            found = judged(items, seen)
+            self._harness.discard(seen)  # a search would otherwise fill the disk
+            return found
+
+        outcomes = run(expectations)
         tuned = [o for o in outcomes if o.seen.conduct.autotune_configs and not o.expectation.check.probe.dry]
         if tier == "quick" or not tuned:
             return outcomes
-        outcomes += run(source, list(each_config(tuned)))
-        if not (baseline.real or any(outcome.faults for outcome in outcomes)):
-            failed = [o for o in run(source, list(first_and_long_calls(tuned))) if o.faults]
+        outcomes += run(list(each_config(tuned)))
+        if baseline.real or any(outcome.faults for outcome in outcomes):
+            return outcomes
+        done = {codec.dumps(outcome.expectation.check.probe) for outcome in outcomes}
+        further = {codec.dumps(item.check.probe): item for item in first_and_long_calls(tuned)}
+        if failed := [o for o in run([item for key, item in further.items() if key not in done]) if o.faults]:
             # An emitted module holds the original, whose own autotuner may have the same fault.
-            theirs = run(None, [outcome.expectation for outcome in failed])
-            pairs = zip(failed, theirs, strict=True)
+            items = [outcome.expectation for outcome in failed]
+            pairs = zip(failed, judged(items, baseline.observe([item.check.probe for item in items])), strict=True)
             outcomes += [ours for ours, own in pairs if not (own.faults and own.seen.conduct.autotune_configs)]
         return outcomes
 
