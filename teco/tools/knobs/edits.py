@@ -8,6 +8,7 @@ import libcst as cst
 
 from teco.records.errors import InputError
 from teco.source.parsing import parse
+from teco.tools.knobs.module import decorator
 from teco.tools.knobs.syntax import find_all, reads, stored
 
 LINE_LENGTH = 100
@@ -180,18 +181,47 @@ def only_assigns(statement: ast.stmt, variables: set[str]) -> bool:
 
 
 def drop_unused(before: ast.Module, source: str) -> str:
-    """Removes the assignments to local variables whose last reader an edit took away."""
-    editor = SourceEditor(source)
-    old, new = find_all(before, ast.FunctionDef), find_all(parse(source), ast.FunctionDef)
+    """Removes the assignments to local variables whose last reader an edit took away.
+
+    In a kernel that goes for every block, and for what only those assignments read.
+    """
+    editor, tree = SourceEditor(source), parse(source)
+    old, new = find_all(before, ast.FunctionDef), find_all(tree, ast.FunctionDef)
+    added = {function.name for function in new} - {function.name for function in old}
+    new = [function for function in new if function.name not in added]
     if [function.name for function in old] != [function.name for function in new]:
         return source
     for was, function in zip(old, new, strict=True):
-        for variable in (_read(was) - _read(function)) & set(stored(function)):
-            dead = [statement for statement in function.body if only_assigns(statement, {variable})]
-            if all(map(editor.owns_its_lines, dead)):
-                for statement in dead:
-                    editor.remove_lines(statement)
+        dead = _dead_in_kernel(was, function) if decorator(function, "jit") else _dead_in_host(was, function)
+        for statements in (each for each in dead if all(map(editor.owns_its_lines, each))):
+            for statement in statements:
+                editor.remove_lines(statement)
     return editor.result()
+
+
+def _dead_in_host(was: ast.FunctionDef, function: ast.FunctionDef) -> list[list[ast.stmt]]:
+    variables = (_read(was) - _read(function)) & set(stored(function))
+    return [[statement for statement in function.body if only_assigns(statement, {name})] for name in variables]
+
+
+def _dead_in_kernel(was: ast.FunctionDef, kernel: ast.FunctionDef) -> list[list[ast.stmt]]:
+    dead: list[ast.stmt] = []
+    while True:
+        gone = {node for statement in dead for node in ast.walk(statement)}
+        updated = {name for each in find_all(kernel, ast.AugAssign) for name in stored(each)}
+        unread = _read(was) - updated - {name.id for name in reads(kernel) if name not in gone}
+        blocks = [getattr(node, arm, []) for node in ast.walk(kernel) for arm in ("body", "orelse") if node not in gone]
+        alive = [[each for each in block if each not in gone] for block in blocks if isinstance(block, list)]
+        more = (each for block in alive if block[1:] for each in block if only_assigns(each, unread) and _is_pure(each))
+        if (statement := next(more, None)) is None:
+            return [[each] for each in dead]
+        dead.append(statement)
+
+
+def _is_pure(statement: ast.stmt) -> bool:
+    """A function of the user's may store."""
+    callees = [call.func for call in find_all(statement, ast.Call)]
+    return all(isinstance(each, ast.Attribute) and not each.attr.startswith("atomic_") for each in callees)
 
 
 def _read(function: ast.FunctionDef) -> set[str]:

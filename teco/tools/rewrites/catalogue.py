@@ -17,6 +17,7 @@ from teco.tools.rewrites.inner_loops.reductions import reduce_late
 from teco.tools.rewrites.masks import elide_masks
 from teco.tools.rewrites.memory import pipeline_loops, relax_atomics
 from teco.tools.rewrites.operators import fuse_operators
+from teco.tools.rewrites.pairs import join_pairs
 from teco.tools.rewrites.passes import keep_row, sum_online
 from teco.tools.rewrites.rows import stack_rows
 from teco.tools.rewrites.splitting.columns import split_columns
@@ -53,6 +54,9 @@ REWRITES: dict[Strategy, Callable[[RewriteDraft], None]] = {
     _strategy(
         "strided loads", "remove_host_work", 0.7, "read a tensor through its strides, in place of a contiguous copy"
     ): read_through_strides,
+    _strategy(
+        "joined pairs", "coalescing", 0.85, "load and store even and odd elements together, and split them in registers"
+    ): join_pairs,
     _strategy("several rows", "rows_per_program", 0.75, "give each program a block of short rows"): stack_rows,
     _strategy("tiled rows", "register_pressure", 0.6, "loop over a row that is too long for one block"): tile_rows,
     _strategy("one pass", "single_pass", 0.65, "load a row once where it fits in a block"): keep_row,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from teco.records.profile import Launch
 from teco.records.work import TorchOp
+from teco.source.parsing import first_line
 from teco.tools.knobs.autotune import autotuner
 from teco.tools.knobs.edits import SourceEditor
 from teco.tools.knobs.module import KernelModule, LaunchSite, decorator, heuristics
@@ -50,6 +51,7 @@ class RewriteDraft:
     def _open(self, module: KernelModule, launched: Mapping[LaunchSite, list[Launch]]) -> None:
         self.module, self.launched = module, launched
         self.editor = SourceEditor(module.source)
+        self._helpers: set[str] = set()  # that the edits add
         self.kernels: dict[ast.FunctionDef, list[Launch]] = {}
         for site, launches in launched.items():
             self.kernels.setdefault(site.kernel, []).extend(launches)
@@ -118,6 +120,13 @@ class RewriteDraft:
         for name, rule in rules.items():
             line = f'{self.editor.indent(jit)}@triton.heuristics({{"{name}": lambda args: {rule}}})\n'
             self.editor.insert_above(jit.lineno, line)
+
+    def add_helper(self, kernel: ast.FunctionDef, name: str, body: Iterable[str]) -> None:
+        """A Triton function of `x`, above the first kernel that asks for it."""
+        if name not in (*self.module.kernels, *self._helpers):
+            self._helpers.add(name)
+            lines = "".join(f"{self.indent_step(kernel.body[0])}{line}\n" for line in body)
+            self.editor.insert_above_comments(first_line(kernel), f"@triton.jit\ndef {name}(x):\n{lines}\n\n")
 
     def prepend(self, kernel: ast.FunctionDef, *lines: str) -> None:
         """Puts statements at the top of the kernel's body, above any comments there."""

@@ -726,3 +726,86 @@ cases = [dict(rows=2, n=100_000)]
 def inputs(rows, n):
     return torch.randn(rows, n), torch.arange(rows) % 2 * n
 """
+
+# Each lane has a maximum of its own, and each pass has a loop for the whole tiles and one for the rest.
+LANE_SOFTMAX = """\
+@triton.heuristics({"TILE": lambda args: 64, "FITS": lambda args: args["n"] <= 64})
+@triton.jit
+def kernel(x, out, n, TILE: tl.constexpr, FITS: tl.constexpr):
+    x, out = x + tl.program_id(0) * n, out + tl.program_id(0) * n
+    lanes = tl.arange(0, TILE)
+    if FITS:
+        row = tl.load(x + lanes, mask=lanes < n, other=-float("inf"))
+        weights = tl.exp(row - tl.max(row))
+        tl.store(out + lanes, weights / tl.sum(weights), mask=lanes < n)
+    else:
+        whole = n // TILE * TILE
+        peaks = tl.full([TILE], -float("inf"), tl.float32)
+        sums = tl.zeros([TILE], tl.float32)
+        for start in range(0, whole, TILE):
+            values = tl.load(x + start + lanes)
+            raised = tl.maximum(peaks, values)
+            sums = sums * tl.exp(peaks - raised) + tl.exp(values - raised)
+            peaks = raised
+        for start in range(whole, n, TILE):
+            rest = tl.load(x + start + lanes, mask=start + lanes < n, other=-float("inf"))
+            higher = tl.maximum(peaks, rest)
+            sums = tl.exp(rest - higher) + sums * tl.exp(peaks - higher)
+            peaks = higher
+        peak = tl.max(peaks, axis=0)
+        total = tl.sum(tl.exp(peaks - peak) * sums, 0)
+        for start in range(0, whole, TILE):
+            at = start + lanes
+            tl.store(out + at, tl.exp(tl.load(x + at) - peak) / total)
+        for start in range(whole, n, TILE):
+            at = start + lanes
+            tl.store(out + at, tl.exp(tl.load(x + at, mask=at < n) - peak) / total, mask=at < n)
+
+
+def target(x):
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    kernel[(len(x),)](x, out, x.shape[1])
+    return out
+
+
+cases = [dict(rows=4, n=2**18)]
+
+
+def inputs(rows, n):
+    return (torch.randn(rows, n),)
+"""
+
+# Three spellings of a pair: an index of pairs, an index of elements, and a 1 that ignores the stride.
+TURNED_PAIRS = """\
+@triton.jit
+def kernel(x, turns, out, rows, width, row_stride, stride, ROWS: tl.constexpr, PAIRS: tl.constexpr):
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    x += row * row_stride
+    pair = tl.program_id(1) * PAIRS + tl.arange(0, PAIRS)
+    is_pair = pair < width // 2
+    cos = tl.load(turns + 2 * pair, mask=is_pair, other=1.0).to(tl.float32)
+    sin = tl.load(turns + 2 * pair + 1, mask=is_pair, other=1.0).to(tl.float32)
+    column = pair[None, :] * 2
+    real = tl.load(x + column * stride, (row < rows) & (column < width), 0.0)
+    imaginary = tl.load(x + column * stride + 1, (row < rows) & (column + 1 < width), 0.0)
+    places = out + row * width + column
+    tl.store(places + 1, real * sin + imaginary * cos, mask=(row < rows) & (column + 1 < width))
+    tl.store(places, real * cos - imaginary * sin, mask=(row < rows) & (column < width))
+
+
+def target(x, turns):
+    x, (rows, width) = x.contiguous(), x.shape
+    out = torch.empty_like(x)
+    grid = (triton.cdiv(rows, 16), triton.cdiv(width, 64))
+    kernel[grid](x, turns.contiguous(), out, rows, width, *x.stride(), 16, 32)
+    return out
+
+
+cases = [dict(rows=2**14, width=128)]
+checks = [dict(rows=5, width=71)]
+
+
+def inputs(rows, width):
+    return torch.randn(rows, width, dtype=torch.float16), torch.randn(width, dtype=torch.float16)
+"""

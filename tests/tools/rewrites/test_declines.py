@@ -1,11 +1,13 @@
 """Small changes to a kernel that would make a rewrite wrong. Only the source is read."""
 
+import ast
 import re
 from types import SimpleNamespace
 
 import pytest
 
 from teco.tools.knobs import find_knobs
+from teco.tools.knobs.syntax import find_all, names, stored
 from teco.tools.rewrites import rewrites
 from tests.tools.rewrites.kernels import (
     DECAYING_STATES,
@@ -13,6 +15,7 @@ from tests.tools.rewrites.kernels import (
     GATED_STATE,
     GREEDY_TOKENS,
     IMPORTS,
+    LANE_SOFTMAX,
     LOG_SOFTMAX,
     LOG_SUM_EXP,
     PEAKS_AND_NORMS,
@@ -26,6 +29,7 @@ from tests.tools.rewrites.kernels import (
     SLIDING_ATTENTION,
     STRIDED_PARTS,
     SWAPPED_HALVES,
+    TURNED_PAIRS,
     WHOLE_ROW_NORM,
     WHOLE_ROW_SOFTMAX,
     WINDOW_ATTENTION,
@@ -99,6 +103,17 @@ DECLINES = {
         (WHOLE_ROW_NORM, "if n < 2:", "if tl.sum(values) < 2:"),
     ],
     "split loops": [
+        (LANE_SOFTMAX, "tl.exp(peaks - peak) * sums", "sums"),
+        (LANE_SOFTMAX, "tl.exp(peaks - peak) * sums", "tl.exp2(peaks - peak) * sums"),
+        (LANE_SOFTMAX, "tl.exp(peaks - peak) * sums", "tl.exp(peaks - lanes) * sums"),
+        (LANE_SOFTMAX, "peak = tl.max(peaks, axis=0)", "peak = tl.min(peaks, axis=0)"),
+        (LANE_SOFTMAX, "- peak) / total)", "- peaks) / total)"),
+        (LANE_SOFTMAX, "- peak) / total)", "- peak) / sums)"),
+        (LANE_SOFTMAX, "tl.exp(rest - higher) + sums * tl.exp(", "tl.exp2(rest - higher) + sums * tl.exp2("),
+        (LANE_SOFTMAX, "peaks = raised\n", "peaks = raised\n        sums *= 2\n"),
+        (LANE_SOFTMAX, "(whole, n, TILE):\n            at =", "(0, n, TILE):\n            at ="),
+        (LANE_SOFTMAX, "(whole, n, TILE):\n            at = start", "(whole, n, TILE):\n            at = n - start"),
+        (LANE_SOFTMAX, "/ total)\n", "/ total)\n        out -= 1\n"),
         (LOG_SOFTMAX, "total += ", "total = total / 2 + "),
         (LOG_SOFTMAX, "total = 0.0", "total = 1.0"),
         (LOG_SOFTMAX, "    total = 0.0", "    total = 0.0\n    first = tl.load(out + row * n)"),
@@ -279,8 +294,10 @@ def test_a_rewrite_declines_what_it_could_break(name):
         (WINDOW_ATTENTION, "split loops"),
         (SWAPPED_HALVES, "strided loads"),
         (WHOLE_ROW_SOFTMAX, "split rows"),
+        (LANE_SOFTMAX, "split loops"),
+        (TURNED_PAIRS, "joined pairs"),
     ],
-    ids=["rows", "split", "softmax", "strided", "whole row"],
+    ids=["rows", "split", "softmax", "strided", "whole row", "lanes", "pairs"],
 )
 def test_lines_that_move_keep_their_endings(source, name):
     results = {each.name: result for each, result in rewrites((IMPORTS + source).replace("\n", "\r\n")).items()}
@@ -429,5 +446,42 @@ def test_a_lifted_loop_keeps_the_authors_comments_and_gets_a_test_that_compiles(
         "    else:", "        return\n        # The end.\n    else:  # a long row"
     )
     [source] = [text for each, text in rewrites(IMPORTS + commented).items() if each.name == "split loops"]
-    assert f"    if {opposite}:\n        return\n    # has work\n" in source
-    assert "        return\n        # The end.\n    # a long row\n" in source
+    assert f"        if {opposite}:\n            return\n        # has work\n" in source
+    assert "# The end.\n" in source and "# a long row\n" in source
+
+
+def test_a_split_compiles_only_the_arm_that_the_authors_flag_chooses():
+    [branch] = [each for each in ast.parse(rewritten(LANE_SOFTMAX, "split loops")).body[3].body if type(each) is ast.If]
+    assert ast.unparse(branch.test) == "FITS" and len(find_all(ast.Module(branch.orelse, []), ast.For)) == 4
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "left_alone"),
+    [
+        ("2 * pair + 1,", "2 * pair + 3,", "sin = "),
+        ("2 * pair + 1, mask=is_pair", "2 * pair + 1, mask=pair < rows", "sin = "),
+        ("is_pair, other=1.0).to(tl.float32)\n    column", "is_pair, other=0.0).to(tl.float32)\n    column", "sin = "),
+        ("    sin = ", "    turns += 2\n    sin = ", "sin = "),
+        ("    sin = ", "    tl.store(turns + 1, 0.0)\n    sin = ", "sin = "),
+        ("    sin = ", "    is_pair = pair < 3\n    sin = ", "sin = "),
+        ("    imaginary = ", "    rows -= 1\n    imaginary = ", "imaginary = "),
+        ("(column + 1 < width), 0.0", "(column + 2 < width), 0.0", "imaginary = "),
+        ("    tl.store(places, ", "    real = real * 2\n    tl.store(places, ", "tl.store(places + 1"),
+        ("    tl.store(places, ", "    seen = tl.load(out)\n    tl.store(places, ", "tl.store(places + 1"),
+        ("    tl.store(places, ", "    if rows > 3:\n        return\n    tl.store(places, ", "tl.store(places + 1"),
+        ("    tl.store(places, ", "    if rows > 3:\n        tl.store(places, ", "tl.store(places + 1"),
+    ],
+)
+def test_two_accesses_are_joined_only_if_they_are_a_pair(old, new, left_alone):
+    def is_kept(source):
+        [line] = [each for each in source.splitlines() if each.lstrip().startswith(left_alone)]
+        return line in rewritten(source, "joined pairs").splitlines()
+
+    assert not is_kept(TURNED_PAIRS) and is_kept(TURNED_PAIRS.replace(old, new))
+
+
+def test_joined_pairs_leave_no_unread_variable_behind():
+    source = rewritten(TURNED_PAIRS, "joined pairs")
+    [kernel] = [each for each in find_all(ast.parse(source), ast.FunctionDef) if each.name == "kernel"]
+    assert set(stored(kernel)) <= names(kernel) and "column" not in stored(kernel)
+    assert (source.count("tl.load("), source.count("tl.store(")) == (2, 1)

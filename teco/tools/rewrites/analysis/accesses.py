@@ -35,7 +35,7 @@ def may_repeat(draft: RewriteDraft, kernel: ast.FunctionDef, store: ast.Call, mo
     return any(map(moves, filter(folds, sources)))
 
 
-def stored_between(kernel: ast.FunctionDef, first_line: int, line_after: int) -> set[str]:
+def stored_between(kernel: ast.AST, first_line: int, line_after: int) -> set[str]:
     variables = (each for each in find_all(kernel, ast.Name) if isinstance(each.ctx, ast.Store))
     return {each.id for each in variables if first_line <= each.lineno < line_after}
 

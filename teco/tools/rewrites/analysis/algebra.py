@@ -4,7 +4,7 @@ import ast
 from collections import Counter
 
 from teco.tools.knobs.module import KernelModule
-from teco.tools.knobs.syntax import called, constant, division, last_word, mentioned, stored
+from teco.tools.knobs.syntax import called, constant, division, find_all, last_word, mentioned, stored
 
 # A sum of products: {("BLOCK", "pid"): 1, ("n",): -1} is BLOCK * pid - n.
 Polynomial = dict[tuple[str, ...], int]
@@ -38,8 +38,7 @@ class Algebra:
             case ast.Constant(value=int(number)):
                 return _sum({(): number})
             case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as op, right=right):
-                sign = 1 if isinstance(op, ast.Add) else -1
-                return _sum(self.of(left), {term: sign * factor for term, factor in self.of(right).items()})
+                return (_sum if isinstance(op, ast.Add) else difference)(self.of(left), self.of(right))
             case ast.BinOp(left=left, op=ast.Mult(), right=right):
                 a, b = self.of(left), self.of(right)
                 if len(a) * len(b) <= _MAX_TERMS:
@@ -53,7 +52,7 @@ class Algebra:
             case ast.Call(func=ast.Attribute(value=inner, attr="to"), args=[dtype]) if last_word(dtype) == "int64":
                 return self.of(inner)
             case ast.Call(args=[low, size]) if called(node) == "arange" and constant(low) == 0:
-                return alone(f"arange {last_word(self.module.resolved(size))}")
+                return alone(f"arange {last_word(length := self.module.resolved(size)) or ast.unparse(length)}")
             case ast.Call(args=[ast.Name(id=name), _]) if called(node) == "multiple_of":
                 # `start = tl.multiple_of(start, BLOCK)` leaves a loop's counter as it was.
                 loop = self.module.parents[self.module.statement(node)]
@@ -72,8 +71,18 @@ class Algebra:
         # In a kernel, a name that is set on several paths has no one value. A host's sizes are unpacked once.
         in_kernel = self.module.scope(name) in self.module.kernels.values()
         if definition is None:
-            return self._atom(f"{name.id} at {name.lineno}:{name.col_offset}" if in_kernel else name.id, name)
+            return self._atom(self._since_last_set(name) if in_kernel else name.id, name)
         return self.of(definition)
+
+    def _since_last_set(self, name: ast.Name) -> str:
+        """The same for two mentions with no assignment between them."""
+        statement = self.module.statement(name)
+        setters = [each for each in find_all(self.module.scope(name), ast.Name) if stored(each) == [name.id]]
+        places = [(each.lineno, each.col_offset) for each in map(self.module.statement, setters)]
+        last = max((each for each in places if each < (statement.lineno, statement.col_offset)), default=(0, 0))
+        around = [each for each in self.module.ancestors(name) if isinstance(each, ast.For | ast.While)]
+        loops = [(loop.lineno, loop is statement) for loop in around if name.id in stored(loop)]
+        return f"{name.id} after {last} in {loops}"
 
     def _counter(self, name: str, loop: ast.For) -> Polynomial:
         return self._atom(f"{name} of line {loop.lineno}", loop)
@@ -85,6 +94,10 @@ class Algebra:
 
 def alone(atom: str) -> Polynomial:
     return {(atom,): 1}
+
+
+def difference(a: Polynomial, b: Polynomial) -> Polynomial:
+    return _sum(a, {term: -factor for term, factor in b.items()})
 
 
 def _sum(*polynomials: Polynomial) -> Polynomial:

@@ -60,16 +60,16 @@ class Accumulator:
     start: StartValue
 
 
-def accumulator(module: KernelModule, loop: ast.For, name: str) -> Accumulator:
-    """Raises DeclinedError if the variable is anything else."""
+def accumulator(module: KernelModule, loop: ast.For, name: str, since: ast.For | None = None) -> Accumulator:
+    """Raises DeclinedError if the variable is anything else. `since` is an earlier loop that has begun with it."""
     mentions = [node for node in ast.walk(loop) if is_variable(node, name)]
     update = module.statement(mentions[0])
     require(all(module.statement(node) is update for node in mentions))
     match update:
         case ast.AugAssign(op=ast.Add(), value=term) if len(mentions) == 1 and update.target in mentions:
-            return Accumulator(name, "sum", update, term, start_value(module, loop, name))
+            return Accumulator(name, "sum", update, term, start_value(module, since or loop, name))
         case ast.Assign(targets=[target], value=value) if len(mentions) == 2 and target in mentions:
-            first = start_value(module, loop, name)
+            first = start_value(module, since or loop, name)
             outer = called(value) if ast.unparse(value).startswith(("tl.max(", "tl.min(")) and not first.shape else ""
             if outer and isinstance(value, ast.Call) and value.args:  # peak = tl.max(tl.maximum(values, peak))
                 value = value.args[0]

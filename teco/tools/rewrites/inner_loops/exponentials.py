@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from teco.source.parsing import first_line
 from teco.tools.knobs.footprint import footprint
 from teco.tools.knobs.syntax import called, calls, find_all, names, stored
 from teco.tools.rewrites.analysis.loops import carried, readers_after, start_value
@@ -20,18 +19,13 @@ _FACTOR = "LOG2_E"
 _UNCHANGED = (0, math.inf, -math.inf)  # by the factor
 _LARGEST = 1e38  # the factor would overflow float32
 _HELPER = "_to_base_2"
-_HELPER_LINES = (
-    "@triton.jit",
-    f"def {_HELPER}(x):",
-    "{step}x = tl.cast(x, tl.float32)",
-    f"{{step}}return tl.where(x > -{_LARGEST}, x * {math.log2(math.e)}, x)  # a mask of finfo.min must stay finite",
-    "",
-    "",
+_HELPER_BODY = (
+    "x = tl.cast(x, tl.float32)",
+    f"return tl.where(x > -{_LARGEST}, x * {math.log2(math.e)}, x)  # a mask of finfo.min must stay finite",
 )
 
 
 def use_base_two(draft: RewriteDraft) -> None:
-    has_helper = _HELPER in draft.module.kernels
     for kernel in sorted((each for each in draft.kernels if draft.can_extend(each, _FACTOR)), key=lambda k: k.lineno):
         loops = [
             loop for loop in kernel.body if isinstance(loop, ast.For) and calls(loop, "exp") and calls(loop, "dot")
@@ -40,9 +34,8 @@ def use_base_two(draft: RewriteDraft) -> None:
         if not trips or kernel not in draft.module.tree.body:
             continue
         draft.prepend(kernel, f"{_FACTOR}: tl.constexpr = {math.log2(math.e)}  # tl.exp2 needs no multiplication")
-        if not has_helper and (has_helper := any(trip.calls_helper for trip in trips)):
-            text = "".join(f"{line}\n" for line in _HELPER_LINES).format(step=draft.indent_step(kernel.body[0]))
-            draft.editor.insert_above_comments(first_line(kernel), text)
+        if any(trip.calls_helper for trip in trips):
+            draft.add_helper(kernel, _HELPER, _HELPER_BODY)
         for edit in [edit for trip in trips for edit in trip.edits][::-1]:  # the editor makes the earlier edit last
             edit()
 

@@ -1,10 +1,11 @@
-"""Brings loops out from under the `if` that ends a kernel, since a stage can only end in the kernel's own body."""
+"""Brings loops out from under the `if` that ends a kernel, so that a split finds them in the kernel's own body."""
 
 import ast
 import itertools
 import re
+from typing import TypeGuard
 
-from teco.tools.knobs.syntax import find_all
+from teco.tools.knobs.syntax import find_all, names
 from teco.tools.rewrites.analysis.paths import is_static
 from teco.tools.rewrites.draft import RewriteDraft, bracketed, negated, require
 
@@ -27,6 +28,30 @@ def lift_loops(draft: RewriteDraft, kernel: ast.FunctionDef) -> ast.FunctionDef:
         editor.insert_above(branch.lineno, "\n".join([f"{indent}if {test}:", *other, *lifted, ""]))
         kernel = draft.apply_edits(kernel)
     return kernel
+
+
+def compile_one_arm(draft: RewriteDraft, kernel: ast.FunctionDef) -> None:
+    """Puts what follows a compile-time `return` under an `else`. Or Triton compiles it too, for any dtype."""
+    while True:
+        kernel = draft.apply_edits(kernel)
+        early = [each for each in kernel.body[:-1] if returns_early(each) and is_static(kernel, each.test)]
+        if not (early := [each for each in early if "STAGE" not in names(each.test) and not each.orelse]):
+            return
+        editor, branch = draft.editor, early[-1]
+        indent, step, leaving = editor.indent(branch), draft.indent_step(branch), branch.body[-1]
+        require(editor.owns_its_lines(leaving))
+        first, last = (branch.end_lineno or 0) + 1, kernel.end_lineno or 0
+        rest = [step * bool(line.strip()) + line for line in editor.lines[first - 1 : last]]
+        if branch.body[1:]:
+            rest.insert(0, f"{indent}else:")
+        else:
+            editor.replace(branch.test, _opposite(kernel, branch.test))
+        editor.remove_lines(ast.Pass(lineno=leaving.lineno, end_lineno=last))
+        editor.insert_above(last + 1, "".join(f"{line}\n" for line in rest))
+
+
+def returns_early(statement: ast.stmt) -> TypeGuard[ast.If]:
+    return isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return)
 
 
 def _opposite(kernel: ast.FunctionDef, test: ast.expr) -> str:

@@ -1,16 +1,16 @@
 """Shares the trips of a kernel's loops among several programs.
 
-Each loop that accumulates ends a stage.
+Each loop that accumulates ends a stage, unless the next one goes on with the same accumulators.
 """
 
 import ast
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from teco.tools.knobs.module import LaunchSite, constexprs, decorator
-from teco.tools.knobs.syntax import called, calls, constant, find_all, stored
-from teco.tools.rewrites.analysis.accesses import shared_tensors
+from teco.tools.knobs.syntax import called, calls, constant, find_all, names, stored
+from teco.tools.rewrites.analysis.accesses import shared_tensors, stored_between
 from teco.tools.rewrites.analysis.loops import (
     Advance,
     CountedLoop,
@@ -23,7 +23,7 @@ from teco.tools.rewrites.analysis.loops import (
 from teco.tools.rewrites.analysis.softmax import OnlineSoftmax, online_softmax
 from teco.tools.rewrites.analysis.trips import counter_after, set_range
 from teco.tools.rewrites.draft import DeclinedError, RewriteDraft, address, require
-from teco.tools.rewrites.splitting.branches import lift_loops
+from teco.tools.rewrites.splitting.branches import compile_one_arm, lift_loops, returns_early
 from teco.tools.rewrites.splitting.parts import (
     Part,
     argmax_parts,
@@ -54,13 +54,20 @@ from teco.tools.rewrites.tiling.rows import loop_over_row
 @dataclass(frozen=True)
 class _SharedLoop:
     loop: CountedLoop
+    since: ast.For  # the loop with which its accumulators start
     parts: tuple[Part, ...]
     advances: dict[str, Advance]
     softmax: OnlineSoftmax | None = None
 
 
 def split_loops(draft: RewriteDraft) -> None:
-    split_where_starved(draft, lambda draft, kernel, splits: _split(draft, lift_loops(draft, kernel), splits))
+    split_where_starved(draft, _split_under_branches)
+
+
+def _split_under_branches(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
+    _split(draft, lifted := lift_loops(draft, kernel), splits)
+    if lifted is not kernel:
+        compile_one_arm(draft, lifted)
 
 
 def split_rows(draft: RewriteDraft) -> None:
@@ -72,12 +79,18 @@ def _split(draft: RewriteDraft, kernel: ast.FunctionDef, splits: int) -> None:
     outermost = [statement for statement in kernel.body if isinstance(statement, ast.For)]
     nested = [inner for loop in outermost for inner in find_all(loop, ast.For)]
     require(outermost and len(nested) == len(find_all(kernel, ast.For)))
-    loops = [_shared_loop(draft, kernel, counted_loop(node)) for node in outermost]
+    loops: list[_SharedLoop] = []
+    for node in outermost:
+        before = loops[-1] if loops and _goes_on(draft, loops[-1], node) else None
+        loops.append(shared := _shared_loop(draft, kernel, counted_loop(node), before.since if before else node))
+        if before:
+            require(_accumulations(before) == _accumulations(shared))
+            loops[-2] = replace(before, parts=())
     _require_no_race(draft, kernel, loops)
     parts = [part for loop in loops for part in loop.parts]
     require(not (parts and decorator(kernel, "autotune")))
     added = [part.buffer for part in parts] + ["part"] * any(part.shape[1:] for part in parts)
-    added += [name(each.softmax) for each in loops if each.softmax for name in (peaks_name, shift_name)]
+    added += [name(each.softmax) for each in loops if each.softmax and each.parts for name in (peaks_name, shift_name)]
     grid = sole_grid(draft, kernel, ["SPLITS", "STAGE", "split", "first_part", *added])
     axis = free_axis(kernel, grid)
     if axis == GRID_AXES:  # the first axis is then numbered anew, which an expression that is copied would miss
@@ -101,7 +114,7 @@ def _host_dtype(draft: RewriteDraft, site: LaunchSite, dtype: str) -> str:
     return f"torch.int32 if {draft.operand(given)} == tl.int32 else torch.float32"
 
 
-def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop) -> _SharedLoop:
+def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop, since: ast.For) -> _SharedLoop:
     module, node = draft.module, loop.node
     require(draft.editor.owns_its_lines(node.body[0]))
     later = {name: readers_after(module, node, name) for name in carried(module, node)}
@@ -112,13 +125,26 @@ def _shared_loop(draft: RewriteDraft, kernel: ast.FunctionDef, loop: CountedLoop
     plain = argmax_parts(node, states)
     for name in states:
         with contextlib.suppress(DeclinedError):
-            total = accumulator(module, node, name)
+            total = accumulator(module, node, name, since)
             plain[name] = part_of(draft, name, total.kind, total.start, later[name])
     if len(plain) == len(states):
-        return _SharedLoop(loop, tuple(plain.values()), advances)
+        return _SharedLoop(loop, since, tuple(plain.values()), advances)
     softmax = online_softmax(node, [name for name in states if name not in plain])
     require(draft.editor.owns_its_lines(softmax.raising))
-    return _SharedLoop(loop, (*softmax_parts(draft, node, softmax), *plain.values()), advances, softmax)
+    return _SharedLoop(loop, since, (*softmax_parts(draft, node, since, softmax), *plain.values()), advances, softmax)
+
+
+def _goes_on(draft: RewriteDraft, before: _SharedLoop, loop: ast.For) -> bool:
+    """Whether it takes over the accumulators untouched, as a loop over the remainder does."""
+    states, block = {part.name for part in before.parts}, draft.module.block(loop)
+    between = [loop.iter, *block[block.index(before.loop.node) + 1 : block.index(loop)]]
+    is_untouched = all(states.isdisjoint([*names(each), *stored(each)]) for each in between)
+    return is_untouched and not states.isdisjoint(stored(loop))
+
+
+def _accumulations(shared: _SharedLoop) -> set[tuple[str, str, str]]:
+    base, sums = (shared.softmax.exp, shared.softmax.sums) if shared.softmax else ("", {})
+    return {(part.name, part.kind, base * (part.name in sums)) for part in shared.parts}
 
 
 def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loops: list[_SharedLoop]) -> None:
@@ -135,11 +161,32 @@ def _require_no_race(draft: RewriteDraft, kernel: ast.FunctionDef, loops: list[_
     for store in calls(kernel, "store"):
         statement = draft.module.parents[store]
         require(store in place or (isinstance(statement, ast.Expr) and draft.editor.owns_its_lines(statement)))
+    # All splits of a program take the same way, so an arm that returns early does not meet the loops.
+    early = [each for each in kernel.body[: kernel.body.index(loops[0].loop.node)] if returns_early(each)]
+    leaving = {access for branch in early for each in branch.body for access in calls(each, "load", "store")}
     for store, other in shared_tensors(draft, kernel):
-        if not {store, other} <= alone:
+        if not ({store, other} <= alone or (len({store, other} & leaving) == 1 == len({store, other} & place.keys()))):
             require(store in place and other in place)
-            same = place[store] == place[other] and ast.dump(address(store)) == ast.dump(address(other))
-            require(same or place[store][0] != place[other][0])
+            (stage, index), (other_stage, other_index) = place[store], place[other]
+            same = ast.dump(address(store)) == ast.dump(address(other))
+            first, second = (loops[each].loop for each in sorted((index, other_index)))
+            require(stage != other_stage or (same and (first is second or _share_a_range(draft, first, second, store))))
+
+
+def _share_a_range(draft: RewriteDraft, first: CountedLoop, second: CountedLoop, store: ast.Call) -> bool:
+    """Whether the second loop starts where the first stops, and makes the store's address in the same way."""
+    sources = [draft.module.sources_of(each.node, [address(store)]) for each in (first, second)]
+    ways = [[ast.dump(node) for node in each if node not in (first.steps, second.steps)] for each in sources]
+    own = {first.counter, *stored(first.node)}
+    given = {name for node in (*sources[0], first.steps) for name in names(node)} - own
+    between = stored_between(draft.module.scope(first.node), first.node.lineno, (second.node.end_lineno or 0) + 1)
+    ends = [
+        [ast.dump(node) if node else "" for node in each]
+        for each in ((first.stop, first.step), (second.start, second.step))
+    ]
+    moving = {name for each in (first, second) for name in carried(draft.module, each.node)}
+    is_fixed = given.isdisjoint(between) and moving.isdisjoint(name for node in sources[0] for name in names(node))
+    return first.counter == second.counter and ends[0] == ends[1] and ways[0] == ways[1] and is_fixed
 
 
 def _edit_kernel(draft: RewriteDraft, kernel: ast.FunctionDef, axis: int, loops: list[_SharedLoop]) -> None:
