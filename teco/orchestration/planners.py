@@ -19,6 +19,8 @@ from teco.tools.diagnosis import diagnose
 from teco.tools.steering import Offer, steered
 
 _MORE_TRIALS = 0.5  # its confidence: after the rewrites that restructure, and before those that polish
+# These leave the blocks and the grid as they are, so their trials would mostly repeat those of the plain code.
+_POLISHING_FAMILIES = ("mask_elision", "fixed_config", "program_order", "cheaper_math", "fewer_atomics")
 
 
 @dataclass(frozen=True)
@@ -34,21 +36,24 @@ def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int, bea
     """Builds on the fastest branch of each case, or on the original. What promises most on those cases goes first."""
     own = [node for node in state.nodes.values() if node.step.strategy.origin != "model"]
     kept = (beam or policy.prune(state)).built_in
-    offers = [
-        offer
-        for parent, cases in policy.cases_by_leader(state, kept).items()
-        for offer in _built_in_steps(state, evaluator, own, parent, cases)
-    ]
-    ranked: list[Offer] = []
+    led = policy.cases_by_leader(state, kept)
+    offers = [offer for parent, cases in led.items() for offer in _built_in_steps(state, evaluator, own, parent, cases)]
+    room = max(1, state.settings.beam + 1 - iteration)
+    ranked, no_gain = list[Offer](), list[PassedOver]()
     for offer in sorted(offers, key=lambda offer: -offer.promise):
-        # Its first try shows whether it gains anywhere.
-        if all(offer.step.strategy != other.step.strategy for other in ranked):
-            ranked.append(offer.with_record(state.started.track_records))
+        step = offer.step
+        if any(step.strategy == other.step.strategy for other in ranked):  # its first try shows if it gains anywhere
+            continue
+        if len(ranked) < room and step.strategy.family in _POLISHING_FAMILIES and step.source:
+            parent = state.nodes[step.parent].leaders[0] if step.parent else original_as_leader(state)
+            if (gain := _gain_over(parent, step.source, led[step.parent], evaluator)) <= policy.STILL_GAINING:
+                no_gain.append(_without_gain(state, step, gain, "its parent's numbers"))
+                continue
+        ranked.append(offer.with_record(state.started.track_records))
     if iteration > 1 and (best := policy.worth_more_trials(state, kept)):
         less = (at for at, offer in enumerate(ranked) if offer.step.strategy.confidence <= _MORE_TRIALS)
         ranked.insert(next(less, len(ranked)), Offer(more_trials(best), weight=sum(state.weights)))
     pruned = tuple(node.id for node in own if node.status == "open" and node not in kept)
-    room = max(1, state.settings.beam + 1 - iteration)
     places = min(room, len(ranked))
     # Experience decides at most half of the places, so that a little of it cannot do much harm.
     decided = sum(each.by_experience != "no" for each in state.passed_over)
@@ -57,7 +62,7 @@ def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int, bea
     reason = f"round {iteration} has room for {room} of the built-in strategies, and those before it promise more"
     waiting = [PassedOver(each.step.strategy, each.step.parent, reason) for each in ranked[room:] if each not in chosen]
     steps = _with_spare_trials(state, [each.step for each in chosen], places - len(chosen), kept)
-    return Proposal(tuple(steps), pruned, (*by_experience, *waiting))
+    return Proposal(tuple(steps), pruned, (*no_gain, *by_experience, *waiting))
 
 
 def _with_spare_trials(state: RunState, steps: list[Step], skipped: int, kept: Sequence[Node]) -> list[Step]:
@@ -118,8 +123,7 @@ def small_gain_proposal(state: RunState, evaluator: Evaluator) -> Proposal:
     for step, gain in _timed_rewrites(state, evaluator):
         if gain > policy.STILL_GAINING:
             return Proposal((step,), passed_over=tuple(passed_over))
-        outcome = f"it gains at most {gain:.2f}x {state.started.timing}" if gain else "it does not run"
-        event = PassedOver(step.strategy, step.parent, f"with the fastest numbers so far, {outcome}")
+        event = _without_gain(state, step, gain, "the fastest numbers so far")
         if event not in (*state.passed_over, *passed_over):
             passed_over.append(event)
     return Proposal(passed_over=tuple(passed_over))
@@ -136,10 +140,19 @@ def _timed_rewrites(state: RunState, evaluator: Evaluator) -> Iterator[tuple[Ste
         used = hopeless | {node.step.strategy.name for node in (state.lineage(parent) if parent else ())}
         for move in builtin_moves(leader.source, evaluator.workload, profiles, findings):
             if not (move.strategy.family in TUNING_FAMILIES or move.strategy.name in used or move.source in tried):
-                pairs = zip(cases, evaluator.profile([move.source], cases)[0], strict=True)
-                gains = (old / new.time for case, new in pairs if new.time and (old := leader.times[case]))
                 step = Step("", move.strategy, parent.id if parent else None, source=move.source, trials=0)
-                yield step, max(gains, default=0.0)
+                yield step, _gain_over(leader, move.source, cases, evaluator)
+
+
+def _gain_over(parent: Leader, source: str, cases: Sequence[int], evaluator: Evaluator) -> float:
+    """The largest among the cases, or 0 if it runs on none."""
+    pairs = zip(cases, evaluator.profile([source], cases)[0], strict=True)
+    return max((old / new.time for case, new in pairs if new.time and (old := parent.times[case])), default=0.0)
+
+
+def _without_gain(state: RunState, step: Step, gain: float, numbers: str) -> PassedOver:
+    outcome = f"it gains at most {gain:.2f}x {state.started.timing}" if gain else "it does not run"
+    return PassedOver(step.strategy, step.parent, f"with {numbers}, {outcome}")
 
 
 def _fastest_configs(state: RunState) -> Iterator[tuple[Node | None, Leader, list[int]]]:

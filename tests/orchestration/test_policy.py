@@ -1,6 +1,8 @@
 import dataclasses
 from types import SimpleNamespace
 
+import pytest
+
 from teco.hardware.gpus import DEFAULT_GPU
 from teco.orchestration import policy
 from teco.orchestration.planners import built_in_proposal
@@ -132,3 +134,22 @@ def test_built_in_rewrites_build_on_each_cases_leader_and_on_the_original(monkey
     state = tree((built_in("split"), (0.1, 1.0)), (built_in("fuse", "split"), (0.05, 1.0)))
     both = state.described(state.nodes["fuse"])
     assert (both.name, both.idea) == ("split + fuse", "Do split; Do fuse")
+
+
+@pytest.mark.parametrize(("gain", "tried"), [(1.02, ["reshape"]), (1.1, ["polish"])])
+def test_a_rewrite_that_only_polishes_gets_trials_if_it_gains_as_it_stands(gain, tried, monkeypatch):
+    strategies = [Strategy("polish", "mask_elision", "", 0.9, origin="built_in"), Strategy("reshape", "other", "", 0.1)]
+    moves = [BuiltinStrategy(each, each.name, None) for each in strategies]
+    monkeypatch.setattr("teco.orchestration.planners.builtin_moves", lambda *_: moves)
+    state = tree()
+    state.settings = dataclasses.replace(state.settings, beam=1)
+
+    def profile(sources, cases=None):
+        factor = gain if sources == ["polish"] else 1.0
+        timed = state.started.baseline
+        return [[dataclasses.replace(each, time=Duration(each.time.ms / factor, each.time.timing)) for each in timed]]
+
+    evaluator = SimpleNamespace(workload=state.started.workload, gpu=DEFAULT_GPU, profile=profile)
+    proposal = built_in_proposal(state, evaluator, 1)
+    assert [step.strategy.name for step in proposal.steps] == tried
+    assert ("it gains at most 1.02x" in proposal.passed_over[0].reason) == (gain < 1.03)
