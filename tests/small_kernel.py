@@ -30,6 +30,22 @@ cases = [dict(size=1 << 20)]
 def inputs(size):
     return (torch.randn(size),)
 """
+SECOND_ENTRY = """
+
+def scale_twice(x):
+    out = torch.empty_like(x)
+    scale_kernel[(triton.cdiv(x.numel(), 16),)](scale(x), out, x.numel(), BLOCK=16)
+    return out
+
+
+target = [scale, scale_twice]
+cases = [dict(size=1 << 20)]
+checks = [dict(size=77)]
+
+
+def inputs(size, entry):
+    return (torch.randn(size * (2 if entry == "scale_twice" else 1)),)
+"""
 
 
 def kernel_file(folder, *edits, spec=SPEC, then="", name="kernel.py"):

@@ -14,6 +14,7 @@ _SHORTEST_BOUND_SECONDS = 60.0  # a lower limit ends only the search, since no r
 _SECONDS_TO_WRITE = 10.0  # the files and the store, with the command's own start and exit
 # Finishing checks and times a few modules, each of which takes about as long as the original did.
 _FINISHING_SECONDS, _FINISHING_STARTS, _MOST_FOR_FINISHING = 60.0, 6.0, 0.5
+SHARE_FOR_JOINING = 0.1  # of the time limit, to check the joint module of several entry points
 _GRACE = 0.1  # of the time for finishing, in which the jobs of the search may end by themselves
 
 
@@ -29,6 +30,9 @@ class Budget:
         self.end = deadline_of(state.settings, began, share)
         if share < 1 and self.end.seconds_left() < self.seconds:  # too little to be of use after so slow a start
             self.end = deadline_of(state.settings, began)
+        # A gain that has been found is worth more than the time of the later entry points.
+        borrowed = deadline_of(state.settings, began, 1 - SHARE_FOR_JOINING)
+        self.securing_ends = max(self.end, borrowed, key=Deadline.seconds_left)
         most = _MOST_FOR_FINISHING * max(0.0, self.end.seconds_left())
         self._finishing_seconds = min(most, _FINISHING_SECONDS + _FINISHING_STARTS * self.seconds)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from teco.dispatch.plan import ORIGINAL, DispatchPlan
+from teco.orchestration.budget import SHARE_FOR_JOINING
 from teco.orchestration.entry_folders import entry_folder, journals_with
 from teco.orchestration.finishing.file_change import FileChange, check_module
 from teco.orchestration.finishing.tables import FinishedEntry, is_table_note
@@ -16,8 +17,6 @@ from teco.records.results import OptimizedCase, OptimizeResult
 from teco.records.run.journal import JOURNAL_SUFFIX, RunSettings
 from teco.records.run.model_calls import Usage
 from teco.records.timing import geometric_mean
-
-_SHARE_FOR_JOINING = 0.1  # of the time limit, to check the joint module
 
 
 def with_every_entry(around: Services) -> Services:
@@ -41,13 +40,14 @@ def optimize_other_entries(first: CompletedRun, around: Services) -> OptimizeRes
         around, pool=first.evaluator.harness.pool, recording=recording, spending=first.spending
     )
     for name in others:
-        left = _what_is_left(first.settings, others[others.index(name) :], runs)
+        left = _what_is_left(first.settings, name, runs)
         if runs[-1].result.interrupted or (left.max_minutes or 0.0) < 1 <= (first.settings.max_minutes or 0.0):
             notes.append(f"{name} was not reached")
             continue
         around.observer.status(f"going on to {name}")
         try:
-            runs.append(_run_entry(name, first, left, around))
+            later = len(others[others.index(name) + 1 :])
+            runs.append(_run_entry(name, first, left, dataclasses.replace(around, later_entries=later)))
         except Interrupted:
             raise Interrupted(f"interrupted. To resume: teco optimize --resume {first.result.run_id}") from None
         except TecoError as error:
@@ -67,13 +67,11 @@ def _run_entry(name: str, first: CompletedRun, settings: RunSettings, around: Se
         return run.search_and_finish()
 
 
-def _what_is_left(settings: RunSettings, names: Sequence[str], runs: Sequence[CompletedRun]) -> RunSettings:
-    """For the first of these entry points, which share the time. The first run's `spending` keeps the other limits."""
+def _what_is_left(settings: RunSettings, name: str, runs: Sequence[CompletedRun]) -> RunSettings:
+    """For this entry point and those after it. The first run's `spending` keeps the other limits."""
     spent, limit = sum(run.result.seconds for run in runs) / 60, settings.max_minutes
-    left = max((limit or 0.0) * (1 - _SHARE_FOR_JOINING) - spent, 0.0)
-    return dataclasses.replace(
-        settings, targets=(names[0],), max_minutes=limit and max(left / len(names), min(left, 1.0))
-    )
+    left = max((limit or 0.0) * (1 - SHARE_FOR_JOINING) - spent, 0.0)
+    return dataclasses.replace(settings, targets=(name,), max_minutes=limit and left)
 
 
 def _together(runs: Sequence[CompletedRun], around: Services) -> OptimizeResult:

@@ -118,7 +118,8 @@ def new_run(
                 note(text)
             around.store.record_run(experience.run_record(context, journal))
             known = [*first, *experience.stored_steps(recalled.winners)]
-            yield Run(context, evaluator, settings, around.store, link, ncu, began, known, True, around.every_entry)
+            entries = around.entries(settings, evaluator.workload)
+            yield Run(context, evaluator, settings, around.store, link, ncu, began, known, True, entries)
 
 
 @contextlib.contextmanager
@@ -154,9 +155,8 @@ def reopened_run(
             context.record(Resumed(without_secrets(settings), basis, afresh=around.applies, baseline=baseline))
             evaluator.baseline = context.started.baseline
             ncu = Ncu(evaluator.harness, evaluator.workload.mode, journal.parent / "ncu", context.note)
-            reopened = Run(
-                context, evaluator, settings, around.store, link, ncu, began, (), around.searches, around.every_entry
-            )
+            entries = around.entries(settings, evaluator.workload)
+            reopened = Run(context, evaluator, settings, around.store, link, ncu, began, (), around.searches, entries)
             reopened.search.estimate_again()
             reopened.search.verify_again()
             yield reopened

@@ -35,6 +35,7 @@ from teco.records.run.journal import (
     Verified,
 )
 from teco.records.verdict import Verdict
+from teco.records.workload import Workload
 from teco.tools.docs import docs_search
 from teco.tools.example_search import ExampleSearch
 from teco.tools.ncu import Ncu
@@ -66,6 +67,11 @@ class Services:
     searches: bool = True  # or else a reopened run is only verified and finished again
     spending: Spending | None = None  # of the bench or the file that the run is part of
     has_outside_agent: bool = False  # it proposes over MCP
+    later_entries: int = 0  # that share this run's time limit, beside those that `every_entry` finds
+
+    def entries(self, settings: RunSettings, workload: Workload) -> int:
+        """How many entry points share a run's time limit."""
+        return max(len(settings.targets or workload.entries) * self.every_entry, 1) + self.later_entries
 
 
 @dataclasses.dataclass
@@ -81,14 +87,13 @@ class Run:
     began: float
     known: Sequence[Step] = ()  # stored winners of the same kernel, and Inductor's version of PyTorch code
     searches: bool = True
-    every_entry: bool = False  # the file's other entry points follow
+    entries: int = 1  # that share the time limit, with this one
 
     def __post_init__(self) -> None:
         context = self.context
         self.evaluator.answers = EvaluationCache(dict(context.profiles), dict(context.verdicts), self._journal_answer)
         keep_ir(context, context.path.parent)
-        entries = len(self.settings.targets or self.evaluator.workload.entries) if self.every_entry else 1
-        self.budget = Budget(context, self.began, self.link.spending, 1 / max(entries, 1))
+        self.budget = Budget(context, self.began, self.link.spending, 1 / self.entries)
         examples = ExampleSearch(self.store, context.started.gpu) if context.started.has_examples else None
         agent = self.link.agent(context, self.budget, docs_search(self.store, self.evaluator.harness.pool), examples)
         self.search = BeamSearch(context, self.evaluator, self.budget, self.ncu, agent, self.link.close)

@@ -14,29 +14,13 @@ from teco.orchestration.finishing.file_change import apply_result
 from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import InputError
 from tests.rewrites import ROOT
-from tests.small_kernel import kernel_file
+from tests.small_kernel import SECOND_ENTRY, kernel_file
 from tests.small_package import repository
 
 pytestmark = pytest.mark.usefixtures("unwidened")
 
 INTERPRETED = {"TRITON_INTERPRET": "1"}
 USE = "import torch, toolbox; x = torch.randn(2000); assert torch.equal(toolbox.scale(x), 3 * x)"
-SECOND_ENTRY = """
-
-def scale_twice(x):
-    out = torch.empty_like(x)
-    scale_kernel[(triton.cdiv(x.numel(), 16),)](scale(x), out, x.numel(), BLOCK=16)
-    return out
-
-
-target = [scale, scale_twice]
-cases = [dict(size=1 << 20)]
-checks = [dict(size=77)]
-
-
-def inputs(size, entry):
-    return (torch.randn(size * (2 if entry == "scale_twice" else 1)),)
-"""
 
 
 def run(*command, cwd, **variables):

@@ -9,11 +9,12 @@ import pytest
 
 from teco.evaluation.runner.deadline import Deadline, OutOfTimeError
 from teco.orchestration.context import SilentObserver
+from teco.orchestration.entry_points import with_every_entry
 from teco.orchestration.finishing import finisher
 from teco.orchestration.optimize import optimize, resume
 from teco.records.errors import TecoError
 from teco.records.run.journal import Rejected, Tuned, read_journal
-from tests.small_kernel import kernel_file
+from tests.small_kernel import SECOND_ENTRY, kernel_file
 
 LIMIT = 6000  # seconds
 
@@ -98,6 +99,14 @@ def test_checks_that_the_limit_stops_reject_nothing(tmp_path, around, small, mon
     assert (result.speedup, result.patch) == (1.0, None) and "before the last checks ended" in result.reason
     assert not any(isinstance(event, Rejected) for event in read_journal(tmp_path / result.journal))
     assert resume(result.run_id, lambda old: dataclasses.replace(old, max_minutes=None), around).speedup > 1.25
+
+
+def test_a_gain_is_secured_in_the_time_of_later_entry_points(tmp_path, around, small, monkeypatch, unwidened):
+    clock = Clock(monkeypatch, {Tuned: LIMIT / 2 - 40, "checking the emitted module": 0.7 * LIMIT})
+    settings = dataclasses.replace(small, max_minutes=LIMIT / 60, trials=1)
+    around = dataclasses.replace(with_every_entry(around), observer=clock)
+    result = optimize(kernel_file(tmp_path, spec=SECOND_ENTRY), settings, around)
+    assert not clock.jumps and result.cases[0].ms < result.cases[0].baseline_ms
 
 
 def test_a_running_job_is_stopped(tmp_path, around, small, monkeypatch):

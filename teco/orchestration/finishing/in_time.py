@@ -30,10 +30,11 @@ def finish_in_time(context: OptimizationContext, evaluator: Evaluator, budget: B
             deadline.at = (Deadline.after(60 * _MINUTES_WITHOUT_LIMIT) if is_unlimited else budget.securing_begins).at
             with contextlib.suppress(OutOfTimeError):
                 return Finisher(context, evaluator).finish()
-        deadline.at = budget.end.at
+        deadline.at = budget.securing_ends.at
         with contextlib.suppress(OutOfTimeError):
             secured, notes = _in_a_hurry(context, evaluator)
             if not is_unlimited:
+                deadline.at = budget.end.at
                 return Finisher(context, evaluator).finish()
     finally:
         deadline.at = None  # writing the files takes a few short jobs
