@@ -385,7 +385,9 @@ ADDS = ("tl.store(", "tl.atomic_add(")
 def test_an_output_that_only_the_autotuner_clears_is_named(tmp_path, opened):
     with opened(kernel_file(tmp_path, ADDS, _autotuned(", reset_to_zero=['out_ptr']"))) as evaluator:
         [fault, *_] = evaluator.verifier.soundness("quick").faults
+        verdict = evaluator.verify(evaluator.workload.source.replace("x * 3", "3 * x"))
     assert fault.kind == "unwritten_output" and "only on the call that tunes" in fault.message
+    assert verdict.status == "unchecked" and not any("small enough" in text for text in verdict.not_checked)
 
 
 @pytest.mark.parametrize(("option", "status"), [("", "pass"), (", reset_to_zero=['out_ptr']", "fail")])

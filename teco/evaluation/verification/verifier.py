@@ -150,7 +150,8 @@ class Verifier:
                 further = baseline.expect(list(paths.checks(outcomes, tier, self._seed)))
                 expectations += further
                 outcomes += self._run_planned(source, baseline, further, expectations, tier)
-                path_gaps = [] if self._real else paths.gaps(outcomes)
+                is_comparable = _conclusive([outcome.expectation for outcome in outcomes])  # or size is not the cause
+                path_gaps = paths.gaps(outcomes) if is_comparable and not self._real else []
         return outcomes, expectations, path_gaps
 
     def _limits(self, outcomes: Sequence[CheckOutcome], *, has_matched: bool) -> Iterator[str]:
