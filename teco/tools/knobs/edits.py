@@ -9,7 +9,7 @@ import libcst as cst
 from teco.records.errors import InputError
 from teco.source.parsing import parse
 from teco.tools.knobs.module import decorator
-from teco.tools.knobs.syntax import find_all, reads, stored
+from teco.tools.knobs.syntax import find_all, last_word, reads, stored
 
 LINE_LENGTH = 100
 _BOM = "\ufeff"
@@ -221,7 +221,8 @@ def _dead_in_kernel(was: ast.FunctionDef, kernel: ast.FunctionDef) -> list[list[
 def _is_pure(statement: ast.stmt) -> bool:
     """A function of the user's may store."""
     callees = [call.func for call in find_all(statement, ast.Call)]
-    return all(isinstance(each, ast.Attribute) and not each.attr.startswith("atomic_") for each in callees)
+    tritons = (ast.unparse(each).startswith("tl.") or last_word(each) == "to" for each in callees)
+    return all(tritons) and not any(last_word(each).startswith("atomic_") for each in callees)
 
 
 def _read(function: ast.FunctionDef) -> set[str]:

@@ -809,3 +809,4 @@ checks = [dict(rows=5, width=71)]
 def inputs(rows, width):
     return torch.randn(rows, width, dtype=torch.float16), torch.randn(width, dtype=torch.float16)
 """
+LATER_PAIRS = TURNED_PAIRS.replace("pair < width // 2", "(pair >= rows % 3) & (pair < width // 2)")

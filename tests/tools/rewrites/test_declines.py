@@ -113,6 +113,7 @@ DECLINES = {
         (LANE_SOFTMAX, "peaks = raised\n", "peaks = raised\n        sums *= 2\n"),
         (LANE_SOFTMAX, "(whole, n, TILE):\n            at =", "(0, n, TILE):\n            at ="),
         (LANE_SOFTMAX, "(whole, n, TILE):\n            at = start", "(whole, n, TILE):\n            at = n - start"),
+        (LANE_SOFTMAX, "whole = n // TILE * TILE", "whole = n // 2"),
         (LANE_SOFTMAX, "/ total)\n", "/ total)\n        out -= 1\n"),
         (LOG_SOFTMAX, "total += ", "total = total / 2 + "),
         (LOG_SOFTMAX, "total = 0.0", "total = 1.0"),
@@ -464,6 +465,8 @@ def test_a_split_compiles_only_the_arm_that_the_authors_flag_chooses():
         ("    sin = ", "    turns += 2\n    sin = ", "sin = "),
         ("    sin = ", "    tl.store(turns + 1, 0.0)\n    sin = ", "sin = "),
         ("    sin = ", "    is_pair = pair < 3\n    sin = ", "sin = "),
+        ("real * sin + imaginary * cos,", "0.0,", "tl.store(places + 1"),
+        ("real * sin + imaginary * cos,", "real.to(tl.float16),", "tl.store(places + 1"),
         ("    imaginary = ", "    rows -= 1\n    imaginary = ", "imaginary = "),
         ("(column + 1 < width), 0.0", "(column + 2 < width), 0.0", "imaginary = "),
         ("    tl.store(places, ", "    real = real * 2\n    tl.store(places, ", "tl.store(places + 1"),
@@ -485,3 +488,39 @@ def test_joined_pairs_leave_no_unread_variable_behind():
     [kernel] = [each for each in find_all(ast.parse(source), ast.FunctionDef) if each.name == "kernel"]
     assert set(stored(kernel)) <= names(kernel) and "column" not in stored(kernel)
     assert (source.count("tl.load("), source.count("tl.store(")) == (2, 1)
+
+
+def test_a_term_is_not_the_same_once_its_variable_has_changed():
+    wrapped = TURNED_PAIRS.replace("turns + 2", "turns + rows % 3 + 2")
+    assert "sin = tl.load" not in rewritten(wrapped, "joined pairs")
+    assert "sin = tl.load" in rewritten(
+        wrapped.replace("    sin = ", "    rows = rows + 1\n    sin = "), "joined pairs"
+    )
+
+
+@pytest.mark.parametrize("test", ["pair * 4 < width", "PAIRS - 1 - pair < width", "pair <= width", "2 * pair < width"])
+def test_a_mask_that_does_not_count_pairs_upwards_is_repeated_for_both_halves(test):
+    source = rewritten(TURNED_PAIRS.replace("pair < width // 2", test), "joined pairs")
+    assert "tl.arange(0, 2 * PAIRS) // 2" in source and f"= {test.replace('pair', 'pair_repeated')}\n" in source
+
+
+def test_an_index_and_its_bound_are_doubled_in_64_bits():
+    source = rewritten(TURNED_PAIRS, "joined pairs")
+    assert "2 * tl.cast(tl.program_id(1) * PAIRS, tl.int64)" in source and "2 * tl.cast(width // 2, tl.int64)" in source
+
+
+def test_the_comments_of_a_pair_stay_with_it():
+    noted = TURNED_PAIRS.replace("    imaginary = ", "    # Odd.\n    imaginary = ").replace(
+        "(column + 1 < width), 0.0)", "(column + 1 < width), 0.0)  # zwei Hälften"
+    )
+    assert "    # Odd.\n    # zwei Hälften\n    real, imaginary = " in rewritten(noted, "joined pairs")
+
+
+def test_a_call_that_may_store_is_kept_although_its_result_is_no_longer_read():
+    counted = TURNED_PAIRS.replace("    places = ", "    unit = helpers.count(turns)\n    places = ")
+    assert "helpers.count(" in rewritten(counted.replace("places + 1,", "places + 1 + 0 * unit,"), "joined pairs")
+
+
+def test_the_columns_of_several_kernels_are_split():
+    copies = [DECAYING_STATES.replace("kernel", f"kernel_{n}").replace("target", f"target_{n}") for n in range(3)]
+    assert rewritten("\n".join(copies), "split columns").count("first_column = ") == 3

@@ -109,7 +109,7 @@ def test_rewrites_pass_verification(source, families, tmp_path, pool):
         ("WINDOW_ATTENTION", ["split loops"]),
         ("LOG_SUM_EXP", ["split loops"]),
         ("LANE_SOFTMAX", ["split loops"]),
-        ("TURNED_PAIRS", ["joined pairs"]),
+        ("LATER_PAIRS", ["joined pairs"]),
         ("SKINNY_PRODUCT", ["split loops"]),
         ("SCALED_BATCHES", ["split loops"]),
         ("WHOLE_ROW_SOFTMAX", ["split rows"]),

@@ -4,7 +4,17 @@ import ast
 from collections import Counter
 
 from teco.tools.knobs.module import KernelModule
-from teco.tools.knobs.syntax import called, constant, division, find_all, last_word, mentioned, stored
+from teco.tools.knobs.syntax import (
+    called,
+    constant,
+    division,
+    find_all,
+    last_word,
+    mentioned,
+    parameters,
+    reads,
+    stored,
+)
 
 # A sum of products: {("BLOCK", "pid"): 1, ("n",): -1} is BLOCK * pid - n.
 Polynomial = dict[tuple[str, ...], int]
@@ -60,7 +70,12 @@ class Algebra:
                     return self._counter(name, loop)
             case ast.Name():
                 return self._variable(node)
-        return self._atom(ast.unparse(node), node)
+        scope = self.module.scope(node)
+        if not isinstance(scope, ast.FunctionDef) or scope not in self.module.kernels.values():
+            return self._atom(ast.unparse(node), node)
+        settings = Counter([*parameters(scope), *stored(scope)])
+        changing = [self._since_last_set(each) for each in reads(node) if settings[each.id] > 1]
+        return self._atom(", ".join([ast.unparse(node), *changing]), node)
 
     def _variable(self, name: ast.Name) -> Polynomial:
         definition = self.module.definition(name)

@@ -28,10 +28,11 @@ _MOST_ELEMENTS = 4096  # of a program's largest block
 
 
 def split_columns(draft: RewriteDraft) -> None:
-    for original, launches in list(draft.kernels.items()):
+    for stale, launches in list(draft.kernels.items()):
         slow = [each for each in launches if is_starved(each) or each.resources.spill_bytes]
         if launches and not slow:
             continue
+        original = draft.apply_edits(stale)
         body = footprint(original, draft.module.kernels, {})
         blocks = [each for each in whole_blocks(draft, original, body) if each not in body.loop_steps]
         tiles = {block: tile for block in blocks if (tile := _first_tile(body, block, slow))}

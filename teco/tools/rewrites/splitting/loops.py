@@ -6,11 +6,13 @@ Each loop that accumulates ends a stage, unless the next one goes on with the sa
 import ast
 import contextlib
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from teco.tools.knobs.module import LaunchSite, constexprs, decorator
 from teco.tools.knobs.syntax import called, calls, constant, find_all, names, stored
 from teco.tools.rewrites.analysis.accesses import shared_tensors, stored_between
+from teco.tools.rewrites.analysis.algebra import Algebra
 from teco.tools.rewrites.analysis.loops import (
     Advance,
     CountedLoop,
@@ -186,7 +188,24 @@ def _share_a_range(draft: RewriteDraft, first: CountedLoop, second: CountedLoop,
     ]
     moving = {name for each in (first, second) for name in carried(draft.module, each.node)}
     is_fixed = given.isdisjoint(between) and moving.isdisjoint(name for node in sources[0] for name in names(node))
-    return first.counter == second.counter and ends[0] == ends[1] and ways[0] == ways[1] and is_fixed
+    is_alike = first.counter == second.counter and ends[0] == ends[1] and ways[0] == ways[1]
+    return is_alike and is_fixed and _has_whole_steps(draft, first)
+
+
+def _has_whole_steps(draft: RewriteDraft, loop: CountedLoop) -> bool:
+    """Or else its last block reaches past its stop."""
+    algebra = Algebra(draft.module)
+    step = algebra.of(loop.step) if loop.step else {(): 1}
+    match draft.module.resolved(loop.stop):
+        case ast.BinOp(total, ast.Sub(), ast.BinOp(same, ast.Mod(), size)) if ast.dump(total) == ast.dump(same):
+            bounds = [algebra.of(size)]
+        case _:
+            bounds = [algebra.of(loop.stop)]
+    bounds += [algebra.of(loop.start)] if loop.start else []
+    terms = [pair for bound in bounds for pair in bound.items()]
+    return len(step) == 1 and all(
+        Counter(unit) <= Counter(term) and factor % size == 0 for unit, size in step.items() for term, factor in terms
+    )
 
 
 def _edit_kernel(draft: RewriteDraft, kernel: ast.FunctionDef, axis: int, loops: list[_SharedLoop]) -> None:
