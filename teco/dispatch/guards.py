@@ -149,8 +149,17 @@ def _guard_for_structure(structure: Structure, evidence: _Evidence, finalist: Fi
         if all(condition.holds(fault) for condition in conditions):
             ran = [f for f in (*evidence.timed, *evidence.probed) if all(each.holds(f) for each in conditions)]
             plain = one_limit(fault, evidence.timed, ran) if finalist.widening else ()
-            conditions += [cond.AnyOf(plain)] if plain else excluding(fault, ran)  # which no widening drops
+            added = [cond.AnyOf(plain)] if plain else excluding(fault, ran)  # which no widening drops
+            conditions = [each for each in conditions if not any(_tightens(new, each) for new in added)] + added
     return CallStructure(structure, tuple(conditions), main)
+
+
+def _tightens(new: Condition, old: Condition) -> bool:
+    """Whether both are one limit on the same side of a size. The old one has let the fault in, so it is the looser."""
+    match new, old:
+        case cond.AnyOf([cond.Within() as a]), cond.AnyOf([cond.Within() as b]):
+            return (a.size, a.min is None, a.max is None) == (b.size, b.min is None, b.max is None)
+    return False
 
 
 def _combinations(terms: Sequence[Term], calls: Sequence[CallProperties]) -> Iterator[Condition]:

@@ -117,15 +117,28 @@ class CornerLauncher:
         for position, call in enumerate(calls):
             if position % batch == 0:
                 self._launch(source, calls[position : position + batch], width)
-            if fault := self._own_fault(source, call):
-                tried = [call]
-                while nearer := next(
-                    (c for c in corners.nearer_to_a_case(tried[-1]) if c not in tried and self._own_fault(source, c)),
-                    None,
-                ):
-                    tried.append(nearer)
-                return FailedCorner(call, tried[-1], dataclasses.replace(fault, input=call_in_words(call)))
+            for suspect in (call, *self._hidden_by(source, corners, call)):
+                if fault := self._own_fault(source, suspect):
+                    tried = [suspect]
+                    while nearer := next(
+                        (
+                            c
+                            for c in corners.nearer_to_a_case(tried[-1])
+                            if c not in tried and self._own_fault(source, c)
+                        ),
+                        None,
+                    ):
+                        tried.append(nearer)
+                    return FailedCorner(suspect, tried[-1], dataclasses.replace(fault, input=call_in_words(suspect)))
         return None
+
+    def _hidden_by(self, source: str, corners: Corners, call: Call) -> list[Call]:
+        """Where the compiler refuses both for one reason but in different code, different sizes may be to blame."""
+        fault = self._launch(source, [call])[0].fault
+        if not fault or fault.kind != "compile_error" or not (theirs := self._launch(None, [call])[0].fault):
+            return []
+        is_same_code = _PLACE.sub("", theirs.message) == _PLACE.sub("", fault.message)
+        return [] if is_same_code else [each for each in corners.nearer_to_a_case(call) if corners.reached_by(each)]
 
     def _own_fault(self, source: str, call: Call) -> Fault | None:
         """Another fault than the original's counts too: the variant may meet a limit at smaller sizes than it does."""
@@ -133,7 +146,7 @@ class CornerLauncher:
         if fault is None or fault.kind not in _CANNOT_LAUNCH:
             return None
         theirs = self._launch(None, [call])[0].fault
-        return None if theirs and _PLACE.sub("", theirs.message) == _PLACE.sub("", fault.message) else fault
+        return None if theirs and _complaint(theirs) == _complaint(fault) else fault
 
     def _launch(self, source: str | None, calls: Sequence[Call], width: int = 1) -> list[CaseProfile]:
         return self.profiles(source, [case_for(self._evaluator.workload, call) for call in calls], width)
@@ -145,6 +158,12 @@ class CornerLauncher:
                 self._known[key] = profile
                 if profile.fault and profile.fault.kind in _ENDS_THE_JOB:  # the later ones never ran
                     break
+
+
+def _complaint(fault: Fault) -> str:
+    """Without the place. The compiler first quotes the kernel, which a rewrite has changed."""
+    text = _PLACE.sub("", fault.message).strip()
+    return text.rpartition("\n")[2] if fault.kind == "compile_error" else text
 
 
 def case_for(workload: Workload, call: Call) -> Case:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from teco.dispatch.conditions import AnyOf, Within
 from teco.dispatch.plan import NO_GAIN, ORIGINAL, Widening
 from teco.dispatch.routes import served_in_words
 from teco.dispatch.widening import widened, without_losses
@@ -69,3 +70,10 @@ def test_no_evidence_admits_a_call_that_did_not_launch(failed):
     fast = replace(finalist("fast", [0.5], verified=VERIFIED), widening=widening, unlaunchable=(failed,))
     plan = widened(plan_for(workload(TIMED), fast), TIMED)
     assert (plan.choose(TIMED[0]), plan.choose(failed)) == ("fast", ORIGINAL)
+
+
+def test_a_guard_that_is_narrowed_twice_keeps_only_the_tighter_limit():
+    ran, failed = (matrix(96, 1024), matrix(300, 1024), matrix(900, 1024)), (matrix(800, 1024), matrix(200, 1024))
+    fast = replace(finalist("fast", [0.5], verified=VERIFIED), widening=Widening(ran, ran), unlaunchable=failed)
+    [form] = plan_for(workload(TIMED), fast).variants[0].forms
+    assert [each for each in form.conditions if isinstance(each, AnyOf)] == [AnyOf((Within(("x.shape[0]",), max=96),))]

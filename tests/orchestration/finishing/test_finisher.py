@@ -4,12 +4,15 @@ import dataclasses
 
 import pytest
 
+from teco.dispatch.nearby_calls import with_sizes
 from teco.dispatch.plan import ORIGINAL
+from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.records.errors import TecoError
 from teco.records.run.journal import read_journal
 from teco.records.run.state import RunState
 from teco.records.verdict import Fault
 from tests.orchestration.finishing.given_variants import edited, finished
+from tests.small_kernel import kernel_file
 
 CRASH = Fault("crash", "segmentation fault")
 
@@ -85,3 +88,24 @@ def test_a_corner_that_the_original_refuses_too_narrows_nothing(evaluator_for, v
     emitted, notes = finished(evaluator, tmp_path, {"fast": (edited(original, ("=128", "=256")), [2])})
     assert (served(evaluator, emitted), notes) == (["fast"], [])
     assert "the original refuses too: AssertionError: no" in emitted.not_checked[-1]
+
+
+# Half of each row, so that some sizes that are no power of two compile.
+HALF_ROWS = (
+    ("+ tl.arange(0, BLOCK)", "+ tl.arange(0, BLOCK // 2)"),
+    ("BLOCK = 32", "x, BLOCK = x.contiguous(), x.shape[1]"),
+    ("torch.empty_like(x)", "x.new_zeros(x.shape)"),
+    ("size=1 << 20", "rows=4096, size=64"),
+    ("inputs(size)", "inputs(rows, size)"),
+    ("randn(size)", "randn(rows, size)"),
+)
+
+
+def test_a_size_that_neither_compiles_for_does_not_cost_the_rewrite_those_that_both_do(tmp_path, pool, virtual_gpu):
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path, *HALF_ROWS), gpu=virtual_gpu), pool=pool) as evaluator:
+        variant = edited(evaluator.workload.source, ("    at = ", "    three = 3\n    at = "), ("x * 3", "x + x + x"))
+        emitted, notes = finished(evaluator, tmp_path, {"fast": (variant, [2])})
+        [timed] = evaluator.workload.cases
+    assert (
+        notes == [] and emitted.plan.choose(with_sizes(timed.call, {"x.shape[0]": 4096, "x.shape[1]": 128})) == "fast"
+    )
