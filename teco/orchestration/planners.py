@@ -40,16 +40,17 @@ def built_in_proposal(state: RunState, evaluator: Evaluator, iteration: int, bea
     offers = [offer for parent, cases in led.items() for offer in _built_in_steps(state, evaluator, own, parent, cases)]
     room = max(1, state.settings.beam + 1 - iteration)
     ranked, no_gain = list[Offer](), list[PassedOver]()
-    for offer in sorted(offers, key=lambda offer: -offer.promise):
-        step = offer.step
+    for each in sorted(offers, key=lambda offer: -offer.promise):
+        step, offer = each.step, each.with_record(state.started.track_records)
         if any(step.strategy == other.step.strategy for other in ranked):  # its first try shows if it gains anywhere
             continue
-        if len(ranked) < room and step.strategy.family in _POLISHING_FAMILIES and step.source:
+        polishes = step.strategy.family in _POLISHING_FAMILIES
+        if polishes and step.source and len(ranked) < room and not offer.is_hopeless(state.started.timing):
             parent = state.nodes[step.parent].leaders[0] if step.parent else original_as_leader(state)
             if (gain := _gain_over(parent, step.source, led[step.parent], evaluator)) <= policy.STILL_GAINING:
                 no_gain.append(_without_gain(state, step, gain, "its parent's numbers"))
                 continue
-        ranked.append(offer.with_record(state.started.track_records))
+        ranked.append(offer)
     if iteration > 1 and (best := policy.worth_more_trials(state, kept)):
         less = (at for at, offer in enumerate(ranked) if offer.step.strategy.confidence <= _MORE_TRIALS)
         ranked.insert(next(less, len(ranked)), Offer(more_trials(best), weight=sum(state.weights)))

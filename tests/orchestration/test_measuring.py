@@ -56,7 +56,8 @@ def test_a_revision_that_an_outage_cut_short_is_made_on_resume_and_its_twin_is_n
     assert "one_too_many" in [each.strategy.name for each in state.passed_over]
 
 
-def test_a_built_in_rewrite_that_compiles_to_the_same_code_is_not_tuned_again(tmp_path, around, small):
+def test_a_built_in_rewrite_that_compiles_to_the_same_code_is_not_tuned_again(tmp_path, around, small, monkeypatch):
+    monkeypatch.setattr("teco.orchestration.planners._POLISHING_FAMILIES", ())  # or it gets no place in the round
     never = "    if BLOCK == 3:\n        tl.atomic_add(out_ptr, 1.0)\n    x = tl.load"
     settings = dataclasses.replace(small, beam=3, trials=2, recall=False)
     result = optimize(kernel_file(tmp_path, ("    x = tl.load", never)), settings, around)

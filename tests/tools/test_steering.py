@@ -66,7 +66,8 @@ def test_a_first_run_gives_the_trials_of_a_hopeless_rewrite_to_the_tuner(around,
 
     warm, [skipped] = tree()
     assert warm == {"tile sizes": 4} and skipped.reason.startswith("in the store, idle masks gained on 0 of")
-    assert tree(recall=False) == ({"tile sizes": 2, "idle masks": 2}, [])
+    cold, [timed, *_] = tree(recall=False)
+    assert cold == {"tile sizes": 2} and (timed.strategy.name, timed.by_experience) == ("idle masks", "no")
 
 
 def judge():
