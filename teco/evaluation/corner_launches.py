@@ -119,18 +119,18 @@ class CornerLauncher:
                 self._launch(source, calls[position : position + batch], width)
             for suspect in (call, *self._hidden_by(source, corners, call)):
                 if fault := self._own_fault(source, suspect):
-                    tried = [suspect]
-                    while nearer := next(
-                        (
-                            c
-                            for c in corners.nearer_to_a_case(tried[-1])
-                            if c not in tried and self._own_fault(source, c)
-                        ),
-                        None,
-                    ):
-                        tried.append(nearer)
-                    return FailedCorner(suspect, tried[-1], dataclasses.replace(fault, input=call_in_words(suspect)))
+                    plainest = self._plainest_failure(source, corners, suspect)
+                    return FailedCorner(suspect, plainest, dataclasses.replace(fault, input=call_in_words(suspect)))
         return None
+
+    def _plainest_failure(self, source: str, corners: Corners, call: Call) -> Call:
+        """Moves one size after another back to a timed case, while the call still fails."""
+        tried = [call]
+        while nearer := next(
+            (c for c in corners.nearer_to_a_case(tried[-1]) if c not in tried and self._own_fault(source, c)), None
+        ):
+            tried.append(nearer)
+        return tried[-1]
 
     def _hidden_by(self, source: str, corners: Corners, call: Call) -> list[Call]:
         """Where the compiler refuses both for one reason but in different code, different sizes may be to blame."""

@@ -39,14 +39,14 @@ def optimize_other_entries(first: CompletedRun, around: Services) -> OptimizeRes
     around = dataclasses.replace(
         around, pool=first.evaluator.harness.pool, recording=recording, spending=first.spending
     )
-    for name in others:
+    for number, name in enumerate(others, 1):
         left = _what_is_left(first.settings, name, runs)
         if runs[-1].result.interrupted or (left.max_minutes or 0.0) < 1 <= (first.settings.max_minutes or 0.0):
             notes.append(f"{name} was not reached")
             continue
         around.observer.status(f"going on to {name}")
         try:
-            later = len(others[others.index(name) + 1 :])
+            later = len(others) - number
             runs.append(_run_entry(name, first, left, dataclasses.replace(around, later_entries=later)))
         except Interrupted:
             raise Interrupted(f"interrupted. To resume: teco optimize --resume {first.result.run_id}") from None

@@ -206,10 +206,10 @@ def _dead_in_host(was: ast.FunctionDef, function: ast.FunctionDef) -> list[list[
 
 def _dead_in_kernel(was: ast.FunctionDef, kernel: ast.FunctionDef) -> list[list[ast.stmt]]:
     dead: list[ast.stmt] = []
+    once_read = _read(was) - {name for each in find_all(kernel, ast.AugAssign) for name in stored(each)}
     while True:
         gone = {node for statement in dead for node in ast.walk(statement)}
-        updated = {name for each in find_all(kernel, ast.AugAssign) for name in stored(each)}
-        unread = _read(was) - updated - {name.id for name in reads(kernel) if name not in gone}
+        unread = once_read - {name.id for name in reads(kernel) if name not in gone}
         blocks = [getattr(node, arm, []) for node in ast.walk(kernel) for arm in ("body", "orelse") if node not in gone]
         alive = [[each for each in block if each not in gone] for block in blocks if isinstance(block, list)]
         more = (each for block in alive if block[1:] for each in block if only_assigns(each, unread) and _is_pure(each))
