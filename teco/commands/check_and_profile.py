@@ -12,6 +12,7 @@ from teco.evaluation.problem_sizes import within_problem
 from teco.evaluation.runner.pool import WorkerPool
 from teco.evaluation.verification.baseline import Expectation
 from teco.evaluation.verification.gaps import VIRTUAL_GPU_LIMITS
+from teco.evaluation.widening.trials import differences
 from teco.hardware.roofline import roofline
 from teco.orchestration.finishing.result import estimate_error
 from teco.orchestration.opening import DEFAULT_OUT, make_folder, saved_note
@@ -108,7 +109,8 @@ def verdict_on(evaluator: Evaluator, text: str, name: str = "the candidate") -> 
     verdict = evaluator.verify(source, "full").for_every_call()
     if verdict.status != "fail" and (faults := evaluator.timed_faults(source)):
         return dataclasses.replace(verdict, status="fail", faults=faults, verified=())
-    return verdict
+    found = tuple(differences(evaluator.verifier, source)) if verdict.status == "pass" else ()
+    return dataclasses.replace(verdict, warnings=verdict.warnings + found)
 
 
 def _verdict_on_answer(evaluator: Evaluator, text: str, name: str) -> Verdict:

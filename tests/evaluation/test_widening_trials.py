@@ -2,6 +2,7 @@
 
 import pytest
 
+from teco.commands.check_and_profile import verdict_on
 from teco.dispatch.guards import guard_finalist
 from teco.dispatch.nearby_calls import with_sizes
 from teco.dispatch.plan import DispatchPlan, Finalist, Leaf
@@ -9,7 +10,7 @@ from teco.dispatch.widening import widened
 from teco.evaluation.corner_launches import CornerLauncher
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
 from teco.evaluation.widening.other_calls import OtherCalls
-from teco.evaluation.widening.trials import widening_of
+from teco.evaluation.widening.trials import differences, widening_of
 from teco.records.calls import Argument, Call
 from teco.records.domain import Domain
 from teco.records.jobs.probe import Inputs
@@ -137,9 +138,11 @@ def test_lengths_that_were_always_equal_may_differ_only_if_that_matches(
 ):
     (file := tmp_path / "kernel.py").write_text(LOOKUP)
     with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
-        plan, call = plan_for(evaluator, evaluator.workload.source.replace(old, new), same_code=False)
+        plan, call = plan_for(evaluator, source := evaluator.workload.source.replace(old, new), same_code=False)
+        warnings = list(differences(evaluator.verifier, source))
     unequal = [with_sizes(call, {"queries.shape[1]": count}) for count in (2048, 8192)]
     assert [plan.choose(each) == "fast" for each in (call, *unequal)] == [True, is_served, is_served]
+    assert len(warnings) == (not is_served)
 
 
 @pytest.mark.parametrize("more", [{}, {"out": (7, 4), "sums": (7,)}], ids=["every part", "likely parts"])
@@ -222,3 +225,56 @@ def test_a_batch_that_was_always_one_may_grow_only_if_each_of_its_rows_is_read(
         source = evaluator.workload.source.replace("x_ptr + tl.program_id(1) * size", f"x_ptr + {row}")
         plan, call = plan_for(evaluator, source, same_code=False)
     assert [plan.choose(each) == "fast" for each in (call, with_sizes(call, {"x.shape[0]": 2}))] == [True, is_served]
+
+
+WINDOW = """
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel(x, out, size, start, width, BLOCK: tl.constexpr):
+    first = tl.program_id(0) * BLOCK
+    at, lanes = first + tl.arange(0, BLOCK)[:, None], tl.arange(0, 16)
+    value = tl.load(x + at * 16 + lanes, (at < size) & (lanes < width), 0.0)
+    tl.store(out + at * 16 + lanes, tl.where(at >= start, value, -value), at < size)
+
+
+def window(x, start=512, width=16):
+    assert x.shape[1] == 16 and x.is_contiguous()
+    out = torch.empty_like(x)
+    kernel[(triton.cdiv(len(x), 32),)](x, out, len(x), start, width, BLOCK=32)
+    return out
+
+
+target = window
+cases = [dict(size=1 << 16)]
+inputs = lambda size: (torch.randn(size, 16), 512, 16)
+"""
+
+
+@pytest.fixture(scope="module")
+def window(tmp_path_factory, pool, virtual_gpu):
+    (file := tmp_path_factory.mktemp("window") / "kernel.py").write_text(WINDOW)
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        yield evaluator
+
+
+@pytest.mark.xdist_group("window")
+@pytest.mark.parametrize(
+    ("old", "new", "rough"),
+    [
+        ("at >= start", "tl.where(start < 200, at, first) >= start", Argument("start", "scalar", value=513)),
+        ("lanes < width", "lanes < (width + 1) // 2 * 2", Argument("width", "scalar", value=7)),
+    ],
+    ids=["beyond a small call", "equal to a size"],
+)
+def test_an_integer_that_must_be_round_is_guarded_and_warned_of(old, new, rough, window):
+    source = window.workload.source.replace(old, new)
+    plan, call = plan_for(window, source, same_code=False)
+    changed = Call(tuple(rough if each.path == rough.path else each for each in call.arguments))
+    assert [plan.choose(each) == "fast" for each in (call, changed)] == [True, False]
+    verdict = verdict_on(window, source)
+    assert verdict.status == "pass"
+    assert "differs from the original" in verdict.warnings[0]

@@ -37,7 +37,7 @@ def not_checked(
     known = {fault.kind for item in expectations if item.check.own and not item.doubted for fault in item.unsound}
     doubts = [fault for item in expectations if item.doubted for fault in item.unsound if fault.kind not in known]
     yield from (f"{_MAY_COME_FROM_SHRINKING}: {one_line(str(fault), 400)}" for fault in doubts[:1])
-    huge = [item for item in expectations if item.check.means == "int32_overflow"]
+    huge = [item for item in expectations if item.check.means == "int32_overflow" and not item.check.optional]
     if huge and all(item.dropped for item in huge):
         yield "tensors of over 2**31 elements, which the original cannot address either"
     usable = [item for item in expectations if not item.dropped]

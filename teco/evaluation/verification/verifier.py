@@ -268,8 +268,10 @@ class Verifier:
         if planners:
             yield from (check for name, check in planners[0].empty() if not self._special.excludes(name, 0))
             yield from planners[0].large_grids()
-        if tier == "full" and planners:
-            yield from planners[0].huge()
+        for over, under in planners[0].huge() if tier == "full" and planners else ():
+            yield over
+            if self._virtual.observe([over.probe])[0].fault is None:  # else its blocks may take minutes to compile
+                yield under
 
     def _base(self, planner: CheckPlanner) -> Check:
         options = planner.bases()

@@ -109,6 +109,9 @@ class OtherCalls:
                 changes.append({f"{path}.shape[{axis}]": meta.shape[axis] * factor or 1})  # a larger pool, a broadcast
         for call in dict.fromkeys(with_sizes(self.call, change) for change in changes):
             yield OtherCall(self.like(call), "unequal sizes")
+        axes = {size for meta in self.call.tensors().values() for size in meta.shape if size > 1}
+        for path in (each.path for each in self.call.arguments if sizes.get(each.path) in axes):  # a valid length
+            yield from (OtherCall(inputs, "unequal sizes") for inputs in self.rough_integers(path))
 
     def option(self, path: str) -> Iterator[OtherCall]:
         """Other kinds, and values next to its own."""
@@ -128,6 +131,12 @@ class OtherCalls:
     def arbitrary_integers(self, path: str) -> list[Inputs]:
         """An option that must divide something, such as a group size, takes none of these but perhaps 0."""
         return [self._value(path, value, "any value").inputs for value in (37, 1001, 0)]
+
+    def rough_integers(self, path: str) -> list[Inputs]:
+        """No block size divides these."""
+        value = self.call.sizes()[path]
+        others = dict.fromkeys((value + 1, value // 2 | 1, 37))
+        return [self._value(path, other, "any value").inputs for other in others if other != value]
 
     def _layouts(self, tensors: dict[str, TensorMeta]) -> Iterator[OtherCall]:
         layouts: list[tuple[Layout, str]] = [(each, "") for each in get_args(Layout) if each != "given"]

@@ -1,7 +1,7 @@
 """Runs the trials for one variant, and sums them up as a Widening."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from teco.dispatch.conditions import CallProperties, argument_of, main_tensor
@@ -10,14 +10,16 @@ from teco.dispatch.nearby_calls import with_sizes
 from teco.dispatch.plan import Freedom, Widening
 from teco.evaluation.corner_launches import CornerLauncher
 from teco.evaluation.evaluator import Evaluator
-from teco.evaluation.verification.checks import LARGEST
+from teco.evaluation.verification.baseline import describe_input
+from teco.evaluation.verification.checks import LARGEST, Check
 from teco.evaluation.verification.judging import TriedCall
 from teco.evaluation.verification.sizing import SizeModel, sizes_like, total_elements
+from teco.evaluation.verification.verifier import Verifier
 from teco.evaluation.widening.far_sizes import Direction, FarSizes
 from teco.evaluation.widening.other_calls import COMMON_FLOATS, OtherCall, OtherCalls, changed_to, with_dtype
 from teco.records.calls import Call
 from teco.records.domain import Domain
-from teco.records.jobs.probe import Inputs
+from teco.records.jobs.probe import Inputs, Probe
 from teco.records.workload import Case, TimedCase
 from teco.workload.domain import read_domain
 
@@ -34,6 +36,40 @@ def widening_of(
     for model, cases in [group for group in groups if group[1]][:_MOST_GROUPS]:
         trials.run(model, cases)
     return trials.result()
+
+
+def differences(verifier: Verifier, source: str) -> Iterator[str]:
+    """Where a rewrite that passes the checks would need a guard. Callers may never go there, so these are no faults."""
+    domain = read_domain(source)
+    for model in verifier.size_models[:_MOST_GROUPS]:
+        inputs, call = verifier.small_call(model, domain)
+        if call is None:
+            continue
+        small, long = OtherCalls(inputs, call), _long_calls(verifier, model, domain)
+        trials = {"where sizes are not related as in the workload": [each.inputs for each in small.other_paths()]}
+        for path in _integer_options(call, model):
+            trials[f"at another {path}"] = [each for calls in (small, *long) for each in calls.rough_integers(path)]
+        for where, calls in trials.items():
+            for given, tried in zip(calls, verifier.try_calls(source, calls), strict=True):
+                if tried.outcome == "differs" and tried.call and domain.admits(tried.call):
+                    example = describe_input(Check(Probe(given)), tried.call)
+                    yield f"it differs from the original {where}, so callers must never send that [input: {example}]"
+                    break
+
+
+def _long_calls(verifier: Verifier, model: SizeModel, domain: Domain) -> list[OtherCalls]:
+    return [OtherCalls(inputs, call) for inputs, call in verifier.long_calls(model, domain) if call]
+
+
+def _fixed_sizes(call: Call, model: SizeModel) -> dict[str, int]:
+    return {key: n for key, n in call.sizes().items() if key not in model.varying()}
+
+
+def _integer_options(call: Call, model: SizeModel) -> list[str]:
+    """The integer arguments that are no sizes."""
+    fixed, integers = _fixed_sizes(call, model), {argument.path for argument in call.arguments}
+    axes = {n for key, n in fixed.items() if key not in integers}
+    return [key for key, n in fixed.items() if key in integers and (n <= LARGEST_OPTION or n not in axes)]
 
 
 def _floats(call: Call | None) -> dict[str, str]:
@@ -66,21 +102,18 @@ class _Trials:
         inputs, call = self._verifier.small_call(model, self._domain)
         if call is None:
             return
-        others, varied = OtherCalls(inputs, call), model.varying()
-        fixed = {key: n for key, n in call.sizes().items() if key not in varied}
-        integers = {argument.path for argument in call.arguments}
-        axes = {n for key, n in fixed.items() if key not in integers}
-        options = [key for key, n in fixed.items() if key in integers and (n <= LARGEST_OPTION or n not in axes)]
+        others, long = OtherCalls(inputs, call), _long_calls(self._verifier, model, self._domain)
+        fixed, options = _fixed_sizes(call, model), _integer_options(call, model)
         largest = max(cases, key=lambda item: total_elements(item.call))
         self._dtypes(others, largest, cases)
         self._structure(others)
         if self._same_code:
             self._grant(call)
-        self._gradients(others, model)
+        self._gradients(others, long)
         self._compare([*others.other_paths(), *(() if self._same_code else others.for_a_rewrite())], call)
         self._keep(self._try(others.with_other_dtype_options()))  # code may branch on any dtype, so these stay listed
         for path in (*call.options(), *options):
-            self._option(others, path, is_integer=path in options)
+            self._option(others, long, path, is_integer=path in options)
         directions = self._spec_sizes(others, model, cases)
         for value in dict.fromkeys(n for key, n in fixed.items() if key not in options):
             keys = [key for key, n in fixed.items() if n == value and key not in options]
@@ -149,16 +182,15 @@ class _Trials:
             is_index = other.freedom == "any dtype" and _floats(tried.call) == _floats(start)
             self._keep([tried] if is_index else [])
 
-    def _gradients(self, small: OtherCalls, model: SizeModel) -> None:
+    def _gradients(self, small: OtherCalls, long: Sequence[OtherCalls]) -> None:
         """Also on long calls: a backward pass that expects other blocks than the forward's is right within one."""
-        long = [OtherCalls(inputs, call) for inputs, call in self._verifier.long_calls(model, self._domain) if call]
         tried = self._try([each.with_gradients() for each in (small, *long)])
         self._wrong_gradients |= any(each.outcome == "differs" for each in tried)
         is_known = all(self._is_harmless(each) and each.outcome != "unknown" for each in tried)
         self._show("gradients", [""], is_known and not self._wrong_gradients)
         self._keep(tried[:1] if is_known else [])
 
-    def _option(self, others: OtherCalls, path: str, *, is_integer: bool) -> None:
+    def _option(self, others: OtherCalls, long: Sequence[OtherCalls], path: str, *, is_integer: bool) -> None:
         """Only matches show that a value does not matter: an original that takes few values refuses most trials."""
         near = []
         for other, tried in self._outcomes(list(others.option(path))):
@@ -170,7 +202,9 @@ class _Trials:
             else:
                 self._show_kind(other, tried)
         far = self._try(others.arbitrary_integers(path)) if is_integer else []
-        is_sound = all(tried.outcome in _HARMLESS for tried in (*near, *far))
+        # A window or an offset may be beyond all of a small call, or within its first block.
+        on_long = self._try([each for calls in long for each in calls.rough_integers(path)]) if is_integer else []
+        is_sound = all(tried.outcome in _HARMLESS for tried in (*near, *far, *on_long))
         matches = [tried.outcome == "matches" for tried in (far[:2] if is_integer else near)]
         is_free = is_sound and (all(matches) if is_integer else any(matches) or len(near) == 1)
         is_unset = CallProperties(others.call).kinds[path] == "None"

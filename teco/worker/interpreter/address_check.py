@@ -1,8 +1,8 @@
 """Finds out-of-bounds accesses and int32 overflows from the addresses of single programs, quickly at any size.
 
 A value is None where it depends on data that is not known. Integers are computed twice: as the hardware
-does, and as if sums and products had 64 bits. Where the two differ at an access, an offset has wrapped.
-Masking, remainders and other bit tricks end the comparison, since hashes wrap on purpose.
+does, and as if sums and products had 64 bits. Where the two differ in an address, a mask, a branch or a loop's
+bounds, an integer has wrapped. Remainders and bit tricks end the comparison, since hashes wrap on purpose.
 """
 
 import bisect
@@ -33,6 +33,9 @@ _MAX_WHILE_ITERATIONS = 4
 _MAX_OPS = 20_000  # for one program, however deep its loops nest
 _CAN_WRAP = {"arith.addi", "arith.subi", "arith.muli", "arith.shli"}
 _KEEPS_WRAP = {*REARRANGEMENTS, "arith.select", "tt.addptr"}
+_SIGNED = {*_CAN_WRAP, "arith.divsi", "arith.minsi", "arith.maxsi"}
+_LOGIC = {*_KEEPS_WRAP, "arith.andi", "arith.ori", "arith.xori"}
+_ORDERINGS = ("slt", "sle", "sgt", "sge")
 
 
 @dataclass(slots=True)
@@ -68,12 +71,14 @@ def _tracking_wraps(op: Op, operation: Operation) -> Operation:
     wide: Operation | None = None
     if is_integer and op.name in _KEEPS_WRAP:
         wide = operation
-    elif is_integer and op.name in (*_CAN_WRAP, "arith.divsi"):
+    elif is_integer and op.name in _SIGNED:
         wide = INTEGER_OPS[op.name]
     elif is_integer and op.name in ("arith.extsi", "arith.trunci"):
         wide = np.asarray
     elif is_integer and op.name == "arith.extui":  # an unsigned offset may use the sign bit
         wide = lambda meant: np.where(meant < 0, meant & 0xFFFFFFFF, meant)  # noqa: E731
+    elif result.element == "i1" and len(op.results) == 1:
+        wide = operation if op.name in _LOGIC or (op.name == "arith.cmpi" and op.keywords[0] in _ORDERINGS) else None
     starts_wraps = result.element == "i32" and (op.name in _CAN_WRAP or op.name == "arith.trunci")
 
     def tracked(*operands: Any) -> Any:
@@ -192,7 +197,7 @@ class AddressTracer:
                 return values
             if end.operands and values[0] is None:
                 raise _UnknownPath
-            taken = end.successors[0 if not end.operands or _actual(values[0]) else 1]
+            taken = end.successors[0 if not end.operands or self._deciding(end, values[0]) else 1]
             values = [self._values.get(value) for value in taken.operands]
             block = next(block for block in blocks if block.label == taken.label)
 
@@ -227,20 +232,25 @@ class AddressTracer:
             return self._function(self.code.functions[op.attributes["callee"]], operands)
         blocks = [region.blocks[0] for region in op.regions]
         if op.name == "scf.if" and operands[0] is not None:
-            taken = blocks[:1] if operands[0] else blocks[1:]
+            taken = blocks[:1] if self._deciding(op, operands[0]) else blocks[1:]
             return self._block(taken[0], ()) if taken else None
         if op.name == "scf.for" and all(bound is not None for bound in operands[:3]):
-            return self._for_loop(blocks[0], operands)
+            return self._for_loop(blocks[0], [self._deciding(op, bound) for bound in operands[:3]], operands[3:])
         if op.name == "scf.while":
             return self._while_loop(blocks[0], blocks[1], operands)
         return None
 
-    def _for_loop(self, body: Block, operands: list[Any]) -> Sequence[Any] | None:
-        lower, upper, step = (_actual(bound).item() for bound in operands[:3])
+    def _deciding(self, op: Op, value: Any) -> Any:
+        """What the hardware has for a mask, a condition or a loop's bound."""
+        if type(value) is Wrapped:
+            self.log.wrong_decision(op, self._program)
+        return _actual(value)
+
+    def _for_loop(self, body: Block, bounds: Sequence[Any], carried: Sequence[Any]) -> Sequence[Any] | None:
+        lower, upper, step = (bound.item() for bound in bounds)
         if step <= 0:
             return None
-        indices, make_index = range(lower, upper, step), _actual(operands[0]).dtype.type
-        carried: Sequence[Any] = operands[3:]
+        indices, make_index = range(lower, upper, step), bounds[0].dtype.type
         if len(indices) > _SHORT_LOOP:
             following = self._block(body, (make_index(lower), *carried))
             carried = [
@@ -257,7 +267,7 @@ class AddressTracer:
             condition, *values = self._block(test, carried)
             if condition is None:
                 return None
-            if not condition:
+            if not self._deciding(test.ops[-1], condition):
                 return values
             carried = self._block(body, values)
         return None
@@ -270,10 +280,10 @@ class AddressTracer:
             return None
         if "descriptor" in op.name:
             shape = (op.result if op.results else op.operands[-1]).type.shape
-            pointer, mask = pointer.lanes([_actual(start) for start in rest], shape)
+            pointer, given_mask = pointer.lanes([_actual(start) for start in rest], shape)
         else:
-            mask = rest[0] if rest else np.True_
-        if np.any(mask):
+            given_mask = rest[0] if rest else np.True_
+        if np.any(mask := _actual(given_mask)):
             self._made.add(op)
         address, size = _actual(pointer), item_size(op.operands[0].type)
         if address.origin.ndim:
@@ -283,6 +293,7 @@ class AddressTracer:
             actual, meant = (np.broadcast_to(i, wrong.shape)[wrong][0] for i in (index, pointer.meant.index))
             self.log.overflow(op, self._program, origin, int(actual), int(meant), size)
             return None
+        self._deciding(op, given_mask)  # after the address, whose message says more
         length = origin.buffer.nbytes // size
         if not all_inside(index, length) and not all_inside(index := index * mask, length):
             if np.count_nonzero(outside := ((index < 0) | (index >= length)) & mask):

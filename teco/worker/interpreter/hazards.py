@@ -1,5 +1,5 @@
 from teco.records.kernel import Hazard
-from teco.worker.interpreter.dataflow import LOADS, STORES
+from teco.worker.interpreter.dataflow import ACCESSES, LOADS, STORES
 from teco.worker.interpreter.parsing.nodes import Op
 from teco.worker.interpreter.pointers import PointerOrigin
 
@@ -45,6 +45,15 @@ class HazardLog:
                 f"{self._access(op, program, origin, index, size)} instead of element "
                 f"{meant - origin.offset_bytes // size}, because a 32-bit offset wrapped. "
                 "Convert the program id or index with .to(tl.int64) before multiplying or adding."
+            )
+            self._found["int32_overflow", op.line] = Hazard("int32_overflow", text, op.line)
+
+    def wrong_decision(self, op: Op, program: ProgramId) -> None:
+        if self.wants("int32_overflow", op):
+            what = "mask" if op.name in ACCESSES else "loop bound" if op.name == "scf.for" else "condition"
+            text = (
+                f"{self._kernel_name}, line {op.line}: program {program} has a wrong {what}, because a 32-bit integer "
+                "wrapped. Convert the size or index with .to(tl.int64) before multiplying or adding."
             )
             self._found["int32_overflow", op.line] = Hazard("int32_overflow", text, op.line)
 

@@ -186,3 +186,13 @@ def test_an_illegal_access_costs_only_its_own_job(evaluator_for):
     assert (
         evaluator.profile([rewrite("sgd_step", "", ("BLOCK=256", "BLOCK=512")).source])[0][0].time.timing == "measured"
     )
+
+
+@pytest.mark.parametrize("wide", ["", ".to(tl.int64)"], ids=["the original stops at 2**31", "it goes on"])
+def test_an_overflow_just_below_two_to_the_31_is_found(wide, tmp_path, pool, virtual_gpu):
+    """From there on, a size is passed as int64."""
+    file = kernel_file(tmp_path, ("tl.program_id(0)", f"tl.program_id(0){wide}"))
+    with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
+        source = evaluator.workload.source
+        [fault] = evaluator.verify(source.replace("< size", "< (2 * size + 1) // 2"), "full").faults
+    assert fault.kind == "int32_overflow"

@@ -66,6 +66,29 @@ def test_overflow_before_programs_that_get_no_rows(programs, rows, wraps):
     assert found == ["int32_overflow"] * wraps
 
 
+@triton.jit
+def fill_pairs(X, pairs, HOW: tl.constexpr, WIDEN: tl.constexpr):
+    size = 2 * (pairs.to(tl.int64) if WIDEN else pairs)
+    at = tl.program_id(0).to(tl.int64) * 64 + tl.arange(0, 64)
+    if HOW == "mask":
+        tl.store(X + at[None, :], 0.0, (at < size)[None, :] & (at >= 0)[None, :])
+    elif HOW == "condition":
+        if size > 64:
+            tl.store(X + at, 0.0)
+    else:
+        for _ in range(tl.minimum(size, 2)):
+            tl.store(X + at, 0.0)
+
+
+@pytest.mark.parametrize("how", ["mask", "condition", "loop bound"])
+@pytest.mark.parametrize(
+    ("pairs", "widen", "wraps"), [(2**29, False, False), (2**30, False, True), (2**30, True, False)]
+)
+def test_overflow_that_only_skips_work(how, pairs, widen, wraps):
+    hazards = address_hazards_of(fill_pairs, pairs // 32, meta(2 * pairs), pairs, HOW=how, WIDEN=widen)
+    assert [(each.kind, f"wrong {how}," in each.message) for each in hazards] == [("int32_overflow", True)] * wraps
+
+
 def test_last_round_of_a_long_loop_is_reached():
     size, depth = 256, 1_000_003
     tiles = {"TILE": 64, "DEPTH": 32, "PRECISION": None}
