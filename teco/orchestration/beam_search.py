@@ -112,7 +112,9 @@ class BeamSearch:
         verdict = draft.verdict or (None if draft.source is None else self._verify(draft.source))
         cut_short = draft.cut_short is not None
         self.context.record(
-            Written(node.id, draft.source, verdict, draft.setbacks, cut_short, draft.strategy, draft.hints)
+            Written(
+                node.id, draft.source, verdict, draft.setbacks, cut_short, draft.strategy, draft.hints, draft.dead_ends
+            )
         )
 
     def _earlier_nodes(self, node: Node) -> list[Node]:

@@ -94,6 +94,17 @@ def test_a_row_is_not_grown_to_where_it_would_take_minutes_to_compile(timed, tmp
     assert max(call.tensors()["x"].numel for call in widening.launched) == 512 * 32
 
 
+def test_nor_is_the_originals_tile_grown_that_far_where_only_the_variants_has_a_cap(tmp_path, pool, virtual_gpu):
+    tile = "tl.arange(0, BLOCK)", "tl.reshape(tl.arange(0, 8)[:, None] * 0 + tl.arange(0, BLOCK), [8 * BLOCK])"
+    edits = ("BLOCK = 32", "BLOCK = triton.next_power_of_2(len(x))"), ("BLOCK=BLOCK", "BLOCK=BLOCK, num_warps=1")
+    with open_evaluator(
+        EvaluatorSetup(kernel_file(tmp_path, tile, *edits, ("1 << 20", "32")), gpu=virtual_gpu), pool=pool
+    ) as evaluator:
+        source = evaluator.workload.source.replace(*edits[0][::-1])
+        widening = widening_of(evaluator, CornerLauncher(evaluator), source, evaluator.workload.cases, same_code=False)
+    assert max(call.tensors()["x"].numel for call in widening.launched) == 32 * 16
+
+
 LOOKUP = """
 import torch
 import triton

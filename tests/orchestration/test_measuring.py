@@ -77,3 +77,5 @@ def test_the_model_is_told_why_a_trial_has_no_time(tmp_path, around, small):
         optimize(kernel_file(tmp_path), dataclasses.replace(settings, recall=False), around)
     measured = [each.text for each in server.requests if each.strategy == "fussy"][1]
     assert re.search(r"n/a \(compile_error: .*one size only", measured, re.DOTALL)
+    assert "- as written: 1.00x" in measured
+    assert re.search(r"about [\d.]+ ms: the rate of starting programs \d\d%, ", measured)

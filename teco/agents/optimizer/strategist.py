@@ -64,6 +64,7 @@ class Branch:
     findings: tuple[Finding, ...] = ()
     fault: Fault | None = None
     can_deepen: bool = True
+    dead_ends: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class CandidateDraft:
     cut_short: str | None = None  # the ModelError that ended its repairs or revisions
     strategy: Strategy | None = None  # what the source ended up doing, if that is not what was proposed
     hints: tuple[Config, ...] = ()  # that the tuner began with when it was measured
+    dead_ends: tuple[str, ...] = ()  # the revisions that gained nothing, in the model's words
 
 
 class Strategist(Protocol):

@@ -1,5 +1,5 @@
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from teco.agents.optimizer import writing_tools as tools
@@ -74,6 +74,7 @@ class WriteTask:
         self._changes: list[str] = []  # since the last version
         self._edited = self._repeated = self._finishing = self._ended = False
         self._idle_steps = 0
+        self._previous: Measurement | None = None  # of the version that the module is made from; None for the start
         self.actions = [
             Action("edit_text", tools.EditText, self._edit_text),
             Action("replace_definitions", tools.ReplaceDefinitions, self._replace_definitions),
@@ -125,6 +126,7 @@ class WriteTask:
             tuple(Setback(fault, repaired=was) for fault, was in repaired.items()),
             strategy=strategy if kept.passed and strategy != self._strategy else None,
             hints=kept.measurement.hints if kept.measurement else (),
+            dead_ends=tuple(self._dead_ends()),
         )
 
     def prompt(self, mistakes: Sequence[str]) -> Prompt:
@@ -144,6 +146,7 @@ class WriteTask:
             versions=self._versions,
             current=numbers.get(self._module),
             best=best and numbers[best.module],
+            has_gained=not (best and best.measurement) or best.measurement.score > self._start_score(),
             versions_left=self._versions_left(),
             documents=self._documents,
             from_store=self._from_store,
@@ -190,12 +193,11 @@ class WriteTask:
         source, measurement = self._start.restore(self._module), None
         verdict = self._check(source)
         if self._workbench and self._revisions and verdict.status == "pass":
-            previous = next((each.measurement for each in reversed(self._versions) if each.measurement), None)
-            measurement = self._workbench.measure(source, previous)
+            measurement = self._previous = self._workbench.measure(source, self._previous)
         change = one_line(" ".join(dict.fromkeys(self._changes)), 300)
         if change and (self._best() or self._described.name != self._strategy.name):
             idea = self._described.idea if self._best() else "Written in place of the proposed strategy."
-            self._described = replace(self._described, idea=one_line(f"{idea} Then: {change}", 1500))
+            self._described = replace(self._described, idea=f"{one_line(idea, 1490 - len(change))} Then: {change}")
         self._versions.append(CodeVersion(self._module, source, verdict, self._described, change, measurement))
         self._changes, self._listings, self._idle_steps = [], {}, 0
         return self._versions[-1]
@@ -208,10 +210,21 @@ class WriteTask:
                 best, score = version, own
         return best
 
+    def _start_score(self) -> float:
+        return self._at_start.score if self._at_start else 0.0
+
+    def _dead_ends(self) -> Iterator[str]:
+        """A first version is the strategy itself, and a slower one may still lead to a faster."""
+        timed = [(each.change, each.measurement.score) for each in self._versions if each.measurement]
+        for place, (change, _) in enumerate(timed):
+            before, since = ([score for _, score in part] for part in (timed[:place], timed[place:]))
+            if change and before and max(since) <= max(before) * _WORTH_KEEPING:
+                yield change
+
     def _family_that_gained_most(self, kept: CodeVersion) -> str:
         """The store credits the whole gain to one family, and a model names that of its last small edit."""
         gains: dict[str, float] = {kept.strategy.family: 1.0}
-        best = self._at_start.score if self._at_start else 0.0
+        best = self._start_score()
         for version in self._versions[: self._versions.index(kept) + 1] if best else ():
             if version.measurement and (score := version.measurement.score) > best:
                 gains[version.strategy.family] = gains.get(version.strategy.family, 1.0) * score / best
@@ -269,6 +282,8 @@ class WriteTask:
             raise ToolError(f"the versions are 0 to {len(self._versions)}")
         earlier = [(self._parent.text, self._strategy), *((each.module, each.strategy) for each in self._versions)]
         self._module, self._described = earlier[arguments.version]
+        measured = (each.measurement for each in reversed(self._versions[: arguments.version]) if each.measurement)
+        self._previous = next(measured, None)
         self._changes = [f"From version {arguments.version}:"]
         return f"went back to version {arguments.version}"
 

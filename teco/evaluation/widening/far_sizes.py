@@ -92,10 +92,13 @@ class FarSizes:
         far = rung(FARTHEST, [bool(s and not (tiled and s.loses)) for s, tiled in zip(near, follows, strict=True)])
         rung(8, [bool(a and not a.loses and (b is None or b.loses)) for a, b in zip(near, far, strict=True)])
 
-        def is_free(direction: Direction, start: CaseProfile, is_constant: bool, *steps: _Step | None) -> bool:
+        def is_free(
+            direction: Direction, start: CaseProfile, is_constant: bool, elements: int, *steps: _Step | None
+        ) -> bool:
             ladder = {factor: step for factor, step in zip((2, 4, FARTHEST), steps, strict=True) if step}
             if FARTHEST in ladder and is_constant and (factor := self._widest(direction)):
-                if (case := direction.at(factor)) is None or (wide := self._steps([case])[0]) is None:
+                case = direction.at(factor) if elements * factor <= _MOST_PER_THREAD else None
+                if case is None or (wide := self._steps([case])[0]) is None:
                     return False
                 ladder[factor] = wide
             if not (ladder and direction.grows):
@@ -110,7 +113,7 @@ class FarSizes:
                 is_flat = bool(near and is_untried and not near.loses and _has_the_same_tiles(near))
             return is_flat or self._is_refused(direction.at(2 * last))  # then the original has the limit
 
-        return list(map(is_free, directions, starts, compiled_in, doubled, near, far))
+        return list(map(is_free, directions, starts, compiled_in, held, doubled, near, far))
 
     def _widest(self, direction: Direction) -> int | None:
         """Beyond the far size, the largest factor up to a wide row that the original takes."""

@@ -22,9 +22,10 @@ from teco.records.run.state import Node, RunState
 from teco.records.text import one_line
 from teco.records.timing import geometric_mean
 from teco.tools.diagnosis import diagnose
+from teco.workload.domain import read_domain
 
 _PAGE_CHARACTERS = 12_000
-_NOT_TIMED = "it is outside the candidate's DOMAIN, or too large for its tiles"
+_MOST_SHARES = 3
 _SHARE_OF_A_LOSS = 0.1  # the original serves such a case, so a loss only breaks ties
 
 
@@ -49,7 +50,7 @@ def measurement_of(
         leader, profile = fastest_on(state, leaders, case)
         best = max(elsewhere[case] or 1.0, 1.0)
         if not (speedup and (time := leader.times[case])):
-            cases.append(CaseMeasurement(case, best_elsewhere=best, fault=str(profile.fault or _NOT_TIMED)))
+            cases.append(CaseMeasurement(case, best_elsewhere=best, fault=_why_not_timed(state, leader, case)))
             continue
         share = min(1.0, policy.roofline_share(state, gpu, case) * speedup)
         launches = tuple(sorted(_launches(gpu, profile), key=lambda each: -each.count * each.estimated_ms))
@@ -62,7 +63,10 @@ def measurement_of(
     return Measurement(
         timing=state.started.timing,
         cases=tuple(cases),
-        trials=tuple(TrialMeasurement(each.config, tuple(state.best_of([each.times])), each.fault) for each in trials),
+        trials=tuple(
+            TrialMeasurement(each.config, tuple(state.best_of([each.times])), each.fault, each.spill_bytes)
+            for each in trials
+        ),
         findings=tuple(findings),
         score=geometric_mean(worth, [state.weights[case] for case in aimed]),
         at_roofline=policy.is_at_roofline(state, min(cases[case].roofline_share for case in aimed)),
@@ -113,6 +117,12 @@ def profiles_of(state: RunState, source: str) -> Sequence[CaseProfile]:
     return [state.profiles.get(profile_key(source, case), CaseProfile(case.label)) for case in cases]
 
 
+def _why_not_timed(state: RunState, leader: Leader, case: int) -> str:
+    if not read_domain(leader.source).admits(state.started.workload.cases[case].call):
+        return "it is outside the candidate's DOMAIN"
+    return str(profiles_of(state, leader.source)[case].fault or "its tiles are too large for an SM at this size")
+
+
 def _launches(gpu: Gpu, profile: CaseProfile) -> Iterator[LaunchMeasurement]:
     def kind(launch: Launch) -> tuple[object, ...]:
         return launch.binary, launch.grid
@@ -120,6 +130,7 @@ def _launches(gpu: Gpu, profile: CaseProfile) -> Iterator[LaunchMeasurement]:
     counts = Counter(map(kind, profile.launches))
     for launch in {kind(each): each for each in profile.launches}.values():
         estimate = estimate_launch(gpu, launch.resources, launch.work)
+        largest = sorted(estimate.limits.items(), key=lambda item: -item[1])[:_MOST_SHARES]
         yield LaunchMeasurement(
             kernel=launch.kernel.function,
             count=counts[kind(launch)],
@@ -133,4 +144,5 @@ def _launches(gpu: Gpu, profile: CaseProfile) -> Iterator[LaunchMeasurement]:
             estimated_ms=estimate.ms,
             estimated_dram_bytes=estimate.dram_bytes,
             estimated_limit=estimate.bound,
+            estimated_shares={name: round(min(1.0, ms / estimate.ms), 2) for name, ms in largest if ms},
         )

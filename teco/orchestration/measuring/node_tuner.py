@@ -61,7 +61,7 @@ class NodeTuner:
             most_recalled=trials // 2,
             cases=node.proposed.expects or None,
             should_stop=lambda: self.budget.stop_reason() is not None,
-            on_trial=lambda trial: on_trial(Tried(node.id, trial.config, _times(trial.profiles), _fault(trial))),
+            on_trial=lambda trial: on_trial(_tried(node, trial)),
         )
 
     def measure_start(self) -> Measurement:
@@ -75,7 +75,8 @@ class NodeTuner:
             source, min(self.trials, len(first) + _NEIGHBOURS[self.evaluator.timing]), first, tried.append
         )
         leaders = self._leaders[source] = leaders_of(tuning) or (Leader(source, {}, _times(tuning.start)),)
-        return dataclasses.replace(self._measurement(leaders, tried, previous), hints=first)
+        as_written = [_tried(self.node, Trial({}, tuning.start))] * bool(tried)
+        return dataclasses.replace(self._measurement(leaders, as_written + tried, previous), hints=first)
 
     def compiled(self, source: str | None, kernel: str, form: CompiledForm, case: int | None, page: int) -> str:
         leaders = self._start() if source is None else self._leaders[source]
@@ -127,6 +128,12 @@ def leaders_of(tuning: Tuning) -> tuple[Leader, ...]:
 
 def _times(profiles: Sequence[CaseProfile]) -> Times:
     return tuple(profile.time for profile in profiles)
+
+
+def _tried(node: Node, trial: Trial) -> Tried:
+    launches = (launch for each in trial.profiles for launch in each.launches)
+    spills = (each.resources.spill_bytes - each.work.local_array_bytes for each in launches)
+    return Tried(node.id, trial.config, _times(trial.profiles), _fault(trial), max(spills, default=0))
 
 
 def _fault(trial: Trial) -> str:

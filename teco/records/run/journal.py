@@ -137,6 +137,7 @@ class Written:
     cut_short: bool = False  # the model could not be asked to go on, so --resume writes it again
     strategy: Strategy | None = None  # what the code ended up doing, if that is not what was proposed
     hints: tuple[Config, ...] = ()  # that the tuner tries first: the best of the version before
+    dead_ends: tuple[str, ...] = ()  # the revisions that gained nothing, in the model's words
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,7 @@ class Tried:
     config: Config
     times: Times
     fault: str = ""  # why its first case without a time has none
+    spill_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What an agent is told about one version of its code. The MCP server returns it, so fields are never renamed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from teco.records.calls import Scalar
@@ -29,6 +29,7 @@ class LaunchMeasurement:
     estimated_ms: float
     estimated_dram_bytes: float
     estimated_limit: str
+    estimated_shares: dict[str, float] = field(default_factory=dict)  # of its time, that its largest costs take alone
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class TrialMeasurement:
     config: Config
     speedups: tuple[float | None, ...]  # by case; None where it did not run
     fault: str = ""  # on the first such case
+    spill_bytes: int = 0  # for each thread, in the launch that spills most
 
 
 @dataclass(frozen=True)

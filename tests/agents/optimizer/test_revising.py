@@ -60,7 +60,7 @@ def test_the_fastest_version_is_kept_under_the_name_of_what_it_does():
     assert draft.strategy.idea == "Drop the zero-fill. Then: Fuses the fill."
     assert [setback.repaired for setback in draft.setbacks] == [True]
     assert "3.00x the original, 1.50x the code before" in rig.requests[2].text
-    assert "Version 2 is the best so far" in rig.requests[3].text and "wrong_values" in rig.requests[3].text
+    assert "Version 2 is your best so far" in rig.requests[3].text and "wrong_values" in rig.requests[3].text
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,32 @@ def test_an_outage_keeps_the_best_version():
 
 def test_edits_can_go_on_from_an_earlier_version():
     back = reply.calls(("go_back", {"version": 1}), ("edit_text", {"edits": [{"old": "# 2x", "new": "# 4x"}]}))
-    draft, _ = write(version("2x"), version("1x", name="detour"), back, FINISH)
+    draft, rig = write(version("2x"), version("1x", name="detour"), back, FINISH)
     assert ("# 4x" in draft.source, draft.strategy.name) == (True, STRATEGY.name)
+    assert "4.00x the original, 2.00x the code before" in rig.requests[3].text
+
+
+def test_a_version_that_loses_to_its_start_is_not_passed_off_as_a_gain():
+    _, rig = write(version("0.6x"), version("2x"), FINISH)
+    assert ["does not beat the code that you started from" in each.text for each in rig.requests] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_the_next_review_learns_which_revisions_led_nowhere():
+    speedups = {"Splits.": 2, "Transposes.": 1.5, "Fuses.": 3, "Halves the tiles.": 2.9}
+    draft, _ = write(*(version(f"{speedup}x", change=change) for change, speedup in speedups.items()))
+    assert draft.dead_ends == ("Halves the tiles.",)
+    with rigged(in_turn(reply.calls(("decide", {"decisions": []})))) as rig:
+        rig.agent.review(BRIEF, [replace(branch("n1"), dead_ends=draft.dead_ends)], 1)
+    assert "A revision that gained nothing: Halves the tiles." in rig.requests[0].text
+
+
+def test_a_long_account_keeps_its_latest_change():
+    draft, _ = write(*(version(f"{n}x", change=f"{'word ' * 55}step {n}") for n in range(2, 9)), revisions=6)
+    assert draft.strategy.idea.endswith("step 8") and len(draft.strategy.idea) <= 1500
 
 
 def test_compiled_code_is_shown_on_request_until_the_next_version():
