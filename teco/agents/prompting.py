@@ -16,8 +16,7 @@ from teco.records.run.strategy import FAMILIES
 from teco.records.text import one_line, printable
 from teco.records.workload import Workload
 from teco.report.escaping import code_block
-from teco.source.editing import Excerpt, statements
-from teco.source.statements import Statement
+from teco.source.editing import Excerpt, is_kernel, statements
 from teco.tools.diagnosis.facts import amount
 from teco.workload.recorded.choosing import spread
 
@@ -45,23 +44,22 @@ def rules_for_outside_agents(brief: Brief) -> str:
 
 
 def excerpt(brief: Brief, source: str) -> Excerpt:
-    """Also without the original's kernels that no timed case reaches, such as an untimed backward pass."""
+    """Also without the original's functions that no timed case reaches, such as an untimed backward kernel."""
     whole, timed = excerpt_for(brief.workload, source), _launched(brief)
-    originals = statements(brief.workload.source)
-    untimed = {name for part in originals if _is_kernel(part) for name in part.binds} - timed if timed else set()
-    return whole.without(untimed, _is_kernel)
+    untimed = {name for part in statements(brief.workload.source) if is_kernel(part) for name in part.binds} - timed
+    return whole.without_untimed(_entry_points(brief.workload), timed, untimed) if timed else whole
 
 
 def excerpt_for(workload: Workload, source: str) -> Excerpt:
-    return Excerpt.of(source, (workload.target.name, *workload.target.aliases, *workload.edit))
+    return Excerpt.of(source, _entry_points(workload))
+
+
+def _entry_points(workload: Workload) -> tuple[str, ...]:
+    return workload.target.name, *workload.target.aliases, *workload.edit
 
 
 def _launched(brief: Brief) -> set[str]:
     return {launch.kernel.function for profile in brief.baseline for launch in profile.launches}
-
-
-def _is_kernel(statement: Statement) -> bool:
-    return statement.is_definition and bool(re.search(r"^@(\w+\.)*jit\b", statement.text, re.MULTILINE))
 
 
 def _fenced(code: str, language: str = "python") -> str:
@@ -85,7 +83,7 @@ def _quoted_lines(message: str, module: str) -> list[str]:
     """Models count lines badly, and numbering every line would cost more."""
     lines = module.split("\n")
     numbers = dict.fromkeys(int(number) for number in re.findall(r"\bline (\d{1,6})\b", message))
-    return [f"line {n} is `{lines[n - 1].strip()}`" for n in numbers if 0 < n < len(lines)][:3]
+    return [f"line {n} of the whole file is `{lines[n - 1].strip()}`" for n in numbers if 0 < n < len(lines)][:3]
 
 
 def _argument(argument: Argument) -> str:

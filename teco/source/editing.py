@@ -5,7 +5,8 @@ import difflib
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from teco.records.errors import TecoError
@@ -18,6 +19,7 @@ from teco.source.statements import Statement, read_statements
 warnings.filterwarnings("ignore", module="<unknown>")
 
 _Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
+_SHORT_DEFINITION = 300  # characters; a comment in its place would save little
 
 
 class EditError(TecoError):
@@ -111,29 +113,48 @@ class Excerpt:
         imports = tuple(each for each in module if each.is_import and each.binds & needed)
         return cls(text.strip("\n") + "\n", omitted, imports)
 
-    def without(self, names: Collection[str], is_kernel: Callable[[Statement], bool]) -> "Excerpt":
-        """With a comment in place of each kernel of those names, unless a kernel that stays calls it."""
+    def without_untimed(
+        self, entry_points: Collection[str], launched: Collection[str], others: Collection[str]
+    ) -> "Excerpt":
+        """With a comment in place of each of the `others` kernels, and of each long function that is never called.
+
+        What launches a kernel of `launched` stays, since an edit of that kernel may have to reach it.
+        """
         try:
             module = statements(self.text)
         except EditError:
             return self
+        roots = {name.partition(".")[0] for name in entry_points}
         kernels = [each for each in module if is_kernel(each)]
         on_import = {name for each in module for name in each.uses_on_import}
-        shown = _reach(kernels, (each for each in kernels if each.binds - {*names} or each.binds & on_import))
-        folded = tuple(each for each in kernels if each not in shown and self.text.count(each.text) == 1)
+        shown = _reach(kernels, (each for each in kernels if each.binds - {*others} or each.binds & on_import))
+        host = [each for each in module if each not in kernels]
+        called = _reach(module, (each for each in host if each.binds & roots))
+        launching = [each for each in host if each.uses & {*launched}]
+        times_bound = Counter(name for each in module for name in each.binds)
+        shown |= {
+            each
+            for each in host
+            if each in called
+            or each in launching
+            or not each.is_definition
+            or len(each.text) < _SHORT_DEFINITION
+            or any(times_bound[name] > 1 or name in on_import for name in each.binds)
+        }
+        folded = tuple(each for each in module if each not in shown and self.text.count(each.text) == 1)
         text = self.text
         for each in folded:
             text = text.replace(each.text, _placeholder(each))
         return replace(self, text=text, _folded=folded)
 
     def left_out(self, name: str) -> str:
-        """The code of a kernel that a comment stands for."""
+        """The code that a comment stands for."""
         if not (found := [each.text for each in self._folded if name in each.binds]):
-            raise EditError(f"no kernel named {name!r} is left out")
+            raise EditError(f"no function named {name!r} is left out")
         return found[0]
 
     def restore(self, edited: str) -> str:
-        """The whole module again. The spec and tests go last, and a kernel goes where its comment stands."""
+        """The whole module again. The spec and tests go last, and a function goes where its comment stands."""
         edited = with_newlines(edited).rstrip("\n") + "\n"
         try:
             present = statements(edited)
@@ -151,8 +172,12 @@ class Excerpt:
         )
 
 
-def _placeholder(kernel: Statement) -> str:
-    return f"# {', '.join(sorted(kernel.binds))} is not timed, so it is left out. Keep this line.\n"
+def is_kernel(statement: Statement) -> bool:
+    return statement.is_definition and bool(re.search(r"^@(\w+\.)*jit\b", statement.text, re.MULTILINE))
+
+
+def _placeholder(definition: Statement) -> str:
+    return f"# {', '.join(sorted(definition.binds))} is not timed, so it is left out. Keep this line.\n"
 
 
 def _split(source: str) -> tuple[list[Statement], str]:

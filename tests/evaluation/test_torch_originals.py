@@ -1,9 +1,12 @@
 """Hand-written Triton, judged against PyTorch code."""
 
+import dataclasses
+
 import pytest
 
 from teco.commands.check_and_profile import check, profile
 from teco.evaluation.opening import EvaluatorSetup, open_evaluator
+from teco.records.domain import Domain
 from teco.records.errors import InputError, UncheckableError
 from tests.torch_problems import IMPORTS, problem
 
@@ -121,6 +124,17 @@ def test_a_product_may_stay_in_torch_while_what_follows_is_in_triton(against):
         assert fault.message == "it only calls torch, and launches no Triton kernel"
         # The wrong kernel runs only on calls that are too large to compare.
         assert evaluator.verify(IMPORTS + ADD_ONE.format(value="x + 2", least=2**21)).status == "unchecked"
+
+
+def test_a_trial_lets_a_dense_result_stand_for_torchs_transposed_one_as_the_checks_do(against):
+    """Or else the guard admits a layout that the checks passed and the trials refuse, and the gain is lost."""
+    source = IMPORTS + ADD_ONE.format(value="x + 1", least=0).replace(
+        "x @ w", "x.clone(memory_format=torch.contiguous_format)"
+    )
+    with against("return x + 1") as evaluator:
+        inputs, _ = evaluator.verifier.small_call(evaluator.verifier.size_models[0], Domain())
+        [tried] = evaluator.verifier.try_calls(source, [dataclasses.replace(inputs, layout="transposed")])
+    assert tried.outcome == "matches"
 
 
 def test_a_product_that_is_all_the_work_must_be_in_triton(against):

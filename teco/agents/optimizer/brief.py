@@ -6,7 +6,7 @@ from teco.agents.optimizer.strategist import Brief
 from teco.evaluation.evaluator import Evaluator
 from teco.evaluation.timing.statistics import margin_for
 from teco.hardware.gpus import Gpu
-from teco.hardware.roofline import roofline
+from teco.hardware.roofline import roofline, unmasked_share
 from teco.records.profile import Finding
 from teco.records.run.strategy import Advice
 from teco.tools.docs.api import InstalledApi
@@ -38,6 +38,7 @@ def brief_for(
         advice=tuple(advice),
         allow_lower_precision=allow_lower_precision,
         roofline_shares=tuple(roofline(gpu, profile).share for profile in evaluator.baseline),
+        unmasked_shares=tuple(unmasked_share(gpu, profile) for profile in evaluator.baseline),
         margin=margin_for(gpu, evaluator.timing),
         features=(_gpu_features(gpu), _triton_features(InstalledApi.read(evaluator.harness.pool)), *unchecked),
     )

@@ -187,10 +187,10 @@ class ReviewTask(ListTask):
         )
 
     def _best_per_case(self) -> Iterator[str]:
-        for case, share in enumerate(self._brief.roofline_shares):
+        for case in range(len(self._brief.roofline_shares)):
             speedups = {name: each.speedups[case] or 0.0 for name, each in self._branches.items() if each.speedups}
             leader, best = max({"the original": 1.0, **speedups}.items(), key=lambda item: item[1])
-            yield f"{case}: {leader}, {best:.2f}x, at {min(1.0, share * best):.0%} of the hardware's limit"
+            yield f"{case}: {leader}, {best:.2f}x, {self._brief.share_in_words(case, best)}"
 
     def _decide(self, arguments: _Rulings) -> str:
         """Valid decisions are kept even if others are invalid, since asking again costs a call."""

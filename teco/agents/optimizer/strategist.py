@@ -49,6 +49,15 @@ class Brief:
     margin: float = 1.05  # a smaller speedup is not claimed
     features: tuple[str, ...] = ()  # what this GPU and Triton support, in sentences
     revisions: int = 0  # of a version that has passed, for speed
+    unmasked_shares: tuple[float, ...] = ()  # like `roofline_shares`, if no work is needed that a mask discards
+
+    def share_in_words(self, case: int, speedup: float) -> str:
+        """Of the roofline. Whether a mask's work can be skipped is not known, so there may be two figures."""
+        shares = [each[case] for each in (self.unmasked_shares, self.roofline_shares) if each]
+        figures = dict.fromkeys(f"{min(1.0, share * speedup):.0%}" for share in shares)
+        return f"at {' to '.join(figures) or 'an unknown share'} of the hardware's limit" + (
+            ", by how much masked work can be skipped" * (len(figures) > 1)
+        )
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class GoBack(BaseModel):
 
 
 class ReadCode(BaseModel):
-    """Shows a kernel's TTGIR or PTX as it was last timed, or the Python of a kernel that is left out."""
+    """Shows a kernel's TTGIR or PTX as it was last timed, or the Python of a function that is left out."""
 
     kernel: str = Field(description="The function's name.")
     form: Annotated[Literal["ttgir", "ptx", "python"], BeforeValidator(lambda value: str(value).lower())] = Field(

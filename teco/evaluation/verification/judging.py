@@ -108,7 +108,7 @@ class CandidateJudge:
             yield from integer_sum_faults(seen.conduct.integer_sums, behaviour)
         effects = {effect.name: effect for effect in seen.effects}
         # That torch's results follow the strides of a view is seldom meant, and no kernel author expects to match it.
-        any_strides = check.means == "layout_assumed" and bool(original.conduct.torch_steps)
+        any_strides = check.probe.inputs.layout != "given" and bool(original.conduct.torch_steps)
         for expected in filter(self.baseline.matters, original.effects):
             if fault := _structure_fault(expected, effects.get(expected.name), any_strides=any_strides):
                 yield fault if check.means in _PLAIN else Fault(check.means, fault.message)

@@ -24,6 +24,7 @@ from teco.tools.knobs.syntax import (
     calls,
     constant,
     divisions,
+    find_all,
     last_word,
     names,
     parameters,
@@ -101,7 +102,8 @@ class _SiteReader:
             yield knob
         yield from self._option("num_warps", _WARPS)
         # Triton pipelines only the loads that feed a dot in a loop, unless the loop itself asks for more.
-        if any(dot.loops for dot in self.body.dots) or "num_stages" in parameters(self.site.kernel):
+        has_dot_loop = any(dot.loops for dot in self.body.dots) and not _loops_set_their_stages(self.site.kernel)
+        if has_dot_loop or "num_stages" in parameters(self.site.kernel):
             yield from self._option("num_stages", _STAGES)
 
     def _constant(self, parameter: str) -> Knob | None:
@@ -141,6 +143,8 @@ class _SiteReader:
             self._leave(parameter, why)
         elif self._orders_programs(parameter):
             return Knob(parameter, "group", _GROUPS, (use,), settings, tuner)
+        elif parameter in map(last_word, filter(None, map(_own_stages, find_all(self.site.kernel, ast.For)))):
+            return Knob(parameter, "num_stages", _STAGES, (use,), settings, tuner)
         return None
 
     def _groups_values(self, parameter: str) -> bool:
@@ -271,6 +275,16 @@ class _SiteReader:
             if mentions == 2 and stored(self.module.statement(value)) == [given.id]:
                 return value
         return given
+
+
+def _own_stages(loop: ast.For) -> ast.expr | None:
+    return argument(loop.iter, 3, "num_stages") if isinstance(loop.iter, ast.Call) else None
+
+
+def _loops_set_their_stages(kernel: ast.FunctionDef) -> bool:
+    """Whether each innermost loop does, so that the launch's value changes nothing."""
+    innermost = [loop for loop in find_all(kernel, ast.For) if not any(find_all(each, ast.For) for each in loop.body)]
+    return bool(innermost) and all(map(_own_stages, innermost))
 
 
 def _with_seen_values(knob: Knob, launches: list[Launch]) -> Knob:

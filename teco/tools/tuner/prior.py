@@ -124,6 +124,8 @@ class _ProgramModel:
             self.values[use.parameter] = values
             if knob.kind == "group":
                 self.group = values
+            elif knob.kind == "num_stages":  # perhaps a loop's own, under another name
+                self.values["num_stages"] = values
             if use.sm_axis is not None:
                 self.sharing = values / (use.seen_in(launch) or 1)
             elif use.multiplies_grid:

@@ -120,7 +120,7 @@ class Proposer:
     def _points(self, estimates: ConfigEstimates, guide: Guide) -> Points:
         knobs, prior = np.log2(estimates.values), estimates.log_cycles
         if guide == "none":
-            return Points(knobs, np.zeros(len(knobs)))
+            return Points(knobs, np.zeros(len(knobs)), estimates.importance)
         if guide == "experience" and estimates.portable is not None:
             prior = prior + np.nan_to_num(features(estimates.portable) @ self._correction)
-        return Points(np.hstack([knobs, estimates.traits]), prior)
+        return Points(np.hstack([knobs, estimates.traits]), prior, estimates.importance)

@@ -33,6 +33,8 @@ class ConfigEstimates:
     traits: Array  # logarithms of quantities that drive the time, which similar configs have in common
     fits: Mask
     portable: Array | None = None  # ConfigTraits, which mean the same in other kernels
+    # For each knob, and then each trait: its launches' time beside that of the longest, in the source as given.
+    importance: Array | None = None
 
 
 class ConfigSpace:
@@ -147,6 +149,7 @@ class ConfigSpace:
         profile = self.start[case]
         cycles = np.full(len(table), 1 + profile.torch_bytes * self.gpu.clock_mhz / (self.gpu.bandwidth_gbps * 1e3))
         fits, traits, by_share = np.ones(len(table), dtype=bool), [], {}
+        of_knobs, of_traits = np.zeros(len(self.origin)), []
         for site, body, launches in self._kinds_of_launch[case]:
             columns = enumerate(self.knobs.knobs)
             settings = [
@@ -160,11 +163,15 @@ class ConfigSpace:
                 (expected.elements_per_thread, MAX_REGISTERS),  # more would spill whole blocks, and compile slowly
             ):
                 fits &= need <= max(limit, need[-1])
-            by_share[len(launches) * expected.cycles[-1]] = expected.launch_traits
+            share = len(launches) * expected.cycles[-1]
+            by_share[share] = expected.launch_traits
+            of_knobs += [share * any(use.site == site for use in knob.uses) for knob in self.knobs.knobs]
+            of_traits += [share, share]
             traits += [expected.elements_per_thread, expected.resident_warps]
         logs = np.log2(traits).T if traits else np.zeros((len(table), 0))
         portable = np.array([np.log(cycles), *by_share[max(by_share)]]).T[:-1] if by_share else None
-        return ConfigEstimates(values, np.log(cycles[:-1]), logs[:-1], fits[:-1], portable)
+        importance = np.minimum(1, np.array([*of_knobs, *of_traits]) / max(by_share)) if by_share else None
+        return ConfigEstimates(values, np.log(cycles[:-1]), logs[:-1], fits[:-1], portable, importance)
 
     def bound(self, column: int, value: int) -> None:
         """The knob's value, and those that are further from the source's own, are not tried again."""

@@ -9,6 +9,7 @@ NOISE = 0.02  # two times closer than this are taken for equal
 _OCTAVES = 2.0  # how far a knob moves before the prior's error is a different one
 _SLOPE = 0.3  # the prior may exaggerate or understate all differences alike
 _AMPLITUDES = (0.08, 0.16, 0.32)  # how wrong the prior is otherwise; the trials choose among these
+_LEAST_IMPORTANCE = 0.02
 _SLOW_NOISE = 0.15  # why a very slow config is slow says little about the fast ones
 
 
@@ -16,9 +17,10 @@ _SLOW_NOISE = 0.15  # why a very slow config is slow says little about the fast 
 class Points:
     features: Array  # in octaves
     prior: Array
+    importance: Array | None = None  # of each feature, up to 1: a short launch's knobs can change little
 
     def __getitem__(self, index: object) -> "Points":
-        return Points(self.features[index], self.prior[index])  # type: ignore[call-overload]
+        return Points(self.features[index], self.prior[index], self.importance)  # type: ignore[call-overload]
 
 
 class Surrogate:
@@ -67,10 +69,12 @@ class Surrogate:
     def _covariance(self, a: Points, b: Points, amplitude: float) -> Array:
         """A common offset, a common slope, an effect of each feature alone, and one of all together."""
         squares, alone = np.zeros((2, len(a.prior), len(b.prior)))
-        for x, y in zip(a.features.T / _OCTAVES, b.features.T / _OCTAVES, strict=True):
+        count = a.features.shape[1]
+        weights = np.ones(count) if a.importance is None else np.maximum(a.importance[:count], _LEAST_IMPORTANCE)
+        for x, y, weight in zip(a.features.T / _OCTAVES, b.features.T / _OCTAVES, weights, strict=True):
             square = np.subtract.outer(x, y) ** 2
-            squares += square
-            alone += 1 / (1 + 2 * square)
+            squares += weight * square
+            alone += weight / (1 + 2 * square)
         distance = np.sqrt(3 * squares)
-        local = ((1 + distance) * np.exp(-distance) + alone / a.features.shape[1]) / 2
+        local = ((1 + distance) * np.exp(-distance) + alone / weights.sum()) / 2
         return np.asarray(1 + _SLOPE**2 * np.outer(self._prior_offset(a), self._prior_offset(b)) + amplitude**2 * local)

@@ -100,7 +100,7 @@ def test_a_fault_goes_back_for_repair():
     assert first.body["messages"][0] == second.body["messages"][0]
     assert "empty_like(BUG)" in second.module
     assert 'wrong_values: File "<file>", line 15, at 0x...' in second.text
-    assert "line 15 is `y = torch.empty_like(BUG)" in second.text
+    assert "line 15 of the whole file is `y = torch.empty_like(BUG)" in second.text
 
 
 def test_repairs_are_limited():

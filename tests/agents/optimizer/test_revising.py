@@ -14,6 +14,7 @@ from teco.records.profile import Finding, Launch
 from teco.records.run.measurement import CaseMeasurement, Measurement
 from teco.records.run.strategy import Advice
 from teco.records.work import KernelWork, Resources
+from teco.source.editing import Excerpt
 from teco.tools.example_search import ExampleSearch
 from tests import scripted_server as reply
 from tests.agents.fixtures import BRIEF, SOURCE, STRATEGY, Checker, branch, in_turn, rigged
@@ -156,6 +157,24 @@ def test_a_kernel_that_is_not_timed_is_left_out_and_put_back(keeps_the_comment):
     assert ["12345" in request.text for request in rig.requests] == [False, True]
     assert draft.source.count(untimed) == 1 and "left out" not in draft.source
     assert (draft.source == source.replace("the result", "9x")) == keeps_the_comment
+
+
+def test_host_code_that_the_target_never_reaches_is_left_out_too():
+    def function(name, line):
+        return f'def {name}(x):\n    """{"Long. " * 60}"""\n    return {line}\n\n\n'
+
+    lines = {"helper": "x", "caller": "double(x)", "launcher": "double_kernel[(1,)](x)", "registered": "x"}
+    more = "".join(function(*each) for each in lines.items()) + "TABLE = [registered]\n\n\n"
+    source = SOURCE.replace("def double(x):\n", f"{more}def double(x):\n    x = helper(x)\n")
+    found = Excerpt.of(source, ["double"]).without_untimed(["double"], ["double_kernel"], [])
+    assert [name for name in lines if f"def {name}" not in found.text] == ["caller"]
+    assert found.restore(found.text) == source
+
+
+def test_the_share_of_the_limit_is_a_range_where_a_mask_discards_work():
+    brief = replace(BRIEF, roofline_shares=(0.3, 0.6), unmasked_shares=(0.3, 0.3))
+    assert brief.share_in_words(0, 2) == "at 60% of the hardware's limit"
+    assert brief.share_in_words(1, 2).startswith("at 60% to 100% of the hardware's limit")
 
 
 def test_each_step_that_is_not_taken_has_a_reason():

@@ -272,3 +272,14 @@ def run(x, n):
 """
     [launch] = launches_of(knobs_of(source).apply({"BLOCK_M": 64, "BLOCK_N": 32}), 1024)
     assert (launch.grid[0], launch.constants["BLOCK_M"], launch.constants["BLOCK_N"]) == (16, 64, 32)
+
+
+@pytest.mark.parametrize(("stages", "tuned"), [("DEPTH", ["DEPTH"]), ("3", [])])
+def test_a_loops_own_stages_are_tuned_in_place_of_the_launchs(stages, tuned):
+    source = MATMUL.replace("range(0, K, BK)", f"tl.range(0, K, BK, num_stages={stages})")
+    source = source.replace("BK: tl.constexpr", "BK: tl.constexpr, DEPTH: tl.constexpr").replace(
+        "BK=32", "BK=32, DEPTH=2"
+    )
+    knobs = knobs_of(source)
+    assert [knob.name for knob in knobs.knobs if knob.kind == "num_stages"] == tuned
+    assert ("DEPTH=5" in knobs.apply({"DEPTH": 5})) == bool(tuned)

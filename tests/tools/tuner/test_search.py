@@ -10,7 +10,7 @@ from teco.tools.knobs import find_knobs
 from teco.tools.tuner import tune
 from teco.tools.tuner.space import ConfigSpace
 from tests.tools.fake_judge import FakeJudge, launches_of, settings
-from tests.tools.sources import AUTOTUNED_MATMUL, MATMUL, SCALE
+from tests.tools.sources import AUTOTUNED_MATMUL, MATMUL, SCALE, SCALE_KERNEL
 
 GPU = find_gpu("a100")
 SMALL, LARGE = (2**16,), (2**24,)
@@ -263,3 +263,11 @@ def test_a_knob_that_was_frozen_at_a_value_that_then_fails_keeps_its_own():
     space.freeze(0, 64)
     space.bound(0, 64)
     assert {*space.candidates([space.origin], np.random.default_rng(0))[:, 0]} == {32}
+
+
+def test_the_first_neighbours_go_to_the_launch_that_takes_the_time():
+    brief = SCALE_KERNEL.replace("scale", "brief")
+    source = f"{brief}\n\n{SCALE}    brief[(triton.cdiv(4096, 256),)](x, 4096, BLOCK=256)\n"
+    source = source.replace("BLOCK = 128", "BLOCK = 1024")
+    trials = run(source, FakeJudge(source, [(2**26,)]), trials=4, neighbours=4).trials
+    assert {(each.config["brief.BLOCK"], each.config["brief.num_warps"]) for each in trials} == {(256, 4)}
