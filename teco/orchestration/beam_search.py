@@ -111,11 +111,8 @@ class BeamSearch:
     def _record_draft(self, node: Node, draft: CandidateDraft) -> None:
         verdict = draft.verdict or (None if draft.source is None else self._verify(draft.source))
         cut_short = draft.cut_short is not None
-        self.context.record(
-            Written(
-                node.id, draft.source, verdict, draft.setbacks, cut_short, draft.strategy, draft.hints, draft.dead_ends
-            )
-        )
+        remarks = draft.strategy, draft.hints, draft.dead_ends, draft.last_words
+        self.context.record(Written(node.id, draft.source, verdict, draft.setbacks, cut_short, *remarks))
 
     def _earlier_nodes(self, node: Node) -> list[Node]:
         """The built-in rules do not see the model's."""

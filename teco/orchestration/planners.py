@@ -221,6 +221,7 @@ def _branch(state: RunState, node: Node, can_deepen: bool) -> Branch:
         findings=node.tuned.findings if node.tuned else (),
         fault=node.fault,
         can_deepen=can_deepen,
+        last_words=node.written.last_words if node.written else "",
         dead_ends=node.written.dead_ends if node.written else (),
     )
 

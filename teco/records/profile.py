@@ -65,6 +65,7 @@ class CaseProfile:
     torch_ops: tuple[TorchOp, ...] = ()
     io_bytes: int = 0  # the arguments that are read and the results that are written, once each
     stored_shares: dict[str, StoredShare] = field(default_factory=dict)  # by output, where that is known
+    saved_bytes: int = 0  # the arguments that a timed backward pass may have to read again
 
     @property
     def torch_bytes(self) -> int:

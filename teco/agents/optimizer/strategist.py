@@ -74,6 +74,7 @@ class Branch:
     fault: Fault | None = None
     can_deepen: bool = True
     dead_ends: tuple[str, ...] = ()
+    last_words: str = ""
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class CandidateDraft:
     strategy: Strategy | None = None  # what the source ended up doing, if that is not what was proposed
     hints: tuple[Config, ...] = ()  # that the tuner began with when it was measured
     dead_ends: tuple[str, ...] = ()  # the revisions that gained nothing, in the model's words
+    last_words: str = ""  # the model's reason to finish or give up
 
 
 class Strategist(Protocol):

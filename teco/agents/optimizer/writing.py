@@ -73,7 +73,7 @@ class WriteTask:
         self._listings: dict[str, str] = {}  # by title, until the next version
         self._changes: list[str] = []  # since the last version
         self._edited = self._repeated = self._finishing = self._ended = False
-        self._idle_steps = 0
+        self._idle_steps, self._last_words = 0, ""
         self._previous: Measurement | None = None  # of the version that the module is made from; None for the start
         self.actions = [
             Action("edit_text", tools.EditText, self._edit_text),
@@ -115,7 +115,7 @@ class WriteTask:
 
     def draft(self) -> CandidateDraft:
         if not self._versions:
-            return CandidateDraft()
+            return CandidateDraft(last_words=self._last_words)
         kept = self._best() or self._versions[-1]
         last_pass = max((at for at, each in enumerate(self._versions) if each.passed), default=-1)
         repaired = {fault: at < last_pass for at, each in enumerate(self._versions) for fault in each.verdict.faults}
@@ -127,6 +127,7 @@ class WriteTask:
             strategy=strategy if kept.passed and strategy != self._strategy else None,
             hints=kept.measurement.hints if kept.measurement else (),
             dead_ends=tuple(self._dead_ends()),
+            last_words=self._last_words,
         )
 
     def prompt(self, mistakes: Sequence[str]) -> Prompt:
@@ -290,11 +291,11 @@ class WriteTask:
     def _finish(self, arguments: tools.Finish) -> str:
         if not (self._best() or self._edited):
             raise ToolError("no version has passed yet")
-        self._finishing = True
+        self._finishing, self._last_words = True, one_line(arguments.reason, 300)
         return f"finished: {arguments.reason}"
 
     def _give_up(self, arguments: tools.GiveUp) -> str:
-        self._ended = True
+        self._ended, self._last_words = True, one_line(arguments.reason, 300)
         return f"gave up: {arguments.reason}"
 
     def _search(self, search_docs: Callable[[str], str], query: str) -> str:

@@ -138,6 +138,7 @@ class Written:
     strategy: Strategy | None = None  # what the code ended up doing, if that is not what was proposed
     hints: tuple[Config, ...] = ()  # that the tuner tries first: the best of the version before
     dead_ends: tuple[str, ...] = ()  # the revisions that gained nothing, in the model's words
+    last_words: str = ""  # the model's reason to finish or give up
 
 
 @dataclass(frozen=True)

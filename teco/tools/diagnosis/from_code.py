@@ -71,12 +71,14 @@ def _intermediate_traffic(gpu: Gpu, profile: CaseProfile) -> Fact | None:
     for op in profile.torch_ops:
         steps[op.name] += op.bytes_read + op.bytes_written
     moved, count = sum(steps.values()), len(profile.launches) + len(profile.torch_ops)
-    if profile.time is None or count < 2 or moved <= profile.io_bytes or not profile.io_bytes:
+    necessary = profile.io_bytes + profile.saved_bytes
+    if profile.time is None or count < 2 or moved <= necessary or not profile.io_bytes:
         return None
     largest = sorted((name for name in steps if steps[name] > moved / 20), key=steps.__getitem__, reverse=True)[:4]
-    text = f"{count} steps move {amount(moved)} for {amount(profile.io_bytes)} of arguments and results"
+    text = f"{count} steps move {amount(moved)} for {amount(necessary)} of arguments and results"
+    text += ", with the backward pass reading the arguments again" * bool(profile.saved_bytes)
     text += "".join(f"{',' if name != largest[0] else ':'} {name} {amount(steps[name])}" for name in largest)
-    least_ms = (moved - profile.io_bytes) / (gpu.bandwidth_gbps * 1e6)
+    least_ms = (moved - necessary) / (gpu.bandwidth_gbps * 1e6)
     is_known = not any(launch.work.guesses for launch in profile.launches)
     return Fact(min(1.0, least_ms / profile.time.ms), text, "launch trace" if is_known else _ESTIMATED)
 

@@ -87,7 +87,13 @@ class ArgumentTracer:
                 return self.follow(b if constant(a) else a)
             case ast.IfExp(_, a, b) if (constant(a) and _rounds_up(b)) or (constant(b) and _rounds_up(a)):
                 return self._set(Setting(a if constant(a) else b, "replace"))  # larger inputs need what they get
+            case ast.IfExp(_, a, b) if _is_capped(a) or _is_capped(b):
+                return self._arms([a, b])
         return self._is_choice(value) and self._set(Setting(value, "replace"))
+
+    def _arms(self, arms: Sequence[ast.expr]) -> bool:
+        """Of a condition. One that only rounds a size up may have to cover it, and stays."""
+        return all(self.follow(arm) for arm in arms if not _rounds_up(arm))
 
     def _limit(self, call: ast.Call) -> bool:
         self.origin.capped = True
@@ -118,10 +124,13 @@ class ArgumentTracer:
                 self.origin.aliases |= {last_word(other) for other, same in assignments(last) if same is value}
                 return self.follow(value)
         # An if/elif chain, or one result of a helper.
-        values = [value for node in ast.walk(last) for target, value in assignments(node) if variable in stored(target)]
+        pairs = [pair for node in ast.walk(last) for pair in assignments(node) if variable in stored(pair[0])]
+        values = [value for _, value in pairs]
         if values and all(called(value) == "min" and variable in names(value) for value in values):
             self.origin.capped = True  # if blocked: BLOCK = min(BLOCK, group)
             return self._variable(variable, last)
+        if any(map(_is_capped, values)) and all(isinstance(target, ast.Name) for target, _ in pairs):
+            return self._arms(values)
         if not values or not all(self._is_choice(value) or self._is_tuple_of_choices(value) for value in values):
             return False
         between = [item for item in block[block.index(setters[0]) : block.index(last)] if item not in setters]
@@ -319,3 +328,7 @@ def _rounds_up(value: ast.expr) -> bool:
     if isinstance(value, ast.Call) and called(value) == "max":
         return any(map(_rounds_up, value.args))
     return "power_of_2" in called(value) or "power_of_two" in called(value)
+
+
+def _is_capped(value: ast.expr) -> bool:
+    return isinstance(value, ast.Call) and called(value) == "min" and any(map(_rounds_up, value.args))

@@ -15,6 +15,7 @@ from teco.records.timing import geometric_mean
 from teco.records.verdict import Fault
 from teco.tools.knobs import Knobs, find_knobs
 from teco.tools.tuner.proposer import Proposer
+from teco.tools.tuner.recombining import Recombiner
 from teco.tools.tuner.space import ConfigSpace, Row
 from teco.tools.tuner.surrogate import NOISE
 
@@ -102,6 +103,7 @@ class ConfigSearch:
         aimed = [case for case in timed if case in (cases or ())] or timed
         self.weights = {case: judge.workload.cases[case].weight for case in aimed}
         self.proposer = Proposer(self.space, self.weights, seed, correction)
+        self.recombiner = Recombiner(self.space, self.weights)
         self.results: dict[Row, tuple[CaseProfile, ...]] = {}
         self.contenders: dict[Row, TunedSource] = {}
         self.passed = {self.given.source}
@@ -148,11 +150,15 @@ class ConfigSearch:
         self.proposer.experience_left = budget if most_recalled is None else most_recalled
         tunable = any(len(choices) > 1 for choices in self.space.choices)
         while tunable and len(trials) < budget and not should_stop():
-            count = min(_BATCH, budget - len(trials))
+            left = budget - len(trials)
+            is_last_kept = self.recombiner.has_parts and not neighbours  # for the best of each kernel together
+            count = min(_BATCH, max(1, left - is_last_kept))
             if not (queued or neighbours):
                 queued, recalled = self._claimed(recalled, self.proposer.experience_left), []
                 self.proposer.experience_left -= len(queued)
             rows, queued = queued[:count], queued[count:]
+            if not (rows or neighbours):
+                rows = list(islice(filter(self.proposer.claim, self.recombiner.rows(self.results)), 1))
             if not rows:
                 near = min(count, neighbours)
                 rows = self.proposer.propose(self.results, len(trials), near or count, near=bool(near))

@@ -140,6 +140,7 @@ def _profile(call: _TimedCall, case: Case, device: Device, choice: DeviceChoice)
     with unwatched():
         launches = tuple(map(describe_launch, recorded.launches))
         io_bytes = _io_bytes(recorded, [*call.tensors.values(), *call.cotangents], tensors_among(outputs))
+        saved_bytes = _bytes_among(list(call.tensors.values()), recorded.read) if call.cotangents else 0
         shares = stored_shares(recorded, launches, call.tensors, outputs)
     torch_ops = tuple(recorded.torch_ops)
     del recorded, outputs  # they hold GPU memory
@@ -152,7 +153,9 @@ def _profile(call: _TimedCall, case: Case, device: Device, choice: DeviceChoice)
         return CaseProfile(case.label, fault=fault)
     if not launches and not torch_ops:
         return CaseProfile(case.label, fault=Fault("stale_result", "a repeated call does no work at all", case.label))
-    return CaseProfile(case.label, Duration(ms, device.timing), None, launches, torch_ops, io_bytes, shares)
+    return CaseProfile(
+        case.label, Duration(ms, device.timing), None, launches, torch_ops, io_bytes, shares, saved_bytes
+    )
 
 
 def _profile_compiled(call: _TimedCall, case: Case, device: Device, choice: DeviceChoice) -> CaseProfile:
@@ -174,11 +177,12 @@ def _traced(call: _TimedCall) -> tuple[trace.Trace, Any]:
 
 
 def _io_bytes(recorded: trace.Trace, arguments: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
-    def total(tensors: list[torch.Tensor], touched: set[int]) -> int:
-        views = {(storage_key(t), t.storage_offset()): t for t in tensors if storage_key(t) in touched}
-        return sum(map(distinct_bytes, views.values()))
+    return _bytes_among(arguments, recorded.read) + _bytes_among(arguments + outputs, recorded.written)
 
-    return total(arguments, recorded.read) + total(arguments + outputs, recorded.written)
+
+def _bytes_among(tensors: list[torch.Tensor], touched: set[int]) -> int:
+    views = {(storage_key(t), t.storage_offset()): t for t in tensors if storage_key(t) in touched}
+    return sum(map(distinct_bytes, views.values()))
 
 
 def _device_ms(call: _Runnable, device: Device, *, real: bool) -> float:

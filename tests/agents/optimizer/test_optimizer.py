@@ -147,7 +147,7 @@ def test_a_half_applied_reply_is_finished_before_it_is_checked():
 
 def test_giving_up_leaves_no_draft():
     with rigged(in_turn(reply.gives_up("No fill here."))) as rig:
-        assert rig.write() == CandidateDraft()
+        assert rig.write() == CandidateDraft(last_words="No fill here.")
     assert rig.steps == ["write no_fill, step 1: gave up: No fill here."]
 
 

@@ -109,11 +109,15 @@ def test_a_version_that_loses_to_its_start_is_not_passed_off_as_a_gain():
 
 def test_the_next_review_learns_which_revisions_led_nowhere():
     speedups = {"Splits.": 2, "Transposes.": 1.5, "Fuses.": 3, "Halves the tiles.": 2.9}
-    draft, _ = write(*(version(f"{speedup}x", change=change) for change, speedup in speedups.items()))
+    versions = (version(f"{speedup}x", change=change) for change, speedup in speedups.items())
+    draft, _ = write(*versions, reply.calls(("finish", {"reason": "DRAM is full."})), revisions=4)
     assert draft.dead_ends == ("Halves the tiles.",)
     with rigged(in_turn(reply.calls(("decide", {"decisions": []})))) as rig:
-        rig.agent.review(BRIEF, [replace(branch("n1"), dead_ends=draft.dead_ends)], 1)
-    assert "A revision that gained nothing: Halves the tiles." in rig.requests[0].text
+        rig.agent.review(BRIEF, [replace(branch("n1"), dead_ends=draft.dead_ends, last_words=draft.last_words)], 1)
+    assert (
+        "A revision that gained nothing: Halves the tiles.\nWhy its writer stopped: DRAM is full."
+        in rig.requests[0].text
+    )
 
 
 def test_a_long_account_keeps_its_latest_change():

@@ -196,3 +196,12 @@ def test_a_hand_written_product_is_reported_only_without_a_dot_and_with_work_to_
     [launch] = profile.launches
     launch = dataclasses.replace(launch, work=dataclasses.replace(launch.work, **change))
     assert "idle_tensor_cores" not in by_name(gpu, [dataclasses.replace(profile, launches=(launch,))])
+
+
+def test_what_a_backward_pass_must_read_again_is_no_needless_traffic(evaluator_for, virtual_gpu):
+    evaluator = evaluator_for("rms_norm", virtual_gpu)
+    profile, tensors = evaluator.baseline[0], evaluator.workload.cases[0].call.tensors()
+    assert profile.saved_bytes == sum(meta.bytes for meta in tensors.values())
+    forgetful = dataclasses.replace(profile, saved_bytes=0)
+    ours, theirs = (by_name(evaluator.gpu, [each])["needless_traffic"].severity for each in (profile, forgetful))
+    assert ours < theirs

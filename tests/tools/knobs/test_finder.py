@@ -38,6 +38,9 @@ WAYS_TO_SET_A_BLOCK = {
     "ladder": f"{RUN}    BLOCK = 64\n    if n > 9:\n        BLOCK = 128\n{LAUNCH}",
     "least size": f"{RUN}    BLOCK = min(triton.next_power_of_2(n), 128)\n    BLOCK = max(BLOCK, 1)\n{LAUNCH}",
     "least size by a condition": f"{RUN}    BLOCK = 128 if n > 9 else triton.next_power_of_2(n)\n{LAUNCH}",
+    "caps by a condition": f"{RUN}    BLOCK = min(128, triton.next_power_of_2(n)) if n > 9 else 16\n{LAUNCH}",
+    "ladder of caps": f"{RUN}    if n < 9:\n        BLOCK = triton.next_power_of_2(n)\n    else:\n"
+    f"        BLOCK, other = min(128, triton.next_power_of_2(n)), 1\n{LAUNCH}",
     "ladder of tuples": f"{RUN}    tile = 64, 1\n    if n > 9:\n        tile = 128, 2\n    BLOCK, _ = tile\n{LAUNCH}",
     "helper": f"def pick(n):\n    return 128, 4\n{RUN}    BLOCK, warps = pick(n)\n{LAUNCH}",
     "helper's default": f"def go(x, n, BLOCK=128):\n{LAUNCH}{RUN}    go(x, n)\n",

@@ -1,10 +1,13 @@
 import math
+import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from teco.hardware.gpus import find_gpu
+from teco.records.timing import Duration
 from teco.records.verdict import Fault, Verdict
 from teco.tools.knobs import find_knobs
 from teco.tools.tuner import tune
@@ -271,3 +274,29 @@ def test_the_first_neighbours_go_to_the_launch_that_takes_the_time():
     source = source.replace("BLOCK = 128", "BLOCK = 1024")
     trials = run(source, FakeJudge(source, [(2**26,)]), trials=4, neighbours=4).trials
     assert {(each.config["brief.BLOCK"], each.config["brief.num_warps"]) for each in trials} == {(256, 4)}
+
+
+def test_the_last_trial_joins_the_best_numbers_of_each_kernel(monkeypatch):
+    class Judge(FakeJudge):
+        def profile(self, sources, cases=None):
+            found = super().profile(sources, cases)
+            return [
+                tuple(replace(p, time=Duration(sum(map(cost, p.launches)), "estimated")) for p in each)
+                for each in found
+            ]
+
+    def cost(launch):
+        """No prior could know these."""
+        return estimate(GPU, launch.resources, launch.work).ms
+
+    def estimate(gpu, resources, work):
+        return SimpleNamespace(ms=1 + zlib.crc32(repr((resources.num_warps, work.programs)).encode()) % 97)
+
+    monkeypatch.setattr("teco.tools.tuner.recombining.estimate_launch", estimate)
+    others = {"second": "3 * n", "third": "5 * n"}
+    source = "".join(SCALE_KERNEL.replace("scale", name) for name in others) + SCALE
+    source += "".join(f"    {name}[(triton.cdiv({n}, 256),)](x, {n}, BLOCK=256)\n" for name, n in others.items())
+    tuning = run(source, Judge(source, [LARGE]), trials=4)
+    *before, last = [tuning.start[0], *(trial.profiles[0] for trial in tuning.trials)]
+    best = sum(min(cost(each.launches[kernel]) for each in before) for kernel in range(3))
+    assert len(before) == 4 and last.time.ms == best < min(each.time.ms for each in before)
