@@ -50,7 +50,7 @@ def of_call(call: CallFacts) -> Iterator[Symptom]:
         each = f"{sum(durations) / len(durations) * 1e3:.1f} us ({call.times})"
         fixed = f"about {SHORTEST_KERNEL_MS * 1e3:.0f} us is the cost of any launch"
         if len(durations) == 1:
-            evidence = f"the only launch takes {each}, and {fixed}: little but the host's work can shrink"
+            evidence = f"the only launch takes {each}, and {fixed}, so the kernel can save only the rest"
             yield Symptom("launch_bound", _ALWAYS_WORTH_A_TRY, evidence, ("remove_host_work", "fixed_config"))
         else:
             evidence = f"{len(durations)} launches take on average {each}, and {fixed}"

@@ -97,8 +97,8 @@ class ArgumentTracer:
 
     def _limit(self, call: ast.Call) -> bool:
         self.origin.capped = True
-        if literals := [item for item in call.args if constant(item)]:
-            return self._set(Setting(literals[0], "replace"))
+        if caps := [item for item in call.args if not isinstance(item, ast.Call) and self._is_choice(item)]:
+            return self._set(Setting(caps[0], "replace"))
         variables = [item for item in call.args if isinstance(item, ast.Name)]
         assigned = stored(self.module.statement(call))
         if narrowed := [item for item in variables if item.id in assigned]:  # BLOCK = min(limit, BLOCK)

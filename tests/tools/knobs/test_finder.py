@@ -31,6 +31,7 @@ WAYS_TO_SET_A_BLOCK = {
     "literal and meta": RUN + BY_META.replace("(x, n)", "(x, n, BLOCK=128)"),
     "module constant": f"{RUN}{LAUNCH}BLOCK = 128\n",
     "cap": f"{RUN}    BLOCK = min(triton.next_power_of_2(n), 128)\n{LAUNCH}",
+    "chosen cap": f"{RUN}    BLOCK = min(triton.next_power_of_2(n), 128 if n > 9 else 4)\n{LAUNCH}",
     "named cap": f"{RUN}    MOST = 256 // 2\n    BLOCK = min(MOST, triton.next_power_of_2(n))\n{LAUNCH}",
     "no cap yet": f"{RUN}    BLOCK = triton.next_power_of_2(n)\n{LAUNCH}",
     "condition": f"{RUN}    BLOCK = 64 if n < 9 else 128\n{LAUNCH}",
