@@ -8,11 +8,13 @@ from teco.evaluation.evaluator import profile_key
 from teco.mcp.session import McpSession
 from teco.orchestration.context import SilentObserver
 from teco.orchestration.examples.credit import Credit
+from teco.orchestration.examples.effects import family_shown
 from teco.records.run.journal import Leader, Planned, Profiled, RunSettings, Step, Tried, Tuned, Written, read_journal
 from teco.records.run.state import RunState
 from teco.records.run.strategy import Strategy
 from teco.records.timing import Duration
 from teco.records.verdict import Verdict
+from tests.hardware.test_roofline import profile as with_work
 from tests.rewrites import ROOT
 from tests.small_kernel import KERNEL, kernel_file
 
@@ -114,3 +116,8 @@ def test_more_trials_than_its_parent_had_are_not_a_rewrites_gain(tree):
 
 def test_a_very_slow_rewrite_keeps_a_positive_gain(tree):
     assert tree(("tile_sizes", None, 1, [20]), ("single_pass", None, 0.001, [0.001]))["n2"].gains[0] == 0.00005
+
+
+@pytest.mark.parametrize(("flops", "family"), [(2e9, "skip_work"), (3e9, "other")])
+def test_dropping_a_float32_dot_counts_as_skipped_work(flops, family):
+    assert family_shown("skip_work", [(with_work(1, fma_dot_flops=3e9), with_work(1, fma_dot_flops=flops))]) == family

@@ -29,6 +29,7 @@ def _total(field: str) -> Callable[[CaseProfile], float]:
 # The most telling come first, since the first that has moved names a change whose own name does not fit.
 _QUANTITIES = (
     _Quantity("flops on tensor cores", _total("tensor_flops"), ("skip_work",), ("tensor_cores",), lambda n: f"{n:.3g}"),
+    _Quantity("flops of dots on the FMA units", _total("fma_dot_flops"), ("skip_work",), in_words=lambda n: f"{n:.3g}"),
     _Quantity("atomic operations", _total("atomic_sectors"), ("fewer_atomics",)),
     _Quantity("torch's traffic", lambda call: call.torch_bytes, ("remove_host_work", "fusion"), in_words=amount),
     _Quantity("kernels", lambda call: len(call.launches) + len(call.torch_ops), ("fusion", "remove_host_work")),
