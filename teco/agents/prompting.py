@@ -16,7 +16,8 @@ from teco.records.run.strategy import FAMILIES
 from teco.records.text import one_line, printable
 from teco.records.workload import Workload
 from teco.report.escaping import code_block
-from teco.source.editing import Excerpt, is_kernel, statements
+from teco.source.editing import Excerpt, statements
+from teco.source.statements import is_kernel
 from teco.tools.diagnosis.facts import amount
 from teco.workload.recorded.choosing import spread
 
@@ -46,8 +47,10 @@ def rules_for_outside_agents(brief: Brief) -> str:
 def excerpt(brief: Brief, source: str) -> Excerpt:
     """Also without the original's functions that no timed case reaches, such as an untimed backward kernel."""
     whole, timed = excerpt_for(brief.workload, source), _launched(brief)
-    untimed = {name for part in statements(brief.workload.source) if is_kernel(part) for name in part.binds} - timed
-    return whole.without_untimed(_entry_points(brief.workload), timed, untimed) if timed else whole
+    kernels = {name for part in statements(brief.workload.source) if is_kernel(part.node) for name in part.binds}
+    callers = {frame.function for profile in brief.baseline for launch in profile.launches for frame in launch.chain}
+    entries = {*_entry_points(brief.workload), *callers}
+    return whole.without_untimed(entries, timed, kernels - timed) if timed else whole
 
 
 def excerpt_for(workload: Workload, source: str) -> Excerpt:

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 
 from teco.records.errors import TecoError
 from teco.records.workload import SPEC_NAMES
+from teco.source.definitions import Definitions
 from teco.source.parsing import with_newlines
 from teco.source.splicing import Edit, span_of, spliced
-from teco.source.statements import Statement, read_statements
+from teco.source.statements import Statement, is_kernel, read_statements
 
 # The parser's remarks on foreign text are not for the user, and catch_warnings is unsafe in threads.
 warnings.filterwarnings("ignore", module="<unknown>")
@@ -97,6 +98,7 @@ class Excerpt:
     _omitted: tuple[Statement, ...] = ()
     _imports: tuple[Statement, ...] = ()  # those that the omitted statements use
     _folded: tuple[Statement, ...] = ()  # each stands in `text` as a comment
+    _shown: tuple[Statement, ...] = ()  # the folded ones may need these, which their reader cannot know
 
     @classmethod
     def of(cls, source: str, entry_points: Collection[str]) -> "Excerpt":
@@ -116,7 +118,7 @@ class Excerpt:
     def without_untimed(
         self, entry_points: Collection[str], launched: Collection[str], others: Collection[str]
     ) -> "Excerpt":
-        """With a comment in place of each of the `others` kernels, and of each long function that is never called.
+        """With a comment in place of each of the `others` kernels, and of each long definition that is never reached.
 
         What launches a kernel of `launched` stays, since an edit of that kernel may have to reach it.
         """
@@ -124,28 +126,27 @@ class Excerpt:
             module = statements(self.text)
         except EditError:
             return self
-        roots = {name.partition(".")[0] for name in entry_points}
-        kernels = [each for each in module if is_kernel(each)]
+        kernels = [each for each in module if is_kernel(each.node)]
         on_import = {name for each in module for name in each.uses_on_import}
         shown = _reach(kernels, (each for each in kernels if each.binds - {*others} or each.binds & on_import))
         host = [each for each in module if each not in kernels]
-        called = _reach(module, (each for each in host if each.binds & roots))
-        launching = [each for each in host if each.uses & {*launched}]
-        times_bound = Counter(name for each in module for name in each.binds)
+        registered = [name for each in host if _decorators(each) for name in each.binds]  # as a decorator may do
+        roots = [name.partition(".")[0] for name in (*entry_points, *registered)]
+        kept = Definitions(self.text, "the module").closure(roots) | on_import | {*registered}
+        kept |= {name for name, times in Counter(name for each in module for name in each.binds).items() if times > 1}
         shown |= {
             each
             for each in host
-            if each in called
-            or each in launching
+            if each.binds & kept
+            or each.uses & {*launched}
             or not each.is_definition
             or len(each.text) < _SHORT_DEFINITION
-            or any(times_bound[name] > 1 or name in on_import for name in each.binds)
         }
         folded = tuple(each for each in module if each not in shown and self.text.count(each.text) == 1)
         text = self.text
         for each in folded:
             text = text.replace(each.text, _placeholder(each))
-        return replace(self, text=text, _folded=folded)
+        return replace(self, text=text, _folded=folded, _shown=tuple(each for each in module if each in shown))
 
     def left_out(self, name: str) -> str:
         """The code that a comment stands for."""
@@ -163,17 +164,15 @@ class Excerpt:
         bound = {name for statement in present for name in statement.binds}
         texts = {statement.text for statement in present}
         lost = [each for each in self._folded if _placeholder(each) not in edited]
+        removed = [each for each in self._shown if not each.binds <= bound]
+        needed = [each for each in removed if each in _reach(removed, self._folded)]
         for each in self._folded:
             edited = edited.replace(_placeholder(each), "" if each.binds <= bound else each.text, 1)
         return edited + "".join(
             _tight(each.lead) + each.text
-            for each in (*self._imports, *lost, *self._omitted)
+            for each in dict.fromkeys((*self._imports, *needed, *lost, *self._omitted))
             if each.text not in texts and not (each.binds and each.binds <= bound)
         )
-
-
-def is_kernel(statement: Statement) -> bool:
-    return statement.is_definition and bool(re.search(r"^@(\w+\.)*jit\b", statement.text, re.MULTILINE))
 
 
 def _placeholder(definition: Statement) -> str:

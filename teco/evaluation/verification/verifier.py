@@ -270,7 +270,8 @@ class Verifier:
             yield from planners[0].large_grids()
         for over, under in planners[0].huge() if tier == "full" and planners else ():
             yield over
-            if self._virtual.observe([over.probe])[0].fault is None:  # else its blocks may take minutes to compile
+            fault = self._virtual.observe([over.probe])[0].fault
+            if fault is None or fault.kind == "exception":  # or else its blocks may take minutes to compile
                 yield under
 
     def _base(self, planner: CheckPlanner) -> Check:

@@ -95,16 +95,24 @@ class _SiteReader:
         self.fixed: set[Setting] = set()  # these must stay, even where another kernel could do with less
 
     def knobs(self) -> Iterator[Knob]:
-        for parameter in constexprs(self.site.kernel):
-            if parameter not in LAUNCH_OPTIONS and (knob := self._constant(parameter)):
-                yield knob
+        own = (parameter for parameter in constexprs(self.site.kernel) if parameter not in LAUNCH_OPTIONS)
+        constants = list(filter(None, map(self._constant, own)))
+        yield from constants
         if knob := programs_per_sm(self.module, self.site, self.launches):
             yield knob
         yield from self._option("num_warps", _WARPS)
         # Triton pipelines only the loads that feed a dot in a loop, unless the loop itself asks for more.
-        has_dot_loop = any(dot.loops for dot in self.body.dots) and not _loops_set_their_stages(self.site.kernel)
+        has_dot_loop = any(dot.loops for dot in self.body.dots) and not self._loops_set_their_stages(constants)
         if has_dot_loop or "num_stages" in parameters(self.site.kernel):
             yield from self._option("num_stages", _STAGES)
+
+    def _loops_set_their_stages(self, constants: Sequence[Knob]) -> bool:
+        """Whether each innermost loop does, by a number or a knob, so that the launch's value changes nothing."""
+        kernel, tuned = self.site.kernel, {knob.name for knob in constants}
+        helpers = [self.module.kernels[called(call)] for call in calls(kernel, *self.module.kernels)]
+        loops = [loop for function in (kernel, *helpers) for loop in find_all(function, ast.For)]
+        stages = [_own_stages(loop) for loop in loops if len(find_all(loop, ast.For)) == 1]
+        return bool(stages) and all(each and (constant(each) or last_word(each) in tuned) for each in stages)
 
     def _constant(self, parameter: str) -> Knob | None:
         origin = self._origin(parameter)
@@ -279,12 +287,6 @@ class _SiteReader:
 
 def _own_stages(loop: ast.For) -> ast.expr | None:
     return argument(loop.iter, 3, "num_stages") if isinstance(loop.iter, ast.Call) else None
-
-
-def _loops_set_their_stages(kernel: ast.FunctionDef) -> bool:
-    """Whether each innermost loop does, so that the launch's value changes nothing."""
-    innermost = [loop for loop in find_all(kernel, ast.For) if not any(find_all(each, ast.For) for each in loop.body)]
-    return bool(innermost) and all(map(_own_stages, innermost))
 
 
 def _with_seen_values(knob: Knob, launches: list[Launch]) -> Knob:

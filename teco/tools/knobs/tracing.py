@@ -130,7 +130,7 @@ class ArgumentTracer:
             self.origin.capped = True  # if blocked: BLOCK = min(BLOCK, group)
             return self._variable(variable, last)
         if any(map(_is_capped, values)) and all(isinstance(target, ast.Name) for target, _ in pairs):
-            return self._arms(values)
+            return self._arms(values) and (dicts.always_rebinds(last, variable) or self._variable(variable, last))
         if not values or not all(self._is_choice(value) or self._is_tuple_of_choices(value) for value in values):
             return False
         between = [item for item in block[block.index(setters[0]) : block.index(last)] if item not in setters]

@@ -2,7 +2,8 @@
 
 A value is None where it depends on data that is not known. Integers are computed twice: as the hardware
 does, and as if sums and products had 64 bits. Where the two differ in an address, a mask, a branch or a loop's
-bounds, an integer has wrapped. Remainders and bit tricks end the comparison, since hashes wrap on purpose.
+bounds, an integer has wrapped. Hashes wrap on purpose, so remainders and bit tricks end the comparison, and outside an
+address it counts only for numbers about as large as a tensor.
 """
 
 import bisect
@@ -31,6 +32,7 @@ from teco.worker.interpreter.schedule import hoist
 _SHORT_LOOP = 3  # loops up to this long are followed in full
 _MAX_WHILE_ITERATIONS = 4
 _MAX_OPS = 20_000  # for one program, however deep its loops nest
+_LARGEST_SIZE = 8  # times the bytes of the largest tensor; a larger number is a hash
 _CAN_WRAP = {"arith.addi", "arith.subi", "arith.muli", "arith.shli"}
 _KEEPS_WRAP = {*REARRANGEMENTS, "arith.select", "tt.addptr"}
 _SIGNED = {*_CAN_WRAP, "arith.divsi", "arith.minsi", "arith.maxsi"}
@@ -44,6 +46,7 @@ class Wrapped:
 
     actual: Any
     meant: Any
+    peak: float = 0.0  # the largest number on the way here, or infinity after a shift
 
 
 class _UnknownPath(Exception):
@@ -60,9 +63,11 @@ def _meant(value: Any) -> Any:
     return value.astype(np.int64) if isinstance(value, np.ndarray | np.integer) and value.dtype != bool else value
 
 
-def _compared(actual: Any, meant: Any) -> Any:
-    differs = actual.index != meant.index if type(actual) is Address else actual != meant
-    return Wrapped(actual, meant) if np.count_nonzero(differs) else actual
+def _compared(actual: Any, meant: Any, peak: float = 0.0) -> Any:
+    is_address = type(actual) is Address
+    if not np.count_nonzero(actual.index != meant.index if is_address else actual != meant):
+        return actual
+    return Wrapped(actual, meant, peak if is_address else max(peak, float(np.abs(meant).max())))
 
 
 def _tracking_wraps(op: Op, operation: Operation) -> Operation:
@@ -85,7 +90,10 @@ def _tracking_wraps(op: Op, operation: Operation) -> Operation:
         if not starts_wraps and Wrapped not in map(type, operands):
             return operation(*operands)
         actual = operation(*map(_actual, operands))
-        return _compared(actual, wide(*map(_meant, operands))) if wide else actual
+        if wide is None:
+            return actual
+        peak = max((each.peak for each in operands if type(each) is Wrapped), default=0.0)
+        return _compared(actual, wide(*map(_meant, operands)), np.inf if op.name == "arith.shli" else peak)
 
     return tracked
 
@@ -162,6 +170,7 @@ class AddressTracer:
     origins: PointerOrigins
     written: Collection[Buffer]
     log: HazardLog
+    most_bytes: int = 0  # of any tensor
 
     def __post_init__(self) -> None:
         self._program: ProgramId = (0, 0, 0)
@@ -242,7 +251,7 @@ class AddressTracer:
 
     def _deciding(self, op: Op, value: Any) -> Any:
         """What the hardware has for a mask, a condition or a loop's bound."""
-        if type(value) is Wrapped:
+        if type(value) is Wrapped and value.peak <= _LARGEST_SIZE * self.most_bytes:
             self.log.wrong_decision(op, self._program)
         return _actual(value)
 

@@ -169,7 +169,8 @@ def _trace(
     written = _buffers(arguments, range(len(arguments)) if kernel.writes_indirectly else kernel.written_arguments)
     with np.errstate(all="ignore"):
         values = _bind(kernel, arguments, origins, resolve_integers=False)
-        tracer = AddressTracer(kernel._address_slice, grid, origins, written, log)
+        most_bytes = max((each.buffer.nbytes for each in arguments if isinstance(each, Pointer)), default=0)
+        tracer = AddressTracer(kernel._address_slice, grid, origins, written, log, most_bytes)
         if any(map(_may_wrap, arguments)):
             x, y, z = (tracer.last_busy(axis, values) + 1 for axis in range(3))
             programs = [*programs, *_corners((x, y, z))]

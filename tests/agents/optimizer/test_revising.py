@@ -167,12 +167,15 @@ def test_host_code_that_the_target_never_reaches_is_left_out_too():
     def function(name, line):
         return f'def {name}(x):\n    """{"Long. " * 60}"""\n    return {line}\n\n\n'
 
-    lines = {"helper": "x", "caller": "double(x)", "launcher": "double_kernel[(1,)](x)", "registered": "x"}
-    more = "".join(function(*each) for each in lines.items()) + "TABLE = [registered]\n\n\n"
-    source = SOURCE.replace("def double(x):\n", f"{more}def double(x):\n    x = helper(x)\n")
+    lines = {"helper": "x", "caller": "double(x) * math.pi", "launcher": "double_kernel[(1,)](x)", "listed": "x"}
+    lines |= {"operators_helper": "x", "operator": "operators_helper(x)"}
+    more = "".join(function(*each) for each in lines.items()) + "TABLE = [listed]\n\n\n"
+    more = more.replace("def operator(", '@torch.library.custom_op("mine::op", mutates_args=())\ndef operator(')
+    source = "import math\n" + SOURCE.replace("def double(x):\n", f"{more}def double(x):\n    x = helper(x)\n")
     found = Excerpt.of(source, ["double"]).without_untimed(["double"], ["double_kernel"], [])
-    assert [name for name in lines if f"def {name}" not in found.text] == ["caller"]
+    assert [name for name in lines if f"def {name}(" not in found.text] == ["caller"]
     assert found.restore(found.text) == source
+    assert "import math\n" in found.restore(found.text.replace("import math\n", ""))  # it looks unused
 
 
 def test_the_share_of_the_limit_is_a_range_where_a_mask_discards_work():

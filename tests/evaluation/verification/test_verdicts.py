@@ -188,10 +188,17 @@ def test_an_illegal_access_costs_only_its_own_job(evaluator_for):
     )
 
 
-@pytest.mark.parametrize("wide", ["", ".to(tl.int64)"], ids=["the original stops at 2**31", "it goes on"])
-def test_an_overflow_just_below_two_to_the_31_is_found(wide, tmp_path, pool, virtual_gpu):
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("    BLOCK = 32", "    assert x.numel() < 2**31\n    BLOCK = 32"),
+        ("program_id(0)", "program_id(0).to(tl.int64)"),
+    ],
+    ids=["the original stops at 2**31", "it goes on"],
+)
+def test_an_overflow_just_below_two_to_the_31_is_found(edit, tmp_path, pool, virtual_gpu):
     """From there on, a size is passed as int64."""
-    file = kernel_file(tmp_path, ("tl.program_id(0)", f"tl.program_id(0){wide}"))
+    file = kernel_file(tmp_path, edit)
     with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
         source = evaluator.workload.source
         [fault] = evaluator.verify(source.replace("< size", "< (2 * size + 1) // 2"), "full").faults

@@ -42,6 +42,8 @@ WAYS_TO_SET_A_BLOCK = {
     "caps by a condition": f"{RUN}    BLOCK = min(128, triton.next_power_of_2(n)) if n > 9 else 16\n{LAUNCH}",
     "ladder of caps": f"{RUN}    if n < 9:\n        BLOCK = triton.next_power_of_2(n)\n    else:\n"
     f"        BLOCK, other = min(128, triton.next_power_of_2(n)), 1\n{LAUNCH}",
+    "a cap for small sizes": f"{RUN}    BLOCK = 128\n    if n < 9:\n        BLOCK = min(8, triton.next_power_of_2(n))\n"
+    + LAUNCH,
     "ladder of tuples": f"{RUN}    tile = 64, 1\n    if n > 9:\n        tile = 128, 2\n    BLOCK, _ = tile\n{LAUNCH}",
     "helper": f"def pick(n):\n    return 128, 4\n{RUN}    BLOCK, warps = pick(n)\n{LAUNCH}",
     "helper's default": f"def go(x, n, BLOCK=128):\n{LAUNCH}{RUN}    go(x, n)\n",
@@ -278,7 +280,9 @@ def run(x, n):
     assert (launch.grid[0], launch.constants["BLOCK_M"], launch.constants["BLOCK_N"]) == (16, 64, 32)
 
 
-@pytest.mark.parametrize(("stages", "tuned"), [("DEPTH", ["DEPTH"]), ("3", [])])
+@pytest.mark.parametrize(
+    ("stages", "tuned"), [("DEPTH", ["DEPTH"]), ("3", []), ("None", ["num_stages"]), ("DEPTH + 1", ["num_stages"])]
+)
 def test_a_loops_own_stages_are_tuned_in_place_of_the_launchs(stages, tuned):
     source = MATMUL.replace("range(0, K, BK)", f"tl.range(0, K, BK, num_stages={stages})")
     source = source.replace("BK: tl.constexpr", "BK: tl.constexpr, DEPTH: tl.constexpr").replace(
@@ -286,4 +290,4 @@ def test_a_loops_own_stages_are_tuned_in_place_of_the_launchs(stages, tuned):
     )
     knobs = knobs_of(source)
     assert [knob.name for knob in knobs.knobs if knob.kind == "num_stages"] == tuned
-    assert ("DEPTH=5" in knobs.apply({"DEPTH": 5})) == bool(tuned)
+    assert ("DEPTH=5" in knobs.apply({"DEPTH": 5})) == ("DEPTH" in tuned)

@@ -89,6 +89,24 @@ def test_overflow_that_only_skips_work(how, pairs, widen, wraps):
     assert [(each.kind, f"wrong {how}," in each.message) for each in hazards] == [("int32_overflow", True)] * wraps
 
 
+@triton.jit
+def drop_some(X, HOW: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * 64 + tl.arange(0, 64)
+    if HOW == "product":
+        keep = at.to(tl.int32) * 1103515245 + 12345 > 0
+    elif HOW == "low half":
+        keep = (at * 6364136223846793005).to(tl.int32) > 0
+    else:
+        keep = (tl.arange(0, 64) << 26) < 0
+    tl.store(X + at, 0.0, keep)
+
+
+@pytest.mark.parametrize("how", ["product", "low half", "shift"])
+@pytest.mark.parametrize("size", [2**16, 2**31])
+def test_a_hash_may_wrap_in_a_mask(how, size):
+    assert kinds(drop_some, size // 64, meta(size), HOW=how) == []
+
+
 def test_last_round_of_a_long_loop_is_reached():
     size, depth = 256, 1_000_003
     tiles = {"TILE": 64, "DEPTH": 32, "PRECISION": None}
