@@ -111,7 +111,8 @@ class _SiteReader:
         kernel, tuned = self.site.kernel, {knob.name for knob in constants}
         helpers = [self.module.kernels[called(call)] for call in calls(kernel, *self.module.kernels)]
         loops = [loop for function in (kernel, *helpers) for loop in find_all(function, ast.For)]
-        stages = [_own_stages(loop) for loop in loops if len(find_all(loop, ast.For)) == 1]
+        loops = [loop for loop in loops if called(loop.iter) != "static_range"]
+        stages = [_own_stages(loop) for loop in loops if {*find_all(loop, ast.For)} & {*loops} == {loop}]
         return bool(stages) and all(each and (constant(each) or last_word(each) in tuned) for each in stages)
 
     def _constant(self, parameter: str) -> Knob | None:

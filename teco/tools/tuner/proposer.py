@@ -46,7 +46,7 @@ class Proposer:
         With `near`, it picks only among the closest neighbours of the fastest configs.
         """
         leaders = list(dict.fromkeys(self._fastest(results, case) for case in self.weights))
-        rows = self.space.candidates(leaders, self._random)
+        rows = self.space.candidates(leaders, self._random, self.weights)
         views = {case: self.space.allowed(rows, case) for case in self.weights}
         usable = np.any([mask for mask, _ in views.values()], axis=0)
         rows = rows[usable]

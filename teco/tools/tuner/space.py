@@ -1,6 +1,6 @@
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,21 +73,27 @@ class ConfigSpace:
         columns = zip(wanted, self.choices, self.origin, strict=True)
         return tuple(value if value and value in choices else given for value, choices, given in columns)
 
-    def candidates(self, near: Sequence[Row], random: np.random.Generator) -> Array:
-        """All of a small space. Of a large one, the given rows' neighbours and random changes to them."""
+    def candidates(self, near: Sequence[Row], random: np.random.Generator, cases: Collection[int] = ()) -> Array:
+        """All of a small space. Of a large one, the given rows' neighbours and random changes to them.
+
+        There, a kernel that none of the `cases` launches keeps its numbers.
+        """
         if self._listed is None and math.prod(map(len, self.choices)) <= _MAX_ENUMERATED:
             self._listed = np.array(list(itertools.product(*self.choices)), dtype=float)
         if self._listed is not None:
             return self._listed
         rows = np.array(near, dtype=float)[random.integers(len(near), size=_SAMPLED)]
         share = random.uniform(0.1, 0.9, size=_SAMPLED)
-        for column, choices in enumerate(self.choices):
+        launches = [launch for case in cases or range(len(self.start)) for launch in self.start[case].launches]
+        in_use = [any(use.site.made(each) for use in knob.uses for each in launches) for knob in self.knobs.knobs]
+        columns = [(column, choices) for column, choices in enumerate(self.choices) if in_use[column]]
+        for column, choices in columns:
             changed = random.random(_SAMPLED) < share
             rows[changed, column] = random.choice(choices, _SAMPLED)[changed]
         steps = [
             (*row[:column], value, *row[column + 1 :])
             for row in near
-            for column, choices in enumerate(self.choices)
+            for column, choices in columns
             for value in choices
         ]
         rows = np.vstack([rows, steps])

@@ -285,6 +285,7 @@ def run(x, n):
 )
 def test_a_loops_own_stages_are_tuned_in_place_of_the_launchs(stages, tuned):
     source = MATMUL.replace("range(0, K, BK)", f"tl.range(0, K, BK, num_stages={stages})")
+    source = source.replace("        total +=", "        for _ in tl.static_range(2):\n            total +=")
     source = source.replace("BK: tl.constexpr", "BK: tl.constexpr, DEPTH: tl.constexpr").replace(
         "BK=32", "BK=32, DEPTH=2"
     )

@@ -300,3 +300,10 @@ def test_the_last_trial_joins_the_best_numbers_of_each_kernel(monkeypatch):
     *before, last = [tuning.start[0], *(trial.profiles[0] for trial in tuning.trials)]
     best = sum(min(cost(each.launches[kernel]) for each in before) for kernel in range(3))
     assert len(before) == 4 and last.time.ms == best < min(each.time.ms for each in before)
+
+
+def test_a_kernel_that_the_aimed_cases_do_not_launch_keeps_its_numbers():
+    host = "    if n < 99:\n        return scale[(triton.cdiv(n, 128),)](x, n, BLOCK=128)\n    grid ="
+    source = SCALE_KERNEL + MATMUL.replace("    grid =", host)
+    trials = run(source, FakeJudge(source, [(50,), (4096,)]), trials=6, cases=[1]).trials
+    assert {(each.config["scale.BLOCK"], each.config["scale.num_warps"]) for each in trials} == {(128, 4)}
