@@ -58,7 +58,8 @@ class InputBuilder:
             for tensor in float_tensors(function, arguments).values():
                 _perturb(tensor, inputs.perturbation)
         for planted in inputs.plants:  # last, since a sentinel that is off by a rounding is none
-            plant(planted, tensors_in(named_values(function, arguments)))
+            values = named_values(function, arguments)
+            plant(planted, tensors_in(values), [value for value in values.values() if type(value) is int])
         return arguments
 
 

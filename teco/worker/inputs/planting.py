@@ -13,33 +13,47 @@ from teco.records.jobs.probe import POISON_LARGE, POISON_NAN, Pattern, Plant
 from teco.worker.tracing.operators import storage_bytes, unwatched
 
 
-def plant(planted: Plant, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Through the storage's bytes, which keeps strides and aliasing, and works for every dtype."""
+def plant(planted: Plant, tensors: Mapping[str, torch.Tensor], integers: Collection[int] = ()) -> None:
+    """One of the call's `integers` may be the longest segment of an offset table, which then gets no longer."""
     with unwatched():
         for tensor in (tensors[path] for path in planted.tensors if path in tensors):
             if tensor.is_meta or not tensor.numel():
                 continue
-            elements = storage_bytes(tensor).view(-1, tensor.element_size())
-            if planted.pattern == "unread":
-                unread = _unpacked(planted.unread, len(elements))
-                elements[unread] = POISON_NAN if tensor.is_floating_point() else POISON_LARGE
-                continue
-            places = torch.arange(len(elements)).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            places = places.reshape(places.shape or (1,))
-            if planted.pattern == "ties":
-                half = places.shape[-1] // 2
-                elements[places[..., half : 2 * half]] = elements[places[..., :half]]
-            elif planted.pattern == "neighbour":
-                elements[places[..., 1:2]] = elements[places[..., :1]]
-            elif planted.pattern == "moved":
-                counts, flat = elements.view(tensor.dtype), places.reshape(-1)
-                counts[flat[1::3]] -= int(planted.value)
-                counts[flat[:-1:3]] += int(planted.value)
-            else:
-                stays_sorted = planted.value >= 0 and _may_be_offsets(tensor)
-                elements[_chosen(places, planted.pattern)] = _as_bytes(planted.value, tensor).to(tensor.device)
-                if stays_sorted:
-                    tensor.copy_(tensor.cummax(0).values)
+            # Indices in order look like offsets too, but do not end at a size.
+            is_table = _may_be_offsets(tensor) and any(int(tensor[-1]) in each.shape for each in tensors.values())
+            before = tensor.clone() if is_table and _longest(tensor) in integers else None
+            _write(planted, tensor)
+            if before is not None and _may_be_offsets(tensor) and _longest(tensor) > _longest(before):
+                tensor.copy_(before)
+
+
+def _longest(offsets: torch.Tensor) -> int:
+    return int(offsets.diff().max())
+
+
+def _write(planted: Plant, tensor: torch.Tensor) -> None:
+    """Through the storage's bytes, which keeps strides and aliasing, and works for every dtype."""
+    elements = storage_bytes(tensor).view(-1, tensor.element_size())
+    if planted.pattern == "unread":
+        unread = _unpacked(planted.unread, len(elements))
+        elements[unread] = POISON_NAN if tensor.is_floating_point() else POISON_LARGE
+        return
+    places = torch.arange(len(elements)).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    places = places.reshape(places.shape or (1,))
+    if planted.pattern == "ties":
+        half = places.shape[-1] // 2
+        elements[places[..., half : 2 * half]] = elements[places[..., :half]]
+    elif planted.pattern == "neighbour":
+        elements[places[..., 1:2]] = elements[places[..., :1]]
+    elif planted.pattern == "moved":
+        counts, flat = elements.view(tensor.dtype), places.reshape(-1)
+        counts[flat[1::3]] -= int(planted.value)
+        counts[flat[:-1:3]] += int(planted.value)
+    else:
+        stays_sorted = planted.value >= 0 and _may_be_offsets(tensor)
+        elements[_chosen(places, planted.pattern)] = _as_bytes(planted.value, tensor).to(tensor.device)
+        if stays_sorted:
+            tensor.copy_(tensor.cummax(0).values)
 
 
 def unevenly(path: str, tensor: torch.Tensor, sizes: Collection[int]) -> Iterator[Plant]:

@@ -260,6 +260,13 @@ def test_a_planted_offset_table_stays_in_order():
     assert (offsets.tolist(), slots.tolist()) == ([0, 0, 20, 30, 30, 50, 60], [0, -1, 2, 3])
 
 
+@pytest.mark.parametrize(("longest", "expected"), [(1, [0, 1, 2, 3]), (64, [0, 0, 2, 3])])
+def test_no_segment_is_made_longer_than_an_argument_says(longest, expected):
+    offsets = torch.arange(4)
+    plant(Plant(("offsets",), "neighbour"), dict(offsets=offsets, tokens=torch.empty(3, 8)), [longest])
+    assert offsets.tolist() == expected
+
+
 def test_a_spec_can_exclude_a_value_and_the_report_says_so(tmp_path, pool):
     original = kernel_file(tmp_path, ("x * 3", "tl.where(x == 1.5, 0.0, x) * 3"), then="never = dict(x=[1.5], size=0)")
     other = kernel_file(tmp_path, ("    out =", "    assert len(x)\n    out ="), name="candidate.py")
