@@ -55,9 +55,8 @@ class Brief:
         """Of the roofline. Whether a mask's work can be skipped is not known, so there may be two figures."""
         shares = [each[case] for each in (self.unmasked_shares, self.roofline_shares) if each]
         figures = dict.fromkeys(f"{min(1.0, share * speedup):.0%}" for share in shares)
-        return f"at {' to '.join(figures) or 'an unknown share'} of the hardware's limit" + (
-            ", by how much masked work can be skipped" * (len(figures) > 1)
-        )
+        remark = ", depending on how much masked work can be skipped" * (len(figures) > 1)
+        return f"at {' to '.join(figures) or 'an unknown share'} of the hardware's limit{remark}"
 
 
 @dataclass(frozen=True)

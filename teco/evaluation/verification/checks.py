@@ -110,26 +110,24 @@ class CheckPlanner:
         rank = max((len(meta.shape) for meta in self._model.base.call.tensors().values()), default=0)
         yield from (_laid_out(inputs, layout) for layout in _LAYOUTS if layout != "swapped" or rank > 2)
 
-    def huge(self) -> Iterator[tuple[Check, Check]]:
-        """Dry runs in which a tensor has just over and just under 2**31 elements.
+    def huge(self, *, under: bool = False) -> Iterator[Check]:
+        """Dry runs in which a tensor has just over 2**31 elements, or as many in which it has just under.
 
-        Each shows what the other hides: a size from 2**31 on is passed as int64, and many originals stop there.
+        Each kind shows what the other hides: a size from 2**31 on is passed as int64, and many originals stop there.
         """
         model = self._model
         sizes = max(model.members, key=model.elements)
+        factors = sorted(first << shift for first in (1, 3) for shift in range(32))
 
         def largest_tensor(plan: Sizes) -> float:
             return max(model.tensor_elements(plan), default=0)
 
-        def dry_run(plan: Sizes, *, optional: bool) -> Check:
-            return Check(Probe(Inputs(self._case(plan, 2**40)), dry=True), "int32_overflow", optional=optional)
-
         for name in [*dict.fromkeys([*model.wide(), *model.floors])][:3]:
-            factors = sorted(first << shift for first in (1, 3) for shift in range(32))
             grown = [sizes | {name: sizes[name] * factor} for factor in factors]
-            if over := next((plan for plan in grown if largest_tensor(plan) > 1.01 * 2**31), None):
-                under = next((plan for plan in reversed(grown) if largest_tensor(plan) < 0.99 * 2**31), over)
-                yield dry_run(over, optional=False), dry_run(under, optional=True)
+            if found := next((plan for plan in grown if largest_tensor(plan) > 1.01 * 2**31), None):
+                smaller = [plan for plan in grown if under and largest_tensor(plan) < 0.99 * 2**31]
+                case = self._case(smaller[-1] if smaller else found, 2**40)
+                yield Check(Probe(Inputs(case), dry=True), "int32_overflow", optional=under)
 
     def long_calls(self) -> list[Check]:
         """In each, one size spans many blocks. That of a last axis comes first, as most reductions run along it."""

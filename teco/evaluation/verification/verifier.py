@@ -268,11 +268,12 @@ class Verifier:
         if planners:
             yield from (check for name, check in planners[0].empty() if not self._special.excludes(name, 0))
             yield from planners[0].large_grids()
-        for over, under in planners[0].huge() if tier == "full" and planners else ():
-            yield over
-            fault = self._virtual.observe([over.probe])[0].fault
-            if fault is None or fault.kind == "exception":  # or else its blocks may take minutes to compile
-                yield under
+        if tier == "full" and planners:
+            for over, under in zip(planners[0].huge(), planners[0].huge(under=True), strict=True):
+                yield over
+                fault = self._virtual.observe([over.probe])[0].fault
+                if fault is None or fault.kind == "exception":  # or else its blocks may take minutes to compile
+                    yield under
 
     def _base(self, planner: CheckPlanner) -> Check:
         options = planner.bases()
