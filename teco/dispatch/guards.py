@@ -45,6 +45,7 @@ class _Evidence:
     timed: list[CallProperties]  # timed cases on which it ran
     probed: list[CallProperties]  # boundary samples on which it ran; they only widen size ranges
     faulted: list[CallProperties]
+    reach: int = NUMEL_REACH  # a tensor may have this many times the elements of the largest that ran
 
     def values(self, size: str) -> list[int]:
         return [facts.sizes[size] for facts in (*self.verified, *self.timed)]
@@ -81,7 +82,8 @@ def guard_finalist(
             probed = matching(structure, [call for call, succeeded in probes if succeeded])
             faulted = matching(structure, [call for call, succeeded in (*outcomes, *probes) if not succeeded])
             faulted += matching(structure, finalist.unlaunchable)
-            forms.append(_guard_for_structure(structure, _Evidence(verified, timed, probed, faulted), finalist))
+            evidence = _Evidence(verified, timed, probed, faulted, 1 if widening.overflows_early else NUMEL_REACH)
+            forms.append(_guard_for_structure(structure, evidence, finalist))
     admitted = [c for c in dict.fromkeys(finalist.verified) if any(form.admits(CallProperties(c)) for form in forms)]
     examples = admitted[:: math.ceil(len(admitted) / _EXAMPLES) or 1]
     name, source, description = finalist.name, finalist.source, finalist.description
@@ -298,7 +300,7 @@ def _element_counts(evidence: _Evidence) -> Iterator[Condition]:
     for path, tensor in evidence.timed[0].tensors.items():
         size = f"{path}.numel()"
         largest = evidence.extent(size)[1]
-        limit = max(largest, min(largest * NUMEL_REACH, _INT32_MAX))
+        limit = max(largest, min(largest * evidence.reach, _INT32_MAX))
         largest_admitted = math.prod(evidence.extent(f"{path}.shape[{axis}]")[1] for axis in range(len(tensor.shape)))
         if largest_admitted > limit and evidence.values(size) not in bounded:
             bounded.append(evidence.values(size))

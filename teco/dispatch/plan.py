@@ -50,6 +50,7 @@ class Widening:
     same_code: bool = False  # it differs from the original in numbers alone
     differing: tuple[Inputs, ...] = ()  # trials with another result than the original's, which its guard must keep out
     wrong_gradients: bool = False  # on some call, so those that matched on small ones prove nothing
+    overflows_early: bool = False  # before the original does, so no size may go beyond those that ran
 
     def allows(self, freedom: Freedom, subject: str = "") -> bool:
         return (freedom, subject) in self.free

@@ -87,6 +87,9 @@ class Verdict:
     # `verified` then lacks the calls that need a gradient.
     in_backward: tuple[Fault, ...] = ()
     unreached: str = ""  # the one of `not_checked` that makes it unchecked
+    # Only just under 2**31 elements, as when a larger scratch buffer overflows before the original's. A guard then
+    # keeps to sizes that have run.
+    near_int32_limit: tuple[Fault, ...] = ()
 
     @property
     def problem(self) -> str:
@@ -97,7 +100,7 @@ class Verdict:
 
     def for_every_call(self) -> "Verdict":
         """For code that has no guard in front of it."""
-        faults = self.in_backward + self.too_large
+        faults = self.in_backward + self.too_large + self.near_int32_limit
         return replace(self, status="fail", faults=faults, verified=()) if faults and self.status != "fail" else self
 
 

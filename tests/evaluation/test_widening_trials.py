@@ -105,6 +105,15 @@ def test_nor_is_the_originals_tile_grown_that_far_where_only_the_variants_has_a_
     assert max(call.tensors()["x"].numel for call in widening.launched) == 32 * 16
 
 
+def test_a_variant_that_overflows_before_the_original_keeps_to_the_sizes_that_ran(tmp_path, pool, virtual_gpu):
+    with open_evaluator(EvaluatorSetup(kernel_file(tmp_path), gpu=virtual_gpu), pool=pool) as evaluator:
+        source = evaluator.workload.source.replace("< size", "< (2 * size + 1) // 2")
+        assert evaluator.verify(source, "full").status == "pass"
+        plan, call = plan_for(evaluator, source, same_code=False)
+    served = [plan.choose(with_sizes(call, {"x.shape[0]": size})) == "fast" for size in (2**24, 2**30)]
+    assert served == [True, False]
+
+
 LOOKUP = """
 import torch
 import triton

@@ -103,7 +103,8 @@ class Verifier:
         outcomes, expectations, path_gaps = self._run_checks(source, domain, tier, extra)
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
         too_large = [o for o in outcomes if self.may_be_kept_away(o.expectation.seen.call, o.seen.fault)]
-        outcomes = [outcome for outcome in outcomes if not _is_excused(outcome) and outcome not in too_large]
+        near_limit = [o for o in outcomes if o.faults and _is_under_int32_limit(o.expectation.check)]
+        outcomes = [o for o in outcomes if not _is_excused(o) and o not in too_large and o not in near_limit]
         unrun = [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
         notes = [*map(str, path_gaps), *self._gaps(expectations, tier), *unrun]
         faults = faults_to_report(outcomes)
@@ -123,7 +124,8 @@ class Verifier:
         met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
         verdict = Verdict("fail", faults, tuple(notes), (), warnings, all(met) if met else None)
         if not faults and matched and not unreached:
-            verdict = dataclasses.replace(verdict, status="pass", verified=_calls(matched))
+            late = tuple(outcome.faults[0] for outcome in near_limit[:1])
+            verdict = dataclasses.replace(verdict, status="pass", verified=_calls(matched), near_int32_limit=late)
         elif not faults:
             verdict = dataclasses.replace(verdict, status="unchecked", unreached=next(iter(unreached), ""))
         for call, fault in ((o.expectation.seen.call, o.faults[0]) for o in too_large):
@@ -363,6 +365,10 @@ def _ragged_probes(outcomes: Sequence[CheckOutcome]) -> list[Probe]:
     """Of those that ran on the real GPU."""
     ran = [outcome.expectation for outcome in outcomes if outcome.expectation.real]
     return [item.check.probe for item in ran if item.check.means == "size_dependent"]
+
+
+def _is_under_int32_limit(check: Check) -> bool:
+    return check.means == "int32_overflow" and check.optional
 
 
 def _is_excused(outcome: CheckOutcome) -> bool:

@@ -80,13 +80,15 @@ class _Trials:
     def __init__(self, evaluator: Evaluator, far: FarSizes, same_code: bool) -> None:
         self._verifier, self._timed = evaluator.verifier, [item.call for item in evaluator.workload.cases]
         self._far, self._same_code, self._domain = far, same_code, read_domain(far.source)
-        self._wrong_gradients = bool(evaluator.verify(far.source, "full").in_backward)
+        verdict = evaluator.verify(far.source, "full")
+        self._wrong_gradients, self._overflows_early = bool(verdict.in_backward), bool(verdict.near_int32_limit)
         self._matched: list[Call] = []
         self._differing: list[Inputs] = []
         self._shown: dict[tuple[Freedom, str], bool] = {}
 
     def result(self) -> Widening:
-        free = frozenset(key for key, is_shown in self._shown.items() if is_shown)
+        barred = ("larger", "leading axes", "any rank") if self._overflows_early else ()
+        free = frozenset(key for key, is_shown in self._shown.items() if is_shown and key[0] not in barred)
         far = self._far
         return Widening(
             tuple(self._matched),
@@ -96,6 +98,7 @@ class _Trials:
             self._same_code,
             tuple(self._differing),
             self._wrong_gradients,
+            self._overflows_early,
         )
 
     def run(self, model: SizeModel, cases: Sequence[TimedCase]) -> None:

@@ -146,6 +146,8 @@ class Finisher:
                 self._context.note(f"{name} ignores the caller's {argument}. You may prefer to pass its value instead")
             for fault in verdict.too_large:
                 self._context.note(f"{name} does not get the dtypes of {fault.input}: {gist(fault.message)}")
+            for fault in verdict.near_int32_limit:
+                self._context.note(f"{name} gets no larger calls than have run: {gist(str(fault))}")
             for fault in verdict.in_backward[:1]:
                 self._context.note(f"{name} does not get calls that need a gradient: {gist(str(fault))}")
         else:

@@ -201,5 +201,5 @@ def test_an_overflow_just_below_two_to_the_31_is_found(edit, tmp_path, pool, vir
     file = kernel_file(tmp_path, edit)
     with open_evaluator(EvaluatorSetup(file, gpu=virtual_gpu), pool=pool) as evaluator:
         source = evaluator.workload.source
-        [fault] = evaluator.verify(source.replace("< size", "< (2 * size + 1) // 2"), "full").faults
+        [fault] = verdict_on(evaluator, source.replace("< size", "< (2 * size + 1) // 2")).faults
     assert fault.kind == "int32_overflow"
