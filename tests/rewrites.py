@@ -132,7 +132,7 @@ SPLIT_K_ATOMIC = (
 )
 SPLIT_K_PARTIALS = (
     *SPLIT_K,
-    ("tl.store(out_ptr", "tl.store(out_ptr + tl.program_id(2) * m * n"),
+    ("tl.store(out_ptr", "tl.store(out_ptr + tl.program_id(2).to(tl.int64) * m * n"),
     ("torch.empty((m, n), dtype=a.dtype", "torch.empty((4, m, n), dtype=torch.float32"),
     ("return out", "return out.sum(0).to(a.dtype)"),
 )

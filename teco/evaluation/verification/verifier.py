@@ -103,8 +103,7 @@ class Verifier:
         outcomes, expectations, path_gaps = self._run_checks(source, domain, tier, extra)
         skipped = [outcome for outcome in outcomes if _is_excused(outcome)]
         too_large = [o for o in outcomes if self.may_be_kept_away(o.expectation.seen.call, o.seen.fault)]
-        near_limit = [o for o in outcomes if o.faults and _is_under_int32_limit(o.expectation.check)]
-        outcomes = [o for o in outcomes if not _is_excused(o) and o not in too_large and o not in near_limit]
+        outcomes = [outcome for outcome in outcomes if not _is_excused(outcome) and outcome not in too_large]
         unrun = [f"the candidate on {o.faults[0].input}: {one_line(o.faults[0].message)}" for o in skipped[:3]]
         notes = [*map(str, path_gaps), *self._gaps(expectations, tier), *unrun]
         faults = faults_to_report(outcomes)
@@ -124,7 +123,7 @@ class Verifier:
         met = [outcome.meets_suite_tolerance for outcome in outcomes if outcome.meets_suite_tolerance is not None]
         verdict = Verdict("fail", faults, tuple(notes), (), warnings, all(met) if met else None)
         if not faults and matched and not unreached:
-            late = tuple(outcome.faults[0] for outcome in near_limit[:1])
+            late = self._faults_near_int32_limit(source, expectations, tier)
             verdict = dataclasses.replace(verdict, status="pass", verified=_calls(matched), near_int32_limit=late)
         elif not faults:
             verdict = dataclasses.replace(verdict, status="unchecked", unreached=next(iter(unreached), ""))
@@ -146,7 +145,8 @@ class Verifier:
             if any(fault.kind != "unsupported" for outcome in outcomes for fault in outcome.faults):
                 continue
             # The virtual GPU's runs count on a real one too, where some of the original's syncs go unseen.
-            outcomes += self._run_planned(source, baseline, planned, expectations, tier)
+            deciding = [item for item in planned if not _is_under_int32_limit(item.check)]
+            outcomes += self._run_planned(source, baseline, deciding, expectations, tier)
             # A dispatcher's variants have each been down their own paths.
             if not (baseline.real or extra or any(outcome.faults for outcome in outcomes)):
                 further = baseline.expect(list(paths.checks(outcomes, tier, self._seed)))
@@ -155,6 +155,12 @@ class Verifier:
                 is_comparable = _conclusive([outcome.expectation for outcome in outcomes])  # or size is not the cause
                 path_gaps = paths.gaps(outcomes) if is_comparable and not self._real else []
         return outcomes, expectations, path_gaps
+
+    def _faults_near_int32_limit(self, source: str, known: Sequence[Expectation], tier: Tier) -> tuple[Fault, ...]:
+        """These fail no candidate, so they run last: any fault spares the checks after it."""
+        planned = [item for item in known if _is_under_int32_limit(item.check) and not item.real]
+        outcomes = self._run_planned(source, self._virtual, planned, known, tier)
+        return tuple(fault for outcome in outcomes if not _is_excused(outcome) for fault in outcome.faults)[:1]
 
     def _limits(self, outcomes: Sequence[CheckOutcome], *, has_matched: bool) -> Iterator[str]:
         """What is not checked in this candidate, beside what is not in any."""
