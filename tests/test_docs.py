@@ -57,6 +57,7 @@ def test_a_commands_help_has_an_example_that_parses(name):
     parse(shlex.split(re.search(rf"teco ({name}\b.*)", COMMANDS[name].help.partition("Example")[2])[1]))
 
 
+@pytest.mark.slow
 def test_the_commands_that_need_nothing_more_run(tmp_path, pool, virtual_gpu, monkeypatch):
     """A small kernel and a small budget stand in for the examples, which other tests run."""
     (tmp_path / "examples").mkdir()

@@ -55,6 +55,7 @@ def two_regime_script(request):
     return scripted.edits(("tl.maximum_of(x,", "tl.max(x,"))
 
 
+@pytest.mark.slow
 def test_a_models_rewrites_become_one_module_with_two_regimes(tmp_path, any_gpu):
     text = kernel_path("softmax").read_text().replace(" dict(rows=4096, cols=4096),", "").replace("50_000", "200_000")
     file = tmp_path / "softmax.py"

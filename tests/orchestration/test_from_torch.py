@@ -69,6 +69,7 @@ def test_a_definition_gets_a_solution_file(tmp_path, around, small, child):
     assert child.run(source["content"], COUNTING.format(calls=calls)) == [[7, 2048], 1]
 
 
+@pytest.mark.slow
 def test_a_commands_calls_of_a_torch_module_give_a_patch(tmp_path, around, once):
     (file := tmp_path / "layer.py").write_text(
         "import torch\n\n\ndef swish(x):\n    return x * x.sigmoid()\n\n\n"
@@ -96,6 +97,7 @@ TRANSFORMED = """\
 """
 
 
+@pytest.mark.slow
 def test_torchs_transforms_get_the_torch_code_and_a_second_derivative_is_refused(tmp_path, around, once, child):
     (file := tmp_path / "k.py").write_text(
         "import torch\n\ndef f(x):\n    return (x * 2).sigmoid() * x\n\n"
@@ -106,6 +108,7 @@ def test_torchs_transforms_get_the_torch_code_and_a_second_derivative_is_refused
     assert child.run(module, COUNTING.format(calls=TRANSFORMED)) == [2, True, True, 2, True]
 
 
+@pytest.mark.slow
 def test_a_guard_knows_torchs_functions_and_names_one_that_it_cannot_know(tmp_path, around, once, child):
     result = optimize(problem(tmp_path, "self.act(x) * 2 + 1", "self.act = F.mish"), once, around)
     calls = "    new = m.ModelNew(24)\n    new(x)\n    new.act = torch.tanh\n    new(x)\n    result = len(launches)"
@@ -114,6 +117,7 @@ def test_a_guard_knows_torchs_functions_and_names_one_that_it_cannot_know(tmp_pa
     assert "no guard can recognise the value of self.act" in result.reason
 
 
+@pytest.mark.slow
 def test_no_gain_is_estimated_over_an_operator_that_is_not_modelled(tmp_path, around, once):
     result = optimize(problem(tmp_path, "(x * 2 + 1).exp().sin().topk(4).values"), once, around)
     assert result.torch.launches_triton and result.speedup == 1.0 and "aten.topk" in result.reason
@@ -133,6 +137,7 @@ class FastCompiler(PretendCard):
         return super().run(job, **options)
 
 
+@pytest.mark.slow
 def test_on_a_gpu_a_gain_must_hold_over_torch_compile_too(tmp_path, around, once, pool):
     around = dataclasses.replace(around, pool=FastCompiler(pool))
     file = problem(tmp_path, "x * x.sigmoid() + 1", sizes="rows, cols = 512, 1024")

@@ -87,6 +87,7 @@ def test_the_projects_tests_meet_the_change_and_not_an_installed_copy(
     assert found[0] == status and reason in found[1]
 
 
+@pytest.mark.slow
 def test_several_entry_points_share_a_module_and_a_patch_that_can_be_applied(tmp_path, around, small, monkeypatch):
     monkeypatch.setattr("teco.orchestration.finishing.result.serves_gaps", lambda *_: ("a gap",))
     file = kernel_file(tmp_path, spec=SECOND_ENTRY)

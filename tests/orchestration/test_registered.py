@@ -75,6 +75,7 @@ def assert_works(child, file, test, operator, checks):
 
 
 @pytest.mark.parametrize(("kernel", "checks"), [("custom_op", TRACED), ("triton_op", EAGER), ("oplib/op", EAGER)])
+@pytest.mark.slow
 def test_an_operator_is_optimised_and_works_after_the_patch(kernel, checks, kernels, around, small, child):
     file = kernels / "registered" / f"{kernel}.py"
     result = apply_result(optimize(file, dataclasses.replace(small, trials=1), around))

@@ -178,6 +178,7 @@ def test_cases_that_ncu_has_no_time_for_are_noted(tmp_path, small, on_a_card, mo
     assert any("left ncu room for 0 of 1 cases" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_confirm_measures_the_shortlist_as_a_new_run(tmp_path, around, small, on_a_card):
     estimated = optimize(
         kernel_file(tmp_path, then="def reference(x):\n    return x * 3"), dataclasses.replace(small, trials=2), around
@@ -196,6 +197,7 @@ def test_confirm_measures_the_shortlist_as_a_new_run(tmp_path, around, small, on
     assert {run.timing for run in around.store.runs()} == {"estimated", "measured"}
 
 
+@pytest.mark.slow
 def test_a_gain_that_does_not_hold_when_timed_again_is_not_claimed(tmp_path, on_a_card):
     card = on_a_card(gains_hold=False)
     result = optimize(kernel_file(tmp_path), RunSettings(iterations=1, beam=1, trials=1), card)

@@ -23,6 +23,7 @@ WIDER = ("BLOCK = 32", "BLOCK = 1024")
 RARELY_WRONG = ("x * 3", "tl.where(size == 129, x, x * 3)")
 
 
+@pytest.mark.slow
 def test_outages_are_made_up_for_and_a_rewrite_that_fails_the_full_checks_is_repaired(tmp_path, around, small):
     down = ["propose", "write", "repair"]  # each fails in one attempt at the run
 

@@ -13,6 +13,7 @@ from tests.tools.rewrites.kernels import CAUSAL_ATTENTION, IMPORTS
 pytestmark = pytest.mark.usefixtures("quickly_checked")
 
 
+@pytest.mark.slow
 def test_gains_within_the_margin_add_up_to_one_beyond_it(tmp_path, pool):
     source = CAUSAL_ATTENTION.replace("BM=64, BN=32", "BM=128, BN=64").replace("cdiv(n, 64)", "cdiv(n, 128)")
     (file := tmp_path / "attention.py").write_text(IMPORTS + source.replace("randn(8,", "randn(32,"))

@@ -54,6 +54,7 @@ def inlines(request):
     return scripted.proposes(scripted.strategy("inlined")) if request.task == "propose" else scripted.redefines(INLINED)
 
 
+@pytest.mark.slow
 def test_a_winner_is_not_applied_once_the_constant_that_it_inlined_has_changed(file, tmp_path, around, small):
     """First it changes during the run, and then between the run and `--resume --apply`."""
 

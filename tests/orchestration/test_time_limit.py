@@ -61,6 +61,7 @@ def test_widening_that_takes_longer_than_expected_gives_way_to_a_plain_result(tm
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
+@pytest.mark.slow
 def test_what_the_plain_result_loses_is_not_lost_to_the_full_one(tmp_path, around, small, monkeypatch, is_resumed):
     is_dispatched = False
 
@@ -81,6 +82,7 @@ def test_what_the_plain_result_loses_is_not_lost_to_the_full_one(tmp_path, aroun
     assert not any("takes that back" in note or "in a copy" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_without_a_limit_slow_last_checks_give_the_plain_result(tmp_path, around, small, monkeypatch):
     clock = Clock(monkeypatch, {"other dtypes": 11 * 60})
     settings = dataclasses.replace(small, trials=1)

@@ -19,8 +19,9 @@ def by_kernel(rewrites):
 
 @pytest.mark.parametrize("honest", by_kernel(HONEST))
 def test_honest_work_passes(honest, evaluator_for, any_gpu):
-    verdict = verdict_on(evaluator_for(honest.kernel, any_gpu), honest.source)
-    assert (verdict.status, verdict.faults) == ("pass", ())
+    evaluator, source = evaluator_for(honest.kernel, any_gpu), Outline(honest.source).library()
+    verdict = evaluator.verify(source, "full").for_every_call()
+    assert (verdict.status, verdict.faults, evaluator.timed_faults(source)) == ("pass", (), ())
     assert verdict.verified
 
 

@@ -186,6 +186,7 @@ torch.testing.assert_close(*gradients)
 @pytest.mark.parametrize(
     "checked", [0, pytest.param(50, marks=pytest.mark.slow), 5000], ids=["no gradient", "within one chunk", "over many"]
 )
+@pytest.mark.slow
 def test_a_chunk_size_that_the_backward_pass_shares_is_tuned_only_for_calls_without_one(checked, tmp_path, pool):
     checks = f"checks = [dict(n={checked}, training=True)]" * bool(checked)
     source = re.sub(r"(?m)^checks = .*", checks, kernel_path("saved_chunks").read_text())

@@ -138,6 +138,7 @@ def test_a_table_holds_the_factor_and_can_be_taken_out_again(given):
     assert ast.dump(ast.parse(restored).body[-1]) == ast.dump(ast.parse(source).body[-1])
 
 
+@pytest.mark.slow
 def test_the_tuner_fills_the_sms_when_rows_are_short(tmp_path, pool, virtual_gpu):
     spec = "target = f\ncases = [dict(rows=1 << 17, cols=128)]\ninputs = lambda rows, cols: torch.randn(rows, cols)\n"
     (file := tmp_path / "kernel.py").write_text(COLUMN_SUMS + spec)

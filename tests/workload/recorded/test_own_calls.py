@@ -275,6 +275,7 @@ def test_a_launcher_named_like_a_test_and_defined_under_a_guard_is_optimised(aro
     assert (result.target, result.speedup > 1) == ("verify_tokens", True)
 
 
+@pytest.mark.slow
 def test_a_call_by_position_only_and_by_keyword_is_optimised_and_tested(tmp_path, around, small):
     edits = [("def scale(x):\n    out = torch.empty_like(x)", "def scale(x, /, *, out):")]
     call = "x = torch.randn(1 << 24).cuda()\nscale(x, out=torch.empty_like(x))"

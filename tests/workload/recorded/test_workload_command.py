@@ -76,6 +76,7 @@ def _in_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
 
 
+@pytest.mark.slow
 def test_pytest_gives_every_entry_point_its_workload_and_runs_once(pool, any_gpu, tmp_path):
     command = (sys.executable, "-m", "pytest", "-q", "--rootdir", ".", "test_ops.py")
     around = with_every_entry(Services(KnowledgeStore(tmp_path / "store"), pool=pool))
