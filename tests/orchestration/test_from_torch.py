@@ -58,6 +58,7 @@ def test_a_problem_gets_a_model_new_that_launches_triton_even_without_a_gain(tmp
     assert resume(result.run_id, lambda settings: settings, around).cases[0].ms == pytest.approx(result.cases[0].ms)
 
 
+@pytest.mark.slow
 def test_a_definition_gets_a_solution_file(tmp_path, around, small, child):
     result = optimize(definition(tmp_path / "scaled rows"), small, around)
     assert result.speedup > 1.5 and result.suite.met and Path(result.module).name == "scaled_rows_optimized.py"

@@ -33,6 +33,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*.py")}
 
 
+@pytest.mark.slow
 def test_a_call_through_three_files_gives_a_patch_to_one(tmp_path, around, small):
     project = tmp_path / "my project"
     file = repository(project, spec="tests = 'python -c \"import toolbox\"'\nedit = ['launch']\n")

@@ -82,6 +82,7 @@ def test_a_model_that_stalls_is_given_up_after_the_timeout(tmp_path, around, sma
     assert result.speedup > 1.5
 
 
+@pytest.mark.slow
 def test_a_budget_stops_the_calls_and_resume_with_a_larger_one_goes_on(tmp_path, around, small):
     around = dataclasses.replace(around, spending=(bench := Spending()))
     with one_rewrite(WIDER) as server:

@@ -96,6 +96,7 @@ def test_without_a_limit_slow_last_checks_give_the_plain_result(tmp_path, around
     assert again.speedup > 1.25 and not any("not widened" in note for note in again.notes)
 
 
+@pytest.mark.slow
 def test_checks_that_the_limit_stops_reject_nothing(tmp_path, around, small, monkeypatch, unwidened):
     result = run(tmp_path, around, small, Clock(monkeypatch, {"checking the emitted module": 2 * LIMIT}))
     assert (result.speedup, result.patch) == (1.0, None) and "before the last checks ended" in result.reason

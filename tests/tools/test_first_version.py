@@ -78,6 +78,7 @@ def test_it_is_plain_triton_with_its_sizes_as_arguments(tmp_path, lowered, resul
 @pytest.mark.parametrize(
     "result", ["(x * w).sigmoid() * x", pytest.param("nn.functional.relu6(x * w) / x.std()", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_gradients_come_from_triton_too(tmp_path, lowered, result):
     code = f"def gate(x, w):\n    return {result}\ntarget = gate"
     arguments = "torch.randn(rows, cols, requires_grad=True), torch.randn(cols, requires_grad=True)"
@@ -88,6 +89,7 @@ def test_gradients_come_from_triton_too(tmp_path, lowered, result):
     assert "def backward" in source
 
 
+@pytest.mark.slow
 def test_each_dtype_gets_a_version_whose_domain_holds_its_layout_and_options(tmp_path, lowered):
     code = "def scaled(x, by=0.5, unused=2.0):\n    return x.exp() * by\ntarget = scaled"
     cases = "[dict(rows=4096, cols=512), dict(rows=4096, cols=512, dtype=torch.float16)]"

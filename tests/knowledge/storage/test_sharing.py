@@ -86,6 +86,7 @@ def test_the_lock_excludes_an_earlier_version_that_calls_flock(tmp_path):
         fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+@pytest.mark.slow
 def test_two_hundred_kills_lose_nothing(tmp_path):
     dice = random.Random(0)
     for batch in range(10):  # several small stores keep this quick
