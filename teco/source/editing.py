@@ -165,7 +165,8 @@ class Excerpt:
         texts = {statement.text for statement in present}
         lost = [each for each in self._folded if _placeholder(each) not in edited]
         removed = [each for each in self._shown if not each.binds <= bound]
-        needed = [each for each in removed if each in _reach(removed, self._folded)]
+        reached = _reach(removed, self._folded)
+        needed = [each for each in removed if each in reached]
         for each in self._folded:
             edited = edited.replace(_placeholder(each), "" if each.binds <= bound else each.text, 1)
         return edited + "".join(

@@ -157,7 +157,7 @@ class Verifier:
         return outcomes, expectations, path_gaps
 
     def _faults_near_int32_limit(self, source: str, known: Sequence[Expectation], tier: Tier) -> tuple[Fault, ...]:
-        """These fail no candidate, so they run last: any fault spares the checks after it."""
+        """These run apart and last: they reject no candidate, but among the others a fault would skip later checks."""
         planned = [item for item in known if _is_under_int32_limit(item.check) and not item.real]
         outcomes = self._run_planned(source, self._virtual, planned, known, tier)
         return tuple(fault for outcome in outcomes if not _is_excused(outcome) for fault in outcome.faults)[:1]

@@ -62,7 +62,8 @@ def _long_calls(verifier: Verifier, model: SizeModel, domain: Domain) -> list[Ot
 
 
 def _fixed_sizes(call: Call, model: SizeModel) -> dict[str, int]:
-    return {key: n for key, n in call.sizes().items() if key not in model.varying()}
+    varied = model.varying()
+    return {key: n for key, n in call.sizes().items() if key not in varied}
 
 
 def _integer_options(call: Call, model: SizeModel) -> list[str]:
